@@ -249,12 +249,15 @@ class Timings(_message.Message):
     EXECUTE_NS_FIELD_NUMBER: _builtins.int
     COMMIT_NS_FIELD_NUMBER: _builtins.int
     WAITING_NS_FIELD_NUMBER: _builtins.int
+    HEAD_NS_FIELD_NUMBER: _builtins.int
     draft_wait_ns: _builtins.int
     plan_ns: _builtins.int
     execute_ns: _builtins.int
     commit_ns: _builtins.int
     waiting_ns: _builtins.int
     """The rest of the time since its last step for this gateway, as in steps for others."""
+    head_ns: _builtins.int
+    """The passes of an MTP or EAGLE-3 head."""
     def __init__(
         self,
         *,
@@ -263,10 +266,11 @@ class Timings(_message.Message):
         execute_ns: _builtins.int = ...,
         commit_ns: _builtins.int = ...,
         waiting_ns: _builtins.int = ...,
+        head_ns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit_ns", b"commit_ns", "draft_wait_ns", b"draft_wait_ns", "execute_ns", b"execute_ns", "plan_ns", b"plan_ns", "waiting_ns", b"waiting_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit_ns", b"commit_ns", "draft_wait_ns", b"draft_wait_ns", "execute_ns", b"execute_ns", "head_ns", b"head_ns", "plan_ns", b"plan_ns", "waiting_ns", b"waiting_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,6 +288,7 @@ class Hello(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
     """Identifies what the token ids mean. A drafter may leave it empty."""
@@ -294,6 +299,8 @@ class Hello(_message.Message):
     block_size: _builtins.int
     """A verifier's tokens a block, and most running sequences."""
     max_num_seqs: _builtins.int
+    layout: _builtins.str
+    """How a verifier's ranks share a block. Blocks move only between equal layouts."""
     def __init__(
         self,
         *,
@@ -303,10 +310,11 @@ class Hello(_message.Message):
         max_model_len: _builtins.int = ...,
         block_size: _builtins.int = ...,
         max_num_seqs: _builtins.int = ...,
+        layout: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -421,6 +429,8 @@ class Open(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     RESUMPTIONS_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    NO_DRAFTER_FIELD_NUMBER: _builtins.int
+    HEAD_DRAFT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     choice: _builtins.int
     """Which of a request's answers this is. Part of the noise key."""
@@ -446,6 +456,8 @@ class Open(_message.Message):
     """Losses of a verifier that the sequence has come through. It goes ahead of new ones."""
     alone: _builtins.bool
     """Compute nothing else until it has its next token: it may be what killed those verifiers."""
+    no_drafter: _builtins.bool
+    """The gateway has no drafter, so only the verifier's own head can draft."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -461,6 +473,10 @@ class Open(_message.Message):
     @_builtins.property
     def lease(self) -> Global___Lease:
         """Blocks to pull before the sequence runs."""
+
+    @_builtins.property
+    def head_draft(self) -> Global___Draft:
+        """What the prefill node's head guessed after the first token."""
 
     def __init__(
         self,
@@ -482,10 +498,12 @@ class Open(_message.Message):
         lease: Global___Lease | None = ...,
         resumptions: _builtins.int = ...,
         alone: _builtins.bool = ...,
+        no_drafter: _builtins.bool = ...,
+        head_draft: Global___Draft | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "prediction_token_ids", b"prediction_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -500,10 +518,16 @@ class Budget(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     MIN_ACCEPTANCE_FIELD_NUMBER: _builtins.int
     TOKEN_NS_FIELD_NUMBER: _builtins.int
+    BRANCHES_FIELD_NUMBER: _builtins.int
+    CHAIN_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """Most nodes in the tree. 0 asks for no draft."""
     token_ns: _builtins.int
     """The time that an accepted token saves, to weigh against the time that drafting it takes."""
+    branches: _builtins.int
+    """Most children that a model should give a node. 0 means 1."""
+    chain: _builtins.bool
+    """The verifier's kernels take no tree, so it would keep only the likeliest path."""
     @_builtins.property
     def min_acceptance(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The chance of being accepted, with all its ancestors, that pays for a tree's first node, its
@@ -516,10 +540,12 @@ class Budget(_message.Message):
         tokens: _builtins.int = ...,
         min_acceptance: _abc.Iterable[_builtins.float] | None = ...,
         token_ns: _builtins.int = ...,
+        branches: _builtins.int = ...,
+        chain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_acceptance", b"min_acceptance", "token_ns", b"token_ns", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "chain", b"chain", "min_acceptance", b"min_acceptance", "token_ns", b"token_ns", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

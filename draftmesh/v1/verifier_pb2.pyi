@@ -169,6 +169,9 @@ class Update(_message.Message):
     DECLINED_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     TRIAL_BEGUN_FIELD_NUMBER: _builtins.int
+    HEAD_DRAFT_FIELD_NUMBER: _builtins.int
+    DRAFT_DEPTH_FIELD_NUMBER: _builtins.int
+    DRAFT_LATE_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     finish_reason: _common_pb2.FinishReason.ValueType
     refusal: _builtins.str
@@ -179,6 +182,10 @@ class Update(_message.Message):
     """See Open.min_cached_tokens."""
     trial_begun: _builtins.bool
     """See Open.alone. From now until its next token, a crash is this sequence's doing."""
+    draft_depth: _builtins.int
+    """The depth of the deepest node that was checked."""
+    draft_late: _builtins.bool
+    """The step went without a draft that had been asked for."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -203,6 +210,10 @@ class Update(_message.Message):
     def lease(self) -> _common_pb2.Lease:
         """See Open.hand_off."""
 
+    @_builtins.property
+    def head_draft(self) -> _common_pb2.Draft:
+        """With a lease; see Open.head_draft."""
+
     def __init__(
         self,
         *,
@@ -220,10 +231,13 @@ class Update(_message.Message):
         declined: _builtins.bool = ...,
         lease: _common_pb2.Lease | None = ...,
         trial_begun: _builtins.bool = ...,
+        head_draft: _common_pb2.Draft | None = ...,
+        draft_depth: _builtins.int = ...,
+        draft_late: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "budget", b"budget", "lease", b"lease"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "budget", b"budget", "head_draft", b"head_draft", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_sources", b"accepted_sources", "admission", b"admission", "budget", b"budget", "declined", b"declined", "drafted_sources", b"drafted_sources", "finish_reason", b"finish_reason", "lease", b"lease", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusal", b"refusal", "retryable", b"retryable", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trial_begun", b"trial_begun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_sources", b"accepted_sources", "admission", b"admission", "budget", b"budget", "declined", b"declined", "draft_depth", b"draft_depth", "draft_late", b"draft_late", "drafted_sources", b"drafted_sources", "finish_reason", b"finish_reason", "head_draft", b"head_draft", "lease", b"lease", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusal", b"refusal", "retryable", b"retryable", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trial_begun", b"trial_begun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
