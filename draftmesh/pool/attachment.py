@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,8 +28,23 @@ _PULL_GRACE_SECONDS = 1  # for the service to report that the lease's time is up
 _ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # no room, no lease
 
 
+@dataclass(frozen=True)
+class Slice:
+    """Where one rank's part of every block is. For `mapping.map_slice`, in any process."""
+
+    total_blocks: int
+    slice_bytes: int
+    path: str
+    block_bytes: int
+    offset: int  # within a block
+
+
 class Attachment:
-    """Waits for the service, and calls `on_lost` if it goes away. It owns the channel."""
+    """Waits for the service, and calls `on_lost` if it goes away. It owns the channel.
+
+    A block is `slices` equal slices, one a rank. A rank's process inherits `lock_fd`, so that the
+    blocks stay this worker's for as long as any rank may write.
+    """
 
     def __init__(
         self,
@@ -36,6 +52,8 @@ class Attachment:
         name: str,
         block_bytes: int,
         on_lost: Callable[[DraftmeshError], None],
+        slices: int = 1,
+        devices: Sequence[int] = (),
     ) -> None:
         self._channel = channel
         self._stub = KVCacheServiceStub(self._channel)
@@ -49,7 +67,14 @@ class Attachment:
         except grpc.RpcError as error:
             raise DraftmeshError(error.details()) from None
         self.total_blocks, self._writer = attached.total_blocks, attached.writer
-        self.memory = mmap.mmap(self._file.fileno(), self.total_blocks * block_bytes)
+        self.lock_fd = self._file.fileno()
+        size = block_bytes // slices
+        self.slices = [
+            Slice(self.total_blocks, size, about.path, block_bytes, rank * size)
+            for rank in range(slices)
+        ]
+        with Path(about.path).open("r+b") as file:  # mapping the locked one would hold the lock
+            self.memory = mmap.mmap(file.fileno(), self.total_blocks * block_bytes)
         # One thread makes the calls, so that none overtakes another.
         self._calls = ThreadPoolExecutor(1)
         threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
@@ -106,10 +131,9 @@ class Attachment:
         return call.cancel
 
     def close(self) -> None:
-        """Gives up the lock, and with it every block."""
+        """Gives up the lock, and with it every block, once the ranks have closed it too."""
         self._closing = True
         self._calls.shutdown(wait=False, cancel_futures=True)
-        fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()
         self._channel.close()
 
