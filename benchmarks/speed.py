@@ -108,26 +108,25 @@ def run_mesh(arguments, prompts, target):
 def run_passes(arguments, contexts, target):
     """A mesh chooses its own rows, so fixed ones are timed here, at the answers' mid-points."""
     # Only now: until here this process stood in for `serve`, whose memory counts.
-    import torch
-
-    from draftmesh.models.llama import Llama, cache_shape
-    from draftmesh.models.loading import load_kernels
-    from draftmesh.models.weights import Weights
+    from draftmesh.models.loading import Loaded, private_cache, settings_for
     from draftmesh_kernels import Span
 
-    kernels, roofline = load_kernels("auto", None), Roofline(arguments.roofline)
-    length = max(contexts) + max(VERIFIED_ROWS)
-    model = Llama(target.config, Weights(target), kernels, torch.bfloat16, length)
-    shape, blocks = cache_shape(target.config, torch.bfloat16, 16), range(length // 16 + 1)
-    cache = kernels.cache(torch.zeros(len(blocks) * shape.block_bytes, dtype=torch.uint8), shape)
+    settings = settings_for(ServeOptions(model=arguments.model, dtype=DTYPE), target)
+    model, kernels, roofline = (
+        Loaded(target, settings).model,
+        settings.kernels,
+        Roofline(arguments.roofline),
+    )
+    blocks = range((max(contexts) + max(VERIFIED_ROWS)) // 16 + 1)
+    cache = private_cache(kernels, model.passes, len(blocks), 16)
     seconds = defaultdict(list)
     for context in contexts:
         roofline.sample()
         for rows in VERIFIED_ROWS * 3:
             chain = Span(blocks, context - 1, context + rows - 1, range(-1, rows - 2))
             started = time.perf_counter()
-            for logits in model.logits(model.forward(range(100, 100 + rows), [chain], cache)):
-                kernels.pick(logits, 0, 0)
+            logits = model.logits(model.forward(range(100, 100 + rows), [chain], cache))
+            kernels.pick(logits, [0] * rows, [0] * rows)
             seconds[rows].append(time.perf_counter() - started)
     for rows, times in seconds.items():
         rate = target.config.weight_bytes(DTYPE) / statistics.mean(times) / 1e9

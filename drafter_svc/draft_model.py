@@ -1,64 +1,59 @@
-"""Drafts chains with a small model, all sequences in one batch."""
+"""Drafts with a small model, all sequences in one batch."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from torch.nn import functional
 
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.layout import Layout
 from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.drafting.calibration import Calibration
+from draftmesh.drafting.growth import Growth, grow, slots_wanted
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.models.loading import LoadedModel, attached_model
+from draftmesh.models.decoder import Decoder
+from draftmesh.models.loading import Loaded, attached, longest_sequence, settings_for
+from draftmesh.models.rows import take
 from draftmesh.options import DRAFT_POOL, DrafterOptions
+from draftmesh.pool.blocks import WorkerPool
+from draftmesh.pool.mapping import map_slice
 from draftmesh.pool.table import BlockTable
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, sampler_factory
-from draftmesh.tree import Tree, pays
+from draftmesh.tree import Tree, moves_along, pays
 from draftmesh.v1.common_pb2 import Budget, Open
-from draftmesh_kernels import Span
+from draftmesh_kernels import KVCache, Span
 
 # A round that arrives during a chunk waits for it, so chunks are small.
 _CHUNK_TOKENS = 32
-# Fitted to SmolLM2-135M drafting for 1.7B. Acceptance rises in a line with the draft model's
-# probability for its pick, from a floor that shared noise lifts.
-_TYPICAL_ACCEPTANCE = 0.75
-_GREEDY_FLOOR, _SAMPLED_FLOOR, _CEILING = 0.05, 0.25, 0.98
+_HOPEFUL = 0.75  # a first node that must be likelier than this is not tried
 
 
 @dataclass
 class _Cached:
     table: BlockTable
-    guesses: list[int] = field(default_factory=list)  # in the slots after the computed ones
+    growth: Growth | None = None  # the last round's, whose nodes follow the sequence's slots
     wanted: bool = True  # worth catching up on between rounds
-
-
-def _extend(chain: Tree, sequence: Sequence, sampler: Sampler, logits: Tensor) -> bool:
-    """Adds a token. False if none can follow it."""
-    sampling = sequence.request.sampling
-    try:
-        logits = sampler.process(logits)
-    except GrammarError:
-        return False
-    token = sampler.pick(logits)
-    sampler.push(token)
-    probability = float(logits.softmax(0)[token].nan_to_num())
-    floor = _SAMPLED_FLOOR if sampling.temperature else _GREEDY_FLOOR
-    chain.add(len(chain) - 1, token, floor + (_CEILING - floor) * probability, "model")
-    return token not in sampling.stop_token_ids
 
 
 class DraftModelProposer:
     def __init__(
-        self, loaded: LoadedModel, target_vocab_size: int, make_sampler: Callable[[Open], Sampler]
+        self,
+        model: Decoder,
+        pool: WorkerPool,
+        cache: KVCache,
+        max_length: int,
+        target_vocab_size: int,
+        make_sampler: Callable[[Open], Sampler],
     ) -> None:
-        self._loaded = loaded
-        self._pool = loaded.pool
+        self._model, self._pool, self._cache = model, pool, cache
+        self._max_length = max_length
         self._target_vocab_size = target_vocab_size
         self._make_sampler = make_sampler
+        self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # the one asked for longest ago first
         self._samplers: dict[Sequence, Sampler] = {}
 
@@ -80,7 +75,7 @@ class DraftModelProposer:
             length = len(sequence.tokens)
             if (
                 self._cached[sequence].wanted
-                and length <= self._loaded.max_length
+                and length <= self._max_length
                 and self._backlog(sequence) > 1
                 and not self._is_coming(sequence)
                 and self._reserve(sequence, length)
@@ -90,73 +85,69 @@ class DraftModelProposer:
         return False
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
-        depths = {sequence: self._prepare(sequence, asks, deadline) for sequence in asks}
+        slots = {sequence: self._prepare(sequence, asks, deadline) for sequence in asks}
         self._pool.keep_spare(len(asks))
-        samplers = {}
-        for sequence in filter(depths.get, asks):
+        owners: dict[Growth, Sequence] = {}
+        for sequence, room in slots.items():
+            budget = Budget(chain=not self._cache.trees)
+            budget.MergeFrom(asks[sequence])
             with suppress(GrammarError):
-                samplers[sequence] = self._sampler(sequence)
-        active = list(samplers)
-        chains = {sequence: Tree() for sequence in active}
-        pass_seconds = 0.0
-        while active and (deadline is None or time.monotonic() + pass_seconds < deadline):
-            started = time.monotonic()
-            rows = self._next_logits(active, chains)
-            pass_seconds = time.monotonic() - started
-            share_ns = 1e9 * pass_seconds / len(active)
-            active = [
-                sequence
-                for sequence, logits in zip(active, rows, strict=True)
-                if _extend(chain := chains[sequence], sequence, samplers[sequence], logits)
-                and len(chain) < depths[sequence]
-                and pays(
-                    asks[sequence], len(chain), chain.reach()[-1] * _TYPICAL_ACCEPTANCE, share_ns
-                )
-            ]
-        return chains
+                if room is not None:
+                    sampler = self._sampler(sequence)
+                    owners[
+                        Growth(sequence.request, sampler, budget, room, "model", self._calibration)
+                    ] = sequence
+        grow(
+            list(owners),
+            lambda some: self._logits_after(some, owners),
+            self._model.kernels,
+            deadline,
+        )
+        return {sequence: growth.tree.within(growth.budget) for growth, sequence in owners.items()}
 
     def _prepare(
         self, sequence: Sequence, asks: dict[Sequence, Budget], deadline: float | None
-    ) -> int:
-        """How deep the sequence's chain can go in this round."""
+    ) -> int | None:
+        """How many slots its guesses have in this round. None if it must sit the round out."""
         cached = self._cached[sequence] = self._cached.pop(sequence)
         cached.wanted = False
-        # A chain's last token needs no slot.
-        depth = min(asks[sequence].tokens, self._loaded.max_length - len(sequence.tokens) + 1)
-        if depth <= 0 or not pays(asks[sequence], 0, _TYPICAL_ACCEPTANCE):
-            return 0
+        slots = min(slots_wanted(asks[sequence]), self._max_length - len(sequence.tokens))
+        if slots < 0 or not pays(asks[sequence], 0, _HOPEFUL):
+            return None
         cached.wanted = deadline is not None and self._is_coming(sequence)
-        if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + depth - 1, asks):
-            return 0
+        if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):
+            return None
         while deadline is None and self._backlog(sequence) > _CHUNK_TOKENS:
             self._compute_chunk(sequence)
         cached.wanted = self._backlog(sequence) > _CHUNK_TOKENS
-        return 0 if cached.wanted else depth
+        return None if cached.wanted else slots
 
     def _sampler(self, sequence: Sequence) -> Sampler:
         """The verifier's settings and noise, so that the two tend to make the same pick."""
         if sequence not in self._samplers:
             self._samplers[sequence] = self._make_sampler(sequence.request)
         self._samplers[sequence].follow(sequence.tokens)
-        return self._samplers[sequence].fork()
+        return self._samplers[sequence]
 
-    def _next_logits(self, active: list[Sequence], chains: dict[Sequence, Tree]) -> Tensor:
-        """Computes what each sequence and its chain have that the cache has not."""
+    def _logits_after(self, growths: list[Growth], owners: dict[Growth, Sequence]) -> Tensor:
+        """Computes what each sequence and its guesses have that the cache has not."""
         tokens: list[int] = []
-        spans, last_rows = [], []
-        for sequence in active:
-            cached, chain = self._cached[sequence], chains[sequence]
-            new = chain.tokens[-1:] or sequence.tokens[cached.table.computed :]
-            end = len(sequence.tokens) + len(chain)
-            spans.append(Span(cached.table.blocks, end - len(new), end))
+        wanted: list[int] = []
+        spans = []
+        for growth in growths:
+            sequence, nodes = owners[growth], growth.computed
+            table, end = self._cached[sequence].table, growth.length + len(nodes)
+            new = nodes.tokens[growth.new.start :] if nodes else sequence.tokens[table.computed :]
+            spans.append(Span(table.blocks, end - len(new), end, nodes.parents))
             tokens += new
-            last_rows.append(len(tokens) - 1)
+            wanted += range(len(tokens) - len(growth.frontier), len(tokens))
         hidden = self._forward(tokens, spans)
-        for sequence in active:
-            # The last token counts as a guess, so that its slot can be written again.
-            self._pool.commit(self._cached[sequence].table, len(sequence.tokens) - 1)
-            self._cached[sequence].guesses = sequence.tokens[-1:] + chains[sequence].tokens
-        logits = self._loaded.model.logits(hidden[last_rows])
+        for growth in growths:
+            cached = self._cached[owners[growth]]
+            # The last token's slot stays open, so that its logits can be had again.
+            self._pool.commit(cached.table, growth.length - 1)
+            cached.growth = growth
+        logits = self._model.logits(take(hidden, wanted))
         # Either model may pad its vocabulary with ids that the other lacks.
         return functional.pad(
             logits, (0, self._target_vocab_size - logits.shape[1]), value=-math.inf
@@ -171,20 +162,19 @@ class DraftModelProposer:
             self._pool.commit(table, end)
 
     def _forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
-        known = [token if token < self._loaded.model.config.vocab_size else 0 for token in tokens]
-        return self._loaded.model.forward(known, spans, self._loaded.cache)
+        known = [token if token < self._model.config.vocab_size else 0 for token in tokens]
+        return self._model.forward(known, spans, self._cache)
 
     def _backlog(self, sequence: Sequence) -> int:
         """Tokens left to compute, at least the last, once guesses that came true are counted."""
         cached, tokens = self._cached[sequence], sequence.tokens
-        computed = cached.table.computed
-        for guess in cached.guesses:
-            if computed == len(tokens) - 1 or guess != tokens[computed]:
-                break
-            computed += 1
-        cached.guesses = []
-        self._pool.commit(cached.table, computed)
-        return len(tokens) - computed
+        growth, cached.growth = cached.growth, None
+        if growth and len(tokens) > growth.length:
+            growth.learn(tokens)
+            path = growth.computed.path(tokens[growth.length : -1])
+            self._cache.move(moves_along(path, cached.table.blocks, growth.length))
+            self._pool.commit(cached.table, growth.length + len(path))
+        return len(tokens) - cached.table.computed
 
     def _is_coming(self, sequence: Sequence) -> bool:
         """Whether it had better wait for a prefix that another sequence is reading."""
@@ -210,7 +200,7 @@ class DraftModelProposer:
             if victim is None:
                 return False
             self._pool.release(victim.table)
-            victim.guesses, victim.wanted = [], False
+            victim.growth, victim.wanted = None, False
         return True
 
 
@@ -218,10 +208,19 @@ class DraftModelProposer:
 def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[DraftModelProposer]:
     checkpoint = Checkpoint(name)
     target.require_compatible(Vocabulary(checkpoint))
-    # The target drafts for itself only as a check, which needs its exact weights.
-    by_default = options.draft_quantization == "auto" and not checkpoint.folder.samefile(
-        target.folder
-    )
-    int8 = by_default or options.draft_quantization == "int8"
-    with attached_model(checkpoint, options, DRAFT_POOL, int8) as loaded:
-        yield DraftModelProposer(loaded, target.size, sampler_factory(target, loaded.model.kernels))
+    settings = settings_for(options, checkpoint)
+    # The target drafts for itself only as a check, which needs the weights that it has.
+    if options.draft_quantization != "auto" or not checkpoint.folder.samefile(target.folder):
+        settings = replace(settings, int8=options.draft_quantization != "none")
+    loaded, layout = Loaded(checkpoint, settings), Layout()
+    regions = layout.regions(checkpoint.config, None, settings.cache_dtype, options.block_size)
+    with attached(options, DRAFT_POOL, layout.block_bytes(regions)) as service:
+        shape = loaded.model.passes.cache_shape(options.block_size)
+        yield DraftModelProposer(
+            loaded.model,
+            WorkerPool(service, loaded.fingerprint, options.block_size),
+            settings.kernels.cache(map_slice(service.slices[0])[:, regions[0]], shape),
+            longest_sequence(options, checkpoint, service.total_blocks),
+            target.size,
+            sampler_factory(target, settings.kernels),
+        )

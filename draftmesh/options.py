@@ -6,13 +6,21 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
+from draftmesh.checkpoint.layout import Layout
 from draftmesh.errors import DraftmeshError
 from draftmesh.flags import REQUIRED, byte_size, flag, integer, one_of, seconds, seconds_or
 from draftmesh.host import default_shm_dir
 from draftmesh.sampling.limits import MAX_DRAFT_TOKENS
 
 TARGET_POOL, DRAFT_POOL = "target", "draft"
+MAX_BRANCHES = 8
+_DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL or grpc:HOST:PORT"
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
+
+
+def target_pools(count: int) -> list[str]:
+    """With data-parallel attention, each rank has one."""
+    return [f"{TARGET_POOL}{rank or ''}" for rank in range(count)]
 
 
 def dns_name(address: str) -> tuple[str, int] | None:
@@ -48,12 +56,12 @@ def _drafter(text: str) -> str:
     kind, _, rest = text.partition(":")
     with contextlib.suppress(ValueError):
         if (
-            text in ("none", "ngram")
-            or (kind == "model" and rest)
+            text in ("none", "ngram", "mtp")
+            or (kind in ("model", "mtp", "eagle3") and rest)
             or (kind == "grpc" and _address(rest))
         ):
             return text
-    raise ValueError("none, ngram, model:MODEL or grpc:HOST:PORT")
+    raise ValueError(_DRAFTERS)
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,13 @@ class ComputeFlags(ModelFlags):
         "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16",
         one_of("auto", "bfloat16", "float32"),
     )
+    kv_cache_dtype: str = flag("auto", "auto is --dtype; fp8 is e4m3", one_of("auto", "fp8"))
+    quantization: str = flag("none", "of the target's weights, on a CPU", one_of("none", "int8"))
+    mla_prefill: str = flag(
+        "auto",
+        "auto expands long chunks, unless the cache is fp8; absorbed is exact at any chunk size",
+        one_of("auto", "expanded", "absorbed"),
+    )
     kernels: str = flag(
         "auto",
         "the back end; auto is the best that the processor has",
@@ -150,6 +165,10 @@ class ComputeFlags(ModelFlags):
         integer(2, auto=True),
     )
 
+    @property
+    def cache_dtype(self) -> str:
+        return self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepFlags:
@@ -159,6 +178,16 @@ class StepFlags:
         None,
         "most draft tokens a step (default: auto, as many as pay at the measured cost)",
         integer(0, MAX_DRAFT_TOKENS, auto=True),
+    )
+    draft_branches: int | None = flag(
+        None,
+        "most children that a model or a head gives a node (default: 1 for fixed --draft-tokens)",
+        integer(1, MAX_BRANCHES, auto=True),
+    )
+    overlap_rounds: bool = flag(False, "verify half of the batch while the other is drafted for")
+    tensor_parallel_size: int = flag(1, "ranks a verifier", integer(1, 64))
+    data_parallel_attention: bool = flag(
+        False, "each rank attends for sequences of its own, and has their cache"
     )
     draft_timeout: float | str = flag(
         "auto",
@@ -173,15 +202,34 @@ class StepFlags:
         "raw_logprobs", "what `logprobs` reports", one_of("raw_logprobs", "raw_logits")
     )
 
+    @property
+    def layout(self) -> Layout:
+        ranks = self.tensor_parallel_size
+        return Layout(ranks, self.data_parallel_attention and ranks > 1)
+
 
 @dataclass(frozen=True, kw_only=True)
-class DraftFlags:
+class DrafterFlag:
+    """A verifier takes the heads from it, and a drafter the rest."""
+
     drafter: tuple[str, ...] = flag(
         (),
-        "none, ngram, model:MODEL or grpc:HOST:PORT; repeatable (default: ngram)",
+        f"{_DRAFTERS}; repeatable (default: ngram, and mtp if the model has it)",
         _drafter,
         "SPEC",
     )
+
+    def __post_init__(self) -> None:
+        if "none" in self.drafter and set(self.drafter) != {"none"}:
+            raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
+        if len({spec for spec in self.drafter if spec.startswith("model:")}) > 1:
+            raise DraftmeshError("there is room for one draft model; give --drafter model: once")
+        if len({spec for spec in self.drafter if spec.startswith(("mtp", "eagle3"))}) > 1:
+            raise DraftmeshError("there is room for one head; give one of mtp and eagle3, once")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftFlags(DrafterFlag):
     draft_quantization: str = flag(
         "auto",
         "of a draft model's weights; auto is int8, unless the target drafts for itself",
@@ -194,12 +242,6 @@ class DraftFlags:
         "private", "whether requests draft from each other's text", one_of("private", "shared")
     )
     ngram_max_entries: int = flag(500_000, "most n-grams held, all requests together", integer(1))
-
-    def __post_init__(self) -> None:
-        if "none" in self.drafter and set(self.drafter) != {"none"}:
-            raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
-        if len({spec for spec in self.drafter if spec.startswith("model:")}) > 1:
-            raise DraftmeshError("there is room for one draft model; give --drafter model: once")
 
     @property
     def uses_ngram(self) -> bool:
@@ -269,7 +311,7 @@ class WorkerOptions(InnerOptions, ComputeFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifierOptions(StepFlags, WorkerOptions):
+class VerifierOptions(DrafterFlag, StepFlags, WorkerOptions):
     listen: str = flag(_VERIFIER, "HOST:PORT or unix:PATH", _address)
 
 

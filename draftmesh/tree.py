@@ -1,6 +1,7 @@
 """Draft trees: what drafters propose and the verifier walks."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from draftmesh.v1.common_pb2 import Budget, Draft
 
@@ -8,13 +9,22 @@ ROOT = -1  # the sequence's last token
 MAX_SOURCE_CHARACTERS = 64
 
 
-def pays(budget: Budget, node: int, reach: float, drafting_ns: float = 0) -> bool:
+def pays(budget: Budget, node: int, reach: float) -> bool:
     """Whether a tree's node number `node` is within the budget and worth what it costs."""
-    if node >= budget.tokens:
-        return False
-    if node >= len(budget.min_acceptance) or budget.token_ns <= 0:
-        return True
-    return reach >= budget.min_acceptance[node] + drafting_ns / budget.token_ns
+    return node < budget.tokens and reach >= price(budget, node)
+
+
+def price(budget: Budget, node: int) -> float:
+    """The chance of being reached that pays for its row."""
+    priced = budget.token_ns > 0 and node < len(budget.min_acceptance)
+    return budget.min_acceptance[node] if priced else 0
+
+
+def moves_along(path: list[int], blocks: list[int], trunk: int) -> list[tuple[list[int], int, int]]:
+    """What brings the slots of a path's nodes up behind the `trunk` slots before the tree."""
+    return [
+        (blocks, trunk + node, trunk + depth) for depth, node in enumerate(path) if node != depth
+    ]
 
 
 @dataclass
@@ -42,6 +52,18 @@ class Tree:
                 return node
         return None
 
+    def path(self, tokens: list[int]) -> list[int]:
+        """The nodes that carry these tokens, as far as they go."""
+        nodes = [ROOT]
+        for token in tokens:
+            if (node := self.child(nodes[-1], token)) is None:
+                break
+            nodes.append(node)
+        return nodes[1:]
+
+    def children(self, parent: int) -> list[int]:
+        return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
+
     def reach(self) -> list[float]:
         """The chance that the walk gets to each node."""
         chances: list[float] = []
@@ -57,8 +79,9 @@ class Tree:
 
     def within(self, budget: Budget) -> "Tree":
         """The nodes that pay."""
-        chances = enumerate(sorted(self.reach(), reverse=True))
-        return self.best(sum(pays(budget, node, reach) for node, reach in chances))
+        tree = self._likeliest_path() if budget.chain else self
+        chances = enumerate(sorted(tree.reach(), reverse=True))
+        return tree.best(len(list(takewhile(lambda entry: pays(budget, *entry), chances))))
 
     def best(self, count: int) -> "Tree":
         """The subtree of the `count` nodes that are likeliest to be reached."""
@@ -74,6 +97,13 @@ class Tree:
                 self.sources[node],
             )
         return tree
+
+    def _likeliest_path(self) -> "Tree":
+        path, end = Tree(), ROOT
+        while children := self.children(end):
+            end = max(children, key=self.acceptance.__getitem__)
+            path.add(len(path) - 1, self.tokens[end], self.acceptance[end], self.sources[end])
+        return path
 
     def absorb(self, other: "Tree") -> None:
         """Adds the paths of a less trusted tree.

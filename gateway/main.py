@@ -99,7 +99,7 @@ async def _keep_open(
     """Until SIGTERM. Then clients are sent elsewhere, and running answers have time to finish."""
     reporting = asyncio.create_task(_report_health(relay, health))
     web_stopped = asyncio.create_task(web.serve([web.listener]))
-    await terminated.wait()
+    await next(asyncio.as_completed([terminated.wait(), reporting]))  # which can only fail
     reporting.cancel()
     await health.set(False)
     web.should_exit = True
@@ -120,6 +120,7 @@ async def _report_health(relay: Relay, health: native.Health) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_GRACE_SECONDS):
             await until(lambda: all(len(g.ready()) >= (len(g.links) or 1) for g in groups))
+    relay.require_one_layout()
     for group in groups:
         group.in_service = True
     while True:

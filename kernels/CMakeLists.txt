@@ -19,13 +19,15 @@ if(SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_cpu NOMINSIZE csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/pick.cpp)
+nanobind_add_module(_cpu NOMINSIZE
+  csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/pick.cpp csrc/route.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/isa.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
-  target_compile_options(${name} PRIVATE -Wall ${ARGN})
+  # GCC 12 warns of its own AVX-512 intrinsics.
+  target_compile_options(${name} PRIVATE -Wall -Wno-maybe-uninitialized ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 

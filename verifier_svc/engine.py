@@ -2,18 +2,18 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from draftmesh.pool.blocks import WorkerPool
+from draftmesh.drafting.growth import slots_wanted
 from draftmesh.rpc.inbox import Inbox, Stream
 from draftmesh.telemetry.logs import about
-from draftmesh.v1.common_pb2 import Open, Timings
+from draftmesh.v1.common_pb2 import Budget, Open, Timings
 from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.handoffs import Handoffs
 from verifier_svc.pace import Pace
-from verifier_svc.runner import Runner
+from verifier_svc.runner import Output, Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
@@ -30,23 +30,25 @@ class Engine:
     def __init__(
         self,
         inbox: Inbox[VerifyRequest, VerifyResponse],
-        pool: WorkerPool,
-        scheduler: Scheduler,
+        schedulers: list[Scheduler],
         runner: Runner,
         pace: Pace,
         vitals: Vitals,
         make_session: Callable[[], Session],
+        overlap: bool = False,
     ) -> None:
+        """There is a scheduler for each pool, so one unless attention is data-parallel."""
         self._inbox = inbox
-        self._pool = pool
-        self._scheduler = scheduler
+        self._schedulers = schedulers
+        self._overlap = overlap
         self._runner = runner
         self._pace = pace
         self._vitals = vitals
-        self._handoffs = Handoffs(pool, inbox.wake)
+        self._handoffs = Handoffs([scheduler.pool for scheduler in schedulers], inbox.wake)
         self._sessions: dict[Gateway, Session] = defaultdict(make_session)
         self._owners: dict[Sequence, Gateway] = {}
         self._last_step = time.monotonic()
+        self._head_ns = 0  # in the last step
 
     def run(self, drain_seconds: float) -> None:
         """Returns when it has drained."""
@@ -62,9 +64,12 @@ class Engine:
         if self._step(self._await_drafts()):
             self._last_step = time.monotonic()
             return
-        self._pool.rest()
-        if self._scheduler.running:  # and has no block to go on with
-            self._handoffs.give_way()
+        if any(sequence.sits_out for sequence in self._owners):  # and the other half has ended
+            return
+        for scheduler in self._schedulers:
+            scheduler.pool.rest()
+            if scheduler.running:  # and has no block to go on with
+                self._handoffs.give_way()
         if not self._vitals.working:
             self._last_step = time.monotonic()
         elif time.monotonic() - self._last_step > self._vitals.stall_seconds / 2:
@@ -94,46 +99,83 @@ class Engine:
             for draft in message.drafts:
                 session.accept(draft)
         for sequence in self._handoffs.arrivals():
-            self._scheduler.add(sequence)
+            self._schedulers[sequence.home].add(sequence)
 
     def _step(self, draft_wait_ns: int) -> bool:
         """False if none could be made."""
         started = time.monotonic_ns()
-        self._vitals.working = bool(self._scheduler.running or self._scheduler.waiting)
-        chunks = self._scheduler.plan()
+        self._vitals.working = any(each.running or each.waiting for each in self._schedulers)
+        chunks = [chunk for scheduler in self._schedulers for chunk in scheduler.plan()]
         if not chunks:
             return False
-        self._pool.keep_spare(len(self._scheduler.running))
-        if (first := chunks[0].sequence).on_trial and not first.started_ns:
-            begun = Update(sequence_id=first.request.sequence_id, trial_begun=True)
-            self._send(self._owners[first], [begun], Timings())
-            time.sleep(LAST_WORDS_SECONDS)
+        for scheduler in self._schedulers:
+            scheduler.pool.keep_spare(len(scheduler.running))
+        self._begin([chunk.sequence for chunk in chunks], started)
+        late = {chunk.sequence for chunk in chunks if chunk.sequence.draft_late}
         planned = time.monotonic_ns()
         outputs = self._runner.execute(chunks)
         executed = time.monotonic_ns()
-        updates: dict[Sequence, Update] = {}
-        for chunk, output in zip(chunks, outputs, strict=True):
-            sequence = chunk.sequence
-            if update := self._runner.advance(chunk, output):
-                updates[sequence] = update
-            self._scheduler.commit(chunk)
-            if update and chunk.picks_first:
-                self._after_first_token(sequence, update)
         timings = Timings(
             draft_wait_ns=draft_wait_ns,
             plan_ns=planned - started,
             execute_ns=executed - planned,
-            commit_ns=time.monotonic_ns() - executed,
+            head_ns=self._head_ns,
         )
+        updates: dict[Sequence, Update] = {}
+        for chunk, output in zip(chunks, outputs, strict=True):
+            if update := self._runner.advance(chunk, output):
+                update.draft_late = chunk.sequence in late
+                updates[chunk.sequence] = update
+        self._runner.keep_paths(outputs)
         self._pace.record_step(chunks, timings)
-        telemetry.record_step(chunks, updates, started, executed + timings.commit_ns)
-        self._reply(updates, timings)
+        budgets = {
+            s: self._pace.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
+        }
+        timings.head_ns = self._head_ns = self._run_head(outputs, budgets)
+        for chunk in chunks:
+            self._schedulers[chunk.sequence.home].commit(chunk)
+            if chunk.picks_first:
+                self._after_first_token(chunk.sequence, updates[chunk.sequence])
+        ended = time.monotonic_ns()
+        timings.commit_ns = ended - executed - timings.head_ns
+        telemetry.record_step(chunks, updates, started, ended)
+        self._reply(updates, budgets, timings)
         return True
+
+    def _begin(self, sequences: list[Sequence], now: int) -> None:
+        for sequence in sequences:
+            if sequence.on_trial and not sequence.started_ns:
+                begun = Update(sequence_id=sequence.request.sequence_id, trial_begun=True)
+                self._send(self._owners[sequence], [begun], Timings())
+                time.sleep(LAST_WORDS_SECONDS)
+            sequence.started_ns, sequence.stepped_ns = sequence.started_ns or now, now
+
+    def _run_head(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> int:
+        """Returns how long it took, in ns."""
+        if not self._runner.has_head:
+            return 0
+        started = time.monotonic_ns()
+        asks = {sequence: budget for sequence, budget in budgets.items() if budget.tokens}
+        for sequence, budget in asks.items():
+            self._schedulers[sequence.home].reserve(sequence, slots_wanted(budget))
+        for sequence, tree in self._runner.draft(outputs, asks).items():
+            sequence.draft = tree
+        return time.monotonic_ns() - started
+
+    def _choose_half(self) -> None:
+        """Of those whose drafts have not come, the ones that were asked for last sit out."""
+        decoding = [s for each in self._schedulers for s in each.running if s.backlog == 1]
+        drafting = [s for s in decoding if self._sessions[self._owners[s]].is_drafting(s)]
+        resting = set(sorted(drafting, key=lambda s: -s.stepped_ns)[: len(decoding) // 2])
+        for sequence in self._owners:
+            sequence.sits_out = sequence in resting
 
     def _await_drafts(self) -> int:
         """Returns how long it waited, in ns."""
         started = time.monotonic_ns()
         self._receive(0)
+        if self._overlap:
+            self._choose_half()
         while any(session.awaited for session in self._sessions.values()):
             timeout = self._pace.timeout_ns()
             left = None if timeout is None else (started + timeout - time.monotonic_ns()) / 1e9
@@ -153,7 +195,8 @@ class Engine:
             update.refusal = str(error)
             return update
         wanted, self._vitals.working = request.min_cached_tokens, True  # the lookup may hang
-        if wanted and self._pool.lookup(sequence.table, sequence.reusable) < wanted:
+        sequence.home, cached = self._choose_home(sequence)
+        if cached < wanted:
             session.close(request.sequence_id)
             update.declined = True
             return update
@@ -163,17 +206,31 @@ class Engine:
         if request.HasField("lease"):
             self._handoffs.pull(sequence)
         else:
-            self._scheduler.add(sequence)
+            self._schedulers[sequence.home].add(sequence)
         if not request.generated_token_ids:
             return None
-        self._ask_for_draft(session, sequence, update)  # as the step that gave the token would
+        budget = self._pace.budget(sequence)  # as the step that gave the token would
+        sequence.draft = sequence.draft.within(budget)
+        self._ask_for_draft(session, sequence, budget, update)
         return update
+
+    def _choose_home(self, sequence: Sequence) -> tuple[int, int]:
+        """The least loaded of the ranks that have half of it cached, or of all; and its hit."""
+        if len(self._schedulers) == 1 and not sequence.request.min_cached_tokens:
+            return 0, 0
+        hits = [each.pool.lookup(sequence.table, sequence.reusable) for each in self._schedulers]
+        loads = Counter(other.home for other in self._owners)
+        home = min(
+            range(len(hits)),
+            key=lambda rank: (2 * hits[rank] < len(sequence.tokens), loads[rank], -hits[rank]),
+        )
+        return home, hits[home]
 
     def _close(self, session: Session, sequence_id: int) -> None:
         if sequence := session.close(sequence_id):
             del self._owners[sequence]
             self._handoffs.close(sequence)
-            self._scheduler.remove(sequence)
+            self._schedulers[sequence.home].remove(sequence)
             sequence.trace.close()
             request, tokens = sequence.request, len(sequence.tokens) - sequence.opening_length
             log.info("closed", extra=about(request.request_id, request.traceparent, tokens=tokens))
@@ -182,24 +239,28 @@ class Engine:
         update.admission.CopyFrom(sequence.admission)
         if sequence.request.hand_off and not sequence.ended:
             update.lease.CopyFrom(self._handoffs.lend(sequence))
-            self._scheduler.remove(sequence)
+            if draft := sequence.draft:
+                update.head_draft.CopyFrom(draft.to_draft(update.sequence_id, len(sequence.tokens)))
+            self._schedulers[sequence.home].remove(sequence)
 
     def _refuse_oldest(self) -> None:
         """Every sequence fits the pool and leases are short, so the pool must have shrunk."""
-        sequence = (self._scheduler.running or self._scheduler.waiting)[0]
+        sequence = next(s for each in self._schedulers for s in each.running + each.waiting)
         sequence.refused = True
         refusal = "the host's shared memory is too full for this request; try again"
         update = Update(sequence_id=sequence.request.sequence_id, refusal=refusal, retryable=True)
-        self._reply({sequence: update}, Timings())
+        self._reply({sequence: update}, {}, Timings())
 
-    def _reply(self, updates: dict[Sequence, Update], timings: Timings) -> None:
+    def _reply(
+        self, updates: dict[Sequence, Update], budgets: dict[Sequence, Budget], timings: Timings
+    ) -> None:
         by_gateway: dict[Gateway, list[Update]] = defaultdict(list)
         for sequence, update in updates.items():
             gateway = self._owners[sequence]
             if sequence.ended:
                 self._close(self._sessions[gateway], update.sequence_id)
-            elif update.token_ids and not sequence.request.hand_off:
-                self._ask_for_draft(self._sessions[gateway], sequence, update)
+            elif sequence in budgets and not sequence.request.hand_off:
+                self._ask_for_draft(self._sessions[gateway], sequence, budgets[sequence], update)
             by_gateway[gateway].append(update)
         now, timed_ns = time.monotonic_ns(), sum(ns for _, ns in timings.ListFields())
         for gateway, its in by_gateway.items():
@@ -208,9 +269,12 @@ class Engine:
             session.stepped_ns = now
             self._send(gateway, its, timings)
 
-    def _ask_for_draft(self, session: Session, sequence: Sequence, update: Update) -> None:
-        update.budget.CopyFrom(self._pace.budget(sequence))
-        session.ask(update.sequence_id, update.budget)
+    def _ask_for_draft(
+        self, session: Session, sequence: Sequence, budget: Budget, update: Update
+    ) -> None:
+        if not sequence.request.no_drafter:
+            update.budget.CopyFrom(budget)
+            session.ask(update.sequence_id, budget)
 
     def _send(self, gateway: Gateway, updates: list[Update], timings: Timings) -> None:
         timeout_ns = self._pace.timeout_ns()

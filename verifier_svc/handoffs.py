@@ -10,8 +10,8 @@ from verifier_svc.sequence import Sequence
 
 
 class Handoffs:
-    def __init__(self, pool: WorkerPool, wake: Callable[[], None]) -> None:
-        self._pool = pool
+    def __init__(self, pools: list[WorkerPool], wake: Callable[[], None]) -> None:
+        self._pools = pools
         self._wake = wake
         self._lent: dict[Sequence, Lease] = {}
         self._pulling: dict[Sequence, Callable[[], object]] = {}  # with what cancels the pull
@@ -19,7 +19,7 @@ class Handoffs:
 
     def lend(self, sequence: Sequence) -> Lease:
         """Call while the sequence still has its blocks."""
-        self._lent[sequence] = self._pool.lend(sequence.table)
+        self._lent[sequence] = self._pools[sequence.home].lend(sequence.table)
         return self._lent[sequence]
 
     def pull(self, sequence: Sequence) -> None:
@@ -28,7 +28,9 @@ class Handoffs:
             self._wake()
 
         sequence.in_transit = True
-        self._pulling[sequence] = self._pool.pull(sequence.table, sequence.reusable, done)
+        self._pulling[sequence] = self._pools[sequence.home].pull(
+            sequence.table, sequence.reusable, done
+        )
 
     def arrivals(self) -> Iterator[Sequence]:
         """Those whose pull has ended. After a failure, they merely find less in the cache."""
@@ -48,4 +50,4 @@ class Handoffs:
         if cancel := self._pulling.pop(sequence, None):
             cancel()
         if lease := self._lent.pop(sequence, None):
-            self._pool.end_lease(lease)
+            self._pools[sequence.home].end_lease(lease)

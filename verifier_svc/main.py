@@ -1,17 +1,19 @@
 import logging
 import timeit
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import grpc
 
 from draftmesh import process
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import find_head
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.errors import DraftmeshError
-from draftmesh.models.llama import Llama
-from draftmesh.models.loading import attached_model, trial_logits
-from draftmesh.options import TARGET_POOL, VerifierOptions
+from draftmesh.models.loading import attached, longest_sequence
+from draftmesh.options import VerifierOptions, target_pools
+from draftmesh.pool.blocks import WorkerPool
 from draftmesh.rpc import PROTOCOL_VERSION
 from draftmesh.rpc.health import Health
 from draftmesh.rpc.inbox import Inbox, Stream
@@ -24,9 +26,11 @@ from verifier_svc import telemetry
 from verifier_svc.engine import Engine
 from verifier_svc.pace import Pace
 from verifier_svc.pass_cost import PassCost
+from verifier_svc.ranks import leading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.target import Target
 from verifier_svc.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -41,50 +45,67 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
         return self.handle(request_iterator, context, self.heartbeat)
 
 
-def _measure_cost(model: Llama) -> PassCost:
+def _measure_cost(target: Target) -> PassCost:
     def best_ns(rows: int, tries: int) -> float:
-        return 1e9 * min(timeit.repeat(lambda: trial_logits(model, rows), number=1, repeat=tries))
+        return 1e9 * min(timeit.repeat(lambda: target.trial(rows), number=1, repeat=tries))
 
     return PassCost(weights_ns=best_ns(1, tries=2), row_ns=best_ns(24, tries=1) / 24)
 
 
 def run(options: VerifierOptions) -> None:
-    checkpoint = Checkpoint(options.model, options.revision)
+    checkpoint, layout = Checkpoint(options.model, options.revision), options.layout
     checkpoint.require_context(options.max_model_len)
-    vocabulary = Vocabulary(checkpoint)
-    with attached_model(checkpoint, options, TARGET_POOL) as loaded:
-        if loaded.max_length < (options.max_model_len or 0):
+    vocabulary, head = Vocabulary(checkpoint), find_head(options.drafter, checkpoint)
+    layout.require_dividing(checkpoint.name, checkpoint.config, head.config if head else None)
+    with leading(options) as target, ExitStack() as stack:
+        cost = _measure_cost(target)
+        services = [
+            stack.enter_context(attached(options, name, target.block_bytes, layout.slices))
+            for name in target_pools(layout.pools)
+        ]
+        target.map([each for service in services for each in service.slices])
+        max_length = longest_sequence(options, checkpoint, min(s.total_blocks for s in services))
+        if max_length < (options.max_model_len or 0):
             raise DraftmeshError(
-                f"the KV cache holds {loaded.max_length} tokens, fewer than --max-model-len; "
+                f"the KV cache holds {max_length} tokens, fewer than --max-model-len; "
                 "lower that, or give the cache more memory"
             )
-        log.info("the context is %d tokens", loaded.max_length)
+        log.info("the context is %d tokens", max_length)
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
             vocabulary_fingerprint=vocabulary.fingerprint(),
-            model_fingerprint=loaded.fingerprint,
-            max_model_len=loaded.max_length,
+            model_fingerprint=target.fingerprint,
+            max_model_len=max_length,
             block_size=options.block_size,
-            max_num_seqs=options.max_num_seqs,
+            max_num_seqs=options.max_num_seqs * layout.pools,
+            layout=str(layout),
         )
         servicer = Servicer(hello, VerifyResponse(hello=hello))
         terminated = process.catch_sigterm()
-        vitals = Vitals(lambda: loaded.model.progress, options.stall_timeout, terminated)
-        scheduler = Scheduler(loaded.pool, options.max_num_seqs, options.max_num_batched_tokens)
-        telemetry.watch(scheduler)
+        vitals = Vitals(lambda: target.model.progress, options.stall_timeout, terminated)
+        pools = [WorkerPool(each, target.fingerprint, options.block_size) for each in services]
+        schedulers = [
+            Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens) for pool in pools
+        ]
+        telemetry.watch(schedulers)
         engine = Engine(
             servicer,
-            loaded.pool,
-            scheduler,
+            schedulers,
             Runner(
-                loaded.model,
-                loaded.cache,
-                sampler_factory(vocabulary, loaded.model.kernels),
-                report_logits=options.logprobs_mode == "raw_logits",
+                target,
+                sampler_factory(vocabulary, target.kernels),
+                options.logprobs_mode == "raw_logits",
             ),
-            Pace(options.draft_tokens, options.draft_timeout, _measure_cost(loaded.model)),
+            Pace(
+                options.draft_tokens,
+                options.draft_timeout,
+                cost,
+                options.draft_branches,
+                target.trees,
+            ),
             vitals,
-            partial(Session, checkpoint.config.vocab_size, loaded.max_length),
+            partial(Session, checkpoint.config.vocab_size, max_length),
+            options.overlap_rounds,
         )
         servicer.heartbeat = engine.heartbeat
         add_servicer = partial(verifier_pb2_grpc.add_VerifierServiceServicer_to_server, servicer)

@@ -6,13 +6,22 @@ from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 
 _MAX_AUTO_TOKENS = 12
+_AUTO_BRANCHES = 4
 _HOPELESS = 0.97  # no drafter is sure enough of a node to pay for more than this
 _MIN_TIMEOUT_NS = 25_000_000
 _MEMORY = 0.95  # the weight of earlier steps in the speed-up
 
 
 class Pace:
-    def __init__(self, draft_tokens: int | None, timeout: float | str, cost: PassCost) -> None:
+    def __init__(
+        self,
+        draft_tokens: int | None,
+        timeout: float | str,
+        cost: PassCost,
+        branches: int | None = None,
+        trees: bool = True,
+    ) -> None:
+        self._branches, self._chain = branches, not trees
         self._draft_tokens = draft_tokens
         self._timeout = timeout
         self._cost = cost
@@ -21,7 +30,7 @@ class Pace:
         self._decoding = 1
 
     def record_step(self, chunks: list[Chunk], timings: Timings) -> None:
-        """Call after the chunks are committed."""
+        """Call after the walks. The timings are those that led to them, the last head's too."""
         self._cost.record(sum(chunk.rows for chunk in chunks), timings.execute_ns)
         for chunk in chunks:
             chunk.sequence.trust.record(chunk.tree, len(chunk.sequence.tokens) > chunk.end + 1)
@@ -30,7 +39,8 @@ class Pace:
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in chunks if chunk.picks)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
             self._plain_ns = _MEMORY * self._plain_ns + plain_ns
-            self._spent_ns = _MEMORY * self._spent_ns + timings.draft_wait_ns + timings.execute_ns
+            drafting_ns = timings.draft_wait_ns + timings.head_ns
+            self._spent_ns = _MEMORY * self._spent_ns + drafting_ns + timings.execute_ns
 
     def budget(self, sequence: Sequence) -> Budget:
         """A number from a user is taken as it stands. Otherwise each node must pay for its row."""
@@ -40,11 +50,14 @@ class Pace:
         limits = [sampling.draft_tokens] if sampling.HasField("draft_tokens") else []
         limits += [] if self._draft_tokens is None else [self._draft_tokens]
         if limits:
-            return Budget(tokens=min(room, *limits))
+            return Budget(
+                tokens=min(room, *limits), branches=self._branches or 1, chain=self._chain
+            )
 
         cost, batch = self._cost.ns, self._decoding
         token_ns = cost(batch) / batch / max(1, self._plain_ns / self._spent_ns)
-        budget = Budget(token_ns=int(token_ns))
+        branches = self._branches or _AUTO_BRANCHES
+        budget = Budget(token_ns=int(token_ns), branches=branches, chain=self._chain)
         for node in range(1, sequence.trust.limit(min(room, _MAX_AUTO_TOKENS)) + 1):
             row_ns = (cost(batch * (node + 1)) - cost(batch * node)) / batch
             if row_ns / token_ns > _HOPELESS:

@@ -1,46 +1,51 @@
-"""The arithmetic of a step: one pass over all chunks, then each sequence's walk."""
+"""The arithmetic of a step: one pass over all chunks, each sequence's walk, then the head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from draftmesh.models.llama import Llama
+from draftmesh.models.rows import indices, take
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
-from draftmesh.v1.common_pb2 import Logprobs, Open
+from draftmesh.tree import Tree, moves_along
+from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh.v1.verifier_pb2 import Update
-from draftmesh_kernels import KVCache, Span
+from draftmesh_kernels import Span
+from verifier_svc.head import HeadDrafter
+from verifier_svc.picks import Pick, Report, Rows, pick_all
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
+from verifier_svc.target import Target
 from verifier_svc.walk import walk
 
 _SCORED_ROWS = 48  # a prompt's logits are held this many rows at a time
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     """What a pass gave for one chunk."""
 
-    hidden: Tensor  # [chunk.rows, hidden size]
+    chunk: Chunk
+    features: Tensor  # a row for each of the chunk's
     logits: Tensor  # if the chunk picks: after its last token, then after each node
+    picks: list[Pick] = field(default_factory=list)  # from all of those, if they were made ahead
+    path: list[int] = field(default_factory=list)  # the accepted nodes
 
 
 class Runner:
     def __init__(
-        self,
-        model: Llama,
-        cache: KVCache,
-        make_sampler: Callable[[Open], Sampler],
-        report_logits: bool,
+        self, target: Target, make_sampler: Callable[[Open], Sampler], report_logits: bool
     ) -> None:
-        self._model = model
-        self._cache = cache
+        self._target = target
         self._make_sampler = make_sampler
         self._report_logits = report_logits
         self._samplers: WeakKeyDictionary[Sequence, Sampler] = WeakKeyDictionary()
+        self._head = target.head and HeadDrafter(target, target.head.config.kind, self._sampler)
+        self.has_head = self._head is not None
 
     def execute(self, chunks: list[Chunk]) -> list[Output]:
         tokens: list[int] = []
@@ -49,24 +54,27 @@ class Runner:
         for chunk in chunks:
             sequence, tree = chunk.sequence, chunk.tree
             tokens += sequence.tokens[chunk.start : chunk.end] + tree.tokens
-            blocks = sequence.table.blocks
-            spans.append(Span(blocks, chunk.start, chunk.end + len(tree), tree.parents))
+            blocks, end = sequence.table.blocks, chunk.end + len(tree)
+            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.home))
             counts.append(1 + len(tree) if chunk.picks else 0)
             wanted += range(len(tokens) - counts[-1], len(tokens))
-        hidden = self._model.forward(tokens, spans, self._cache)
-        logits = self._model.logits(hidden[wanted])
-        hiddens = torch.split(hidden, [chunk.rows for chunk in chunks])
-        return list(map(Output, hiddens, torch.split(logits, counts)))
+        features = self._target.forward(tokens, spans)
+        logits = self._target.logits(take(features, wanted))
+        by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
+        outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
+        if self._target.kernels.asynchronous:
+            self._pick_ahead([output for output in outputs if output.chunk.picks])
+        return outputs
 
     def advance(self, chunk: Chunk, output: Output) -> Update | None:
         """Takes the sequence as far as the pass allows. None if there is nothing to tell."""
         sequence = chunk.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
-        self._score_prompt(chunk, output.hidden, update)
+        self._score_prompt(chunk, output.features, update)
         if not chunk.picks:
             return update if update.prompt_logprobs else None
         try:
-            self._decode(chunk, output.logits, update)
+            self._decode(output, update)
         except GrammarError as error:
             update.refusal = f"the grammar could not be followed: {error}"
             sequence.refused = True
@@ -74,45 +82,87 @@ class Runner:
         update.finish_reason = sequence.finish_reason
         return update
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, update: Update) -> None:
+    def keep_paths(self, outputs: list[Output]) -> None:
+        """Moves the accepted nodes' slots up behind their chunks."""
+        moves = [
+            (output.chunk.sequence.home, move)
+            for output in outputs
+            for move in moves_along(
+                output.path, output.chunk.sequence.table.blocks, output.chunk.end
+            )
+        ]
+        if moves:
+            self._target.move(moves)
+
+    def draft(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> dict[Sequence, Tree]:
+        """Runs the head. With a budget or without, it must before the blocks are published."""
+        assert self._head
+        features = {}
+        for output in outputs:
+            chunk = output.chunk
+            trunk = chunk.end - chunk.start
+            rows = [*range(trunk), *(trunk + node for node in output.path)]
+            if not chunk.sequence.refused:
+                features[chunk.sequence] = (
+                    chunk,
+                    take(output.features, rows[: chunk.committed - chunk.start]),
+                )
+        return self._head.step(features, budgets) if features else {}
+
+    def _sampler(self, sequence: Sequence) -> Sampler:
+        if sequence not in self._samplers:
+            self._samplers[sequence] = self._make_sampler(sequence.request)
+        self._samplers[sequence].follow(sequence.tokens)
+        return self._samplers[sequence]
+
+    def _rows(self, sequence: Sequence, logits: Tensor, depths: list[int]) -> Rows:
+        sampling = sequence.request.sampling
+        alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
+        return Rows(self._sampler(sequence), logits, depths, alternatives)
+
+    def _pick_ahead(self, outputs: list[Output]) -> None:
+        """Picks after every node at once, for the sequences whose picks need no earlier one."""
+        batch = []
+        for output in outputs:
+            with suppress(GrammarError):  # the walk meets it again
+                rows = self._rows(
+                    output.chunk.sequence, output.logits, [0, *output.chunk.tree.depths()]
+                )
+                batch += [] if rows.sampler.reads_tokens else [(output, rows)]
+        if batch:
+            picked = pick_all(
+                self._target.kernels, [rows for _, rows in batch], self._report_logits
+            )
+            for (output, _), picks in zip(batch, picked, strict=True):
+                output.picks = picks
+
+    def _score_prompt(self, chunk: Chunk, features: Tensor, update: Update) -> None:
         sequence = chunk.sequence
         owed = sequence.take_owed(chunk.end)
         for start in owed[::_SCORED_ROWS]:
             end = min(owed.stop, start + _SCORED_ROWS)
-            rows = self._model.logits(hidden[start - chunk.start : end - chunk.start])
-            alternatives = sequence.request.sampling.prompt_logprobs
-            for row, token in zip(rows, sequence.tokens[start + 1 : end + 1], strict=True):
-                update.prompt_logprobs.append(self._logprobs(row, token, alternatives))
+            logits = self._target.logits(features[start - chunk.start : end - chunk.start])
+            tokens = indices(sequence.tokens[start + 1 : end + 1], logits.device)[:, None]
+            report = Report(
+                logits, tokens, sequence.request.sampling.prompt_logprobs, self._report_logits
+            )
+            tokens.cpu()  # waits for the device
+            update.prompt_logprobs.extend(report.read())
 
-    def _decode(self, chunk: Chunk, logits: Tensor, update: Update) -> None:
-        """Appends the step's tokens, and moves the accepted nodes' slots up behind the chunk."""
-        sequence, tree = chunk.sequence, chunk.tree
-        sampling = sequence.request.sampling
-        if sequence not in self._samplers:
-            self._samplers[sequence] = self._make_sampler(sequence.request)
-        sampler = self._samplers[sequence]
+    def _decode(self, output: Output, update: Update) -> None:
+        sequence, tree = output.chunk.sequence, output.chunk.tree
 
         def pick_after(node: int) -> int:
-            row = logits[node + 1]
-            sampler.follow(sequence.tokens)
-            token = sampler.pick(sampler.process(row))
-            if sampling.HasField("logprobs"):
-                update.logprobs.append(self._logprobs(row, token, sampling.logprobs))
+            if output.picks:
+                token, logprobs = output.picks[node + 1]
+            else:
+                rows = self._rows(sequence, output.logits[node + 1 : node + 2], [0])
+                [[(token, logprobs)]] = pick_all(self._target.kernels, [rows], self._report_logits)
+            if logprobs:
+                update.logprobs.append(logprobs)
             return token
 
-        path = walk(sequence, tree, pick_after)
-        for depth, node in enumerate(path):
-            if node != depth:
-                self._cache.move(sequence.table.blocks, chunk.end + node, chunk.end + depth)
+        output.path = walk(sequence, tree, pick_after)
         update.drafted_sources.extend(tree.sources)
-        update.accepted_sources.extend(tree.sources[node] for node in path)
-
-    def _logprobs(self, logits: Tensor, token: int, alternatives: int) -> Logprobs:
-        values = logits if self._report_logits else logits.log_softmax(0)
-        top = values.topk(alternatives)
-        return Logprobs(
-            logprob=float(values[token]),
-            rank=1 + int((logits > logits[token]).sum()),
-            top_token_ids=top.indices.tolist(),
-            top_logprobs=top.values.tolist(),
-        )
+        update.accepted_sources.extend(tree.sources[node] for node in output.path)
+        update.draft_depth = max(tree.depths(), default=0)

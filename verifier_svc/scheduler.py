@@ -27,6 +27,11 @@ class Chunk:
         return self.end - self.start + len(self.tree)
 
     @property
+    def committed(self) -> int:
+        """After the walk: how many of the sequence's slots are written for good."""
+        return len(self.sequence.tokens) - 1 if self.picks else self.end
+
+    @property
     def picks_first(self) -> bool:
         """The step gives the sequence its first token on this verifier."""
         return self.picks and self.end == self.sequence.opening_length
@@ -38,7 +43,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preempted = 0
-        self._pool = pool
+        self.pool = pool
         self._max_seqs = max_seqs
         self._max_rows = max_rows
 
@@ -49,7 +54,7 @@ class Scheduler:
         """The one way out, for a sequence that ended, is handed off or is preempted."""
         if sequence in self.running:
             self.running.remove(sequence)
-            self._pool.release(sequence.table)
+            self.pool.release(sequence.table)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -61,7 +66,8 @@ class Scheduler:
         active = [sequence for sequence in self.running if sequence.on_trial][:1] or self.running
         # Rows go to sequences that are decoding. Prompts are sure of half of the rest, so that
         # drafts cannot starve them, and get what the drafts leave.
-        decoding = [sequence for sequence in active if sequence.backlog == 1][: self._max_rows]
+        decoding = [sequence for sequence in active if sequence.backlog == 1]
+        decoding = [sequence for sequence in decoding if not sequence.sits_out][: self._max_rows]
         reading = [sequence for sequence in active if sequence.backlog > 1]
         rows = self._max_rows - len(decoding)
         reserved = min((rows + 1) // 2, sum(map(_BACKLOG, reading)))
@@ -80,20 +86,22 @@ class Scheduler:
         """Call once the chunk's new tokens are appended and the accepted ones' slots are kept."""
         sequence = chunk.sequence
         if not sequence.refused:  # its walk broke off before the slots were moved
-            self._pool.commit(
-                sequence.table, len(sequence.tokens) - 1 if chunk.picks else chunk.end
-            )
+            self.pool.commit(sequence.table, chunk.committed)
         if sequence.ended:
             self.remove(sequence)
+
+    def reserve(self, sequence: Sequence, guesses: int) -> None:
+        """Slots after its tokens, if the pool has them: a guess is never worth a preemption."""
+        self.pool.grow(sequence.table, len(sequence.tokens) + guesses)
 
     def _keep_running(self) -> bool:
         """Gives every known token a slot, at the cost of the youngest sequences."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if self._pool.grow(sequence.table, len(sequence.tokens)):
+            if self.pool.grow(sequence.table, len(sequence.tokens)):
                 index += 1
-            elif not sum(self._pool.trim(other.table) for other in self.running):
+            elif not sum(self.pool.trim(other.table) for other in self.running):
                 if len(self.running) == 1:
                     return False
                 youngest = self.running[-1]
@@ -107,9 +115,9 @@ class Scheduler:
         while index < len(self.waiting) and len(self.running) < self._max_seqs:
             sequence = self.waiting[index]
             prompts = (other.table for other in self.running if other.backlog > 1)
-            if self._pool.is_coming(sequence.table, sequence.reusable, prompts):
+            if self.pool.is_coming(sequence.table, sequence.reusable, prompts):
                 index += 1
-            elif self._pool.admit(sequence.table, sequence.reusable):
+            elif self.pool.admit(sequence.table, sequence.reusable):
                 insort(self.running, self.waiting.pop(index), key=_RANK)
                 sequence.note_hit()
             else:
@@ -119,10 +127,9 @@ class Scheduler:
         table, end = sequence.table, sequence.table.computed + count
         if end < len(sequence.tokens):
             return Chunk(sequence, table.computed, end, False, Tree())
-        # A guess is never worth a preemption: without blocks, the tree shrinks.
         tree = sequence.draft.best(nodes)
-        self._pool.grow(table, end + len(tree))
-        tree = tree.best(len(table.blocks) * self._pool.block_size - end)
+        self.reserve(sequence, len(tree))
+        tree = tree.best(len(table.blocks) * self.pool.block_size - end)
         return Chunk(sequence, table.computed, end, True, tree)
 
 

@@ -21,7 +21,13 @@ class Sequence:
     finish_reason: FinishReason.ValueType = FinishReason.FINISH_REASON_UNSPECIFIED
     refused: bool = False
     in_transit: bool = False  # its blocks are being pulled
-    # Set by the session, and cleared by the next token:
+    # Set by the engine:
+    home: int = 0  # the rank whose pool and scheduler have it
+    sits_out: bool = False  # of this step, while its draft is being made
+    started_ns: int = 0  # when its first step began
+    stepped_ns: int = 0  # and its last
+    # Set by the head and the session, and cleared by the next token:
+    draft_late: bool = False
     draft: Tree = field(default_factory=Tree)
 
     def __post_init__(self) -> None:
@@ -35,7 +41,7 @@ class Sequence:
         self.rank = (not request.alone, not request.resumptions, next(_arrivals))  # lowest first
         self.trust = Trust()
         self.trace = Trace(request.traceparent)
-        self.queued_ns, self.started_ns = time.monotonic_ns(), 0
+        self.queued_ns = time.monotonic_ns()
         self._admitted = False
         self._stop_tokens = frozenset(sampling.stop_token_ids)
         scored = sampling.HasField("prompt_logprobs") and not request.generated_token_ids
@@ -66,7 +72,7 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        self.draft = Tree()
+        self.draft, self.draft_late = Tree(), False
         if token in self._stop_tokens:
             self.finish_reason = FinishReason.FINISH_REASON_STOP
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from draftmesh.sampling.limits import check_open
+from draftmesh.sampling.limits import MAX_DRAFT_TOKENS, check_open
 from draftmesh.tree import Tree
 from draftmesh.v1.common_pb2 import Budget, Draft, Open
 from verifier_svc.sequence import Sequence
@@ -35,6 +35,8 @@ class Session:
             )
         if not 0 <= request.scored_tokens < len(request.prompt_token_ids):
             raise ValueError("scored_tokens must lie within the prompt")
+        if request.head_draft.length == len(sequence.tokens):
+            sequence.draft = Tree.from_draft(request.head_draft, MAX_DRAFT_TOKENS, self._vocab_size)
         self.sequences[request.sequence_id] = sequence
         return sequence
 
@@ -52,14 +54,23 @@ class Session:
         sequence = self.sequences.get(draft.sequence_id)
         if sequence and draft.length == len(sequence.tokens) and draft.sequence_id in self._budgets:
             budget = self._budgets.pop(draft.sequence_id)
-            sequence.draft = Tree.from_draft(draft, budget.tokens, self._vocab_size).within(budget)
+            # It joins the head's. The one that is surer of its next token is the more trusted.
+            trees = [sequence.draft, Tree.from_draft(draft, budget.tokens, self._vocab_size)]
+            first, second = sorted(trees, key=lambda tree: -max(tree.reach(), default=0))
+            first.absorb(second)
+            sequence.draft = first.within(budget)
+
+    def is_drafting(self, sequence: Sequence) -> bool:
+        return sequence.request.sequence_id in self._budgets
 
     def stop_waiting(self) -> int:
         """Returns how many drafts are late."""
         self._misses += self.awaited
         for sequence_id in (late := list(self._due())):
             del self._budgets[sequence_id]
+            self.sequences[sequence_id].draft_late = True
         return len(late)
 
     def _due(self) -> Iterator[int]:
-        return (each for each in self._budgets if not self.sequences[each].in_transit)
+        sequences = (self.sequences[each] for each in self._budgets)
+        return (s.request.sequence_id for s in sequences if not (s.in_transit or s.sits_out))

@@ -13,15 +13,21 @@ _ROWS = metrics.histogram(
 LATE_DRAFTS = metrics.counter("draftmesh_late_drafts_total", "Asked for, and not there in time.")
 
 
-def watch(scheduler: Scheduler) -> None:
+def watch(schedulers: list[Scheduler]) -> None:
     metrics.watch(
         "draftmesh_sequences",
         "Answers on this verifier.",
         ["state"],
-        lambda: {("waiting",): len(scheduler.waiting), ("running",): len(scheduler.running)},
+        lambda: {
+            (state,): sum(len(getattr(each, state)) for each in schedulers)
+            for state in ("waiting", "running")
+        },
     )
     metrics.watch(
-        "draftmesh_preemptions_total", "For lack of blocks.", [], lambda: {(): scheduler.preempted}
+        "draftmesh_preemptions_total",
+        "For lack of blocks.",
+        [],
+        lambda: {(): sum(each.preempted for each in schedulers)},
     )
 
 
@@ -43,8 +49,7 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
             _ACCEPTED.labels(*labels)  # a rate of 0 is an answer too
         for depth, source in enumerate(accepted, 1):
             _ACCEPTED.labels(_label(source), depth).inc()
-        if not sequence.started_ns:
-            sequence.started_ns = start
+        if sequence.started_ns == start:
             metrics.REQUEST_STAGES.labels("queue").observe((start - sequence.queued_ns) / 1e9)
             trace.span("queue", sequence.queued_ns, start, cached_tokens=chunk.start)
         if chunk.picks_first:

@@ -37,6 +37,12 @@ def index_tensors(files: Files) -> dict[str, TensorInfo]:
     return tensors
 
 
+def has_tensor(files: Files, name: str) -> bool:
+    """Downloads no weights if there is an index."""
+    shards = files.json(_INDEX).get("weight_map")
+    return name in (shards if isinstance(shards, dict) else index_tensors(files))
+
+
 def _weight_files(files: Files) -> list[Path]:
     if single := files.find(_SINGLE):
         return [single]

@@ -13,7 +13,7 @@ from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 
 _TIMEOUT_SHARE = 0.8  # the rest is for the way here and back
-_SURE = 0.75  # of a tree's last node; then the proposers after it have little to add
+_SURE = 0.75  # of a tree's weakest node; then the proposers after it have little to add
 _PROPOSING = metrics.histogram("draftmesh_proposer_seconds", "In a round.", "proposer")
 
 
@@ -86,6 +86,6 @@ class Engine:
                 _PROPOSING.labels(name).observe(time.monotonic() - started)
             for sequence, tree in proposed.items():
                 trees[sequence].absorb(tree)
-                if tree and tree.reach()[-1] > _SURE:
+                if tree and min(tree.reach()) > _SURE:
                     del undecided[sequence]
         return {sequence: tree.within(asks[sequence]) for sequence, tree in trees.items()}

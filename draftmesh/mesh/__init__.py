@@ -8,6 +8,7 @@ from typing import Self
 
 from draftmesh import host
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import find_head
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.client import Client
 from draftmesh.mesh.layout import lay_out
@@ -48,21 +49,27 @@ class LocalMesh:
         if draft:
             vocabulary.require_compatible(Vocabulary(draft))
         del vocabulary
+        head = find_head(options.drafter, target)
+        head_config = head.config if head else None
+        options.layout.require_dividing(target.name, target.config, head_config)
         pools = plan_pools(
             options,
             target,
             draft,
             host.free_memory_bytes(),
             host.free_shm_bytes(options.shm_dir),
+            head_config,
         )
         host.require_shm(options.shm_dir, total_bytes(options, pools))
         for checkpoint in filter(None, (target, draft)):
             checkpoint.download()
+        if head:
+            head.download()
 
         with ExitStack() as stack:
             run_dir = tempfile.mkdtemp(prefix="draftmesh-", dir=options.shm_dir)
             stack.callback(shutil.rmtree, run_dir, ignore_errors=True)
-            services = lay_out(options, run_dir, target, draft, pools)
+            services = lay_out(options, run_dir, target, draft, head, pools)
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)

@@ -1,10 +1,11 @@
 """The services that `serve` starts, and how they find each other."""
 
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import HeadCheckpoint
 from draftmesh.flags import narrow
 from draftmesh.mesh.supervisor import Service
 from draftmesh.options import (
-    TARGET_POOL,
+    DRAFT_POOL,
     DrafterOptions,
     GatewayOptions,
     KVCacheOptions,
@@ -25,6 +26,7 @@ def lay_out(
     run_dir: str,
     target: Checkpoint,
     draft: Checkpoint | None,
+    head: HeadCheckpoint | None,
     pools: tuple[PoolSize, ...],
 ) -> list[Service]:
     """In the order to start them. The first verifier's KV-cache service has the draft pool too."""
@@ -40,20 +42,33 @@ def lay_out(
 
     # Services get folders, so that they need no network and all read one revision.
     model = {"model": str(target.folder), "revision": None}
+    folders = {
+        "model": draft and draft.folder,
+        head and head.config.kind: head and head.files.folder,
+    }
+    specs = tuple(
+        f"{kind}:{folders[kind]}" if named and kind in folders else spec
+        for spec in options.drafter
+        for kind, _, named in [spec.partition(":")]
+    )
     verifiers = _numbered("verifier", options.verifiers)
     prefills = _numbered("prefill", options.prefill)
     for name in verifiers + prefills:
         first = name == verifiers[0]
         cache = "kvcache" if first else f"{name}-kvcache"
-        its_pools = tuple(pool for pool in pools if first or pool.name == TARGET_POOL)
+        its_pools = tuple(pool for pool in pools if first or pool.name != DRAFT_POOL)
         add(cache, "kvcache", KVCacheOptions, shm_dir=run_dir, pool=its_pools, listen=at(cache))
-        add(name, "verifier", VerifierOptions, **model, kvcache_address=at(cache), listen=at(name))
+        add(
+            name,
+            "verifier",
+            VerifierOptions,
+            **model,
+            kvcache_address=at(cache),
+            listen=at(name),
+            drafter=specs,
+        )
     drafters = [] if "none" in options.drafter else ["drafter"]
     for name in drafters:
-        specs = tuple(
-            f"model:{draft.folder}" if draft and spec.startswith("model:") else spec
-            for spec in options.drafter
-        )
         where = {"kvcache_address": at("kvcache"), "listen": at(name)}
         add(name, "drafter", DrafterOptions, **model, **where, drafter=specs)
     add(

@@ -1,9 +1,12 @@
 """Shares the host's memory between weights and pools."""
 
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.config import DTYPE_BYTES, ModelConfig
+from draftmesh.checkpoint.heads import HeadConfig
+from draftmesh.checkpoint.layout import Layout
 from draftmesh.errors import DraftmeshError
 from draftmesh.host import format_bytes
-from draftmesh.options import DRAFT_POOL, TARGET_POOL, PoolSize, ServeOptions
+from draftmesh.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
 
 _PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
 _LEAST_DEFAULT_TOKENS = 2048  # a default smaller than this would only puzzle
@@ -15,18 +18,23 @@ def plan_pools(
     draft: Checkpoint | None,
     free_memory: int,
     free_shm: int,
+    head: HeadConfig | None = None,
 ) -> tuple[PoolSize, ...]:
-    """One verifier's pool, and a draft pool that holds as many tokens as all decoding verifiers."""
-    replicas = options.verifiers + options.prefill
-    weights = replicas * target.config.weight_bytes(options.dtype)
+    """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
+    replicas, layout = options.verifiers + options.prefill, options.layout
+    weights = replicas * _verifier_weight_bytes(options, target.config, head)
     weights += draft.config.weight_bytes(options.dtype) if draft else 0
-    processes = (replicas + 1) * _PROCESS_BYTES
+    processes = (replicas * layout.ranks + 1) * _PROCESS_BYTES
     spare = free_memory - weights - processes
-    block_bytes = {
-        name: checkpoint.config.kv_bytes_per_token(options.dtype) * options.block_size
-        for name, checkpoint in ((TARGET_POOL, target), (DRAFT_POOL, draft))
-        if checkpoint
-    }
+
+    def bytes_of(layout: Layout, config: ModelConfig, head: HeadConfig | None) -> int:
+        return layout.block_bytes(
+            layout.regions(config, head, options.cache_dtype, options.block_size)
+        )
+
+    block_bytes = dict.fromkeys(target_pools(layout.pools), bytes_of(layout, target.config, head))
+    if draft:
+        block_bytes[DRAFT_POOL] = layout.pools * bytes_of(Layout(), draft.config, None)
     both = sum(block_bytes.values())
 
     def pools_of(blocks: int) -> tuple[PoolSize, ...]:
@@ -67,4 +75,17 @@ def plan_pools(
 
 def total_bytes(options: ServeOptions, pools: tuple[PoolSize, ...]) -> int:
     replicas = options.verifiers + options.prefill
-    return sum(pool.size_bytes * (replicas if pool.name == TARGET_POOL else 1) for pool in pools)
+    return sum(pool.size_bytes * (1 if pool.name == DRAFT_POOL else replicas) for pool in pools)
+
+
+def _verifier_weight_bytes(
+    options: ServeOptions, config: ModelConfig, head: HeadConfig | None
+) -> int:
+    size = DTYPE_BYTES[config.resolve_dtype(options.dtype)]
+    count = config.weight_bytes(options.dtype) // size
+    count += (options.layout.pools - 1) * config.layers * config.attention_weights()
+    if head:
+        count += (
+            head.block.layer_weights(head.first_layer) + head.draft_vocab_size * config.hidden_size
+        )
+    return count * (1 if options.quantization == "int8" else size)

@@ -2,34 +2,28 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 
 import torch
 
 import draftmesh_kernels
 from draftmesh import host, process
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.errors import DraftmeshError
-from draftmesh.models.llama import Llama, cache_shape
-from draftmesh.models.weights import Weights
-from draftmesh.options import WorkerOptions
+from draftmesh.models.decoder import Decoder
+from draftmesh.models.group import Group
+from draftmesh.models.heads import HEADS, Head
+from draftmesh.models.loader import Loader, Settings
+from draftmesh.models.passes import Passes
+from draftmesh.models.weights import Weights, head_weights
+from draftmesh.options import ComputeFlags, WorkerOptions
 from draftmesh.pool.attachment import Attachment
-from draftmesh.pool.blocks import WorkerPool
 from draftmesh.rpc.network import Network
 from draftmesh_kernels import Kernels, KVCache, Span
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    model: Llama
-    pool: WorkerPool
-    cache: KVCache
-    max_length: int  # the longest sequence that both the model and the pool can hold
-    fingerprint: str
 
 
 def load_kernels(name: str, threads: int | None) -> Kernels:
@@ -42,59 +36,97 @@ def load_kernels(name: str, threads: int | None) -> Kernels:
     return draftmesh_kernels.load(available[0] if name == "auto" else name, threads or host.cores())
 
 
-def trial_logits(model: Llama, rows: int) -> torch.Tensor:
-    """Runs a pass of one-token sequences outside the pool."""
-    shape = cache_shape(model.config, model.dtype, block_size=1)
-    cache = model.kernels.cache(torch.zeros(rows * shape.block_bytes, dtype=torch.uint8), shape)
-    spans = [Span([row], 0, 1) for row in range(rows)]
-    return model.logits(model.forward([0] * rows, spans, cache))
+def settings_for(
+    options: ComputeFlags, checkpoint: Checkpoint, group: Group | None = None
+) -> Settings:
+    group, resolve = group or Group(), checkpoint.config.resolve_dtype
+    return Settings(
+        load_kernels(options.kernels, options.threads or max(1, host.cores() // group.size)),
+        resolve(options.dtype),
+        resolve(options.cache_dtype),
+        options.quantization == "int8",
+        options.mla_prefill,
+        group,
+    )
 
 
-def load_model(
-    checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, max_length: int, int8: bool
-) -> tuple[Llama, str]:
-    """The model, and its fingerprint."""
-    weights = Weights(checkpoint)
-    try:
-        model = Llama(checkpoint.config, weights, kernels, dtype, max_length, int8)
-    except (MemoryError, OSError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):  # torch's
-            raise
-        raise DraftmeshError(
-            f"too little memory to load {checkpoint.name} ({error}); use a smaller model"
-        ) from None
+def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int) -> KVCache:
+    """Outside any pool."""
+    shape = passes.cache_shape(block_size)
+    memory = torch.zeros(blocks, shape.block_bytes, dtype=torch.uint8, device=kernels.device)
+    return kernels.cache(memory, shape)
 
-    if not trial_logits(model, rows=1).isfinite().all():
-        raise DraftmeshError(
-            f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
-            "download or copy the checkpoint again"
+
+def trial_logits(model: Decoder, rows: int) -> torch.Tensor:
+    """Runs a pass of one-token sequences."""
+    cache = private_cache(model.kernels, model.passes, rows, block_size=1)
+    return model.logits(
+        model.forward([0] * rows, [Span([row], 0, 1) for row in range(rows)], cache)
+    )
+
+
+class Loaded:
+    """A model, its head if it has one, and the fingerprint of both on all ranks."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        head: HeadCheckpoint | None = None,
+        taps: Sequence[int] = (),
+    ) -> None:
+        config = checkpoint.config
+        weights = Weights(checkpoint.files, config.fp8_block)
+        if head and head.identity and head.identity != weights.identity():
+            raise another_model(head, checkpoint)
+        self.head: Head | None = None
+        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.int8]
+        facts += [
+            settings.kernels.name,
+            settings.group.layout,
+            config.latent and settings.mla_prefill,
+        ]
+        with _enough_memory(checkpoint.name):
+            self.model = Decoder(
+                config, Loader(weights, settings), head.config.taps if head else taps
+            )
+            if head:
+                its = head_weights(head)
+                self.head = HEADS[head.config.kind](head.config, Loader(its, settings), self.model)
+                facts += [head.config, settings.group.texts(its.digest())]
+        if not trial_logits(self.model, rows=1).isfinite().all():
+            raise DraftmeshError(
+                f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
+                "download or copy the checkpoint again"
+            )
+        log.info(
+            "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name
         )
-    log.info("loaded %s: %s, %s kernels", checkpoint.name, dtype, kernels.name)
-    identity = repr((weights.digest(), checkpoint.config, dtype, int8, kernels.name))
-    return model, hashlib.sha256(identity.encode()).hexdigest()[:32]
+        facts.append(settings.group.texts(weights.digest()))
+        self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 @contextmanager
-def attached_model(
-    checkpoint: Checkpoint, options: WorkerOptions, pool_name: str, int8: bool = False
-) -> Iterator[LoadedModel]:
-    config = checkpoint.config
-    kernels = load_kernels(options.kernels, options.threads)
-    dtype = getattr(torch, config.resolve_dtype(options.dtype))
-    shape = cache_shape(config, dtype, options.block_size)
+def _enough_memory(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        torchs = "allocate memory" in str(error) or isinstance(error, torch.OutOfMemoryError)
+        if isinstance(error, RuntimeError) and not torchs:
+            raise
+        raise DraftmeshError(
+            f"too little memory to load {model} ({error}); use a smaller model"
+        ) from None
+
+
+def attached(
+    options: WorkerOptions, pool: str, block_bytes: int, slices: int = 1
+) -> closing[Attachment]:
     channel = Network(options.mesh_tls_dir).channel(options.kvcache_address)
-    service = Attachment(channel, pool_name, shape.block_bytes, process.abort)
-    with closing(service):
-        max_length = min(
-            options.max_model_len or config.max_length,
-            config.max_length,
-            service.total_blocks * options.block_size,
-        )
-        model, fingerprint = load_model(checkpoint, kernels, dtype, max_length, int8)
-        yield LoadedModel(
-            model=model,
-            pool=WorkerPool(service, fingerprint, options.block_size),
-            cache=kernels.cache(torch.frombuffer(service.memory, dtype=torch.uint8), shape),
-            max_length=max_length,
-            fingerprint=fingerprint,
-        )
+    return closing(Attachment(channel, pool, block_bytes, process.abort, slices))
+
+
+def longest_sequence(options: ComputeFlags, checkpoint: Checkpoint, blocks: int) -> int:
+    """That the flags, the model and a pool all allow."""
+    context = checkpoint.config.max_length
+    return min(options.max_model_len or context, context, blocks * options.block_size)

@@ -1,19 +1,43 @@
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from draftmesh.checkpoint.config import RopeConfig
+from draftmesh.models.rows import take
+
+_PAGE = 1024  # positions
 
 
-def rotation_table(rope: RopeConfig, head_dim: int, length: int) -> Tensor:
-    """`[length, head_dim]`: each position's cosines, then its sines."""
-    # Frequencies and angles are rounded to float32, as they were when the models were trained.
-    frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    kept = _share_kept(rope, frequencies)
-    frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
-    angles = torch.outer(torch.arange(length).float(), frequencies).double()
-    return (torch.cat([angles.cos(), angles.sin()], 1) * _magnitude(rope)).float()
+class Rotations:
+    """Grows by fixed pages, so that a position's bits do not depend on how far it has grown."""
+
+    def __init__(self, rope: RopeConfig, size: int, device: torch.device) -> None:
+        # Frequencies and angles are rounded to float32, as they were when the models were trained.
+        frequencies = 1.0 / rope.theta ** (torch.arange(0, size, 2).float() / size)
+        kept = _share_kept(rope, frequencies)
+        self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
+        self._magnitude = _magnitude(rope)
+        self._table = torch.empty(0, size, device=device)
+
+    def at(self, positions: Sequence[int]) -> Tensor:
+        """`[positions, size]`: cosines, then sines."""
+        if (last := max(positions)) >= len(self._table):
+            pages = map(self._page, range(len(self._table), last * 5 // 4 + 1, _PAGE))
+            self._table = torch.cat([self._table, *pages])
+        return take(self._table, positions)
+
+    def _page(self, start: int) -> Tensor:
+        angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies).double()
+        return (torch.cat([angles.cos(), angles.sin()], 1) * self._magnitude).to(self._table)
+
+
+def score_gain(rope: RopeConfig) -> float:
+    """What DeepSeek's YaRN multiplies all attention scores by."""
+    if rope.kind == "default" or not rope.mscale_all_dim:
+        return 1.0
+    return (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
 
 
 def _share_kept(rope: RopeConfig, frequencies: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.models.rows import indices
 from draftmesh.sampling.filters import apply_filters
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
 from draftmesh.sampling.noise import noise_key
 from draftmesh.v1.common_pb2 import Open
 from draftmesh_kernels import Kernels
 
+Noise = tuple[float, int]  # a temperature and a key
 _COLDEST = 1e-30  # a lower temperature could overflow, and is as good as greedy
 
 
@@ -26,18 +28,24 @@ class Sampler:
         self._matcher = grammars.matcher(request.grammar) if request.grammar else None
         sampling = self._sampling = request.sampling
         self._repetition = sampling.repetition_penalty or 1
-        self._stops = torch.tensor(sampling.stop_token_ids[:], dtype=torch.long)
+        self._stops = indices(sampling.stop_token_ids[:], kernels.device)
         self._temperature = sampling.temperature if sampling.temperature > _COLDEST else 0
         self._counts = self._in_prompt = self._bias = None
         if sampling.presence_penalty or sampling.frequency_penalty or self._repetition != 1:
-            self._counts = torch.zeros(vocab_size)  # of the answer's tokens
+            self._counts = torch.zeros(vocab_size, device=kernels.device)  # of the answer's tokens
         if self._repetition != 1:
-            self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool)
+            self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=kernels.device)
             self._in_prompt[list(set(request.prompt_token_ids))] = True
         if sampling.logit_bias:
             tokens, biases = zip(*sampling.logit_bias.items(), strict=True)
-            self._bias = torch.zeros(vocab_size)
-            self._bias[list(tokens)] = torch.tensor(biases)
+            bias = torch.zeros(vocab_size)
+            bias[list(tokens)] = torch.tensor(biases)
+            self._bias = bias.to(kernels.device, non_blocking=True)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """If not, only their number matters, and it can pick at any depth without them."""
+        return self._counts is not None or self._matcher is not None
 
     def follow(self, tokens: list[int]) -> None:
         """Takes in those of the sequence's tokens that it has not seen."""
@@ -58,9 +66,10 @@ class Sampler:
         twin._matcher = self._matcher and self._matcher.deep_copy()
         return twin
 
-    def process(self, logits: Tensor) -> Tensor:
+    def process(self, logits: Tensor, depths: Sequence[int] = ()) -> Tensor:
         """Penalties, bias, grammar and filters; `pick` applies the temperature.
 
+        Unless it `reads_tokens`, it also takes several rows, each that many tokens ahead.
         Raises GrammarError if the grammar has become too costly to follow.
         """
         sampling, counts = self._sampling, self._counts
@@ -76,16 +85,31 @@ class Sampler:
             logits = logits + self._bias
         if self._matcher:
             allowed = torch.frombuffer(allowed_tokens(self._matcher), dtype=torch.uint8)
-            logits = logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
-        if self.length - len(self._request.prompt_token_ids) < sampling.min_tokens:
-            unstopped = logits.index_fill(0, self._stops, -torch.inf)
-            if unstopped.max() > -torch.inf:  # unless the grammar leaves nothing else
-                logits = unstopped
+            logits = logits.masked_fill(
+                allowed[: logits.shape[-1]].to(logits.device) == 0, -torch.inf
+            )
+        missing = sampling.min_tokens + len(self._request.prompt_token_ids) - self.length
+        if missing > 0:
+            unstopped = logits.index_fill(-1, self._stops, -torch.inf)
+            barred = unstopped.amax(-1, keepdim=True) > -torch.inf  # unless nothing else is left
+            if depths:
+                barred &= indices(depths, logits.device)[:, None] < missing
+            logits = torch.where(barred, unstopped, logits)
         return apply_filters(logits, sampling)
 
+    def noise(self, depth: int = 0) -> Noise:
+        key = noise_key(self._sampling.seed, self._request.choice, self.length + depth)
+        return self._temperature, key
+
     def pick(self, processed: Tensor) -> int:
-        key = noise_key(self._sampling.seed, self._request.choice, self.length)
-        return self._kernels.pick(processed, self._temperature, key)
+        return int(pick_rows(self._kernels, processed[None], [self.noise()])[0])
+
+
+def pick_rows(
+    kernels: Kernels, processed: Tensor, noises: list[Noise], count: int = 1
+) -> tuple[Tensor, Tensor]:
+    """See `Kernels.pick`."""
+    return kernels.pick(processed, [t for t, _ in noises], [key for _, key in noises], count)
 
 
 def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> Callable[[Open], Sampler]:

@@ -7,6 +7,7 @@ import time
 from functools import partial
 from typing import Any
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.options import GatewayOptions
 from draftmesh.rpc.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
@@ -67,6 +68,16 @@ class Relay:
             raise no_verifier()
         return min(hellos, key=lambda hello: hello.max_model_len)
 
+    def require_one_layout(self) -> None:
+        """Blocks could not move otherwise. For the start; later, such a node is only not used."""
+        layouts = {link.peer_hello.layout for link in self.decoders.ready()}
+        for link in self.prefills.ready() if layouts else ():
+            if link.peer_hello.layout not in layouts:
+                raise DraftmeshError(
+                    f"the prefill node at {link.address} has {link.peer_hello.layout}, and the "
+                    f"decoding verifiers {min(layouts)}; a hand-off needs the same on both sides"
+                )
+
     def open(self, request: Open, prefix: bytes, steps: Steps, usage: Usage) -> list[int]:
         """Starts a prompt's `n` answers, and returns their sequences' ids."""
         length = len(request.prompt_token_ids) + request.sampling.max_tokens
@@ -77,8 +88,7 @@ class Relay:
         for choice in range(request.sampling.n):
             opening = Open(sequence_id=next(self._ids), choice=choice)
             opening.MergeFrom(request)
-            if not self.drafters:
-                opening.sampling.draft_tokens = 0
+            opening.no_drafter = not self.drafters
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)
             sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
@@ -141,7 +151,7 @@ class Relay:
             elif update.declined:
                 self._placement.declined(sequence)
             elif update.HasField("lease"):
-                self._placement.lent(sequence, update.lease)
+                self._placement.lent(sequence, update.lease, update.head_draft)
 
     def _ask_drafter(self, sequence: Sequence, update: Update, timeout_ns: int | None) -> None:
         drafter = next(

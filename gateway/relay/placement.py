@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from draftmesh.v1.common_pb2 import Lease
+from draftmesh.v1.common_pb2 import Draft, Lease
 from draftmesh.v1.verifier_pb2 import Admission
 from gateway.errors import RequestError, Unavailable
 from gateway.relay.replicas import Replicas
@@ -83,10 +83,10 @@ class Placement:
             sequence.usage.handoffs.outcomes["no_prefill_node"] += 1
             self._run(sequence, place.decoder)
 
-    def lent(self, sequence: Sequence, lease: Lease) -> None:
+    def lent(self, sequence: Sequence, lease: Lease, head_draft: Draft) -> None:
         if (decoder := self._places[sequence].decoder) is None:
             sequence.usage.handoffs.outcomes["failed"] += 1
-        self._run(sequence, decoder, lease=lease)
+        self._run(sequence, decoder, lease=lease, head_draft=head_draft)
 
     def refused_prefill(self, sequence: Sequence) -> bool:
         """If it was a prefill node that had no room, the decoder computes the prompt."""

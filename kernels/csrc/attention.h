@@ -9,8 +9,6 @@
 namespace draftmesh {
 namespace {
 
-constexpr float MASKED = -__builtin_inff();
-
 // What one tile of queries reads: slots [first, last) of one kv head. `first` starts a block.
 template <class T> struct Keys {
     const Cache &cache;
@@ -83,6 +81,7 @@ void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) 
         const int count = lesser(in.cache.block_size, in.last - base);
         const T *values = in.values(base);
         const float *weight = weights + base - in.first;
+        const int begin = greater(0, in.cache.first_slot - base);
         for (int d = 0; d < head_dim; d += LANES) {
             Vec sums[ROWS];
             UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = load(mixed + r * padded + d);
@@ -91,9 +90,9 @@ void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) 
                     sums[r] = fma(splat(weight[r * stride + i]), value, sums[r]);
             };
             if (head_dim - d >= LANES)
-                for (int i = 0; i < count; i++) add(i, load(values + i * head_dim + d));
+                for (int i = begin; i < count; i++) add(i, load(values + i * head_dim + d));
             else
-                for (int i = 0; i < count; i++) add(i, load(values + i * head_dim + d, head_dim - d));
+                for (int i = begin; i < count; i++) add(i, load(values + i * head_dim + d, head_dim - d));
             UNROLLED for (int r = 0; r < ROWS; r++) store(mixed + r * padded + d, sums[r]);
         }
     }
@@ -101,7 +100,7 @@ void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) 
 
 template <int ROWS, class T>
 void attend(const Cache &cache, const Span &span, int first_query, int layer, int kv_head,
-            int window, const float *queries, float *y) {
+            float scale, int window, const float *queries, float *y) {
     const int head_dim = cache.head_dim, group = cache.heads / cache.kv_heads;
     const auto slot = [&](int r) { return span.start + (first_query + r) / group; };
     const auto offset = [&](int r) {
@@ -122,7 +121,8 @@ void attend(const Cache &cache, const Span &span, int first_query, int layer, in
     score<ROWS>(in, interleaved, reinterpret_cast<T *>(mixed + ROWS * padded), scores, stride);
     for (int r = 0; r < ROWS; r++) {
         mask(span, slot(r), window, in.first, count, scores + r * stride);
-        exponentiate(scores + r * stride, count, 1 / __builtin_sqrtf(head_dim));
+        for (int s = in.first; s < cache.first_slot; s++) scores[r * stride + s - in.first] = MASKED;
+        exponentiate(scores + r * stride, count, scale);
     }
     double totals[ROWS] = {};  // a sequential float sum would drift over a long context
     for (int i = 0; i < in.last - in.first; i++)
@@ -134,14 +134,14 @@ void attend(const Cache &cache, const Span &span, int first_query, int layer, in
             store(y + offset(r) + d, load(mixed + r * padded + d) / splat(totals[r]), head_dim - d);
 }
 
-void attention(const Cache &cache, const Batch &batch, int layer, int window, const float *queries,
-               float *y) {
-    with_type(cache.dtype, [&]<class T>(T) {
+void attention(const Cache &cache, const Batch &batch, int layer, float scale, int window,
+               const float *queries, float *y) {
+    with_cache_type(cache.dtype, [&]<class T>(T) {
         parallel_for(int64_t(cache.kv_heads) * batch.tile_count, [&](int64_t task) {
             const QueryTile &tile = batch.tiles[task % batch.tile_count];
             with_rows(tile.count, [&]<int ROWS> () {
                 attend<ROWS, T>(cache, batch.spans[tile.span], tile.first, layer,
-                                task / batch.tile_count, window, queries, y);
+                                task / batch.tile_count, scale, window, queries, y);
             });
         });
     });

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ISA defined as its name. Keep the standard
 // library's templates out of here and of the headers below: see ops.h.
 #include "attention.h"
+#include "latent.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -9,6 +10,7 @@
 
 namespace draftmesh {
 
-const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, linear, attention, rms_norm, gated_silu};
+const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, linear, attention,
+                 latent_attention, attend_piece, rms_norm, gated_silu};
 
 }  // namespace draftmesh

@@ -62,7 +62,7 @@ void embed(const Matrix &m, int64_t output, float *y) {
 void rope_and_store(const Cache &c, const Batch &batch, int layer, const float *qkv,
                     const float *rotations, float *queries) {
     const int64_t dim = c.head_dim, group = c.heads / c.kv_heads;
-    with_type(c.dtype, [&]<class T>(T) {
+    with_cache_type(c.dtype, [&]<class T>(T) {
         parallel_for(int64_t(c.kv_heads) * batch.span_count, [&](int64_t task) {
             const int kv_head = task / batch.span_count;
             const Span &span = batch.spans[task % batch.span_count];
@@ -83,9 +83,33 @@ void rope_and_store(const Cache &c, const Batch &batch, int layer, const float *
     });
 }
 
+void store_latents(const Cache &c, const Batch &batch, int layer, const float *keys) {
+    with_cache_type(c.dtype, [&]<class T>(T) {
+        for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++)
+            for (int s = span->start; s < span->end; s++, keys += c.head_dim) {
+                T *slot = latent_of<T>(c, span->blocks, layer, s);
+                for (int i = 0; i < c.head_dim; i++) narrow(keys[i], slot[i]);
+            }
+    });
+}
+
+void load_latents(const Cache &c, const int32_t *blocks, int layer, int start, int end, float *keys) {
+    with_cache_type(c.dtype, [&]<class T>(T) {
+        for (int s = start; s < end; s++, keys += c.head_dim) {
+            const T *slot = latent_of<T>(c, blocks, layer, s);
+            for (int i = 0; i < c.head_dim; i++) keys[i] = widen(slot[i]);
+        }
+    });
+}
+
 void move_slot(const Cache &c, const int32_t *blocks, int from, int to) {
-    with_type(c.dtype, [&]<class T>(T) {
+    with_cache_type(c.dtype, [&]<class T>(T) {
         parallel_for(c.layers, [&](int64_t layer) {
+            if (c.latent) {
+                memmove(latent_of<T>(c, blocks, layer, to), latent_of<T>(c, blocks, layer, from),
+                        c.head_dim * sizeof(T));
+                return;
+            }
             for (int kv_head = 0; kv_head < c.kv_heads; kv_head++) {
                 const Slot<T> source(c, blocks, from, layer, kv_head), target(c, blocks, to, layer, kv_head);
                 for (int i = 0; i < c.head_dim; i++) {

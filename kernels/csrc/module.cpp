@@ -22,6 +22,7 @@ using Bytes = Array<uint8_t, nb::ndim<1>>;
 using Row = Array<const float, nb::ndim<1>>;
 using Rows = Array<const float, nb::ndim<2>>;
 using Output = Array<float, nb::ndim<2>>;
+using Heads = Array<const float, nb::ndim<3>>;
 using Ids = std::vector<int32_t>;
 
 constexpr int32_t MAX_SLOTS = 1 << 24;
@@ -83,7 +84,8 @@ class PackedMatrix {
         if (residual) require_shape(*residual, rows, matrix.outputs, "residual");
         require(!bias || int64_t(bias->size()) == matrix.outputs, "bias must have one value an output");
         nb::gil_scoped_release unlocked;
-        ops.linear(matrix, x.data(), rows, bias ? bias->data() : nullptr,
+        const Group all{&matrix, 0, rows};
+        ops.linear({&all, nullptr, 1}, x.data(), bias ? bias->data() : nullptr,
                    residual ? residual->data() : nullptr, y.data());
     }
 
@@ -94,22 +96,80 @@ class PackedMatrix {
     }
 
   private:
+    friend class PackedStack;
     const Ops &ops;
     std::optional<Row> scales;
     Matrix matrix;
     Bytes memory;
 };
 
+class PackedStack {
+  public:
+    explicit PackedStack(std::vector<PackedMatrix> given) : packed(std::move(given)) {
+        require(!packed.empty(), "a stack must not be empty");
+        const Matrix &first = packed[0].matrix;
+        for (const PackedMatrix &each : packed)
+            require(&each.ops == &packed[0].ops && each.matrix.dtype == first.dtype &&
+                        each.matrix.inputs == first.inputs && each.matrix.outputs == first.outputs,
+                    "a stack's matrices must be alike");
+    }
+
+    void chosen(Rows x, Array<const int32_t, nb::ndim<1>> which, Output y) const {
+        const int64_t rows = which.size(), count = packed.size(), outputs = packed[0].matrix.outputs;
+        require_shape(x, rows, packed[0].matrix.inputs, "x");
+        require_shape(y, rows, outputs, "y");
+        nb::gil_scoped_release unlocked;
+        Ids order;
+        for (int32_t row = 0; row < rows; row++)
+            if (0 <= which(row) && which(row) < count) order.push_back(row);
+            else std::fill_n(y.data() + row * outputs, outputs, 0);
+        std::ranges::sort(order, {}, [&](int32_t row) { return std::pair(which(row), row); });
+        std::vector<Group> groups;
+        for (size_t place = 0; place < order.size(); place++) {
+            const Matrix *matrix = &packed[which(order[place])].matrix;
+            if (groups.empty() || groups.back().matrix != matrix) groups.push_back({matrix, int64_t(place), 0});
+            groups.back().count++;
+        }
+        if (!groups.empty())
+            packed[0].ops.linear({groups.data(), order.data(), int(groups.size())}, x.data(), nullptr, nullptr, y.data());
+    }
+
+  private:
+    std::vector<PackedMatrix> packed;
+};
+
 struct PagedCache {
-    PagedCache(const Ops &ops, Bytes memory, bool bfloat16, int layers, int heads, int kv_heads,
-               int head_dim, int block_size)
+    using Blocks = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+    PagedCache(const Ops &ops, Blocks memory, int element_bytes, int layers, int heads, int kv_heads,
+               int head_dim, int block_size, int latent, int first_slot)
         : ops(ops), memory(memory) {
         require(std::min({layers, heads, kv_heads, head_dim, block_size}) > 0, "sizes must be positive");
         require(heads % kv_heads == 0, "heads must be a multiple of kv_heads");
-        require(head_dim % 2 == 0, "head_dim must be even");
-        const int64_t block_bytes = int64_t(bfloat16 ? 4 : 8) * layers * kv_heads * head_dim * block_size;
-        cache = {memory.data(), bfloat16 ? DType::bfloat16 : DType::float32,
-                 int64_t(memory.size()) / block_bytes, layers, heads, kv_heads, head_dim, block_size};
+        require(latent || head_dim % 2 == 0, "head_dim must be even");
+        require(latent == 0 || (0 < latent && latent <= head_dim && kv_heads == 1),
+                "a latent must lie within the one kv head");
+        require(first_slot >= 0, "first_slot must not be negative");
+        require(element_bytes == 1 || element_bytes == 2 || element_bytes == 4, "no such element type");
+        const int64_t values = int64_t(latent ? 1 : 2) * layers * kv_heads * head_dim * block_size;
+        require_shape(memory, memory.shape(0), values * element_bytes, "memory");
+        require(memory.stride(1) == 1, "a block's bytes must be contiguous");
+        const DType dtype = element_bytes == 1 ? DType::fp8 : element_bytes == 2 ? DType::bfloat16 : DType::float32;
+        cache = {reinterpret_cast<char *>(memory.data()), dtype, int64_t(memory.shape(0)), memory.stride(0),
+                 layers, heads, kv_heads, head_dim, block_size, latent, first_slot};
+    }
+
+    void check(int layer, bool latent) const {
+        require(0 <= layer && layer < cache.layers, "layer out of range");
+        require(latent == (cache.latent > 0), "the cache is of the other kind");
+    }
+
+    void latents(int layer, const Ids &blocks, int start, int end, Output y) const {
+        check(layer, true);
+        require(0 <= start && start <= end, "slots need 0 <= start <= end");
+        check(blocks, end);
+        require_shape(y, end - start, cache.head_dim, "y");
+        load_latents(cache, blocks.data(), layer, start, end, y.data());
     }
 
     void check(const Ids &blocks, int64_t slots) const {
@@ -125,7 +185,7 @@ struct PagedCache {
     }
 
     const Ops &ops;
-    Bytes memory;
+    Blocks memory;
     Cache cache;
 };
 
@@ -134,10 +194,10 @@ class PagedAttention {
     using Spans = std::vector<std::tuple<Ids, int, int, Ids>>;  // blocks, start, end, parents
 
     PagedAttention(const PagedCache &paged, Spans given)
-        : ops(paged.ops), cache(paged.cache), owned(std::move(given)) {
+        : paged(paged), ops(paged.ops), cache(paged.cache), owned(std::move(given)) {
         for (const auto &[blocks, start, end, parents] : owned) {
-            require(0 <= start && start < end, "a span needs 0 <= start < end");
-            require(int64_t(parents.size()) < end, "a tree needs a trunk");
+            require(cache.first_slot <= start && start < end, "a span needs first_slot <= start < end");
+            require(int64_t(parents.size()) < end - cache.first_slot, "a tree needs a trunk");
             for (int i = 0; i < int(parents.size()); i++)
                 require(-1 <= parents[i] && parents[i] < i, "a parent must precede its child");
             paged.check(blocks, end);
@@ -155,29 +215,34 @@ class PagedAttention {
     PagedAttention(const PagedAttention &) = delete;  // spans point into `owned`
 
     void rope_and_store(int layer, Rows qkv, Rows rotations, Output queries) const {
-        check(layer, queries, "queries");
+        paged.check(layer, false);
+        require_shape(queries, rows, cache.heads * cache.head_dim, "queries");
         require_shape(qkv, rows, (cache.heads + 2 * cache.kv_heads) * cache.head_dim, "qkv");
         require_shape(rotations, rows, cache.head_dim, "rotations");
         nb::gil_scoped_release unlocked;
         draftmesh::rope_and_store(cache, batch(), layer, qkv.data(), rotations.data(), queries.data());
     }
 
-    void attend(int layer, Rows queries, std::optional<int> window, Output y) const {
-        check(layer, queries, "queries");
-        check(layer, y, "y");
-        require(window.value_or(1) > 0, "window must be positive");
+    void store_latents(int layer, Rows keys) const {
+        paged.check(layer, true);
+        require_shape(keys, rows, cache.head_dim, "keys");
+        draftmesh::store_latents(cache, batch(), layer, keys.data());
+    }
+
+    void attend(int layer, Rows queries, float scale, std::optional<int> window, Output y) const {
+        paged.check(layer, cache.latent && !window);
+        require_shape(queries, rows, cache.heads * cache.head_dim, "queries");
+        require_shape(y, rows, cache.heads * (cache.latent ? cache.latent : cache.head_dim), "y");
+        require(window.value_or(1) > 0 && scale > 0, "window and scale must be positive");
         nb::gil_scoped_release unlocked;
-        ops.attention(cache, batch(), layer, window.value_or(MAX_SLOTS), queries.data(), y.data());
+        if (cache.latent) ops.latent_attention(cache, batch(), layer, scale, queries.data(), y.data());
+        else ops.attention(cache, batch(), layer, scale, window.value_or(MAX_SLOTS), queries.data(), y.data());
     }
 
   private:
     Batch batch() const { return {spans.data(), tiles.data(), int(spans.size()), int(tiles.size())}; }
 
-    template <class A> void check(int layer, const A &per_head, const char *name) const {
-        require(0 <= layer && layer < cache.layers, "layer out of range");
-        require_shape(per_head, rows, cache.heads * cache.head_dim, name);
-    }
-
+    const PagedCache &paged;
     const Ops &ops;
     Cache cache;
     Spans owned;
@@ -197,10 +262,48 @@ void checked_gated_silu(const Ops &ops, Rows x, Output y) {
     ops.gated_silu(x.data(), y.shape(0), y.shape(1), y.data());
 }
 
-int64_t checked_pick(Row logits, double temperature, uint64_t key) {
-    require(logits.size() > 0, "logits must not be empty");
-    require(temperature >= 0, "temperature must not be negative");
-    return pick(logits.data(), logits.size(), temperature, key);
+// queries is [rows, heads, key_dim]; keys and values are [heads, count, their size].
+void checked_attend_piece(const Ops &ops, Heads queries, Heads keys, Heads values, float scale, bool causal,
+                          Output y, Output lse) {
+    const int rows = queries.shape(0), heads = queries.shape(1), count = keys.shape(1);
+    require_shape(keys, heads, count, "keys");
+    require_shape(values, heads, count, "values");
+    require(count > 0 && keys.shape(2) == queries.shape(2), "there must be keys, of the queries' size");
+    require_shape(y, rows, heads * values.shape(2), "y");
+    require_shape(lse, rows, heads, "lse");
+    nb::gil_scoped_release unlocked;
+    ops.attend_piece({queries.data(), keys.data(), values.data(), y.data(), lse.data(), rows, count, heads,
+                      int(keys.shape(2)), int(values.shape(2)), causal},
+                     scale);
+}
+
+void checked_route(Rows logits, Row bias, int top_k, int groups, int top_groups, bool sigmoid, bool normalize,
+                   float scale, Array<int32_t, nb::ndim<2>> experts, Output weights) {
+    const int64_t rows = logits.shape(0), count = bias.size();
+    require_shape(logits, rows, count, "logits");
+    require(0 < top_groups && top_groups <= groups && count % groups == 0 && 0 < top_k &&
+                top_k <= count / groups * top_groups,
+            "the open groups must hold top_k experts");
+    require_shape(experts, rows, top_k, "experts");
+    require_shape(weights, rows, top_k, "weights");
+    const Routing routing{int(count), top_k, groups, top_groups, sigmoid, normalize, scale};
+    parallel_for(rows, [&](int64_t row) {
+        route(routing, &logits(row, 0), bias.data(), &experts(row, 0), &weights(row, 0));
+    });
+}
+
+void checked_pick(Rows logits, const std::vector<double> &temperatures, const std::vector<uint64_t> &keys,
+                  Array<int64_t, nb::ndim<2>> ids, Output scores) {
+    const int64_t rows = logits.shape(0), count = ids.shape(1);
+    require(0 < count && count <= int64_t(logits.shape(1)), "count must be from 1 to the number of logits");
+    require(int64_t(temperatures.size()) == rows && int64_t(keys.size()) == rows,
+            "each row needs a temperature and a key");
+    for (double temperature : temperatures) require(temperature >= 0, "temperature must not be negative");
+    require_shape(ids, rows, count, "ids");
+    require_shape(scores, rows, count, "scores");
+    parallel_for(rows, [&](int64_t row) {
+        pick(&logits(row, 0), logits.shape(1), temperatures[row], keys[row], count, &ids(row, 0), &scores(row, 0));
+    });
 }
 
 }  // namespace
@@ -212,9 +315,11 @@ NB_MODULE(_cpu, m) {
     m.def("supported", &supported, nb::rv_policy::reference);
     m.def("set_threads", &set_threads);
     m.def("pick", &checked_pick);
+    m.def("route", &checked_route);
 
     nb::class_<Ops>(m, "Ops")
         .def_ro("name", &Ops::name)
+        .def("attend_piece", &checked_attend_piece)
         .def("rms_norm", &checked_rms_norm)
         .def("gated_silu", &checked_gated_silu);
 
@@ -224,12 +329,19 @@ NB_MODULE(_cpu, m) {
         .def("linear", &PackedMatrix::linear, "x"_a, "bias"_a.none(), "residual"_a.none(), "y"_a.noconvert())
         .def("embed", &PackedMatrix::embed, "ids"_a, "y"_a.noconvert());
 
+    nb::class_<PackedStack>(m, "PackedStack")
+        .def(nb::init<std::vector<PackedMatrix>>())
+        .def("chosen", &PackedStack::chosen, "x"_a, "which"_a, "y"_a.noconvert());
+
     nb::class_<PagedCache>(m, "PagedCache")
-        .def(nb::init<const Ops &, Bytes, bool, int, int, int, int, int>())
+        .def(nb::init<const Ops &, PagedCache::Blocks, int, int, int, int, int, int, int, int>())
+        .def("latents", &PagedCache::latents)
         .def("move", &PagedCache::move);
 
     nb::class_<PagedAttention>(m, "PagedAttention")
         .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>())
         .def("rope_and_store", &PagedAttention::rope_and_store)
-        .def("attend", &PagedAttention::attend, "layer"_a, "queries"_a, "window"_a.none(), "y"_a.noconvert());
+        .def("store_latents", &PagedAttention::store_latents)
+        .def("attend", &PagedAttention::attend, "layer"_a, "queries"_a, "scale"_a, "window"_a.none(),
+             "y"_a.noconvert());
 }

@@ -8,10 +8,14 @@
 
 namespace draftmesh {
 
-enum class DType { float32, bfloat16, int8 };
+enum class DType { float32, bfloat16, fp8, int8 };
 
 struct bf16 {
     uint16_t bits;
+};
+
+struct fp8 {  // e4m3
+    uint8_t bits;
 };
 
 // Floats in one vector, on every instruction set, so that all of them sum in one order.
@@ -26,13 +30,27 @@ struct Matrix {
     const float *scales;  // of each output, for int8
 };
 
+// The rows `order[first, first + count)` of a linear layer's input go through one matrix.
+struct Group {
+    const Matrix *matrix;
+    int64_t first, count;
+};
+
+// Matrices of one shape and type, each with its rows. Without an order, the rows lie in theirs.
+struct Groups {
+    const Group *groups;
+    const int32_t *order;
+    int count;
+};
+
 // A block is [layer][kv head][keys, values]. The keys are one panel of width block_size, so that
 // scoring them is a linear layer; the values are [block_size][head_dim].
+// With a latent, it is [layer][block_size][head_dim].
 struct Cache {
-    void *data;
+    char *data;
     DType dtype;
-    int64_t blocks;
-    int layers, heads, kv_heads, head_dim, block_size;
+    int64_t blocks, stride;  // the second in bytes
+    int layers, heads, kv_heads, head_dim, block_size, latent, first_slot;
 };
 
 // One sequence's rows in a pass; see draftmesh_kernels.Span.
@@ -52,14 +70,31 @@ struct Batch {
     int span_count, tile_count;
 };
 
+// Attention outside the pool. Queries and results are [rows][heads][size]; keys and values are
+// [heads][count][size], so that one head's do not crowd into a few cache sets.
+struct Piece {
+    const float *queries, *keys, *values;
+    float *y, *lse;
+    int rows, count, heads, key_dim, value_dim;
+    bool causal;
+};
+
+struct Routing {
+    int experts, top_k, groups, top_groups;
+    bool sigmoid, normalize;
+    float scale;
+};
+
 // The kernels that are compiled once for each instruction set. Activations are float32.
 struct Ops {
     const char *name;
     int panel_width, tile_rows;
-    void (*linear)(const Matrix &, const float *x, int64_t rows, const float *bias,
-                   const float *residual, float *y);
-    void (*attention)(const Cache &, const Batch &, int layer, int window, const float *queries,
-                      float *y);
+    void (*linear)(const Groups &, const float *x, const float *bias, const float *residual, float *y);
+    void (*attention)(const Cache &, const Batch &, int layer, float scale, int window,
+                      const float *queries, float *y);
+    void (*latent_attention)(const Cache &, const Batch &, int layer, float scale, const float *queries,
+                             float *y);
+    void (*attend_piece)(const Piece &, float scale);
     void (*rms_norm)(const float *x, int64_t rows, int64_t size, const float *weight, float eps,
                      float *y);
     void (*gated_silu)(const float *x, int64_t rows, int64_t size, float *y);
@@ -74,7 +109,11 @@ void embed(const Matrix &, int64_t output, float *y);
 void rope_and_store(const Cache &, const Batch &, int layer, const float *qkv,
                     const float *rotations, float *queries);
 void move_slot(const Cache &, const int32_t *blocks, int from, int to);
-int64_t pick(const float *logits, int64_t size, double temperature, uint64_t key);
+void store_latents(const Cache &, const Batch &, int layer, const float *keys);
+void load_latents(const Cache &, const int32_t *blocks, int layer, int start, int end, float *keys);
+void route(const Routing &, const float *logits, const float *bias, int32_t *experts, float *weights);
+void pick(const float *logits, int64_t size, double temperature, uint64_t key, int count, int64_t *ids,
+          float *scores);
 
 namespace {
 
@@ -86,11 +125,25 @@ inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 inline float widen(float x) { return x; }
 inline float widen(int8_t x) { return x; }
 inline float widen(bf16 x) { return __builtin_bit_cast(float, uint32_t(x.bits) << 16); }
+inline float widen(fp8 x) {
+    const uint32_t size = x.bits & 0x7f;
+    const float value = size < 8 ? size * 0x1p-9f : __builtin_bit_cast(float, (size << 20) + (120 << 23));
+    return x.bits & 0x80 ? -value : value;
+}
 
 inline void narrow(float x, float &to) { to = x; }
 inline void narrow(float x, bf16 &to) {  // to nearest, ties to even
     const uint32_t bits = __builtin_bit_cast(uint32_t, x);
     to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline void narrow(float x, fp8 &to) {  // the same, and saturating
+    const float size = __builtin_fabsf(x) < 448 ? __builtin_fabsf(x) : 448;
+    const uint32_t bits = __builtin_bit_cast(uint32_t, size);
+    // A float's last bit at 2^14 is worth 2^-9, the step of the subnormals.
+    to.bits = size < 0x1p-6f ? __builtin_bit_cast(uint32_t, size + 0x1p14f)
+                             : (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    to.bits |= __builtin_bit_cast(uint32_t, x) >> 24 & 0x80;
 }
 
 // Where input k of output n lies in a panel. But for floats, inputs 2i and 2i + 1 share a lane.
@@ -102,22 +155,26 @@ inline int64_t panel_size(const Matrix &m) { return round_up(m.inputs, 2) * m.wi
 inline int64_t panel_count(const Matrix &m) { return ceil_div(m.outputs, m.width); }
 
 template <class T> inline T *keys_of(const Cache &c, int64_t block, int layer, int kv_head) {
-    const int64_t index = (block * c.layers + layer) * c.kv_heads + kv_head;
-    return static_cast<T *>(c.data) + index * 2 * c.block_size * c.head_dim;
+    const int64_t index = int64_t(layer) * c.kv_heads + kv_head;
+    return reinterpret_cast<T *>(c.data + block * c.stride) + index * 2 * c.block_size * c.head_dim;
 }
 
 template <class T> inline T *values_of(const Cache &c, int64_t block, int layer, int kv_head) {
     return keys_of<T>(c, block, layer, kv_head) + c.block_size * c.head_dim;
 }
 
-// Calls body with a value of the element type.
-template <class Body> inline void with_type(DType dtype, Body body) {
-    dtype == DType::bfloat16 ? body(bf16{}) : body(float{});
+template <class T> inline T *latent_of(const Cache &c, const int32_t *blocks, int layer, int slot) {
+    const int64_t index = int64_t(layer) * c.block_size + slot % c.block_size;
+    return reinterpret_cast<T *>(c.data + blocks[slot / c.block_size] * c.stride) + index * c.head_dim;
 }
 
-// The same for weights, which may also be int8.
+// Each calls body with a value of the element type.
+template <class Body> inline void with_cache_type(DType dtype, Body body) {
+    dtype == DType::fp8 ? body(fp8{}) : dtype == DType::bfloat16 ? body(bf16{}) : body(float{});
+}
+
 template <class Body> inline void with_weight_type(DType dtype, Body body) {
-    dtype == DType::int8 ? body(int8_t{}) : with_type(dtype, body);
+    dtype == DType::int8 ? body(int8_t{}) : dtype == DType::bfloat16 ? body(bf16{}) : body(float{});
 }
 
 }  // namespace

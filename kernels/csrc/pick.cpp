@@ -1,6 +1,8 @@
 // The keyed-noise pick; draftmesh_kernels/noise.py defines the noise.
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <vector>
 
 #include "ops.h"
 
@@ -19,25 +21,45 @@ double gumbel(uint64_t bits) { return -std::log(-std::log(((bits >> 12) + 0.5) *
 // gumbel(u) < -log(1 - u), and the leading one bits of u bound 1 - u from below.
 double gumbel_bound(uint64_t bits) { return 0.7 * (std::countl_one(bits) + 1); }
 
+struct Entry {
+    double score;
+    int64_t id;
+
+    bool operator<(const Entry &other) const {  // ranks ahead of it
+        return score > other.score || (score == other.score && id < other.id);
+    }
+};
+
+// Puts an entry in its place among the first `last` + 1, over the one that was there last.
+void rank(std::vector<Entry> &best, size_t last, Entry entry) {
+    for (; last && entry < best[last - 1]; last--) best[last] = best[last - 1];
+    best[last] = entry;
+}
+
 }  // namespace
 
-int64_t pick(const float *logits, int64_t size, double temperature, uint64_t key) {
-    int64_t best = 0;
-    float top = logits[0];
-    for (int64_t i = 1; i < size; i++)
-        if (__builtin_expect(logits[i] > top, 0)) top = logits[i], best = i;
-    if (temperature == 0) return best;
+void pick(const float *logits, int64_t size, double temperature, uint64_t key, int count, int64_t *ids,
+          float *scores) {
+    std::vector<Entry> best(count);
+    for (int i = 0; i < count; i++) rank(best, i, {logits[i], i});
+    float least = best.back().score;
+    for (int64_t i = count; i < size; i++)
+        if (__builtin_expect(logits[i] > least, 0)) rank(best, count - 1, {logits[i], i}), least = best.back().score;
 
-    // Starting from the likeliest token, the bound rules out nearly all others with no logarithm.
-    double best_score = top / temperature + gumbel(random_bits(key, best));
-    for (int64_t i = 0; i < size; i++) {
-        const uint64_t bits = random_bits(key, i);
-        const double scaled = logits[i] / temperature;
-        if (scaled + gumbel_bound(bits) < best_score) continue;
-        const double score = scaled + gumbel(bits);
-        if (score > best_score || (score == best_score && i < best)) best_score = score, best = i;
+    if (temperature) {
+        // Starting from the likeliest tokens, the bound rules out nearly all others with no logarithm.
+        for (int i = 0; i < count; i++)
+            rank(best, i, {best[i].score / temperature + gumbel(random_bits(key, best[i].id)), best[i].id});
+        for (int64_t i = 0; i < size; i++) {
+            const uint64_t bits = random_bits(key, i);
+            const double scaled = logits[i] / temperature;
+            if (!(scaled + gumbel_bound(bits) > best.back().score)) continue;
+            const Entry entry{scaled + gumbel(bits), i};
+            if (entry < best.back() && std::ranges::find(best, i, &Entry::id) == best.end())
+                rank(best, count - 1, entry);
+        }
     }
-    return best;
+    for (int i = 0; i < count; i++) ids[i] = best[i].id, scores[i] = best[i].score * (temperature ? temperature : 1);
 }
 
 }  // namespace draftmesh

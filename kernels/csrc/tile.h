@@ -19,6 +19,10 @@ INLINE Vec inputs_of(const bf16 *pair, int half, int n, int64_t) {
     });
 }
 
+INLINE Vec inputs_of(const fp8 *pair, int half, int n, int64_t) {
+    return each([&](int i) { return widen_fp8(read_halves(pair + 2 * (n + i * WIDTH)) >> 8 * half); });
+}
+
 // Adds two inputs to every sum. x is [ROWS][2].
 template <int ROWS, int VECS, class W>
 INLINE void add_pair(Vec (&sums)[ROWS][VECS], const W *pair, int64_t width, const float *x) {

@@ -32,6 +32,7 @@ typedef float Floats __attribute__((vector_size(WIDTH * 4)));
 typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
 typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
 typedef uint16_t Halves __attribute__((vector_size(WIDTH * 2)));
+typedef uint8_t Octets __attribute__((vector_size(WIDTH)));
 
 template <class Register> INLINE Register read(const void *from) {
     Register r;
@@ -51,16 +52,38 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-INLINE Floats read_widened(const float *from) { return read<Floats>(from); }
-INLINE Floats read_widened(const bf16 *from) {
+// Each lane gets the next two bytes, or the next one. GCC's own conversions go through memory.
+INLINE Words read_halves(const void *from) {
 #if defined(__AVX512F__)
-    return (Floats)((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
+    return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
 #elif defined(__AVX2__)
-    return (Floats)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+    return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
 #else
-    return (Floats)(__builtin_convertvector(read<Halves>(from), Words) << 16);
+    return __builtin_convertvector(read<Halves>(from), Words);
 #endif
 }
+
+INLINE Words read_octets(const void *from) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from));
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#else
+    return __builtin_convertvector(read<Octets>(from), Words);
+#endif
+}
+
+// Of each lane's lowest byte; see widen(fp8).
+INLINE Floats widen_fp8(Words bits) {
+    const Ints size = (Ints)(bits & 0x7f);
+    const Floats small = __builtin_convertvector(size, Floats) * 0x1p-9f;
+    const Floats value = size < 8 ? small : (Floats)((size << 20) + (120 << 23));
+    return (Floats)((Words)value | (bits & 0x80) << 24);
+}
+
+INLINE Floats read_widened(const float *from) { return read<Floats>(from); }
+INLINE Floats read_widened(const bf16 *from) { return (Floats)(read_halves(from) << 16); }
+INLINE Floats read_widened(const fp8 *from) { return widen_fp8(read_octets(from)); }
 
 #if defined(__AVX512BF16__)
 // sum + a.first * b.first + a.second * b.second, on lanes that hold two bf16 each.
@@ -78,7 +101,7 @@ INLINE Ints dot_pairs(const int8_t *w, const int16_t *x) {
     const Words inputs = Words{} + read<uint32_t>(x);
     return (Ints)_mm256_madd_epi16(_mm256_cvtepi8_epi16(read<__m128i>(w)), (__m256i)inputs);
 #else
-    const Words both = __builtin_convertvector(read<Halves>(w), Words);
+    const Words both = read_halves(w);
     return ((Ints)(both << 24) >> 24) * int32_t(x[0]) + ((Ints)(both << 16) >> 24) * int32_t(x[1]);
 #endif
 }
@@ -142,7 +165,7 @@ template <class Combine> INLINE float fold(Vec v, Combine combine) {
 
 INLINE float greatest(Vec v) { return fold(v, [](float a, float b) { return a > b ? a : b; }); }
 
-constexpr float ROUNDER = 0x1.8p23f;
+constexpr float ROUNDER = 0x1.8p23f, MASKED = -__builtin_inff();
 
 // e^x to about one ulp; exactly 0 below -64, which keeps denormals out of the sums that follow.
 INLINE Floats exp(Floats x) {

@@ -4,24 +4,36 @@ import torch
 
 from draftmesh_kernels.cpu import CpuKernels, instruction_sets
 from draftmesh_kernels.interface import (
+    FP8_MAX,
     Attention,
     CacheShape,
     Kernels,
     KVCache,
     Matrix,
+    Move,
+    Partial,
+    Routing,
     Span,
+    Stack,
 )
 from draftmesh_kernels.reference import ReferenceKernels
+from draftmesh_kernels.reference_cache import rotate
 
 __all__ = [
+    "FP8_MAX",
     "Attention",
     "CacheShape",
     "KVCache",
     "Kernels",
     "Matrix",
+    "Move",
+    "Partial",
+    "Routing",
     "Span",
+    "Stack",
     "available",
     "load",
+    "rotate",
 ]
 
 

@@ -3,14 +3,15 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from draftmesh_kernels import _cpu
-from draftmesh_kernels.interface import CacheShape, Span
+from draftmesh_kernels.interface import CacheShape, Layers, Move, Partial, Routing, Span
 from draftmesh_kernels.quantize import to_int8
+from draftmesh_kernels.reference import ReferenceKernels
 
 # A bare DLPack capsule costs a tenth of what passing the tensor itself does.
 _share: Callable[[Tensor], object] = torch._C._to_dlpack
@@ -43,9 +44,9 @@ class _Arena:
 
 class CpuMatrix:
     def __init__(self, ops: "_cpu.Ops", weight: Tensor, int8: bool, arena: _Arena) -> None:
-        self._outputs, self._inputs = weight.shape
+        self.outputs, self._inputs = weight.shape
         weight, scales = to_int8(weight) if int8 else (weight, None)
-        self._packed = _cpu.PackedMatrix(
+        self.packed = _cpu.PackedMatrix(
             ops,
             _share(weight.contiguous()),
             None if scales is None else _share(scales),
@@ -55,8 +56,8 @@ class CpuMatrix:
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = torch.empty(x.shape[0], self._outputs)
-        self._packed.linear(
+        y = torch.empty(x.shape[0], self.outputs)
+        self.packed.linear(
             _share(x),
             None if bias is None else _share(bias),
             None if residual is None else _share(residual),
@@ -66,51 +67,89 @@ class CpuMatrix:
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         y = torch.empty(len(ids), self._inputs)
-        self._packed.embed(ids, _share(y))
+        self.packed.embed(ids, _share(y))
         return y
 
 
+class CpuStack:
+    def __init__(self, matrices: list[CpuMatrix]) -> None:
+        self._outputs = matrices[0].outputs
+        self._packed = _cpu.PackedStack([matrix.packed for matrix in matrices])
+        self._all = torch.arange(len(matrices), dtype=torch.int32)
+
+    def chosen(self, x: Tensor, which: Tensor) -> Tensor:
+        y = torch.empty(len(x), self._outputs)
+        self._packed.chosen(_share(x), _share(which), _share(y))
+        return y
+
+    def each(self, x: Tensor) -> Tensor:
+        y = self.chosen(x.contiguous().flatten(0, 1), self._all.repeat(len(x)))
+        return y.view(*x.shape[:2], self._outputs)
+
+
 class CpuAttention:
-    def __init__(self, cache: "_cpu.PagedCache", spans: Sequence[Span], query_size: int) -> None:
+    def __init__(self, cache: "_cpu.PagedCache", spans: Sequence[Span], shape: CacheShape) -> None:
         self._paged = _cpu.PagedAttention(
             cache, [(span.blocks, span.start, span.end, span.parents) for span in spans]
         )
-        self._query_size = query_size
+        self._query_size = shape.heads * shape.head_dim
+        self._result_size = shape.heads * shape.value_dim
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         queries = torch.empty(qkv.shape[0], self._query_size)
         self._paged.rope_and_store(layer, _share(qkv), _share(rotations), _share(queries))
         return queries
 
-    def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
-        y = torch.empty_like(queries)
-        self._paged.attend(layer, _share(queries), window, _share(y))
+    def store_latents(self, layer: int, keys: Tensor) -> None:
+        self._paged.store_latents(layer, _share(keys))
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+        y = torch.empty(queries.shape[0], self._result_size)
+        self._paged.attend(layer, _share(queries), scale, window, _share(y))
         return y
 
 
 class CpuCache:
+    trees = True
+
     def __init__(self, ops: "_cpu.Ops", memory: Tensor, shape: CacheShape) -> None:
-        self._query_size = shape.heads * shape.head_dim
+        self.shape = shape
         self._paged = _cpu.PagedCache(
             ops,
             _share(memory),
-            shape.dtype == torch.bfloat16,
+            shape.dtype.itemsize,
             shape.layers,
             shape.heads,
             shape.kv_heads,
             shape.head_dim,
             shape.block_size,
+            shape.latent,
+            shape.first_slot,
         )
 
     def attention(self, spans: Sequence[Span]) -> CpuAttention:
-        return CpuAttention(self._paged, spans, self._query_size)
+        return CpuAttention(self._paged, spans, self.shape)
 
-    def move(self, blocks: Sequence[int], source: int, target: int) -> None:
-        self._paged.move(blocks, source, target)
+    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
+        return layers(self.attention(spans), *inputs)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            self._paged.move(*move)
+
+    def latents(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        y = torch.empty(end - start, self.shape.head_dim)
+        self._paged.latents(layer, blocks, start, end, _share(y))
+        return y
 
 
-class CpuKernels:
+class CpuKernels(ReferenceKernels):
+    """Only `merge` is the reference's."""
+
+    asynchronous = False
+
     def __init__(self, instruction_set: str, threads: int) -> None:
+        super().__init__()
         self.name = instruction_set
         self._ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
         self._arena = _Arena()
@@ -118,6 +157,9 @@ class CpuKernels:
 
     def matrix(self, weight: Tensor, int8: bool = False) -> CpuMatrix:
         return CpuMatrix(self._ops, weight, int8, self._arena)
+
+    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> CpuStack:
+        return CpuStack([self.matrix(weight, int8) for weight in weights])
 
     def cache(self, memory: Tensor, shape: CacheShape) -> CpuCache:
         return CpuCache(self._ops, memory, shape)
@@ -133,5 +175,44 @@ class CpuKernels:
         self._ops.gated_silu(_share(x), _share(y))
         return y
 
-    def pick(self, logits: Tensor, temperature: float, key: int) -> int:
-        return _cpu.pick(_share(logits), temperature, key)
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        weights = torch.empty(len(logits), routing.top_k)
+        experts = torch.empty_like(weights, dtype=torch.int32)
+        _cpu.route(
+            _share(logits),
+            _share(bias),
+            routing.top_k,
+            routing.groups,
+            routing.top_groups,
+            routing.sigmoid,
+            routing.normalize,
+            routing.scale,
+            _share(experts),
+            _share(weights),
+        )
+        return experts, weights
+
+    def attend_piece(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
+    ) -> Partial:
+        if not len(keys):
+            return super().attend_piece(queries, keys, values, scale, causal)
+        y, lse = torch.empty(*queries.shape[:2], values.shape[2]), torch.empty(queries.shape[:2])
+        self._ops.attend_piece(
+            _share(queries.contiguous()),
+            _share(keys.transpose(0, 1).contiguous()),
+            _share(values.transpose(0, 1).contiguous()),
+            scale,
+            causal,
+            _share(y.flatten(1)),
+            _share(lse),
+        )
+        return y, lse
+
+    def pick(
+        self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        scores = torch.empty(logits.shape[0], count)
+        ids = torch.empty_like(scores, dtype=torch.long)
+        _cpu.pick(_share(logits), temperatures, keys, _share(ids), _share(scores))
+        return ids, scores

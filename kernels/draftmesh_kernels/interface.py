@@ -1,26 +1,50 @@
-"""What every back end provides. Activations and logits are float32 `[rows, size]` tensors."""
+"""What every back end provides. Activations and logits are float32 tensors on its device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+FP8_MAX = 448.0
+
 
 @dataclass(frozen=True)
 class CacheShape:
+    """An fp8 cache is e4m3 and saturates. Its scales are in the weights: see `models.scales`."""
+
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
     block_size: int  # tokens
     dtype: torch.dtype
+    # Above 0, for MLA: there is one kv head, and its value is this many of its key's elements.
+    latent: int = 0
+    first_slot: int = 0  # slots before it are never written, and no row attends to them
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
 
     @property
     def block_bytes(self) -> int:
-        values = 2 * self.layers * self.kv_heads * self.head_dim * self.block_size
-        return values * self.dtype.itemsize
+        values = self.layers * self.kv_heads * self.head_dim * (1 if self.latent else 2)
+        return values * self.block_size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses `top_k` experts, from the best `top_groups` of `groups` equal runs."""
+
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+    # Sigmoid scores, and a group as good as its best two. Else softmax, and as its best one.
+    sigmoid: bool = False
+    normalize: bool = False  # the chosen scores, to a sum of 1
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +60,7 @@ class Span:
     start: int
     end: int
     parents: Sequence[int] = ()
+    rank: int = 0  # whose pool has the blocks, where ranks have one each; kernels ignore it
 
     @property
     def trunk(self) -> int:
@@ -50,6 +75,11 @@ class Span:
         return [*range(self.start, trunk), *nodes[max(0, self.start - trunk) :]]
 
 
+Move = tuple[Sequence[int], int, int]  # a sequence's blocks, a slot, and the slot to copy it to
+Layers = Callable[..., Tensor]  # takes an Attention, then tensors with an entry for each row
+Partial = tuple[Tensor, Tensor]  # attention `[rows, heads, size]`, and its log-sum-exp in base e
+
+
 class Matrix(Protocol):
     """Weights `[outputs, inputs]`, in the back end's own layout."""
 
@@ -62,6 +92,16 @@ class Matrix(Protocol):
         """`weight[ids]`, so that tied embeddings are held once."""
 
 
+class Stack(Protocol):
+    """Matrices of one shape: a layer's experts, or one for each head."""
+
+    def chosen(self, x: Tensor, which: Tensor) -> Tensor:
+        """Row i through matrix `which[i]` (int32). Where there is no such matrix, zeros."""
+
+    def each(self, x: Tensor) -> Tensor:
+        """`[rows, matrices, inputs]` to `[rows, matrices, outputs]`."""
+
+
 class Attention(Protocol):
     """The attention of one pass. Its rows are those of its spans, in order."""
 
@@ -72,38 +112,79 @@ class Attention(Protocol):
         cosines then sines; element i of a head turns with element i + head_dim / 2.
         """
 
-    def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
-        """Attends to each row's path, or to its last `window` tokens."""
+    def store_latents(self, layer: int, keys: Tensor) -> None:
+        """In place of that for MLA: writes `[rows, head_dim]`, already rotated."""
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+        """Attends to each row's path, or to its last `window` tokens (never with MLA).
+
+        From `[rows, heads * head_dim]` to `[rows, heads * value_dim]`.
+        """
 
 
 class KVCache(Protocol):
     """A view of a pool. The layout within a block is the back end's."""
 
+    shape: CacheShape
+    trees: bool  # false if it wants every span's parents to be a chain
+
     def attention(self, spans: Sequence[Span]) -> Attention: ...
 
-    def move(self, blocks: Sequence[int], source: int, target: int) -> None:
-        """Copies one slot to another, in every layer."""
+    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
+        """`layers(self.attention(spans), *inputs)`, or a replay of an earlier such call.
+
+        So `layers` has no effect but on the cache, and never waits for the device.
+        """
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Copies slots in every layer. No move reads a slot that an earlier one has written."""
+
+    def latents(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        """What `store_latents` put in slots `[start, end)`."""
 
 
 class Kernels(Protocol):
     name: str
+    device: torch.device
+    # Reading a result stalls a queue of work, so callers had better ask for all of them at once.
+    asynchronous: bool
 
     def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
-        """Takes bfloat16 or float32 weights, and keeps no reference to them.
+        """Takes bfloat16 or float32 weights on the CPU, and keeps no reference to them.
 
         With `int8` they are rounded as `quantize.to_int8` does, and inputs to 16 bits at best.
         """
 
+    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
+        """The same for `count` matrices. Each may be overwritten once the next is asked for."""
+
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
-        """Computes in place in `memory`, the bytes of a whole number of blocks."""
+        """Computes in place in `memory`: bytes `[blocks, shape.block_bytes]`, with any stride."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """`silu(gate) * up`, where x is `[rows, (gate, up)]`."""
 
-    def pick(self, logits: Tensor, temperature: float, key: int) -> int:
-        """`argmax(logits / temperature + noise.gumbel(key))` for one row, ties to the lower id.
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts (int32, best first) and their weights, which have no `bias`."""
 
-        Temperature 0 adds no noise.
+    def attend_piece(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
+    ) -> Partial:
+        """Attention outside the pool, on `[tokens, heads, size]`; values may have their own size.
+
+        With `causal`, query i sees keys 0 to i. No keys give zeros, and a log-sum-exp of -inf.
+        """
+
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        """The attention over both sets of keys. It may overwrite `first`."""
+
+    def pick(
+        self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's `argmax(logits / temperature + noise.gumbel(key))`, then its runners-up.
+
+        Returns `[rows, count]` ids (int64; ties to the lower), and their scores,
+        `logits + temperature * gumbel`. Temperature 0 adds no noise.
         """

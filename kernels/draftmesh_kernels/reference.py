@@ -1,19 +1,20 @@
 """Each operation in plain torch, on any device. Right to rounding, but not row-invariant."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from draftmesh_kernels import noise
-from draftmesh_kernels.interface import CacheShape, Span
+from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Routing, Stack
 from draftmesh_kernels.quantize import to_int8
+from draftmesh_kernels.reference_cache import ReferenceCache
 
 
 class ReferenceMatrix:
     def __init__(self, weight: Tensor) -> None:
-        self._weight = weight.clone()
+        self._weight = weight
 
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
@@ -25,84 +26,38 @@ class ReferenceMatrix:
         return self._weight[list(ids)].float()
 
 
-class ReferenceCache:
-    def __init__(self, memory: Tensor, shape: CacheShape) -> None:
-        self.shape = shape
-        self.data = memory.view(shape.dtype).view(
-            -1, shape.layers, 2, shape.block_size, shape.kv_heads, shape.head_dim
-        )
+class ReferenceStack:
+    def __init__(self, matrices: list[Matrix]) -> None:
+        self._matrices = matrices
 
-    def locate(self, blocks: Sequence[int], slots: Sequence[int]) -> tuple[list[int], list[int]]:
-        size = self.shape.block_size
-        return [blocks[slot // size] for slot in slots], [slot % size for slot in slots]
+    def chosen(self, x: Tensor, which: Tensor) -> Tensor:
+        products = [matrix.linear(x[which == i]) for i, matrix in enumerate(self._matrices)]
+        y = x.new_zeros(len(x), products[0].shape[1])
+        for index, product in enumerate(products):
+            y[which == index] = product
+        return y
 
-    def attention(self, spans: Sequence[Span]) -> "ReferenceAttention":
-        return ReferenceAttention(self, spans)
-
-    def move(self, blocks: Sequence[int], source: int, target: int) -> None:
-        block, offset = self.locate(blocks, [source, target])
-        self.data[block[1], :, :, offset[1]] = self.data[block[0], :, :, offset[0]]
-
-
-class ReferenceAttention:
-    def __init__(self, cache: ReferenceCache, spans: Sequence[Span]) -> None:
-        self._cache = cache
-        self._spans = spans
-        self._rows = [span.end - span.start for span in spans]
-
-    def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
-        shape = self._cache.shape
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        queries, keys, values = torch.split(heads, [shape.heads, shape.kv_heads, shape.kv_heads], 1)
-        pairs = torch.stack([_rotate(keys, rotations), values], 1).to(shape.dtype)
-        for span, rows in zip(self._spans, torch.split(pairs, self._rows), strict=True):
-            blocks, offsets = self._cache.locate(span.blocks, range(span.start, span.end))
-            self._cache.data[blocks, layer, :, offsets] = rows
-        return _rotate(queries, rotations).flatten(1)
-
-    def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
-        heads = queries.view(len(queries), self._cache.shape.heads, -1)
-        outputs = []
-        for span, rows in zip(self._spans, torch.split(heads, self._rows), strict=True):
-            blocks, offsets = self._cache.locate(span.blocks, range(span.end))
-            keys, values = self._cache.data[blocks, layer, :, offsets].float().permute(1, 2, 0, 3)
-            visible = _visible(span, window).to(queries.device)
-            mixed = functional.scaled_dot_product_attention(
-                rows.transpose(0, 1), keys, values, visible, enable_gqa=True
-            )
-            outputs.append(mixed.transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
-
-
-def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
-    cos, sin = rotations[:, None].chunk(2, -1)
-    first, second = heads.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def _visible(span: Span, window: int | None) -> Tensor:
-    """`[rows, end]`: the slots that each row attends to."""
-    visible = torch.zeros(span.end - span.start, span.end, dtype=torch.bool)
-    for row, slot in enumerate(range(span.start, span.end)):
-        while slot >= span.trunk:
-            visible[row, slot] = True
-            slot = span.trunk + span.parents[slot - span.trunk]
-        visible[row, : slot + 1] = True
-    if window is not None:
-        visible &= visible.flip(1).cumsum(1).flip(1) <= window
-    return visible
+    def each(self, x: Tensor) -> Tensor:
+        return torch.stack([m.linear(x[:, i]) for i, m in enumerate(self._matrices)], 1)
 
 
 class ReferenceKernels:
     name = "reference"
+    asynchronous = True  # as it is on a GPU, so that the CPU's tests cover what callers do then
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> ReferenceMatrix:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
         if int8:
             integers, scales = to_int8(weight)
             weight = integers * scales[:, None]
-        return ReferenceMatrix(weight)
+        return ReferenceMatrix(weight.to(self.device, copy=True))
 
-    def cache(self, memory: Tensor, shape: CacheShape) -> ReferenceCache:
+    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
+        return ReferenceStack([self.matrix(weight, int8) for weight in weights])
+
+    def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         return ReferenceCache(memory, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -112,8 +67,40 @@ class ReferenceKernels:
         gate, up = x.chunk(2, -1)
         return functional.silu(gate) * up
 
-    def pick(self, logits: Tensor, temperature: float, key: int) -> int:
-        if temperature == 0:
-            return int(logits.argmax())
-        gumbel = torch.from_numpy(noise.gumbel(key, len(logits))).to(logits.device)
-        return int((logits.double() / temperature + gumbel).argmax())
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        merits = torch.unflatten(scores + bias, 1, (routing.groups, -1))
+        leaders = merits.topk(min(merits.shape[2], 2 if routing.sigmoid else 1)).values
+        closed = leaders.sum(2).topk(routing.groups - routing.top_groups, largest=False).indices
+        merits = merits.scatter(1, closed[..., None].expand(-1, -1, merits.shape[2]), -torch.inf)
+        experts = merits.flatten(1).topk(routing.top_k).indices
+        weights = scores.gather(1, experts)
+        if routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return experts.int(), weights * routing.scale
+
+    def attend_piece(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
+    ) -> Partial:
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+        if causal:
+            later = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
+            scores = scores.masked_fill(later, -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(2), values), scores.logsumexp(2).T
+
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        total = torch.logaddexp(first[1], second[1])
+        share = (second[1] - total).exp().nan_to_num()  # both may be -inf
+        return first[0].lerp_(second[0], share[..., None]), total
+
+    def pick(
+        self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        scores = logits.double()
+        for row, temperature, key in zip(scores, temperatures, keys, strict=True):
+            if temperature:
+                row /= temperature
+                row += torch.from_numpy(noise.gumbel(key, len(row))).to(row.device)
+        ranked, ids = scores.sort(descending=True, stable=True)
+        units = ranked.new_tensor([temperature or 1 for temperature in temperatures])
+        return ids[:, :count], (ranked[:, :count] * units[:, None]).float()

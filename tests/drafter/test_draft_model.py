@@ -1,36 +1,33 @@
 import time
 
 import pytest
-import torch
 
-import draftmesh_kernels
 from drafter_svc.draft_model import DraftModelProposer
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.models.llama import Llama, cache_shape
-from draftmesh.models.loading import LoadedModel
-from draftmesh.models.weights import Weights
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Budget
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import local_pool, opening
+from support.models import cache_for, load
 
 FOUR = Budget(tokens=4)
 
 
 @pytest.fixture
 def make(draft, target):
-    checkpoint = Checkpoint(str(draft))
-    kernels = draftmesh_kernels.load(draftmesh_kernels.available()[0], threads=2)
-    make_sampler = sampler_factory(Vocabulary(Checkpoint(str(target))), kernels)
+    vocabulary = Vocabulary(Checkpoint(str(target)))
 
     def make(blocks=32, max_length=256):
-        model = Llama(checkpoint.config, Weights(checkpoint), kernels, torch.bfloat16, max_length)
-        shape = cache_shape(checkpoint.config, torch.bfloat16, 16)
-        cache = kernels.cache(torch.zeros(blocks * shape.block_bytes, dtype=torch.uint8), shape)
-        loaded = LoadedModel(model, local_pool(blocks, 16), cache, max_length, "")
-        return DraftModelProposer(loaded, VOCAB_SIZE, make_sampler)
+        model = load(draft, dtype="bfloat16").model
+        cache, samplers = (
+            cache_for(model, model.kernels, 16 * blocks),
+            sampler_factory(vocabulary, model.kernels),
+        )
+        return DraftModelProposer(
+            model, local_pool(blocks, 16), cache, max_length, VOCAB_SIZE, samplers
+        )
 
     return make
 
@@ -88,7 +85,7 @@ def test_a_waiting_sequence_gives_up_its_blocks_to_one_that_decodes(make):
 
 def rows_computed(proposer):
     """A list that gets each pass's number of rows."""
-    rows, model = [], proposer._loaded.model
+    rows, model = [], proposer._model
     forward = model.forward
     model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
     return rows

@@ -8,20 +8,21 @@ import draftmesh_kernels
 from draftmesh_kernels import CacheShape, Span
 
 LAYER = 1
-# heads, kv_heads, head_dim, block_size
+# heads, kv_heads, head_dim, block_size, and for MLA the latent
 SHAPES = [(4, 4, 64, 16), (9, 3, 16, 32), (14, 1, 8, 4), (2, 1, 24, 19), (2, 2, 2, 1)]
+SHAPES += [(16, 1, 200, 16, 150), (3, 1, 10, 5, 7)]
 
 
 class Bench:
     """One layer's cache, fed with tokens whose projections are fixed random rows."""
 
-    def __init__(self, kernels, sizes, dtype, window):
-        self.shape = shape = CacheShape(2, *sizes, dtype)
-        self.window = window
+    def __init__(self, kernels, sizes, dtype, window, first_slot=0):
+        self.shape = shape = CacheShape(2, *sizes[:4], dtype, sum(sizes[4:]), first_slot)
+        self.window = None if shape.latent else window
         count = 256 // shape.block_size + 2
         # Bytes of 0xff are NaN, so any use of an unwritten slot shows.
-        memory = torch.full((count * shape.block_bytes,), 0xFF, dtype=torch.uint8)
-        self.cache = kernels.cache(memory, shape)
+        self.memory = torch.full((count, shape.block_bytes + 8), 0xFF, dtype=torch.uint8)
+        self.cache = kernels.cache(self.memory[:, 4:-4], shape)
         blocks = random.Random(0).sample(range(count), count)
         self.blocks, self.other_blocks = blocks[::2], blocks[1::2]
         generator = torch.Generator().manual_seed(0)
@@ -34,8 +35,18 @@ class Bench:
         attention = self.cache.attention(spans)
         positions = [position for span in spans for position in span.positions()]
         qkv = self.projections[list(tokens)]
-        queries = attention.rope_and_store(LAYER, qkv, self.rotations[positions])
-        return attention.attend(LAYER, queries, self.window)
+        size = self.shape.head_dim
+        if self.shape.latent:
+            queries = qkv[:, 2 * size :].contiguous()
+            attention.store_latents(LAYER, qkv[:, :size].contiguous())
+        else:
+            queries = attention.rope_and_store(LAYER, qkv, self.rotations[positions])
+        return attention.attend(LAYER, queries, size**-0.5, self.window)
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
+def dtype(request):
+    return request.param
 
 
 @pytest.fixture(params=SHAPES, ids=str)
@@ -67,7 +78,7 @@ def test_attention_matches_the_reference_to_rounding(native, reference, sizes, d
             bench.run(range(50, 80), Span(a, 40, 53, parents[:12]), Span(b, 1, 18)),
             bench.run(range(90, 98), Span(a, 53, 61, parents)),  # the tree grows
         ]
-        bench.cache.move(a, 47, 41)
+        bench.cache.move([(a, 47, 41)])
         outputs.append(torch.cat([*passes, bench.run([99], Span(a, 42, 43))]))
     assert_close(*outputs, atol=1e-5, rtol=1e-5)
 
@@ -95,6 +106,32 @@ def test_a_tree_node_is_the_same_as_the_end_of_its_path(native, sizes, dtype, wi
         tokens = [*range(trunk), *(trunk + n for n in path_to(node, parents))]
         plain = bench.run(tokens, Span(bench.other_blocks, 0, len(tokens)))
         assert torch.equal(tree[trunk + node], plain[-1])
+
+
+def test_slots_before_the_first_are_never_read(native, reference, sizes, dtype):
+    for kernels in (native, reference):
+        plain, shifted = (Bench(kernels, sizes, dtype, None, first) for first in (0, 1))
+        shifted.rotations = plain.rotations.roll(1, 0)
+        expected = plain.run(range(70), Span(plain.blocks, 0, 70, [-1, -1, 0]))
+        assert_close(shifted.run(range(70), Span(shifted.blocks, 1, 71, [-1, -1, 0])), expected)
+        assert (shifted.memory[:, :4] == 0xFF).all() and (shifted.memory[:, -4:] == 0xFF).all()
+
+
+def test_fp8_rounds_as_torch_does_and_saturates(native):
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * 1.001, ties * 0.999, torch.tensor([465, 1e9])])
+    values = torch.cat([values, -values])[None]
+    size = values.shape[1]
+    cache = native.cache(
+        torch.empty(1, size, dtype=torch.uint8),
+        CacheShape(1, 1, 1, size, 1, torch.float8_e4m3fn, size),
+    )
+    attention = cache.attention([Span([0], 0, 1)])
+    attention.store_latents(0, values)
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(cache.latents(0, [0], 0, 1), expected)
+    assert torch.equal(attention.attend(0, torch.zeros(1, size), 1, None), expected)
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,21 @@ from draftmesh_kernels import noise
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.3, 1, 50])
 def test_pick_equals_the_reference(native, reference, temperature):
-    for _ in range(100):
-        logits = torch.randn(2000) * 3
-        logits[torch.rand(2000) < 0.3] = -torch.inf
-        key = int(torch.randint(2**62, ())) * 4 + 3
-        assert native.pick(logits, temperature, key) == reference.pick(logits, temperature, key)
+    logits = torch.randn(100, 2000) * 3
+    logits[torch.rand(100, 2000) < 0.3] = -torch.inf
+    logits[0, 2:] = -torch.inf
+    keys = [key * 4 + 3 for key in torch.randint(2**62, (100,)).tolist()]
+    for count in (1, 5):
+        ours, theirs = (
+            k.pick(logits, [temperature] * 100, keys, count) for k in (native, reference)
+        )
+        assert torch.equal(ours[0], theirs[0])
+        torch.testing.assert_close(ours[1], theirs[1])
 
 
 def test_a_tie_goes_to_the_lower_id(native, reference):
-    logits = torch.tensor([0.0, 2.0, 1.0, 2.0])
-    assert native.pick(logits, 0, 0) == reference.pick(logits, 0, 0) == 1
+    for kernels in (native, reference):
+        assert kernels.pick(torch.tensor([[0.0, 2.0, 1.0, 2.0]]), [0], [0])[0].tolist() == [[1]]
 
 
 def test_the_noise_is_splitmix64():

@@ -21,6 +21,7 @@ def refused(model, cause):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "unsupported architecture GPT2LMHeadModel"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ weights"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "block-scaled FP8"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope type longrope"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -69,13 +70,13 @@ def test_a_shard_must_exist_within_the_folder(tmp_path):
 
 def test_weights_must_match_the_config(copy):
     edit_weights(copy, lambda tensors: tensors.update(packed=torch.zeros(4, dtype=torch.int8)))
-    weights = Weights(Checkpoint(str(copy)))
+    weights = Weights(Checkpoint(str(copy)).files)
     with pytest.raises(DraftmeshError, match=r"model.norm.weight is \[64\], not \[65\]"):
-        weights.read("model.norm.weight", 65)
+        weights.read("model.norm.weight", (65,))
     with pytest.raises(DraftmeshError, match="absent is missing"):
-        weights.read("absent", 1)
-    with pytest.raises(DraftmeshError, match="I8 weights"):
-        weights.read("packed", 4)
+        weights.read("absent", (1,))
+    with pytest.raises(DraftmeshError, match="int8 weights"):
+        weights.read("packed", (4,))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

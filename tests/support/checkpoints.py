@@ -39,6 +39,20 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": END,
 }
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 24,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+}
+V2 = {"family": "DeepseekV2", **LATENT}
+V3 = {"family": "DeepseekV3", **LATENT, "n_group": 4, "topk_group": 2}
 
 transformers.logging.disable_progress_bar()
 
@@ -65,7 +79,9 @@ def write_checkpoint(folder, family="Llama", dtype=torch.bfloat16, shard_size="1
     config = getattr(transformers, f"{family}Config")(**SIZES | settings)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in model.state_dict(keep_vars=True).values():
+            if parameter.dim() == 2 and not parameter.any():  # a router
+                parameter.normal_(std=0.15)
             if parameter.dim() == 1:  # norms start as ones and biases as zeros, which hides faults
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -98,3 +114,23 @@ def write_draft(target, folder, padding=0):
     edit_weights(folder, disturb)
     edit_json(folder / "config.json", vocab_size=VOCAB_SIZE + padding)
     return folder
+
+
+def store_as_fp8(folder, block=(16, 24)):
+    """As DeepSeek-V3 is published. Returns the tensors that this stands for."""
+    widened = {}
+
+    def quantize(tensors):
+        for name, weight in list(tensors.items()):
+            widened[name] = weight
+            if "_proj" in name and weight.dim() == 2:
+                counts = [-(-size // side) for size, side in zip(weight.shape, block, strict=True)]
+                scales = tensors[f"{name}_scale_inv"] = 0.002 + 0.01 * torch.rand(counts)
+                each = torch.kron(scales, torch.ones(block))[: len(weight), : weight.shape[1]]
+                tensors[name] = (weight / each).to(torch.float8_e4m3fn)
+                widened[name] = tensors[name].float() * each
+
+    edit_weights(folder, quantize)
+    method = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+    edit_json(folder / "config.json", quantization_config=method)
+    return widened

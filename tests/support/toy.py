@@ -42,8 +42,13 @@ def score(slot):
 class Runner:
     """`memory` maps a block and an offset to a slot."""
 
+    has_head = False
+
     def __init__(self, memory):
         self.memory = memory
+
+    def keep_paths(self, outputs):
+        """`advance` has."""
 
     def execute(self, chunks):
         return [self.compute(chunk) for chunk in chunks]

@@ -90,12 +90,12 @@ class Verifier:
         self.scheduler = Scheduler(pool, self.hello.max_num_seqs, rng.choice([3, 8, 50]))
         self.engine = Engine(
             self,
-            pool,
-            self.scheduler,
+            [self.scheduler],
             toy.Runner(self.cache.memory),
             Pace(rng.choice([2, 5]), 0, PassCost(1e6, 1e4)),
             Vitals(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, MAX_LENGTH),
+            overlap=rng.random() < 0.3,
         )
 
     def crash(self, new_cache=False):

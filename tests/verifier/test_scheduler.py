@@ -150,7 +150,7 @@ def test_long_and_short_prompts_do_not_starve_each_other():
 
 def test_a_full_pool_is_not_asked_again_until_blocks_come_back():
     scheduler, (first, _) = started([1], [2] * 8, blocks=2)
-    service = scheduler._pool.service
+    service = scheduler.pool.service
     step(scheduler)
     calls = service.calls
     assert [step(scheduler) for _ in range(3)] == [[(1, 2)], [(2, 3)], [(3, 4)]]

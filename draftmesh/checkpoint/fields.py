@@ -1,0 +1,50 @@
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+
+
+class Fields:
+    """Typed access to a JSON object. null counts as absent."""
+
+    def __init__(self, values: dict[str, Any], model: str) -> None:
+        self.values = values
+        self.model = model
+
+    def invalid(self, problem: str) -> DraftmeshError:
+        return DraftmeshError(
+            f"the config.json of {self.model} is damaged ({problem}); correct or download it again"
+        )
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, kind):
+            raise self.invalid(f"{key} is {value!r}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, int | float, default)
+        if value is None:
+            raise self.invalid(f"{key} is missing")
+        if not 0 < value < float("inf"):
+            raise self.invalid(f"{key} is {value!r}")
+        return float(value)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if not value.is_integer():
+            raise self.invalid(f"{key} is {value!r}")
+        return int(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.get(key, bool, default))
+
+    def count(self, key: str, default: int = 0) -> int:
+        return 0 if self.values.get(key, default) in (0, None) else self.size(key, default)
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        values = self.get(key, list, [])
+        if not all(isinstance(value, int) for value in values):
+            raise self.invalid(f"{key} is {values!r}")
+        return tuple(values)

@@ -1,0 +1,108 @@
+"""The reference's paged attention."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftmesh_kernels.interface import FP8_MAX, Attention, CacheShape, Layers, Move, Span
+
+
+def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    """`[rows, heads, size]`. Each step is one IEEE operation, so on a CPU this is row-invariant."""
+    cos, sin = rotations[:, None].chunk(2, -1)
+    first, second = heads.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.clamp(-FP8_MAX, FP8_MAX) if dtype.itemsize == 1 else x).to(dtype)
+
+
+def visible(span: Span, window: int | None, first_slot: int = 0) -> Tensor:
+    """`[rows, end]`: the slots that each row attends to."""
+    seen = torch.zeros(span.end - span.start, span.end, dtype=torch.bool)
+    for row, slot in enumerate(range(span.start, span.end)):
+        while slot >= span.trunk:
+            seen[row, slot] = True
+            slot = span.trunk + span.parents[slot - span.trunk]
+        seen[row, first_slot : slot + 1] = True
+    if window is not None:
+        seen &= seen.flip(1).cumsum(1).flip(1) <= window
+    return seen
+
+
+class ReferenceCache:
+    trees = True
+
+    def __init__(self, memory: Tensor, shape: CacheShape) -> None:
+        self.shape = shape
+        # [block, layer, keys or values, slot, kv head, head_dim]; MLA has keys alone.
+        self.data = torch.unflatten(
+            memory.view(shape.dtype),
+            1,
+            (shape.layers, -1, shape.block_size, shape.kv_heads, shape.head_dim),
+        )
+
+    def locate(self, blocks: Sequence[int], slots: Sequence[int]) -> tuple[list[int], list[int]]:
+        size = self.shape.block_size
+        return [blocks[slot // size] for slot in slots], [slot % size for slot in slots]
+
+    def read(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        found, offsets = self.locate(blocks, range(start, end))
+        return self.data[found, layer, :, offsets].float()
+
+    def attention(self, spans: Sequence[Span]) -> Attention:
+        return ReferenceAttention(self, spans)
+
+    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
+        return layers(self.attention(spans), *inputs)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        for blocks, source, target in moves:
+            block, offset = self.locate(blocks, [source, target])
+            self.data[block[1], :, :, offset[1]] = self.data[block[0], :, :, offset[0]]
+
+    def latents(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        return self.read(layer, blocks, start, end)[:, 0, 0]
+
+
+class ReferenceAttention:
+    def __init__(self, cache: ReferenceCache, spans: Sequence[Span]) -> None:
+        self._cache = cache
+        self._spans = spans
+        self._rows = [span.end - span.start for span in spans]
+
+    def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
+        shape = self._cache.shape
+        heads = qkv.view(len(qkv), -1, shape.head_dim)
+        queries, keys, values = torch.split(heads, [shape.heads, shape.kv_heads, shape.kv_heads], 1)
+        self._store(layer, torch.stack([rotate(keys, rotations), values], 1))
+        return rotate(queries, rotations).flatten(1)
+
+    def store_latents(self, layer: int, keys: Tensor) -> None:
+        self._store(layer, keys[:, None, None])
+
+    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+        shape, outputs = self._cache.shape, []
+        heads = queries.view(len(queries), shape.heads, -1)
+        for span, rows in zip(self._spans, torch.split(heads, self._rows), strict=True):
+            cached = self._cache.read(layer, span.blocks, shape.first_slot, span.end)
+            cached = cached.permute(1, 2, 0, 3)
+            mixed = functional.scaled_dot_product_attention(
+                rows.transpose(0, 1),
+                cached[0],
+                cached[-1, ..., : shape.value_dim],
+                visible(span, window)[:, shape.first_slot :].to(queries.device),
+                scale=scale,
+                enable_gqa=True,
+            )
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _store(self, layer: int, entries: Tensor) -> None:
+        entries = narrow(entries, self._cache.shape.dtype)
+        for span, rows in zip(self._spans, torch.split(entries, self._rows), strict=True):
+            blocks, offsets = self._cache.locate(span.blocks, range(span.start, span.end))
+            self._cache.data[blocks, layer, :, offsets] = rows

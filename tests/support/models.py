@@ -1,0 +1,35 @@
+"""Our models in the test's own process."""
+
+from itertools import pairwise
+
+import torch
+
+import draftmesh_kernels
+from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import find_head
+from draftmesh.models.loader import Settings
+from draftmesh.models.loading import Loaded, private_cache
+from draftmesh_kernels import Span
+
+BEST = draftmesh_kernels.available()[0]
+
+
+def load(folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none", **settings):
+    checkpoint, kernels = Checkpoint(str(folder)), draftmesh_kernels.load(kernels, threads=2)
+    settings = Settings(kernels, dtype, cache_dtype or dtype, **settings)
+    return Loaded(checkpoint, settings, find_head((drafter,), checkpoint))
+
+
+def cache_for(model_or_head, kernels, slots):
+    return private_cache(kernels, model_or_head.passes, slots // 16 + 1, 16)
+
+
+def features_of(model, tokens, ends=()):
+    """In chunks that end at `ends`, and one for the rest."""
+    cache, blocks = cache_for(model, model.kernels, len(tokens)), range(len(tokens) // 16 + 1)
+    chunks = pairwise(sorted({0, *ends, len(tokens)}))
+    return torch.cat([model.forward(tokens[a:b], [Span(blocks, a, b)], cache) for a, b in chunks])
+
+
+def logits_of(model, tokens, ends=()):
+    return model.logits(features_of(model, tokens, ends))

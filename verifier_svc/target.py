@@ -1,0 +1,128 @@
+"""The target model and its head over the pool: all the arithmetic that ranks do together."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.heads import find_head
+from draftmesh.models.group import Group
+from draftmesh.models.loading import Loaded, settings_for, trial_logits
+from draftmesh.models.rows import indices
+from draftmesh.options import VerifierOptions
+from draftmesh.pool.attachment import Slice
+from draftmesh.pool.mapping import map_slice
+from draftmesh_kernels import Move, Span
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Announce = Callable[[str, tuple[Any, ...]], None]
+Place = tuple[int, int]  # a pool's rank, and one of its blocks
+
+
+def _together(
+    method: Callable[Concatenate["Target", Arguments], Result],
+) -> Callable[Concatenate["Target", Arguments], Result]:
+    """Has the other ranks make the same call. Arguments go by position."""
+
+    @wraps(method)
+    def call(self: "Target", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
+        self.announce(method.__name__, arguments)
+        return method(self, *arguments, **none)
+
+    return call
+
+
+class Target(Loaded):
+    """Every rank has all rows of every result."""
+
+    def __init__(self, options: VerifierOptions, group: Group, announce: Announce) -> None:
+        checkpoint = Checkpoint(options.model, options.revision)
+        head, settings = (
+            find_head(options.drafter, checkpoint),
+            settings_for(options, checkpoint, group),
+        )
+        super().__init__(checkpoint, settings, head)
+        self.kernels, self.block_size, self.announce = (
+            settings.kernels,
+            options.block_size,
+            announce,
+        )
+        self._group = group
+        self._regions = group.layout.regions(
+            checkpoint.config, head.config if head else None, settings.cache_dtype, self.block_size
+        )
+        self.block_bytes = group.layout.block_bytes(self._regions)
+
+    @_together
+    def trial(self, rows: int) -> None:
+        """A pass outside the pool, to its end."""
+        trial_logits(self.model, rows)[0, 0].item()
+
+    @_together
+    def map(self, slices: list[Slice]) -> None:
+        """Takes one for each rank."""
+        memory = map_slice(slices[self._group.rank])
+        own, *heads = (memory[:, region] for region in self._regions)
+        self._cache = self.kernels.cache(own, self.model.passes.cache_shape(self.block_size))
+        self.trees = self._cache.trees
+        if self.head:
+            shape = self.head.passes.cache_shape(self.block_size)
+            self._head_cache = self.kernels.cache(heads[0], shape)
+            self._states = heads[1].view(torch.float32)
+            self.trees &= self._head_cache.trees
+
+    @_together
+    def forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
+        return self.model.forward(tokens, spans, self._cache)
+
+    @_together
+    def logits(self, features: Tensor) -> Tensor:
+        return self.model.logits(features)
+
+    @_together
+    def move(self, moves: Sequence[tuple[int, Move]]) -> None:
+        self._cache.move([move for rank, move in moves if self._group.owns(rank)])
+        self._wait_for_all()
+
+    @_together
+    def swap_states(
+        self, features: Tensor, recalled: list[Place], kept: dict[Place, int]
+    ) -> Tensor:
+        """The head's states: first those that blocks hold, then one for each row of features.
+
+        A block holds the state of its last committed token. `kept` names the rows that now are.
+        """
+        assert self.head
+        device, owns = features.device, self._group.owns
+        before = self._states.index_select(
+            0, indices([block * owns(rank) for rank, block in recalled], device)
+        )
+        if self._group.layout.data_parallel:
+            own = indices([owns(rank) for rank, _ in recalled], device).bool()
+            before = self._group.sum(torch.where(own[:, None], before, 0))
+        states = self.head.states(features)
+        rows = {block: row for (rank, block), row in kept.items() if owns(rank)}
+        self._states.index_copy_(
+            0, indices([*rows], device), states.index_select(0, indices([*rows.values()], device))
+        )
+        self._wait_for_all()
+        return torch.cat([before, states])
+
+    @_together
+    def head_forward(self, tokens: list[int], states: Tensor, spans: list[Span]) -> Tensor:
+        assert self.head
+        return self.head.forward(tokens, states, spans, self._head_cache)
+
+    @_together
+    def head_logits(self, states: Tensor) -> Tensor:
+        assert self.head
+        return self.head.logits(states)
+
+    def _wait_for_all(self) -> None:
+        """Rank 0 may publish a block next, so every rank's writes must come first."""
+        if self._group.size > 1:
+            self._group.sum(torch.zeros(1, device=self.kernels.device))
