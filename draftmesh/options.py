@@ -67,17 +67,17 @@ def _drafter(text: str) -> str:
 @dataclass(frozen=True)
 class PoolSize:
     name: str
-    size_bytes: int
+    size_bytes: int | None  # None for auto
 
     @staticmethod
     def parse(text: str) -> "PoolSize":
         name, _, size = text.partition("=")
         if not name.isalnum() or not size:
-            raise ValueError("NAME=SIZE, such as target=2GiB")
-        return PoolSize(name, byte_size(size))
+            raise ValueError("NAME=SIZE, such as target=2GiB or target=auto")
+        return PoolSize(name, None if size == "auto" else byte_size(size))
 
     def __str__(self) -> str:
-        return f"{self.name}={self.size_bytes}"
+        return f"{self.name}={'auto' if self.size_bytes is None else self.size_bytes}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +261,16 @@ class DraftFlags(DrafterFlag):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolFlags:
+    @staticmethod
+    def _share(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 < float(text) <= 1:
+                return float(text)
+        raise ValueError("a number above 0, and 1 at most")
+
+    gpu_memory_utilization: float = flag(
+        0.9, "how full each GPU is once pools of size auto are allocated", _share, "SHARE"
+    )
     shm_dir: str = flag(default_shm_dir(), "where the pools' files go", metavar="DIR")
     kv_transport: str = flag(
         "auto",
@@ -323,6 +333,11 @@ class DrafterOptions(DraftFlags, WorkerOptions):
 @dataclass(frozen=True, kw_only=True)
 class KVCacheOptions(InnerOptions, PoolFlags):
     listen: str = flag(_KVCACHE, "HOST:PORT or unix:PATH", _address)
+    device: str = flag(
+        "auto",
+        "where pools are expected, so that a lack of shared memory or of a GPU shows at start",
+        one_of("auto", "cpu", "cuda"),
+    )
     advertise_address: str | None = flag(
         None, "where other KV-cache services reach this one (default: --listen)", _address
     )
@@ -331,7 +346,8 @@ class KVCacheOptions(InnerOptions, PoolFlags):
     )
     pool: tuple[PoolSize, ...] = flag(
         (),
-        f"a pool to allocate: {TARGET_POOL} for a verifier, {DRAFT_POOL} for a draft model",
+        f"a pool to allocate: {TARGET_POOL} for a verifier, {DRAFT_POOL} for a draft model; "
+        "on a GPU, SIZE can be auto",
         PoolSize.parse,
         "NAME=SIZE",
     )
