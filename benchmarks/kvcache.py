@@ -18,6 +18,7 @@ from draftmesh.mesh.supervisor import Service, Supervisor
 from draftmesh.options import KVCacheOptions, PoolSize
 from draftmesh.pool.attachment import Attachment
 from draftmesh.pool.blocks import WorkerPool
+from draftmesh.pool.mapping import map_slice
 from draftmesh.pool.table import BlockTable
 from draftmesh.rpc.network import Network
 from draftmesh.v1.common_pb2 import Open
@@ -72,10 +73,7 @@ def time_transfer(lender, borrower):
     """The borrower's pool holds one prompt, so each round's evicts the last one's."""
     keys, done = [os.urandom(32) for _ in range(BLOCKS)], queue.SimpleQueue()
     blocks, _ = lender.acquire(BLOCKS, []).result()
-    for block in blocks:
-        lender.memory[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES] = keys[0] * (
-            BLOCK_BYTES // 32
-        )
+    map_slice(lender.slices[0]).numpy()[blocks] = keys[0][0]
     lender.publish(blocks, keys, 0)
     lender.release(blocks)
     lease = lender.lend(keys)

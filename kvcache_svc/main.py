@@ -2,23 +2,36 @@ import secrets
 import socket
 import time
 
-from draftmesh import host, process
+from draftmesh import cuda, host, process
 from draftmesh.errors import DraftmeshError
 from draftmesh.options import TARGET_POOL, KVCacheOptions
 from draftmesh.rpc.health import Health
 from draftmesh.rpc.network import Network
 from draftmesh.rpc.server import serving
 from kvcache_svc import telemetry
+from kvcache_svc.allocator import AUTO_ON_HOST, Allocator
 from kvcache_svc.lenders import Lenders
+from kvcache_svc.neighbours import Neighbours
 from kvcache_svc.pool import Pool
 from kvcache_svc.servicer import Servicer
-from kvcache_svc.shared_memory import Neighbours, SharedMemory, pool_folder
+from kvcache_svc.shared_memory import PoolFile, pool_folder
 from kvcache_svc.transfer import Transfers
 
 
 def _reachable(listen: str) -> str:
     name, _, port = listen.rpartition(":")
     return f"{socket.gethostname()}:{port}" if name in ("0.0.0.0", "[::]") else listen
+
+
+def _check_room(options: KVCacheOptions, sizes: dict[str, int | None]) -> None:
+    """With a GPU, only its worker knows where a pool goes, so the allocator checks then."""
+    if options.device == "cuda":
+        cuda.require_devices(1)
+    elif options.device == "cpu" or not cuda.device_count():
+        for name, size in sizes.items():
+            if size is None:
+                raise DraftmeshError(AUTO_ON_HOST.format(name))
+        host.require_shm(options.shm_dir, sum(filter(None, sizes.values())))
 
 
 def run(options: KVCacheOptions) -> None:
@@ -28,16 +41,17 @@ def run(options: KVCacheOptions) -> None:
     host.keep_freed_memory()  # for transfers by gRPC
     epoch = secrets.randbits(64)
     with pool_folder(options.shm_dir, epoch) as folder:
-        host.require_shm(options.shm_dir, sum(sizes.values()))
+        _check_room(options, sizes)
         pools = {
-            name: Pool(SharedMemory(folder / name, size), options.kv_transfer_timeout)
+            name: Pool(PoolFile(folder / name), size, options.kv_transfer_timeout)
             for name, size in sizes.items()
         }
         address = options.advertise_address or _reachable(options.listen)
         lenders = Lenders(Network(options.mesh_tls_dir), options.listen, options.pull_from)
-        neighbours = Neighbours()
+        neighbours = Neighbours(pools.values())
         transfers = Transfers(options.kv_transport, lenders, neighbours)
-        servicer = Servicer(pools, epoch, address, transfers)
+        allocator = Allocator(pools.values(), options.gpu_memory_utilization)
+        servicer = Servicer(pools, epoch, address, allocator, transfers)
         telemetry.watch(pools)
         terminated = process.catch_sigterm()
         with serving(options, servicer.add_to, Health()):

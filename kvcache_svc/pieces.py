@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from kvcache_svc.shared_memory import Bytes
+from kvcache_svc.memory import Memory, Span
 
 PIECE_BYTES = 1 << 20
 _CHECKSUM_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
@@ -27,14 +27,14 @@ def _head(checksum: int, size: int) -> bytes:
     return _HEAD.pack(_CHECKSUM_TAG, checksum, _DATA_TAG) + varint
 
 
-def _cut(blocks: Iterable[Bytes]) -> Iterator[list[Bytes]]:
-    """Each piece's parts: large blocks are split, and small ones go together."""
-    parts: list[Bytes] = []
+def _cut(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """Each piece's parts: large spans are split, and small ones go together."""
+    parts: list[Span] = []
     room = PIECE_BYTES
-    for block in blocks:
-        while len(block):
-            parts.append(block[:room])
-            block, room = block[room:], room - len(parts[-1])
+    for span in spans:
+        while len(span):
+            parts.append(span[:room])
+            span, room = span[room:], room - len(parts[-1])
             if not room:
                 yield parts
                 parts, room = [], PIECE_BYTES
@@ -42,17 +42,17 @@ def _cut(blocks: Iterable[Bytes]) -> Iterator[list[Bytes]]:
         yield parts
 
 
-def send(blocks: Iterable[Bytes]) -> Iterator[bytes]:
-    for index, parts in enumerate(_cut(blocks)):
-        data = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        yield b"".join([_head(xxh3_64_intdigest(data.data, index), len(data)), data.data])
+def send(memory: Memory[Span], spans: Iterable[Span]) -> Iterator[bytes]:
+    for index, parts in enumerate(_cut(spans)):
+        with memory.gathered(parts) as data:
+            piece = b"".join([_head(xxh3_64_intdigest(data.data, index), len(data)), data.data])
+        yield piece
 
 
-def receive(pieces: Iterator[bytes], blocks: Iterable[Bytes]) -> None:
-    for index, parts in enumerate(_cut(blocks)):
+def receive(pieces: Iterator[bytes], memory: Memory[Span], spans: Iterable[Span]) -> None:
+    for index, parts in enumerate(_cut(spans)):
         piece, size = next(pieces, b""), sum(map(len, parts))
         data = np.frombuffer(piece, np.uint8)[-size:]
         if piece[:-size] != _head(xxh3_64_intdigest(data.data, index), size):
             raise Corrupt(f"piece {index} does not match its checksum")
-        for part in parts:
-            part[:], data = data[: len(part)], data[len(part) :]
+        memory.scatter(parts, data)

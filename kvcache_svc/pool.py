@@ -5,27 +5,33 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from draftmesh.host import format_bytes
 from kvcache_svc.blocks import Blocks
 from kvcache_svc.leases import Leases
-from kvcache_svc.shared_memory import Bytes, SharedMemory
+from kvcache_svc.memory import Layout, Memory
+from kvcache_svc.shared_memory import PoolFile
 
+MAX_BLOCKS = 2**31 - 1
 _HANDOVER_SECONDS = 5
 
 
 class Pool:
-    """All but `memory` is for use within `locked()`."""
+    """The allocator sets `memory` and `devices`, once. What changes is for use in `locked()`."""
 
-    def __init__(self, memory: SharedMemory, lease_seconds: float) -> None:
-        self.memory = memory
+    def __init__(self, file: PoolFile, size_bytes: int | None, lease_seconds: float) -> None:
+        self.file, self.name = file, file.path.name
+        self.size_bytes = size_bytes  # as asked for; None for auto
+        self.memory: Memory[Any] | None = None
+        self.devices: tuple[str, ...] = ()
         self.changed = threading.Condition()
         self.writer: int | None = None
         self.connected = False  # the writer's Attach call is open
         self.incoming: set[bytes] = set()  # keys whose blocks a transfer is writing
         self.queried = self.hits = 0  # blocks, in the writer's acquires
         self._lease_seconds = lease_seconds
-        self._divide(0)
+        self._divide(Layout(0), Blocks(0, lambda first, count: None))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -33,37 +39,49 @@ class Pool:
             self.leases.expire()
             yield
 
-    def block(self, block: int) -> Bytes:
-        return self.memory.data[block * self.block_bytes : (block + 1) * self.block_bytes]
+    @property
+    def allocated(self) -> Memory[Any]:
+        if self.memory is None:
+            raise ValueError("the pool has no memory yet")
+        return self.memory
 
-    def attach(self, block_bytes: int) -> int:
+    def attach(self) -> int:
         """Returns the new writer's id."""
-        if not self.memory.has_writer():
+        if not self.file.has_writer():
             raise ValueError("lock the pool's file before attaching")
-        if not 0 < block_bytes <= self.memory.size_bytes:
-            raise ValueError(
-                f"the pool has {format_bytes(self.memory.size_bytes)}, too little "
-                f"for one block of {format_bytes(block_bytes)}; make it larger"
-            )
         if not self.changed.wait_for(
             lambda: not self.connected and not self.incoming, _HANDOVER_SECONDS
         ):
             raise ValueError("the pool already has a writer; give each worker a pool of its own")
         self.detach()
-        if block_bytes != self.block_bytes:
-            self._divide(block_bytes)
         self.writer, self.connected = secrets.randbits(64), True
         return self.writer
+
+    def lay_out(self, layout: Layout) -> None:
+        """What is cached stays if the layout does."""
+        memory, size = self.allocated, layout.block_bytes
+        if layout.devices != self.devices:
+            raise ValueError(
+                f"the pool is on {', '.join(self.devices) or 'the host'}; "
+                "restart the KV-cache service to move it"
+            )
+        if size > memory.size_bytes:
+            raise ValueError(
+                f"the pool has {format_bytes(memory.size_bytes)}, too little "
+                f"for one block of {format_bytes(size)}; make it larger"
+            )
+        if layout != self.layout:
+            total = min(memory.size_bytes // size, MAX_BLOCKS)
+            self._divide(
+                layout,
+                Blocks(total, lambda first, count: memory.reserve(first * size, count * size)),
+            )
 
     def detach(self) -> None:
         """Only for a writer that has lost the file's lock: a frozen one may wake and write."""
         self.blocks.drop(self.writer)
         self.writer = None
 
-    def _divide(self, block_bytes: int) -> None:
-        self.block_bytes = block_bytes
-        self.blocks = Blocks(
-            min(self.memory.size_bytes // block_bytes, 2**31 - 1) if block_bytes else 0,
-            lambda first, count: self.memory.reserve(first * block_bytes, count * block_bytes),
-        )
-        self.leases = Leases(self.blocks, self._lease_seconds, time.monotonic)
+    def _divide(self, layout: Layout, blocks: Blocks) -> None:
+        self.layout, self.blocks = layout, blocks
+        self.leases = Leases(blocks, self._lease_seconds, time.monotonic)

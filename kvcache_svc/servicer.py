@@ -7,14 +7,18 @@ from typing import Any
 import grpc
 from grpc import ServicerContext, StatusCode
 
+from draftmesh import cuda
+from draftmesh.errors import DraftmeshError
 from draftmesh.telemetry.traces import Trace
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1 import kvcache_pb2_grpc
 from draftmesh.v1.common_pb2 import Lease, PoolId
 from kvcache_svc import pieces, telemetry
+from kvcache_svc.allocator import Allocator
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.leases import NoLease
 from kvcache_svc.lenders import SERVICE
+from kvcache_svc.memory import Layout, spans_of
 from kvcache_svc.pool import Pool
 from kvcache_svc.transfer import Transfers
 
@@ -23,17 +27,25 @@ _CODES = {
     Exhausted: StatusCode.RESOURCE_EXHAUSTED,
     NoLease: StatusCode.NOT_FOUND,
     ValueError: StatusCode.INVALID_ARGUMENT,
+    DraftmeshError: StatusCode.FAILED_PRECONDITION,
     AssertionError: StatusCode.INTERNAL,
 }
 
 
 class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
     def __init__(
-        self, pools: dict[str, Pool], epoch: int, address: str, transfers: Transfers
+        self,
+        pools: dict[str, Pool],
+        epoch: int,
+        address: str,
+        allocator: Allocator,
+        transfers: Transfers,
     ) -> None:
         self._pools = pools
         self._epoch = epoch
         self._address = address
+        self._namespaces = cuda.namespaces()
+        self._allocator = allocator
         self._transfers = transfers
 
     def add_to(self, server: grpc.Server) -> None:
@@ -53,8 +65,8 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
                 pool.blocks.audit()
             return pb.DescribePoolResponse(
                 pool=pool_id,
-                path=str(pool.memory.path),
-                size_bytes=pool.memory.size_bytes,
+                path=str(pool.file.path),
+                size_bytes=pool.memory.size_bytes if pool.memory else pool.size_bytes or 0,
                 total_blocks=pool.blocks.total,
                 free_blocks=pool.blocks.free,
                 cached_blocks=len(pool.blocks.policy.cached),
@@ -66,12 +78,24 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         self, request: pb.AttachRequest, context: ServicerContext
     ) -> Iterator[pb.AttachResponse]:
         with self._using(request.pool, context) as pool:
-            writer = pb.Writer(pool=request.pool, id=pool.attach(request.block_bytes))
-            response = pb.AttachResponse(total_blocks=pool.blocks.total, writer=writer)
+            if request.block_bytes < 1:
+                raise ValueError("a block has at least one byte")
+            layout = Layout(request.block_bytes, request.slices or 1, tuple(request.devices))
+            writer = pb.Writer(pool=request.pool, id=pool.attach())
         ended = threading.Event()
         threading.Thread(target=_outlive, args=(pool, writer.id, ended), daemon=True).start()
         if not context.add_callback(ended.set):
             ended.set()
+        with _statuses(context):
+            self._allocator.provide(pool, layout, ended)
+        with self._writing(writer, context):
+            pool.lay_out(layout)
+            response = pb.AttachResponse(
+                total_blocks=pool.blocks.total,
+                writer=writer,
+                handles=pool.allocated.handles,
+                namespaces=self._namespaces,
+            )
         yield response
         ended.wait()
 
@@ -118,7 +142,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         on_cancel: Any = context.add_callback
         transfer = self._transfers.pull(pool, request.lease, keys, on_cancel, request.traceparent)
         trace, ended = Trace(request.traceparent), time.monotonic_ns()
-        telemetry.record_transfer(trace, started, ended, transfer, pool.block_bytes)
+        telemetry.record_transfer(trace, started, ended, transfer, pool.layout.block_bytes)
         return pb.PullResponse(transfer=transfer)
 
     def DescribeLease(
@@ -129,8 +153,12 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
             return pb.DescribeLeaseResponse(
                 blocks=loan.blocks,
                 keys=loan.keys,
-                block_bytes=pool.block_bytes,
-                path=str(pool.memory.path),
+                block_bytes=pool.layout.block_bytes,
+                path=str(pool.file.path),
+                slices=pool.layout.slices,
+                handles=pool.allocated.handles,
+                namespaces=self._namespaces,
+                size_bytes=pool.allocated.size_bytes,
             )
 
     def ReadLease(self, request: pb.ReadLeaseRequest, context: ServicerContext) -> Iterator[bytes]:  # type: ignore[override]
@@ -138,8 +166,9 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
             lent = pool.leases.find(request.lease.id).blocks
             if not 0 <= request.start <= request.end <= len(lent):
                 raise ValueError(f"start and end must be in order, from 0 to {len(lent)}")
-            blocks = [pool.block(block) for block in lent[request.start : request.end]]
-        for piece in pieces.send(blocks):
+            memory, blocks = pool.allocated, lent[request.start : request.end]
+            spans = spans_of(memory, blocks, pool.layout.block_bytes)
+        for piece in pieces.send(memory, spans):
             # Once the lease has ended, the blocks may be another tenant's.
             with self._using(request.lease.pool, context):
                 pool.leases.find(request.lease.id)
@@ -171,11 +200,16 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
                 f"the KV-cache service has no pool {name!r}; start it with --pool {name}=SIZE",
             )
         pool = self._pools[pool_id.name]
-        try:
-            with pool.locked():
-                yield pool
-        except tuple(_CODES) as error:
-            context.abort(_CODES[type(error)], str(error))
+        with _statuses(context), pool.locked():
+            yield pool
+
+
+@contextmanager
+def _statuses(context: ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except tuple(_CODES) as error:
+        context.abort(_CODES[type(error)], str(error))
 
 
 def _storable(keys: list[bytes]) -> list[bytes]:
@@ -192,6 +226,6 @@ def _outlive(pool: Pool, writer: int, ended: threading.Event) -> None:
         pool.changed.notify_all()
     while pool.writer == writer:
         with pool.locked():
-            if pool.writer == writer and not pool.memory.has_writer():
+            if pool.writer == writer and not pool.file.has_writer():
                 pool.detach()
         time.sleep(0.05)

@@ -4,18 +4,17 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from draftmesh.host import free_shm_bytes
 from draftmesh.v1.common_pb2 import PoolId
 from kvcache_svc.blocks import Exhausted
+from kvcache_svc.memory import Bytes
 
-Bytes = NDArray[np.uint8]  # numpy copies without the GIL
 _PREFIX = "draftmesh-pools-"
 
 
@@ -50,14 +49,23 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(fd)
 
 
-class SharedMemory:
-    """A sparse file, private to this user, that a worker maps."""
+def is_served(path: Path) -> bool:
+    """Whether a live service on this host has this pool's file. A killed one leaves it behind."""
+    try:
+        with _locked(path.parent):
+            return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError) and path.exists()
 
-    def __init__(self, path: Path, size_bytes: int) -> None:
-        self.path, self.size_bytes = path, size_bytes
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        os.ftruncate(self._fd, size_bytes)
-        self.data: Bytes = np.frombuffer(mmap.mmap(self._fd, size_bytes), np.uint8)
+
+class SharedMemory:
+    """A mapping of a sparse file."""
+
+    def __init__(self, fd: int, access: int) -> None:
+        self._fd = fd
+        self._data: Bytes = np.frombuffer(mmap.mmap(fd, 0, access=access), np.uint8)
+        self.size_bytes = len(self._data)
+        self.handles: Sequence[bytes] = []
 
     def reserve(self, offset: int, size_bytes: int) -> None:
         """Without this, a full file system would be a bus error in the worker."""
@@ -66,6 +74,32 @@ class SharedMemory:
                 os.posix_fallocate(self._fd, offset, size_bytes)
             except OSError as error:
                 raise Exhausted(f"shared memory is full ({error.strerror})") from None
+
+    def spans(self, block: int, block_bytes: int) -> list[Bytes]:
+        return [self._data[block * block_bytes : (block + 1) * block_bytes]]
+
+    def copy(self, targets: Sequence[Bytes], sources: Sequence[Bytes]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target[:] = source
+
+    def gathered(self, spans: Sequence[Bytes]) -> AbstractContextManager[Bytes]:
+        return nullcontext(spans[0] if len(spans) == 1 else np.concatenate(spans))
+
+    def scatter(self, spans: Sequence[Bytes], data: Bytes) -> None:
+        for span in spans:
+            span[:], data = data[: len(span)], data[len(span) :]
+
+
+class PoolFile:
+    """Private to this user. A pool's writer locks it, and maps it unless the pool is on GPUs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def map(self, size_bytes: int) -> SharedMemory:
+        os.ftruncate(self._fd, size_bytes)
+        return SharedMemory(self._fd, mmap.ACCESS_WRITE)
 
     def has_writer(self) -> bool:
         try:
@@ -76,30 +110,11 @@ class SharedMemory:
         return False
 
 
-class Neighbours:
-    """Read-only mappings of other services' pools on this host, kept because a new one is slow."""
-
-    def __init__(self) -> None:
-        self._mapped: dict[Path, Bytes] = {}
-
-    def prune(self) -> None:
-        """A mapping would keep a dead service's memory from its successor."""
-        for path in list(self._mapped):
-            if not path.exists():
-                del self._mapped[path]
-
-    def map(self, path: Path, pool: PoolId) -> Bytes | None:
-        """None unless the path is that pool's file, and this user's."""
-        if path.parts[-2:] != (_folder_name(pool.epoch), pool.name):
-            return None
-        if (data := self._mapped.get(path)) is None:
-            try:
-                fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-                with os.fdopen(fd, "rb") as file:
-                    if os.fstat(fd).st_uid != os.getuid():
-                        return None
-                    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except (OSError, ValueError):
-                return None
-            data = self._mapped[path] = np.frombuffer(memory, np.uint8)
-        return data
+def map_neighbour(path: Path, pool: PoolId) -> SharedMemory:
+    """For reading only. Raises unless the path is that pool's file, and this user's."""
+    if path.parts[-2:] != (_folder_name(pool.epoch), pool.name):
+        raise FileNotFoundError(path)
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if os.fstat(file.fileno()).st_uid != os.getuid():
+            raise PermissionError(path)
+        return SharedMemory(file.fileno(), mmap.ACCESS_READ)

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import grpc
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.rpc import lease_seconds
 from draftmesh.telemetry.logs import about
 from draftmesh.v1 import kvcache_pb2 as pb
@@ -15,8 +16,9 @@ from draftmesh.v1.common_pb2 import Lease, Transfer
 from kvcache_svc import pieces
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.lenders import Lenders
+from kvcache_svc.memory import Layout, Memory, spans_of
+from kvcache_svc.neighbours import Neighbours, OutOfReach
 from kvcache_svc.pool import Pool
-from kvcache_svc.shared_memory import Bytes, Neighbours
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Transfers:
             outcome, reason = "corrupt", str(error)
         except Exhausted as error:
             outcome, reason = "no_room", str(error)
-        except ValueError as error:
+        except (ValueError, DraftmeshError) as error:
             outcome, reason = "failed", str(error)
         log.warning(
             "transfer from %.200s: %s, %s",
@@ -67,49 +69,64 @@ class Transfers:
         if keys and not lent.keys:
             raise Exhausted("the prefill node's pool could lend no more")
         keys = keys[: len(lent.blocks)]
-        if lent.block_bytes != pool.block_bytes or lent.keys[: len(keys)] != list(keys):
+        memory, layout = pool.allocated, pool.layout
+        if (lent.slices or 1) != layout.slices:
+            raise ValueError(
+                f"its blocks have {lent.slices or 1} slices and this pool's {layout.slices}; "
+                "give both verifiers the same parallel layout"
+            )
+        if lent.block_bytes != layout.block_bytes or lent.keys[: len(keys)] != list(keys):
             raise ValueError("its blocks are of another model, block size or prompt")
-        source = None
-        if self._transport != "grpc":
-            source = self._neighbours.map(Path(lent.path), lease.pool)
-        if source is None and self._transport == "ipc":
-            raise ValueError("its pool cannot be mapped from here; use --kv-transport grpc")
+        source = self._source(lent, lease, pool)
 
-        with _receiving(pool, keys, left()) as missing:
-            start = len(keys) - len(missing)
+        with _receiving(pool, layout, keys, left()) as missing:
+            start, targets = len(keys) - len(missing), spans_of(memory, missing, lent.block_bytes)
             if source is not None:
-                _copy(source, lent.blocks[start : len(keys)], missing)
+                blocks = lent.blocks[start : len(keys)]
+                memory.copy(targets, spans_of(source, blocks, lent.block_bytes))
             elif missing:
                 request = pb.ReadLeaseRequest(lease=lease, start=start, end=len(keys))
                 call = lender.read(request, timeout=left())
                 on_cancel(call.cancel)
-                pieces.receive(call, missing)
+                pieces.receive(call, memory, targets)
             lender.stub.EndLease(pb.EndLeaseRequest(lease=lease), timeout=left())
         transport = "grpc" if source is None else "ipc"
         return Transfer(outcome="done", transport=transport, moved_blocks=len(missing))
 
-
-def _copy(source: Bytes, blocks: Sequence[int], targets: list[Bytes]) -> None:
-    for block, target in zip(blocks, targets, strict=True):
-        if not 0 <= block < len(source) // len(target):
-            raise ValueError(f"it names block {block}, which its pool does not have")
-        target[:] = source[block * len(target) : (block + 1) * len(target)]
+    def _source(
+        self, lent: pb.DescribeLeaseResponse, lease: Lease, pool: Pool
+    ) -> Memory[Any] | None:
+        """The lender's memory, or None to read it by gRPC."""
+        try:
+            return (
+                None if self._transport == "grpc" else self._neighbours.map(lent, lease.pool, pool)
+            )
+        except OutOfReach as error:
+            if self._transport == "ipc":
+                raise ValueError(
+                    f"its pool cannot be mapped from here ({error}); use --kv-transport grpc"
+                ) from None
+            log.debug("reading from %.200s by gRPC: %s", lease.address, error)
+            return None
 
 
 @contextmanager
-def _receiving(pool: Pool, keys: Sequence[bytes], timeout: float) -> Iterator[list[Bytes]]:
+def _receiving(
+    pool: Pool, layout: Layout, keys: Sequence[bytes], timeout: float
+) -> Iterator[list[int]]:
     """Gives room for the last keys, which the pool lacks, and publishes it if the body succeeds."""
     holder = object()
     with pool.locked():
         # Answers to one prompt arrive together, and their blocks should move once.
         if not pool.changed.wait_for(lambda: pool.incoming.isdisjoint(keys), timeout):
             raise ValueError("another transfer of its blocks did not end")
+        if pool.layout != layout:
+            raise ValueError("this pool has a new writer, with other blocks")
         ledger = pool.blocks
         blocks, cached = ledger.acquire(holder, len(keys), keys)
         pool.incoming.update(keys[cached:])
-        missing = [pool.block(block) for block in blocks[cached:]]
     try:
-        yield missing
+        yield blocks[cached:]
         with pool.locked():
             ledger.publish(holder, blocks[cached:], keys[cached:], cached)
     finally:

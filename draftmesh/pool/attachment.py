@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import grpc
 
+from draftmesh import cuda
 from draftmesh.errors import DraftmeshError
 from draftmesh.pool.blocks import Acquired
 from draftmesh.rpc import lease_seconds
@@ -29,9 +30,7 @@ _ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # n
 
 
 @dataclass(frozen=True)
-class Slice:
-    """Where one rank's part of every block is. For `mapping.map_slice`, in any process."""
-
+class HostSlice:
     total_blocks: int
     slice_bytes: int
     path: str
@@ -39,11 +38,27 @@ class Slice:
     offset: int  # within a block
 
 
+@dataclass(frozen=True)
+class DeviceSlice:
+    total_blocks: int
+    slice_bytes: int
+    device_uuid: str
+    handle: bytes
+    namespaces: str  # the service's
+
+
+# Where one rank's part of every block is. For `mapping.map_slice`, in any process.
+Slice = HostSlice | DeviceSlice
+
+
 class Attachment:
     """Waits for the service, and calls `on_lost` if it goes away. It owns the channel.
 
     A block is `slices` equal slices, one a rank. A rank's process inherits `lock_fd`, so that the
     blocks stay this worker's for as long as any rank may write.
+
+    `devices` are CUDA ordinals, one a slice. This process computes on the first. Publishing,
+    releasing and lending take effect after the work that the caller's stream there has so far.
     """
 
     def __init__(
@@ -59,22 +74,36 @@ class Attachment:
         self._stub = KVCacheServiceStub(self._channel)
         self._on_lost = on_lost
         self._closing = False
-        try:
-            about = self._stub.DescribePool(pb.DescribePoolRequest(name=name), wait_for_ready=True)
-            self._lock(about.path, name)
-            stream = self._stub.Attach(pb.AttachRequest(pool=about.pool, block_bytes=block_bytes))
-            attached = next(stream)
-        except grpc.RpcError as error:
-            raise DraftmeshError(error.details()) from None
+        gpus = [cuda.device(ordinal) for ordinal in devices]
+        self._gpu = gpus[0] if gpus else None
+        with contextlib.ExitStack() as undo:
+            undo.callback(channel.close)
+            try:
+                describe = pb.DescribePoolRequest(name=name)
+                about = self._stub.DescribePool(describe, wait_for_ready=True)
+                self._lock(about.path, name)
+                undo.callback(self._file.close)
+                request = pb.AttachRequest(pool=about.pool, block_bytes=block_bytes, slices=slices)
+                request.devices.extend(gpu.uuid for gpu in gpus)
+                stream = self._stub.Attach(request)
+                attached = next(stream)
+            except grpc.RpcError as error:
+                raise DraftmeshError(error.details()) from None
+            if self._gpu:  # a probe; on the other devices it would cost this process a context
+                self._gpu.close(self._gpu.open(attached.handles[0], attached.namespaces))
+            undo.pop_all()
         self.total_blocks, self._writer = attached.total_blocks, attached.writer
         self.lock_fd = self._file.fileno()
-        size = block_bytes // slices
-        self.slices = [
-            Slice(self.total_blocks, size, about.path, block_bytes, rank * size)
+        total, size = self.total_blocks, block_bytes // slices
+        self.slices: list[Slice] = [
+            DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
+            if gpus
+            else HostSlice(total, size, about.path, block_bytes, rank * size)
             for rank in range(slices)
         ]
-        with Path(about.path).open("r+b") as file:  # mapping the locked one would hold the lock
-            self.memory = mmap.mmap(file.fileno(), self.total_blocks * block_bytes)
+        if not gpus:
+            with Path(about.path).open("r+b") as file:
+                self.memory = mmap.mmap(file.fileno(), total * block_bytes)
         # One thread makes the calls, so that none overtakes another.
         self._calls = ThreadPoolExecutor(1)
         threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
@@ -96,15 +125,15 @@ class Attachment:
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None:
         request = pb.PublishRequest(writer=self._writer, blocks=blocks, keys=keys, start=start)
-        self._calls.submit(self._call, self._stub.Publish, request)
+        self._after_device(self._stub.Publish, request)
 
     def release(self, blocks: Sequence[int]) -> None:
         request = pb.ReleaseRequest(writer=self._writer, blocks=blocks)
-        self._calls.submit(self._call, self._stub.Release, request)
+        self._after_device(self._stub.Release, request)
 
     def lend(self, keys: Sequence[bytes]) -> Lease:
         request = pb.LendRequest(writer=self._writer, keys=keys)
-        response = self._calls.submit(self._call, self._stub.Lend, request).result()
+        response = self._after_device(self._stub.Lend, request).result()
         return response.lease if response else Lease()
 
     def end_lease(self, lease: Lease) -> None:
@@ -154,6 +183,26 @@ class Attachment:
             f"pool {name!r} already has a writer; give each worker a pool of its own"
         )
 
+    def _after_device(
+        self, method: Callable[[Request], Response], request: Request
+    ) -> Future[Response | None]:
+        """Kernels that are still queued may write or read the blocks. The call thread waits."""
+        if not self._gpu:
+            return self._calls.submit(self._call, method, request)
+        from draftmesh.pool.mapping import current_stream  # a pool on the host needs no torch
+
+        wait = self._gpu.record(current_stream(self._gpu.ordinal))
+
+        def call() -> Response | None:
+            try:
+                wait()
+            except DraftmeshError as error:
+                self._fail(f"the GPU has failed ({error}); restart this worker")
+                return None
+            return self._call(method, request)
+
+        return self._calls.submit(call)
+
     def _call(self, method: Callable[[Request], Response], request: Request) -> Response | None:
         try:
             return method(request)
@@ -168,8 +217,9 @@ class Attachment:
         self._lose("")
 
     def _lose(self, why: str) -> None:
+        self._fail(f"lost the KV-cache service{why}; restart it and this worker")
+
+    def _fail(self, message: str) -> None:
         if not self._closing:
             self._closing = True
-            self._on_lost(
-                DraftmeshError(f"lost the KV-cache service{why}; restart it and this worker")
-            )
+            self._on_lost(DraftmeshError(message))

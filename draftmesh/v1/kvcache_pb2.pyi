@@ -55,8 +55,9 @@ class DescribePoolResponse(_message.Message):
     EVICTED_BLOCKS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """The shared-memory file, for mapping and locking."""
+    """The shared-memory file, for mapping and locking. It is empty if the pool is on GPUs."""
     size_bytes: _builtins.int
+    """0 until a pool of size auto is allocated."""
     total_blocks: _builtins.int
     """0 until a writer has attached."""
     free_blocks: _builtins.int
@@ -92,19 +93,29 @@ class AttachRequest(_message.Message):
 
     POOL_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """Block i is the bytes [i * block_bytes, (i + 1) * block_bytes) of the file."""
+    slices: _builtins.int
+    """A block is this many equal slices, one a rank. 0 means 1."""
     @_builtins.property
     def pool(self) -> _common_pb2.PoolId: ...
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a pool on GPUs, each slice's: GPU-<UUID>. A pool stays where it was first allocated."""
+
     def __init__(
         self,
         *,
         pool: _common_pb2.PoolId | None = ...,
         block_bytes: _builtins.int = ...,
+        slices: _builtins.int = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "devices", b"devices", "pool", b"pool", "slices", b"slices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -141,18 +152,28 @@ class AttachResponse(_message.Message):
 
     TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
     WRITER_FIELD_NUMBER: _builtins.int
+    HANDLES_FIELD_NUMBER: _builtins.int
+    NAMESPACES_FIELD_NUMBER: _builtins.int
     total_blocks: _builtins.int
+    namespaces: _builtins.str
+    """The service's PID and IPC namespaces, to explain a handle that does not open."""
     @_builtins.property
     def writer(self) -> Global___Writer: ...
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """On GPUs, a CUDA IPC handle for each slice. Its allocation has that slice of each block in turn."""
+
     def __init__(
         self,
         *,
         total_blocks: _builtins.int = ...,
         writer: Global___Writer | None = ...,
+        handles: _abc.Iterable[_builtins.bytes] | None = ...,
+        namespaces: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["total_blocks", b"total_blocks", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "namespaces", b"namespaces", "total_blocks", b"total_blocks", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,13 +492,26 @@ class DescribeLeaseResponse(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    HANDLES_FIELD_NUMBER: _builtins.int
+    NAMESPACES_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     path: _builtins.str
     """The pool's file, for a service on the same host."""
+    slices: _builtins.int
+    """As in AttachRequest."""
+    namespaces: _builtins.str
+    size_bytes: _builtins.int
+    """Of the pool, all slices together."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in AttachResponse."""
+
     def __init__(
         self,
         *,
@@ -485,10 +519,14 @@ class DescribeLeaseResponse(_message.Message):
         keys: _abc.Iterable[_builtins.bytes] | None = ...,
         block_bytes: _builtins.int = ...,
         path: _builtins.str = ...,
+        slices: _builtins.int = ...,
+        handles: _abc.Iterable[_builtins.bytes] | None = ...,
+        namespaces: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "keys", b"keys", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "handles", b"handles", "keys", b"keys", "namespaces", b"namespaces", "path", b"path", "size_bytes", b"size_bytes", "slices", b"slices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -107,7 +107,7 @@ class KVCacheServiceServicer:
     def Attach(self, request, context):
         """Called by the pool's one writer once it holds the file's lock. The blocks of any earlier
         writer come back, and what it published stays. Responds once, and stays open so that each
-        side sees the other die.
+        side sees the other die. A pool of size auto responds once all such pools have a writer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,7 @@ class KVCacheServiceStub:
     Attach: _grpc.UnaryStreamMultiCallable[_kvcache_pb2.AttachRequest, _kvcache_pb2.AttachResponse]
     """Called by the pool's one writer once it holds the file's lock. The blocks of any earlier
     writer come back, and what it published stays. Responds once, and stays open so that each
-    side sees the other die.
+    side sees the other die. A pool of size auto responds once all such pools have a writer.
     """
     Lookup: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.LookupRequest, _kvcache_pb2.LookupResponse]
     """Changes nothing."""
@@ -69,7 +69,7 @@ class KVCacheServiceAsyncStub(KVCacheServiceStub):
     Attach: _aio.UnaryStreamMultiCallable[_kvcache_pb2.AttachRequest, _kvcache_pb2.AttachResponse]  # type: ignore[assignment]
     """Called by the pool's one writer once it holds the file's lock. The blocks of any earlier
     writer come back, and what it published stays. Responds once, and stays open so that each
-    side sees the other die.
+    side sees the other die. A pool of size auto responds once all such pools have a writer.
     """
     Lookup: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.LookupRequest, _kvcache_pb2.LookupResponse]  # type: ignore[assignment]
     """Changes nothing."""
@@ -108,7 +108,7 @@ class KVCacheServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_kvcache_pb2.AttachResponse], _abc.AsyncIterator[_kvcache_pb2.AttachResponse]]:
         """Called by the pool's one writer once it holds the file's lock. The blocks of any earlier
         writer come back, and what it published stays. Responds once, and stays open so that each
-        side sees the other die.
+        side sees the other die. A pool of size auto responds once all such pools have a writer.
         """
 
     @_abc_1.abstractmethod

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import grpc
@@ -5,10 +6,11 @@ import pytest
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.pool.blocks import WorkerPool
+from draftmesh.pool.mapping import map_slice
 from draftmesh.pool.table import BlockTable
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Open, PoolId
-from support.kvcaches import start_kvcache
+from support.kvcaches import host_bytes, start_kvcache
 from support.meshes import eventually
 
 BLOCK_BYTES = 1 << 16
@@ -24,7 +26,7 @@ def service(tmp_path):
 def test_a_pool_has_one_writer_and_its_cache_outlives_it(service):
     with service.attach(BLOCK_BYTES) as first:
         blocks, _ = first.acquire(16, []).result()
-        first.memory[:5] = b"hello"
+        host_bytes(first)[:5] = b"hello"
         first.publish(blocks[:1], [b"key"], 0)
         assert first.acquire(1, []).result() == ([], 0)
         with pytest.raises(DraftmeshError, match="already has a writer"):
@@ -33,7 +35,7 @@ def test_a_pool_has_one_writer_and_its_cache_outlives_it(service):
     eventually(lambda: service.describe().free_blocks == 16)
     with service.attach(BLOCK_BYTES) as second:
         assert second.acquire(1, [b"key"]).result() == ([0], 1)
-        assert second.memory[:5] == b"hello"
+        assert host_bytes(second)[:5] == b"hello"
         with pytest.raises(grpc.RpcError, match="another writer"):
             service.stub.Release(pb.ReleaseRequest(writer=first._writer, blocks=[0]))
     with service.attach(BLOCK_BYTES // 2) as third:
@@ -46,6 +48,17 @@ def test_a_writer_that_still_has_the_lock_keeps_its_blocks(service):
         writer._closing = True
         writer._channel.close()
         assert {service.describe().free_blocks for _ in range(200)} == {13}
+
+
+def test_each_rank_maps_its_part_of_a_block_and_holds_the_lock(service):
+    with service.attach(8, slices=2) as writer:
+        for rank, description in enumerate(writer.slices):
+            map_slice(description)[1] = rank + 1
+        assert host_bytes(writer)[:20] == bytes(8) + b"\1" * 4 + b"\2" * 4 + bytes(4)
+        inherited = os.dup(writer.lock_fd)
+    with pytest.raises(DraftmeshError, match="already has a writer"):
+        service.attach(8)
+    os.close(inherited)
 
 
 def test_a_pool_is_private_and_takes_memory_as_blocks_are_handed_out(service):

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import grpc
-import numpy as np
 import pytest
 
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1 import kvcache_pb2_grpc
 from draftmesh.v1.common_pb2 import Transfer
 from kvcache_svc import pieces
+from kvcache_svc.shared_memory import PoolFile
 from support.commands import free_address
-from support.kvcaches import start_kvcache
+from support.kvcaches import host_bytes, start_kvcache
 from support.meshes import eventually
 
 BLOCK_BYTES = 700_000  # so that pieces span blocks
@@ -28,7 +28,7 @@ def place(block):
 def fill(writer, count):
     blocks = writer.acquire(count, []).result()[0][::-1]
     for index, block in enumerate(blocks):
-        writer.memory[place(block)] = DATA[place(index)]
+        host_bytes(writer)[place(block)] = DATA[place(index)]
     writer.publish(blocks, KEYS[:count], 0)
     writer.release(blocks)
     assert writer.lookup(KEYS) == count
@@ -73,7 +73,7 @@ def test_only_missing_blocks_move_and_only_once(pair, flag, transport):
         Transfer(outcome="done", transport=transport, moved_blocks=n) for n in (0, 0, 4)
     ]
     blocks, cached = borrower.acquire(6, KEYS).result()
-    assert cached == 6 and b"".join(borrower.memory[place(block)] for block in blocks) == DATA
+    assert cached == 6 and b"".join(host_bytes(borrower)[place(block)] for block in blocks) == DATA
     borrower.release(blocks)
     assert (lender.service.describe().leases, lender.service.describe().free_blocks) == (0, 12)
 
@@ -165,7 +165,9 @@ def test_a_lease_expires(pair):
 
 
 @pytest.mark.parametrize("size", [1, 127, 128, 16384, pieces.PIECE_BYTES])
-def test_a_piece_is_the_message_that_the_proto_describes(size):
-    [piece] = pieces.send([np.frombuffer(DATA[:size], np.uint8)])
+def test_a_piece_is_the_message_that_the_proto_describes(size, tmp_path):
+    memory = PoolFile(tmp_path / "pool").map(size)
+    (tmp_path / "pool").write_bytes(DATA[:size])
+    [piece] = pieces.send(memory, memory.spans(0, size))
     message = pb.ReadLeaseResponse.FromString(piece)
     assert (message.data, message.SerializeToString()) == (DATA[:size], piece)

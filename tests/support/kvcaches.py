@@ -1,6 +1,8 @@
 """Real KV-cache services, and writers for them."""
 
+import mmap
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import grpc
 import pytest
@@ -16,14 +18,18 @@ class Service:
     def __init__(self, address, process, channel):
         self.address, self.process, self.stub = address, process, KVCacheServiceStub(channel)
 
-    def attach(self, block_bytes, name="target"):
-        return closing(
-            Attachment(Network().channel(self.address), name, block_bytes, on_lost=pytest.fail)
-        )
+    def attach(self, block_bytes, name="target", on_lost=pytest.fail, **layout):
+        channel = Network().channel(self.address)
+        return closing(Attachment(channel, name, block_bytes, on_lost, **layout))
 
-    def describe(self):
-        request = pb.DescribePoolRequest(name="target", audit=True)
+    def describe(self, name="target"):
+        request = pb.DescribePoolRequest(name=name, audit=True)
         return self.stub.DescribePool(request, wait_for_ready=True, timeout=30)
+
+
+def host_bytes(writer):
+    with Path(writer.slices[0].path).open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
 
 
 @contextmanager
