@@ -16,6 +16,11 @@ from gateway.text.stop_strings import StopStrings
 _STOP = FinishReason.FINISH_REASON_STOP
 
 
+def _at_least(steps: Counter[int], deepest: int) -> list[int]:
+    """From the steps that ended at each depth, those that reached depth 1, 2, and so on."""
+    return [sum(n for end, n in steps.items() if end > depth) for depth in range(deepest)]
+
+
 @dataclass
 class Tally:
     """The usage of one stream's answers."""
@@ -27,10 +32,14 @@ class Tally:
     steps: int = 0
     drafted: Counter[str] = field(default_factory=Counter)
     accepted: Counter[str] = field(default_factory=Counter)
+    draft_depths: Counter[int] = field(default_factory=Counter)  # steps, by their deepest node
+    accepted_depths: Counter[int] = field(default_factory=Counter)
+    late_drafts: int = 0
     stage_ns: Counter[str] = field(default_factory=Counter)
     routed: Usage = field(default_factory=Usage)  # what the relay counts
 
     def usage(self) -> Usage:
+        deepest = max(self.draft_depths, default=0)
         usage = Usage(
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.tokens,
@@ -40,6 +49,9 @@ class Tally:
                 accepted=self.accepted.total(),
                 drafted_by_source=self.drafted,
                 accepted_by_source=self.accepted,
+                steps_by_depth=_at_least(self.draft_depths, deepest),
+                accepted_by_depth=_at_least(self.accepted_depths, deepest),
+                late_drafts=self.late_drafts,
             ),
             decode_timings=Timings(**self.stage_ns),
         )
@@ -93,9 +105,13 @@ class Answer:
         if before:
             for stage, ns in stage_ns.items():
                 tally.stage_ns[stage] += ns
+        tally.late_drafts += update.draft_late
         if drafted := update.drafted_sources:
+            accepted = update.accepted_sources[: self._count - before]
             tally.drafted.update(drafted[:])
-            tally.accepted.update(update.accepted_sources[: self._count - before])
+            tally.accepted.update(accepted)
+            tally.draft_depths[update.draft_depth] += 1
+            tally.accepted_depths[len(accepted)] += 1
         if reason:
             self._finish(reason)
         elif update.refusal:

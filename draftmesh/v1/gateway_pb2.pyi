@@ -474,14 +474,27 @@ class Speculation(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     DRAFTED_BY_SOURCE_FIELD_NUMBER: _builtins.int
     ACCEPTED_BY_SOURCE_FIELD_NUMBER: _builtins.int
+    STEPS_BY_DEPTH_FIELD_NUMBER: _builtins.int
+    ACCEPTED_BY_DEPTH_FIELD_NUMBER: _builtins.int
+    LATE_DRAFTS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """The target's passes that gave this request a token, summed over its answers."""
     drafted: _builtins.int
     accepted: _builtins.int
+    late_drafts: _builtins.int
+    """Steps that went without a draft that had been asked for."""
     @_builtins.property
     def drafted_by_source(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def accepted_by_source(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def steps_by_depth(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The steps whose draft reached depth 1, depth 2, and so on."""
+
+    @_builtins.property
+    def accepted_by_depth(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of them that accepted a token at that depth. As long as steps_by_depth."""
+
     def __init__(
         self,
         *,
@@ -490,10 +503,13 @@ class Speculation(_message.Message):
         accepted: _builtins.int = ...,
         drafted_by_source: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         accepted_by_source: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        steps_by_depth: _abc.Iterable[_builtins.int] | None = ...,
+        accepted_by_depth: _abc.Iterable[_builtins.int] | None = ...,
+        late_drafts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "accepted_by_source", b"accepted_by_source", "drafted", b"drafted", "drafted_by_source", b"drafted_by_source", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "accepted_by_depth", b"accepted_by_depth", "accepted_by_source", b"accepted_by_source", "drafted", b"drafted", "drafted_by_source", b"drafted_by_source", "late_drafts", b"late_drafts", "steps", b"steps", "steps_by_depth", b"steps_by_depth"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
