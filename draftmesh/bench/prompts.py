@@ -2,21 +2,34 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from draftmesh.client import Prompt
-from draftmesh.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError, one_line
 from draftmesh.textfile import read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TEXT_KEYS = ("prompt", "question", "turns")
+# Spec-Bench names five sub-tasks. The records of its sixth keep the categories of MT-Bench.
+_SPEC_BENCH = {"translation", "summarization", "qa", "math_reasoning", "rag"}
+_MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, str]]
+    category: str = ""
 
     def to_send(self, chat: bool) -> Prompt:
         return self.messages if chat else "\n".join(m["content"] for m in self.messages)
@@ -31,6 +44,8 @@ def read_prompts(path: Path) -> list[Conversation]:
         prompts = [_asking(line.strip()) for line in text.split("\n") if line.strip()]
     if not prompts:
         raise DraftmeshError(f"{path} has no prompts; give it one a line")
+    if {prompt.category for prompt in prompts} - _MT_BENCH == _SPEC_BENCH:
+        return [replace(p, category="mt_bench") if p.category in _MT_BENCH else p for p in prompts]
     return prompts
 
 
@@ -55,19 +70,20 @@ def _records(text: str, path: Path) -> list[tuple[str, Any]]:
     return records
 
 
-def _asking(question: str) -> Conversation:
-    return Conversation([{"role": "user", "content": question}])
+def _asking(question: str, category: str = "") -> Conversation:
+    return Conversation([{"role": "user", "content": question}], category)
 
 
 def _conversation(record: Any, where: str) -> Conversation:
     if re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False)):
         raise DraftmeshError(f"{where} has half of a surrogate pair; correct it")
     fields = record if isinstance(record, dict) else {"prompt": record}
+    category = "" if fields.get("category") is None else one_line(fields["category"])
     question = next((fields[key] for key in _TEXT_KEYS if fields.get(key)), None)
     if isinstance(question, list) and isinstance(question[0], str):
         question = question[0]
     if isinstance(question, str) and question.strip():
-        return _asking(question)
+        return _asking(question, category)
     messages = fields.get("messages") or question
     if isinstance(messages, list) and all(
         isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
@@ -76,7 +92,8 @@ def _conversation(record: Any, where: str) -> Conversation:
         while messages and messages[-1]["role"] == "assistant":  # a data set's own answer
             messages.pop()
         if messages:
-            return Conversation([{"role": m["role"], "content": m["content"]} for m in messages])
+            turns = [{"role": m["role"], "content": m["content"]} for m in messages]
+            return Conversation(turns, category)
     raise DraftmeshError(
         f"{where} has no prompt; give it text under {', '.join(_TEXT_KEYS)} or messages"
     )
