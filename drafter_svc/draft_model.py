@@ -11,6 +11,7 @@ from torch.nn import functional
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.layout import Layout
 from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.devices import gpus
 from draftmesh.drafting.calibration import Calibration
 from draftmesh.drafting.growth import Growth, grow, slots_wanted
 from draftmesh.drafting.proposer import Sequence
@@ -214,7 +215,9 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
         settings = replace(settings, int8=options.draft_quantization != "none")
     loaded, layout = Loaded(checkpoint, settings), Layout()
     regions = layout.regions(checkpoint.config, None, settings.cache_dtype, options.block_size)
-    with attached(options, DRAFT_POOL, layout.block_bytes(regions)) as service:
+    with attached(
+        options, DRAFT_POOL, layout.block_bytes(regions), 1, gpus(options.device)
+    ) as service:
         shape = loaded.model.passes.cache_shape(options.block_size)
         yield DraftModelProposer(
             loaded.model,

@@ -52,6 +52,19 @@ def _api_key(text: str) -> str:
     return text.strip()
 
 
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", text):
+        raise ValueError("one of auto, cpu, cuda, cuda:N")
+    return text
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ValueError("a number above 0, and 1 at most")
+
+
 def _drafter(text: str) -> str:
     kind, _, rest = text.partition(":")
     with contextlib.suppress(ValueError):
@@ -137,7 +150,10 @@ class RelayFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeFlags(ModelFlags):
-    device: str = flag("auto", "where models run", one_of("auto", "cpu"))
+    device: str = flag(
+        "auto", "cpu, cuda or cuda:N; auto is cuda if there is a GPU for it", device_name
+    )
+    enforce_eager: bool = flag(False, "use no CUDA graphs")
     dtype: str = flag(
         "auto",
         "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16",
@@ -152,8 +168,8 @@ class ComputeFlags(ModelFlags):
     )
     kernels: str = flag(
         "auto",
-        "the back end; auto is the best that the processor has",
-        one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"),
+        "the back end; auto is the best that the device has",
+        one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "cuda", "reference"),
     )
     threads: int | None = flag(
         None, "threads a worker (default: the cores that it may use)", integer(1, 1024, auto=True)
@@ -173,7 +189,9 @@ class ComputeFlags(ModelFlags):
 @dataclass(frozen=True, kw_only=True)
 class StepFlags:
     max_num_seqs: int = flag(64, "most running sequences", integer(1))
-    max_num_batched_tokens: int = flag(256, "most tokens a step, so the prefill chunk", integer(1))
+    max_num_batched_tokens: int | None = flag(
+        None, "most tokens a step, so the prefill chunk (default: 256; on a GPU, 2048)", integer(1)
+    )
     draft_tokens: int | None = flag(
         None,
         "most draft tokens a step (default: auto, as many as pay at the measured cost)",
@@ -261,13 +279,6 @@ class DraftFlags(DrafterFlag):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolFlags:
-    @staticmethod
-    def _share(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if 0 < float(text) <= 1:
-                return float(text)
-        raise ValueError("a number above 0, and 1 at most")
-
     gpu_memory_utilization: float = flag(
         0.9, "how full each GPU is once pools of size auto are allocated", _share, "SHARE"
     )
@@ -358,6 +369,7 @@ class ServeOptions(
     PeerFlags, PoolFlags, DraftFlags, StepFlags, ComputeFlags, RelayFlags, FrontFlags
 ):
     verifiers: int = flag(1, "decoding verifiers", integer(1, 64))
+    draft_device: str | None = flag(None, "the draft model's (default: --device)", device_name)
     prefill: int = flag(0, "prefill-only verifiers; above 0 is disaggregated", integer(0, 64))
     kv_cache_memory_bytes: int | None = flag(
         None,

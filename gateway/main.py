@@ -10,6 +10,7 @@ import uvloop
 
 from draftmesh import host
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.chat_template import load_templates
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.options import GatewayOptions
 from draftmesh.rpc import PROTOCOL_VERSION, join_address
@@ -23,7 +24,6 @@ from gateway.generator import Generator
 from gateway.intake import Intake
 from gateway.relay import Relay
 from gateway.request.chat import Chat
-from gateway.request.chat_template import load_templates
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
 

@@ -10,6 +10,7 @@ from draftmesh import process
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import find_head
 from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.devices import gpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.models.loading import attached, longest_sequence
 from draftmesh.options import VerifierOptions, target_pools
@@ -35,6 +36,8 @@ from verifier_svc.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
+_WARM_UP_ROWS = 8  # of logits, for each sequence
+
 
 class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierServiceServicer):
     heartbeat: Callable[[Stream[VerifyResponse]], VerifyResponse]
@@ -47,7 +50,7 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
 
 def _measure_cost(target: Target) -> PassCost:
     def best_ns(rows: int, tries: int) -> float:
-        return 1e9 * min(timeit.repeat(lambda: target.trial(rows), number=1, repeat=tries))
+        return 1e9 * min(timeit.repeat(lambda: target.trial(rows, 0), number=1, repeat=tries))
 
     return PassCost(weights_ns=best_ns(1, tries=2), row_ns=best_ns(24, tries=1) / 24)
 
@@ -57,11 +60,18 @@ def run(options: VerifierOptions) -> None:
     checkpoint.require_context(options.max_model_len)
     vocabulary, head = Vocabulary(checkpoint), find_head(options.drafter, checkpoint)
     layout.require_dividing(checkpoint.name, checkpoint.config, head.config if head else None)
+    devices = gpus(options.device, layout.ranks)
+    max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
     with leading(options) as target, ExitStack() as stack:
+        if devices:  # so that the pool leaves room for the largest step
+            target.trial(min(max_rows, _WARM_UP_ROWS * options.max_num_seqs), max_rows)
         cost = _measure_cost(target)
+        slices = layout.slices
         services = [
-            stack.enter_context(attached(options, name, target.block_bytes, layout.slices))
-            for name in target_pools(layout.pools)
+            stack.enter_context(
+                attached(options, name, target.block_bytes, slices, devices[at : at + slices])
+            )
+            for at, name in enumerate(target_pools(layout.pools))
         ]
         target.map([each for service in services for each in service.slices])
         max_length = longest_sequence(options, checkpoint, min(s.total_blocks for s in services))
@@ -84,9 +94,7 @@ def run(options: VerifierOptions) -> None:
         terminated = process.catch_sigterm()
         vitals = Vitals(lambda: target.model.progress, options.stall_timeout, terminated)
         pools = [WorkerPool(each, target.fingerprint, options.block_size) for each in services]
-        schedulers = [
-            Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens) for pool in pools
-        ]
+        schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in pools]
         telemetry.watch(schedulers)
         engine = Engine(
             servicer,

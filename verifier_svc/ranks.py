@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftmesh import process
+from draftmesh.devices import gpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.models.group import Group
 from draftmesh.options import VerifierOptions
@@ -38,7 +39,8 @@ def _join(options: VerifierOptions, rank: int, store_fd: int) -> Group:
         )
     size = options.tensor_parallel_size
     store = distributed.FileStore(f"/dev/fd/{store_fd}", size)  # type: ignore[attr-defined]
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    backend = "cpu:gloo,cuda:nccl" if gpus(options.device, size) else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     return Group(options.layout, rank)
 
 

@@ -56,9 +56,10 @@ class Session:
             budget = self._budgets.pop(draft.sequence_id)
             # It joins the head's. The one that is surer of its next token is the more trusted.
             trees = [sequence.draft, Tree.from_draft(draft, budget.tokens, self._vocab_size)]
-            first, second = sorted(trees, key=lambda tree: -max(tree.reach(), default=0))
-            first.absorb(second)
-            sequence.draft = first.within(budget)
+            merged = Tree()
+            for tree in sorted(trees, key=lambda tree: -max(tree.reach(), default=0)):
+                merged.absorb(tree)
+            sequence.draft = merged.within(budget)
 
     def is_drafting(self, sequence: Sequence) -> bool:
         return sequence.request.sequence_id in self._budgets

@@ -58,9 +58,9 @@ class Target(Loaded):
         self.block_bytes = group.layout.block_bytes(self._regions)
 
     @_together
-    def trial(self, rows: int) -> None:
+    def trial(self, rows: int, prompt: int) -> None:
         """A pass outside the pool, to its end."""
-        trial_logits(self.model, rows)[0, 0].item()
+        trial_logits(self.model, rows, prompt)[0, 0].item()
 
     @_together
     def map(self, slices: list[Slice]) -> None:

@@ -15,6 +15,7 @@ from draftmesh.cli.generate import GenerateOptions
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.rpc.network import Network
 from draftmesh.telemetry import export, logs
+from draftmesh.training.options import TrainOptions
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ _COMMANDS = {
     "generate": _Command("stream one answer", GenerateOptions, "draftmesh.cli.generate"),
     "chat": _Command("talk to a model", ChatOptions, "draftmesh.cli.chat"),
     "bench": _Command("measure a running mesh", BenchOptions, "draftmesh.cli.bench"),
+    "train-head": _Command(
+        "distil a draft head from a model", TrainOptions, "draftmesh.training.main"
+    ),
     "gateway": _Command("run a gateway", options.GatewayOptions, "gateway.main"),
     "drafter": _Command("run a drafter", options.DrafterOptions, "drafter_svc.main"),
     "verifier": _Command("run a verifier", options.VerifierOptions, "verifier_svc.main"),

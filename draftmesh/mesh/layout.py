@@ -3,6 +3,7 @@
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import HeadCheckpoint
 from draftmesh.flags import narrow
+from draftmesh.mesh.places import place
 from draftmesh.mesh.supervisor import Service
 from draftmesh.options import (
     DRAFT_POOL,
@@ -53,11 +54,20 @@ def lay_out(
     )
     verifiers = _numbered("verifier", options.verifiers)
     prefills = _numbered("prefill", options.prefill)
-    for name in verifiers + prefills:
+    places = place(options)
+    for name, device in zip(verifiers + prefills, places.verifiers, strict=True):
         first = name == verifiers[0]
         cache = "kvcache" if first else f"{name}-kvcache"
         its_pools = tuple(pool for pool in pools if first or pool.name != DRAFT_POOL)
-        add(cache, "kvcache", KVCacheOptions, shm_dir=run_dir, pool=its_pools, listen=at(cache))
+        add(
+            cache,
+            "kvcache",
+            KVCacheOptions,
+            shm_dir=run_dir,
+            pool=its_pools,
+            listen=at(cache),
+            device=device.partition(":")[0],
+        )
         add(
             name,
             "verifier",
@@ -66,11 +76,12 @@ def lay_out(
             kvcache_address=at(cache),
             listen=at(name),
             drafter=specs,
+            device=device,
         )
     drafters = [] if "none" in options.drafter else ["drafter"]
     for name in drafters:
         where = {"kvcache_address": at("kvcache"), "listen": at(name)}
-        add(name, "drafter", DrafterOptions, **model, **where, drafter=specs)
+        add(name, "drafter", DrafterOptions, **model, **where, drafter=specs, device=places.draft)
     add(
         "gateway",
         "gateway",

@@ -6,6 +6,7 @@ from draftmesh.checkpoint.heads import HeadConfig
 from draftmesh.checkpoint.layout import Layout
 from draftmesh.errors import DraftmeshError
 from draftmesh.host import format_bytes
+from draftmesh.mesh.places import place
 from draftmesh.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
 
 _PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
@@ -21,9 +22,11 @@ def plan_pools(
     head: HeadConfig | None = None,
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
-    replicas, layout = options.verifiers + options.prefill, options.layout
-    weights = replicas * _verifier_weight_bytes(options, target.config, head)
-    weights += draft.config.weight_bytes(options.dtype) if draft else 0
+    replicas, layout, places = options.verifiers + options.prefill, options.layout, place(options)
+    weights = (
+        0 if places.on_gpus else replicas * _verifier_weight_bytes(options, target.config, head)
+    )
+    weights += draft.config.weight_bytes(options.dtype) if draft and places.draft == "cpu" else 0
     processes = (replicas * layout.ranks + 1) * _PROCESS_BYTES
     spare = free_memory - weights - processes
 
@@ -47,6 +50,17 @@ def plan_pools(
         return -(-tokens // options.block_size)
 
     context = options.max_model_len or target.config.max_length
+    if options.kv_cache_memory_bytes is None and places.on_gpus:
+        if places.shared:
+            raise DraftmeshError(
+                "there are fewer GPUs than verifiers and their ranks, so they would compete for "
+                "memory; give each its share with --kv-cache-memory-bytes"
+            )
+        pools = [PoolSize(name, None) for name in block_bytes]
+        if draft and places.draft == "cpu":  # it cannot know how many tokens the target's holds
+            blocks = min(spare // 2, free_shm * 9 // 10) // block_bytes[DRAFT_POOL]
+            pools[-1] = PoolSize(DRAFT_POOL, max(1, blocks) * block_bytes[DRAFT_POOL])
+        return tuple(pools)
     if options.kv_cache_memory_bytes is None:
         least = blocks_for(options.max_model_len or min(context, _LEAST_DEFAULT_TOKENS))
         most = options.max_num_seqs * blocks_for(context)
@@ -74,8 +88,11 @@ def plan_pools(
 
 
 def total_bytes(options: ServeOptions, pools: tuple[PoolSize, ...]) -> int:
-    replicas = options.verifiers + options.prefill
-    return sum(pool.size_bytes * (1 if pool.name == DRAFT_POOL else replicas) for pool in pools)
+    """Of the pools that are in host memory."""
+    places = place(options)
+    copies = {DRAFT_POOL: places.draft == "cpu"}
+    of_target = 0 if places.on_gpus else len(places.verifiers)
+    return sum((pool.size_bytes or 0) * copies.get(pool.name, of_target) for pool in pools)
 
 
 def _verifier_weight_bytes(

@@ -79,7 +79,7 @@ class Decoder:
         self._layers = [
             Layer(config, load, f"model.layers.{n}", n, n) for n in range(config.layers)
         ]
-        self._norm = load.vector("model.norm.weight", config.hidden_size)
+        self.last_norm = load.vector("model.norm.weight", config.hidden_size)
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
 
@@ -93,7 +93,7 @@ class Decoder:
 
     def normed(self, features: Tensor) -> Tensor:
         last = features[:, : self.config.hidden_size].contiguous()
-        return self.kernels.rms_norm(last, self._norm, self.config.norm_eps)
+        return self.kernels.rms_norm(last, self.last_norm, self.config.norm_eps)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.output.logits(self.normed(features))

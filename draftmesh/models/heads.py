@@ -19,6 +19,8 @@ from draftmesh_kernels import KVCache, Span
 
 
 class Head(ABC):
+    last_norm: Tensor
+
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         self.config, self._target, self._kernels = config, target, load.kernels
         self.embeddings = target.embeddings
@@ -55,7 +57,7 @@ class Mtp(Head):
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         super().__init__(config, load, target)
         name, size = f"model.layers.{config.first_layer}", config.block.hidden_size
-        self._token_norm, self._state_norm, self._last_norm = (
+        self._token_norm, self._state_norm, self.last_norm = (
             load.vector(f"{name}.{norm}.weight", size)
             for norm in ("enorm", "hnorm", "shared_head.norm")
         )
@@ -67,7 +69,7 @@ class Mtp(Head):
 
     def step(self, parts: list[Part], embedded: Tensor, states: Tensor) -> Tensor:
         both = [self._norm(embedded, self._token_norm), self._norm(states, self._state_norm)]
-        return self._norm(self._layer(self._join(torch.cat(both, 1)), parts), self._last_norm)
+        return self._norm(self._layer(self._join(torch.cat(both, 1)), parts), self.last_norm)
 
     def normed(self, states: Tensor) -> Tensor:
         return states
@@ -94,7 +96,7 @@ class Eagle3(Head):
             block, load, name, 0, 0, torch.cat([self._token_norm, self._state_norm])
         )
         self._others = [Layer(block, load, f"layers.{n}", n, n) for n in range(1, block.layers)]
-        self._last_norm = load.vector("norm.weight", size)
+        self.last_norm = load.vector("norm.weight", size)
         if "embed_tokens.weight" in load.weights or size != tapped:
             self.embeddings = TokenMatrix(load, "embed_tokens", target.config.vocab_size, size)
         self._output = TokenMatrix(load, "lm_head", config.draft_vocab_size, size)
@@ -122,10 +124,10 @@ class Eagle3(Head):
         )
         for layer in self._others:
             x = layer(x, parts)
-        return self._norm(x, self._last_norm) if self.config.norm_output else x
+        return self._norm(x, self.last_norm) if self.config.norm_output else x
 
     def normed(self, states: Tensor) -> Tensor:
-        return states if self.config.norm_output else self._norm(states, self._last_norm)
+        return states if self.config.norm_output else self._norm(states, self.last_norm)
 
     def logits(self, states: Tensor) -> Tensor:
         logits = states.new_full((len(states), self._target.config.vocab_size), -torch.inf)

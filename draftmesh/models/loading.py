@@ -11,6 +11,7 @@ import draftmesh_kernels
 from draftmesh import host, process
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import HeadCheckpoint, another_model
+from draftmesh.devices import gpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.models.decoder import Decoder
 from draftmesh.models.group import Group
@@ -26,14 +27,24 @@ from draftmesh_kernels import Kernels, KVCache, Span
 log = logging.getLogger(__name__)
 
 
-def load_kernels(name: str, threads: int | None) -> Kernels:
-    available = draftmesh_kernels.available()
-    if name != "auto" and name not in available:
+def _load_kernels(options: ComputeFlags, group: Group) -> Kernels:
+    gpu = next(iter(gpus(options.device, group.size)[group.rank :]), None)
+    if gpu is not None and not torch.cuda.is_available():
         raise DraftmeshError(
-            f"this processor cannot run the {name} kernels; "
+            f"torch {torch.__version__} cannot use this GPU; install a build for its CUDA "
+            "version, or use --device cpu"
+        )
+    if gpu is not None and options.quantization != "none":
+        raise DraftmeshError("--quantization is for CPUs; drop it, or use --device cpu")
+    available = draftmesh_kernels.available() if gpu is None else ["cuda", "reference"]
+    name = available[0] if options.kernels == "auto" else options.kernels
+    if name not in available:
+        raise DraftmeshError(
+            f"this {'processor' if gpu is None else 'GPU'} cannot run the {name} kernels; "
             f"set --kernels to one of auto, {', '.join(available)}"
         )
-    return draftmesh_kernels.load(available[0] if name == "auto" else name, threads or host.cores())
+    threads = options.threads or max(1, host.cores() // group.size)
+    return draftmesh_kernels.load(name, threads, gpu, graphs=not options.enforce_eager)
 
 
 def settings_for(
@@ -41,7 +52,7 @@ def settings_for(
 ) -> Settings:
     group, resolve = group or Group(), checkpoint.config.resolve_dtype
     return Settings(
-        load_kernels(options.kernels, options.threads or max(1, host.cores() // group.size)),
+        _load_kernels(options, group),
         resolve(options.dtype),
         resolve(options.cache_dtype),
         options.quantization == "int8",
@@ -57,12 +68,12 @@ def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int
     return kernels.cache(memory, shape)
 
 
-def trial_logits(model: Decoder, rows: int) -> torch.Tensor:
-    """Runs a pass of one-token sequences."""
-    cache = private_cache(model.kernels, model.passes, rows, block_size=1)
-    return model.logits(
-        model.forward([0] * rows, [Span([row], 0, 1) for row in range(rows)], cache)
-    )
+def trial_logits(model: Decoder, rows: int, prompt: int = 0) -> torch.Tensor:
+    """Runs a pass of one-token sequences, and of a prompt if it has a length."""
+    blocks = range(rows, rows + prompt)
+    cache = private_cache(model.kernels, model.passes, blocks.stop, block_size=1)
+    spans = [Span([row], 0, 1) for row in range(rows)] + [Span(blocks, 0, prompt)] * bool(prompt)
+    return model.logits(model.forward([0] * (rows + prompt), spans, cache)[:rows])
 
 
 class Loaded:
@@ -120,10 +131,11 @@ def _enough_memory(model: str) -> Iterator[None]:
 
 
 def attached(
-    options: WorkerOptions, pool: str, block_bytes: int, slices: int = 1
+    options: WorkerOptions, pool: str, block_bytes: int, slices: int, devices: list[int]
 ) -> closing[Attachment]:
+    """Call after the warm-up: a pool of size auto takes what is free on the GPUs then."""
     channel = Network(options.mesh_tls_dir).channel(options.kvcache_address)
-    return closing(Attachment(channel, pool, block_bytes, process.abort, slices))
+    return closing(Attachment(channel, pool, block_bytes, process.abort, slices, devices))
 
 
 def longest_sequence(options: ComputeFlags, checkpoint: Checkpoint, blocks: int) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import mmap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -54,8 +53,7 @@ Slice = HostSlice | DeviceSlice
 class Attachment:
     """Waits for the service, and calls `on_lost` if it goes away. It owns the channel.
 
-    A block is `slices` equal slices, one a rank. A rank's process inherits `lock_fd`, so that the
-    blocks stay this worker's for as long as any rank may write.
+    A block is `slices` equal slices, one a rank. The other ranks must die with this process.
 
     `devices` are CUDA ordinals, one a slice. This process computes on the first. Publishing,
     releasing and lending take effect after the work that the caller's stream there has so far.
@@ -93,7 +91,6 @@ class Attachment:
                 self._gpu.close(self._gpu.open(attached.handles[0], attached.namespaces))
             undo.pop_all()
         self.total_blocks, self._writer = attached.total_blocks, attached.writer
-        self.lock_fd = self._file.fileno()
         total, size = self.total_blocks, block_bytes // slices
         self.slices: list[Slice] = [
             DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
@@ -101,9 +98,6 @@ class Attachment:
             else HostSlice(total, size, about.path, block_bytes, rank * size)
             for rank in range(slices)
         ]
-        if not gpus:
-            with Path(about.path).open("r+b") as file:
-                self.memory = mmap.mmap(file.fileno(), total * block_bytes)
         # One thread makes the calls, so that none overtakes another.
         self._calls = ThreadPoolExecutor(1)
         threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
@@ -160,7 +154,7 @@ class Attachment:
         return call.cancel
 
     def close(self) -> None:
-        """Gives up the lock, and with it every block, once the ranks have closed it too."""
+        """Gives up the lock, and with it every block."""
         self._closing = True
         self._calls.shutdown(wait=False, cancel_futures=True)
         self._file.close()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from draftmesh.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import tools
-from gateway.request.chat_template import ChatTemplate
 from gateway.text.markup import CALL, END_THINK, THINK, CallFormat, Markup, Thinking
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -47,7 +47,10 @@ class Chat:
             messages, described = tools.spell_out(messages, described), []
         elif self._format is CallFormat.LLAMA3:  # its templates refuse a turn of several calls
             messages = [turn for message in messages for turn in _one_call_each(message)]
-        return template.render(messages, variables | {"tools": described or None})
+        try:
+            return template.render(messages, variables | {"tools": described or None})
+        except Refused as error:
+            raise invalid("messages", str(error)) from None
 
     def markup(self, request: GenerateRequest, prompt: str, tool_names: frozenset[str]) -> Markup:
         if tool_names and self._format is None:

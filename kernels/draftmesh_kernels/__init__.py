@@ -38,14 +38,24 @@ __all__ = [
 
 
 def available() -> list[str]:
-    """The back ends that this machine can run, best first."""
+    """The back ends that this machine's processor can run, best first."""
     return [*instruction_sets(), "reference"]
 
 
-def load(name: str, threads: int) -> Kernels:
-    """Returns a back end from `available()`. The thread count holds for the whole process."""
+def load(name: str, threads: int, gpu: int | None = None, graphs: bool = True) -> Kernels:
+    """Returns a back end from `available()`, or for a GPU "cuda" or "reference".
+
+    The thread count and the GPU hold for the whole process.
+    """
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
     if name == "reference":
         torch.set_num_threads(threads)
-        return ReferenceKernels()
+        return ReferenceKernels(device)
     torch.set_num_threads(1)  # torch's idle threads would spin against ours
+    if name == "cuda":
+        from draftmesh_kernels.cuda import CudaKernels
+
+        return CudaKernels(device, graphs)
     return CpuKernels(name, threads)

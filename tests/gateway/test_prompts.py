@@ -5,13 +5,13 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.chat_template import load_templates
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.errors import DraftmeshError
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import InvalidRequest
 from gateway.request.chat import Chat
-from gateway.request.chat_template import load_templates
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
 from gateway.text.markup import CallFormat, Thinking

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import grpc
@@ -50,15 +49,11 @@ def test_a_writer_that_still_has_the_lock_keeps_its_blocks(service):
         assert {service.describe().free_blocks for _ in range(200)} == {13}
 
 
-def test_each_rank_maps_its_part_of_a_block_and_holds_the_lock(service):
+def test_each_rank_maps_its_part_of_a_block(service):
     with service.attach(8, slices=2) as writer:
         for rank, description in enumerate(writer.slices):
             map_slice(description)[1] = rank + 1
         assert host_bytes(writer)[:20] == bytes(8) + b"\1" * 4 + b"\2" * 4 + bytes(4)
-        inherited = os.dup(writer.lock_fd)
-    with pytest.raises(DraftmeshError, match="already has a writer"):
-        service.attach(8)
-    os.close(inherited)
 
 
 def test_a_pool_is_private_and_takes_memory_as_blocks_are_handed_out(service):

@@ -33,3 +33,14 @@ def features_of(model, tokens, ends=()):
 
 def logits_of(model, tokens, ends=()):
     return model.logits(features_of(model, tokens, ends))
+
+
+def head_logits(loaded, tokens, guesses=()):
+    """From slot 1 on; then after each of a chain of guesses."""
+    head, blocks = loaded.head, range((len(tokens) + len(guesses)) // 16 + 1)
+    cache = cache_for(head, loaded.model.kernels, len(tokens) + len(guesses))
+    states = head.states(features_of(loaded.model, tokens[:-1]))
+    states = [head.forward(tokens[1:], states, [Span(blocks, 1, len(tokens))], cache)]
+    for slot, guess in enumerate(guesses, len(tokens)):
+        states.append(head.forward([guess], states[-1][-1:], [Span(blocks, slot, slot + 1)], cache))
+    return head.logits(torch.cat(states))

@@ -14,7 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from draftmesh.checkpoint.files import Files
 from draftmesh.errors import DraftmeshError
 from draftmesh.textfile import read_text
-from gateway.errors import invalid
+
+
+class Refused(ValueError):
+    """Of some messages, by a template."""
 
 
 class _GenerationTag(Extension):
@@ -58,7 +61,7 @@ class ChatTemplate:
         try:
             return self._template.render(defaults | variables | {"messages": messages})
         except Exception as error:  # a template is code, and can raise anything
-            raise invalid("messages", f"the chat template refused them: {error}") from None
+            raise Refused(f"the chat template refused them: {error}") from None
 
 
 def _sources(files: Files) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""Which device each of `serve`'s workers gets."""
+
+from dataclasses import dataclass
+
+from draftmesh import cuda
+from draftmesh.devices import gpus
+from draftmesh.errors import DraftmeshError
+from draftmesh.options import ServeOptions
+
+
+@dataclass(frozen=True)
+class Places:
+    """As values of `--device`."""
+
+    verifiers: list[str]  # decoding ones, then prefill nodes
+    draft: str
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.verifiers[0] != "cpu"
+
+    @property
+    def shared(self) -> bool:
+        return len(set(self.verifiers)) < len(self.verifiers)
+
+
+def place(options: ServeOptions) -> Places:
+    """Verifiers take the GPUs in turn, from that of `--device` on, and start over if they must."""
+    replicas, ranks = options.verifiers + options.prefill, options.tensor_parallel_size
+    verifiers = ["cpu"] * replicas
+    if first := gpus(options.device, ranks):
+        starts = range(first[0], cuda.device_count() - ranks + 1, ranks)
+        verifiers = [f"cuda:{starts[number % len(starts)]}" for number in range(replicas)]
+    if not (options.draft_device and options.draft_model):
+        return Places(verifiers, verifiers[0])
+    draft = gpus(options.draft_device)
+    if draft and not first:
+        raise DraftmeshError(
+            "the draft model would have a GPU and the target none; drop --draft-device"
+        )
+    return Places(verifiers, f"cuda:{draft[0]}" if draft else "cpu")
