@@ -32,7 +32,8 @@ def answer_all(arguments, problems, name, **settings):
         model=arguments.model,
         port=0,
         http_port=0,
-        draft_tokens=2,
+        draft_tokens=arguments.draft_tokens,
+        draft_branches=arguments.draft_branches,
         draft_timeout="none",
         min_prefill_tokens=1,
         **settings,
@@ -76,10 +77,15 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-tokens", type=int, default=2)
+    parser.add_argument("--draft-branches", type=int, default=1)
+    parser.add_argument("--head", action="append", help="KIND:DIR, in place of the other drafters")
     arguments = parser.parse_args()
     lines = filter(str.strip, read_text(arguments.problems).split("\n"))
     problems = [json.loads(line) for line in lines][: arguments.count]
     drafters = {"plain": "none", "n-gram": "ngram", "draft model": f"model:{arguments.draft_model}"}
+    if arguments.head:
+        drafters = {"plain": "none"} | {spec.partition(":")[0]: spec for spec in arguments.head}
 
     print("| Setting | Right | Differ from plain | Tokens a step | Hand-offs | Blocks moved |")
     print("| --- " * 6 + "|", flush=True)

@@ -43,8 +43,10 @@ gateway:
 
 verifier:
   replicas: 1
+  # With GPUs it is on them, and `auto` takes what the weights leave.
   poolSize: 2Gi
   # Above 0, all services of the pod share one container, and `resources` must cover them all.
+  # Each GPU is a tensor-parallel rank; `flags.tensor-parallel-size` gets a GPU for each rank.
   gpus: 0
   flags: {}
   resources:

@@ -18,6 +18,8 @@ def run(options: ServeOptions) -> None:
             file=sys.stderr,
             flush=True,
         )
+        for hint in mesh.hints:
+            print(f"draftmesh: {hint}", file=sys.stderr, flush=True)
         while not terminated():
             if mesh.supervisor.failure:
                 raise mesh.supervisor.failure

@@ -4,13 +4,16 @@ import shutil
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from draftmesh import host
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import find_head
+from draftmesh.checkpoint.suggestions import suggest_draft_model
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.client import Client
+from draftmesh.devices import gpus
 from draftmesh.mesh.layout import lay_out
 from draftmesh.mesh.memory import plan_pools, total_bytes
 from draftmesh.mesh.supervisor import Supervisor
@@ -32,6 +35,7 @@ class LocalMesh:
     url: str  # and for HTTP
     addresses: dict[str, str]  # each service's private socket
     supervisor: Supervisor
+    hints: list[str]  # at what would make it faster
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
@@ -48,8 +52,9 @@ class LocalMesh:
         draft = Checkpoint(options.draft_model) if options.draft_model else None
         if draft:
             vocabulary.require_compatible(Vocabulary(draft))
-        del vocabulary
         head = find_head(options.drafter, target)
+        self.hints = _hints(options, target, vocabulary, drafted=bool(draft or head))
+        del vocabulary
         head_config = head.config if head else None
         options.layout.require_dividing(target.name, target.config, head_config)
         pools = plan_pools(
@@ -86,6 +91,21 @@ class LocalMesh:
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
+
+
+def _hints(
+    options: ServeOptions, target: Checkpoint, vocabulary: Vocabulary, drafted: bool
+) -> list[str]:
+    hints = []
+    if (
+        not drafted
+        and "none" not in options.drafter
+        and (small := suggest_draft_model(target, vocabulary))
+    ):
+        hints.append(f"a draft model may double the speed: --drafter model:{small} --drafter ngram")
+    if options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
+        hints.append("this runs on the CPU, though there is a GPU; --device cuda says why")
+    return hints
 
 
 def _with_free_ports(options: ServeOptions) -> ServeOptions:

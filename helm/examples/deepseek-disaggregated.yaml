@@ -1,8 +1,7 @@
 # Prefill and decoding on GPUs of their own, with an API key, TLS and monitoring. It needs the
 # Prometheus Operator, a ReadWriteMany claim named models, and the three Secrets named below.
 #
-# This release computes on the CPU and cannot load DeepSeek. These values have been installed
-# against an API server, and have not run. With a supported model and `gpus: 0`, the layout works.
+# These values have been installed against an API server, and have not run on a GPU.
 valuesVersion: 1
 
 model:
@@ -23,9 +22,10 @@ meshTlsSecret: draftmesh-mesh-tls
 
 verifier:
   replicas: 2
-  gpus: 1
-  poolSize: 32Gi
+  gpus: 2
+  poolSize: auto
   flags:
+    data-parallel-attention: true
     max-model-len: 32768
     max-num-seqs: 128
   resources: &resources
@@ -37,8 +37,8 @@ verifier:
 
 prefill:
   enabled: true
-  gpus: 1
-  poolSize: 16Gi
+  gpus: 2
+  poolSize: auto
   flags:
     max-num-batched-tokens: 8192
   resources: *resources

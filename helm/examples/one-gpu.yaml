@@ -1,7 +1,6 @@
 # Verifier, drafter and KV-cache service in the one container that has the GPU.
 #
-# This release computes on the CPU, so it would hold the GPU and not use it. These values have been
-# installed against an API server, and have not run on a GPU.
+# These values have been installed against an API server, and have not run on a GPU.
 valuesVersion: 1
 
 model:
@@ -12,11 +11,11 @@ image:
 
 verifier:
   gpus: 1
-  poolSize: 16Gi
-  # For all three services and both pools.
+  poolSize: auto
+  # For all three services.
   resources:
-    requests: {cpu: 8, memory: 48Gi}
-    limits: {cpu: 8, memory: 48Gi}
+    requests: {cpu: 8, memory: 24Gi}
+    limits: {cpu: 8, memory: 24Gi}
   podSpec:
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -24,4 +23,4 @@ verifier:
 drafter:
   model: Qwen/Qwen3-0.6B
   withVerifier: true
-  poolSize: 12Gi
+  poolSize: auto

@@ -50,7 +50,10 @@
 - --shm-dir=/dev/shm
 - --kv-transport=grpc
   {{- range $pool, $size := (get .mesh.workloads .workload).poolsMi }}
-- --pool={{ $pool }}={{ int $size }}MiB
+    {{- if not (or $size (get $.mesh.workloads $.workload).gpus) }}
+      {{- fail (printf "a poolSize of auto is for GPUs: give the %s pods' pools a size, or set gpus" $.workload) }}
+    {{- end }}
+- --pool={{ $pool }}={{ if $size }}{{ int $size }}MiB{{ else }}auto{{ end }}
   {{- end }}
   {{- /* Only a prefill node's blocks are read from another pod. */}}
   {{- if eq .workload "prefill" }}
@@ -75,8 +78,11 @@
 - {{ include "draftmesh.literal" (print "--drafter=model:" .model) }}
       {{- end }}
     {{- end }}
-  {{- else if eq .workload "prefill" }}
-    {{- range $name, $value := $values.prefill.flags }}
+  {{- else }}
+    {{- if gt (int (get .mesh.workloads .workload).ranks) 1 }}
+      {{- $_ := set $flags "tensor-parallel-size" (get .mesh.workloads .workload).ranks }}
+    {{- end }}
+    {{- range $name, $value := eq .workload "prefill" | ternary $values.prefill.flags dict }}
       {{- $_ := set $flags $name $value }}
     {{- end }}
   {{- end }}

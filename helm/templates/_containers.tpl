@@ -38,7 +38,7 @@ Takes (dict "root" "mesh" "workload" "services").
 {{- define "draftmesh.container" -}}
 {{- $values := .root.Values -}}
 {{- $main := first .services -}}
-{{- $poolsMi := (get .mesh.workloads .workload).poolsMi -}}
+{{- $workload := get .mesh.workloads .workload -}}
 name: {{ $main }}
 {{ include "draftmesh.containerBasics" .root }}
 {{- if rest .services }}
@@ -97,10 +97,10 @@ lifecycle:
 {{- $resources := deepCopy (get $values (ternary "prefill" $main (and (eq .workload "prefill") (eq $main "verifier")))).resources }}
 {{- if eq $main "kvcache" }}
   {{- /* Shared memory counts against the container that reserves its pages. */}}
-  {{- $memory := printf "%dMi" (add $poolsMi.target $poolsMi.draft (include "draftmesh.mebibytes" $values.kvcache.extraMemory)) }}
+  {{- $memory := printf "%dMi" (add (include "draftmesh.poolsMi" $workload) (include "draftmesh.mebibytes" $values.kvcache.extraMemory)) }}
   {{- $resources = merge $resources (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) }}
 {{- end }}
-{{- with (get $values .workload).gpus }}
+{{- with $workload.gpus }}
   {{- $resources = merge $resources (dict "limits" (dict $values.gpuResourceName .)) }}
 {{- end }}
 resources: {{- toYaml $resources | nindent 2 }}
@@ -109,7 +109,7 @@ volumeMounts:
   {{- if ne $main "kvcache" }}
   - {name: models, mountPath: /models}
   {{- end }}
-  {{- if $poolsMi }}
+  {{- if $workload.poolsMi }}
   - {name: pools, mountPath: /dev/shm}
   {{- end }}
   {{- if $values.meshTlsSecret }}

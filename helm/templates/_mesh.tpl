@@ -5,6 +5,14 @@ The shape of the mesh, as YAML for the other templates. A workload is a Deployme
 {{- define "draftmesh.mesh" -}}
 {{- $drafter := .Values.drafter -}}
 {{- $joins := and $drafter.enabled $drafter.withVerifier -}}
+{{- $flags := .Values.verifier.flags -}}
+{{- $ranks := int (get $flags "tensor-parallel-size" | default (max 1 .Values.verifier.gpus)) -}}
+{{- $parallel := and (gt $ranks 1) (has (toString (get $flags "data-parallel-attention")) (list "true" "1")) -}}
+{{- range $name := list "tensor-parallel-size" "data-parallel-attention" -}}
+  {{- if hasKey $.Values.prefill.flags $name -}}
+    {{- fail (printf "a hand-off needs one layout on both sides: set %s in verifier.flags alone" $name) -}}
+  {{- end -}}
+{{- end -}}
 {{- $apart := and $drafter.enabled (not $drafter.withVerifier) -}}
 ports:
   gateway: {grpc: 50051, http: 8000, admin: 9091}
@@ -16,25 +24,25 @@ workloads:
     services: [gateway]
   verifier:
     services: [verifier, kvcache{{ if $joins }}, drafter{{ end }}]
-    poolsMi:
-      target: {{ include "draftmesh.mebibytes" .Values.verifier.poolSize }}
+    {{- include "draftmesh.verifier" (list .Values.verifier $ranks $parallel) | nindent 4 }}
       {{- if and $joins $drafter.model }}
       draft: {{ include "draftmesh.mebibytes" $drafter.poolSize }}
       {{- end }}
   {{- if .Values.prefill.enabled }}
   prefill:
     services: [verifier, kvcache]
-    poolsMi:
-      target: {{ include "draftmesh.mebibytes" .Values.prefill.poolSize }}
+    {{- include "draftmesh.verifier" (list .Values.prefill $ranks $parallel) | nindent 4 }}
   {{- end }}
   {{- if and $apart $drafter.model }}
   drafter:
     services: [drafter, kvcache]
+    gpus: {{ int $drafter.gpus }}
     poolsMi:
       draft: {{ include "draftmesh.mebibytes" $drafter.poolSize }}
   {{- else if $apart }}
   drafter:
     services: [drafter]
+    gpus: {{ int $drafter.gpus }}
   {{- end }}
 roles:
   verifier: {workload: verifier, service: verifier}
@@ -46,8 +54,28 @@ roles:
   {{- end }}
 {{- end }}
 
+{{/* Takes (list values ranks dataParallel). With GPUs, each rank gets one. */}}
+{{- define "draftmesh.verifier" -}}
+{{- $values := first . -}}
+{{- $ranks := index . 1 -}}
+ranks: {{ $ranks }}
+gpus: {{ if $values.gpus }}{{ max $values.gpus $ranks }}{{ else }}0{{ end }}
+poolsMi:
+  {{- range $rank := until (last . | ternary $ranks 1) }}
+  target{{ $rank | default "" }}: {{ include "draftmesh.mebibytes" $values.poolSize }}
+  {{- end }}
+{{- end }}
+
+{{/* Of a workload's pools together. */}}
+{{- define "draftmesh.poolsMi" -}}
+{{- $sum := 0 }}
+{{- range .poolsMi }}{{ $sum = add $sum . }}{{ end }}
+{{- $sum }}
+{{- end }}
+
+{{/* 0 for auto. */}}
 {{- define "draftmesh.mebibytes" -}}
-{{ mul (regexFind "^[0-9]+" .) (ternary 1024 1 (hasSuffix "Gi" .)) }}
+{{ mul (regexFind "^[0-9]+" . | default 0) (ternary 1024 1 (hasSuffix "Gi" .)) }}
 {{- end }}
 
 {{/* Takes (list $ component). Without a component, it selects the whole release. */}}

@@ -47,8 +47,9 @@ spec:
           {{- $.Values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         {{- with $workload.poolsMi }}
         - name: pools
-          {{- /* A little more than the pools, which must fit beside libraries' own files. */}}
-          emptyDir: {medium: Memory, sizeLimit: {{ add .target .draft 16 }}Mi}
+          {{- /* A little more than the pools, which must fit beside libraries' own files. NCCL's are large. */}}
+          {{- $others := gt (int $workload.gpus) 1 | ternary (mul 512 $workload.gpus) 16 }}
+          emptyDir: {medium: Memory, sizeLimit: {{ add (include "draftmesh.poolsMi" $workload) $others }}Mi}
         {{- end }}
         {{- with $.Values.meshTlsSecret }}
         - name: mesh-tls

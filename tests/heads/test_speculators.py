@@ -34,7 +34,9 @@ def model(tmp_path_factory):
 
 @torch.no_grad()
 def assert_same_logits(speculators, model, folder):
-    theirs = speculators.Eagle3DraftModel.from_pretrained(folder, dtype=torch.float32)
+    config = speculators.Eagle3SpeculatorConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    theirs = speculators.Eagle3DraftModel.from_pretrained(folder, config=config).float()
     main = transformers.AutoModelForCausalLM.from_pretrained(model)
     hidden = main(TOKENS[None], output_hidden_states=True).hidden_states
     features = torch.cat([hidden[tap] for tap in theirs.target_layer_ids], 2)

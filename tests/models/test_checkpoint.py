@@ -1,11 +1,21 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.checkpoint.suggestions import suggest_draft_model
 from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.errors import DraftmeshError
 from draftmesh.models.weights import Weights
-from support.checkpoints import END, edit_json, edit_weights, write_checkpoint, write_tokenizer
+from support.checkpoints import (
+    END,
+    SMOL,
+    edit_json,
+    edit_weights,
+    write_checkpoint,
+    write_tokenizer,
+)
 
 
 def refused(model, cause):
@@ -101,3 +111,11 @@ def test_a_draft_vocabulary_may_be_longer_but_not_different(copy, target):
     write_tokenizer(copy, "quite other words make quite other merges")
     with pytest.raises(DraftmeshError, match="another vocabulary"):
         ours.require_compatible(Vocabulary(Checkpoint(str(copy))))
+
+
+def test_a_draft_model_is_suggested_for_a_large_member_of_its_family(target):
+    small, other = Checkpoint(SMOL), Checkpoint(str(target))
+    assert suggest_draft_model(small, Vocabulary(small)) is None
+    small.config = other.config = replace(small.config, layers=300)
+    assert suggest_draft_model(small, Vocabulary(small)) == SMOL
+    assert suggest_draft_model(other, Vocabulary(other)) is None

@@ -1,0 +1,154 @@
+"""One MLA layer at DeepSeek-V2-Lite's sizes: a chunk's working memory, the cost of chunking, and
+decoding against transformers' layer. docs/performance.md explains the figures.
+
+    python benchmarks/mla.py [--plot FILE.png]
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from transformers import DeepseekV2Config, DynamicCache
+from transformers.models.deepseek_v2 import modeling_deepseek_v2 as theirs
+
+import draftmesh_kernels
+from draftmesh import host
+from draftmesh.checkpoint.config import parse_config
+from draftmesh.models import latent
+from draftmesh.models.loader import Loader, Settings
+from draftmesh.models.loading import private_cache
+from draftmesh.models.passes import Passes
+from draftmesh.models.weights import HeldWeights
+from draftmesh_kernels import Span
+
+SIZES = {
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "q_lora_rank": None,
+    "num_hidden_layers": 1,
+}
+CONFIG = DeepseekV2Config(**SIZES, num_experts_per_tok=6, attn_implementation="sdpa")
+CHUNK, PROMPT, CACHED = 2048, 8000, (0, 4000, 8000, 16000, 32000)
+torch.set_grad_enabled(False)
+
+
+class Layer:
+    def __init__(self, tokens):
+        torch.manual_seed(0)
+        self.theirs = theirs.DeepseekV2Attention(CONFIG, 0).bfloat16()
+        config = parse_config(CONFIG.to_dict(), "the layer")
+        kernels = draftmesh_kernels.load(draftmesh_kernels.available()[0], host.cores())
+        settings = Settings(kernels, "bfloat16", "bfloat16")
+        weights = HeldWeights("the layer", self.theirs.state_dict(prefix="attention."))
+        ours = latent.LatentAttention(
+            config, Loader(weights, settings), 0, "attention", torch.ones(2048)
+        )
+        self.passes = Passes(config, settings, lambda parts, x: ours(x, parts, torch.zeros_like(x)))
+        self.blocks = range(tokens // 16 + 1)
+        self.cache = private_cache(kernels, self.passes, len(self.blocks), 16)
+
+    def __call__(self, x, start):
+        return self.passes([Span(self.blocks, start, start + len(x))], self.cache, x)
+
+
+def status_bytes(name):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def working_bytes(cached, piece_tokens):
+    """The rise of the peak resident size during one chunk, in a process of its own."""
+    latent.PIECE_TOKENS = piece_tokens
+    layer, x = Layer(cached + CHUNK), torch.randn(CHUNK, 2048)
+    layer.cache.attention([Span(layer.blocks, 0, cached + 1)]).store_latents(
+        0, torch.randn(cached + 1, 576)
+    )
+    layer(x[:1], cached + CHUNK - 1)  # builds the rotary table
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_bytes("VmRSS")
+    layer(x, cached)
+    return status_bytes("VmHWM") - before
+
+
+def memory(plot):
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the count
+    ways = {"in pieces": latent.PIECE_TOKENS, "the whole cache at once": max(CACHED)}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = {
+            way: [pool.apply(working_bytes, (n, piece)) / 2**20 for n in CACHED]
+            for way, piece in ways.items()
+        }
+    for way, mebibytes in peaks.items():
+        print(f"MiB after {CACHED} tokens, {way}: {[round(each) for each in mebibytes]}")
+    print(f"32,000 against 4,000: {peaks['in pieces'][-1] / peaks['in pieces'][1]:.3f}", flush=True)
+    if plot:
+        from matplotlib.figure import Figure
+
+        figure = Figure((6, 3.4), layout="constrained")
+        axes = figure.subplots()
+        for way, mebibytes in peaks.items():
+            axes.plot(CACHED, mebibytes, marker="o", label=f"projecting {way}")
+        axes.set(xlabel="cached tokens", ylabel="peak working memory, MiB", ylim=0)
+        axes.set_title(f"A chunk of {CHUNK:,} tokens through one MLA layer")
+        axes.legend(frameon=False)
+        figure.savefig(plot, dpi=110)
+
+
+def in_turns(rounds, **ways):
+    seconds = {name: [] for name in ways}
+    for _ in range(rounds):
+        for name, way in ways.items():
+            started = time.perf_counter()
+            way()
+            seconds[name].append(time.perf_counter() - started)
+    return [statistics.median(times) for times in seconds.values()]
+
+
+def speed():
+    layer, x = Layer(PROMPT + 1), torch.randn(PROMPT + 1, 2048).bfloat16().float()
+    whole, chunked = in_turns(
+        3,
+        whole=lambda: layer(x[:PROMPT], 0),
+        chunked=lambda: [
+            layer(x[at : min(PROMPT, at + CHUNK)], at) for at in range(0, PROMPT, CHUNK)
+        ],
+    )
+    print(f"{PROMPT} tokens: {whole:.2f} s whole, {chunked:.2f} s in chunks: {chunked / whole:.2f}")
+
+    # Their cache is filled from ours, whose rotary keys have their pairs apart.
+    latents, turned = layer.cache.latents(0, layer.blocks, 0, PROMPT).bfloat16().split([512, 64], 1)
+    cache, last = DynamicCache(), x[None, PROMPT:].bfloat16()
+    cache.update(latents[None, None], turned.view(-1, 2, 32).mT.reshape(1, 1, -1, 64), 0)
+    rotations = theirs.DeepseekV2RotaryEmbedding(CONFIG)(last, torch.tensor([[PROMPT]]))
+
+    def their_step():
+        y = layer.theirs(last, None, cache, rotations)[0]
+        cache.crop(-1)
+        return y
+
+    torch.testing.assert_close(
+        their_step()[0].float(), layer(x[PROMPT:], PROMPT), atol=2e-3, rtol=0
+    )
+    torch.set_num_threads(host.cores())
+    ratios = []
+    for _ in range(5):  # torch's threads spin for a while after a call, so turns are long
+        [slow] = in_turns(3, theirs=their_step)
+        torch.set_num_threads(1)
+        [fast] = in_turns(50, ours=lambda: layer(x[PROMPT:], PROMPT))
+        torch.set_num_threads(host.cores())
+        ratios.append((slow / fast, fast, slow))
+    ratio, fast, slow = sorted(ratios)[2]
+    print(
+        f"decoding at {PROMPT}: {1e3 * fast:.2f} ms, transformers {1e3 * slow:.0f} ms: {ratio:.0f} times"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", type=Path)
+    memory(parser.parse_args().plot)
+    speed()
