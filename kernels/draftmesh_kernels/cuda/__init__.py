@@ -1,0 +1,75 @@
+"""The back end for NVIDIA GPUs. What it does not override or support, the reference computes."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftmesh_kernels.cuda import pick, pieces, support
+from draftmesh_kernels.cuda.cache import PagedCache
+from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
+from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Stack
+from draftmesh_kernels.reference import ReferenceKernels
+
+__all__ = ["CudaKernels"]
+
+log = logging.getLogger(__name__)
+
+
+class CudaKernels(ReferenceKernels):
+    name = "cuda"
+
+    def __init__(self, device: torch.device, graphs: bool = True) -> None:
+        super().__init__(torch.empty(0, device=device).device)  # with its index, as FlashInfer asks
+        self._graphs = graphs
+        self._generation = torch.cuda.get_device_capability(self.device)[0]
+        self._missing = support.missing(self._generation)
+        self._reported: set[str] = set()
+
+    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
+        """`int8` is not used: there is no kernel here that it would make faster."""
+        if self._generation < support.OLDEST_GENERATION:
+            return super().matrix(weight)
+        return CudaMatrix(weight.to(self.device, copy=True))
+
+    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
+        if self._generation < support.OLDEST_GENERATION:
+            return super().stack(weights, count)
+        return CudaStack(weights, count, self.device)
+
+    def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
+        if self._falls_back(support.cache_obstacle(memory, shape, self._generation)):
+            return super().cache(memory, shape)
+        return PagedCache(memory, shape, self._graphs)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """torch's fused kernel, as FlashInfer's is for 16-bit activations."""
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def attend_piece(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
+    ) -> Partial:
+        # FlashInfer aligns a causal mask with the last key, and we with the first.
+        unusual = not len(keys) or not len(queries) or (causal and len(keys) != len(queries))
+        if unusual or self._falls_back(support.piece_obstacle(keys.shape[2], values.shape[2])):
+            return super().attend_piece(queries, keys, values, scale, causal)
+        return pieces.attend(queries, keys, values, scale, causal)
+
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        if self._missing or not len(first[0]) or first[0].shape[2] not in support.HEAD_SIZES:
+            return super().merge(first, second)
+        return pieces.merge(first, second)
+
+    def pick(
+        self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        return pick.pick(logits, temperatures, keys, count)
+
+    def _falls_back(self, obstacle: str | None) -> bool:
+        reason = self._missing or obstacle
+        if reason and reason not in self._reported:
+            self._reported.add(reason)
+            log.warning("attention runs in plain torch, slowly and without graphs: %s", reason)
+        return reason is not None

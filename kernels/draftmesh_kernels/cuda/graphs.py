@@ -1,0 +1,109 @@
+"""Records a model's layers once for each size of pass, and replays them."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftmesh_kernels.cuda.attention import PagedAttention
+from draftmesh_kernels.cuda.padding import Size, fillers, padded_size
+from draftmesh_kernels.cuda.pool import Pool, Wrapper
+from draftmesh_kernels.cuda.tables import mask_bytes
+from draftmesh_kernels.cuda.transfer import pinned
+from draftmesh_kernels.cuda.wrappers import Fixed
+from draftmesh_kernels.interface import Layers, Span
+
+MAX_GRAPHS = 64  # a cache; the least recently used goes
+MAX_PAGES = 1 << 21
+MAX_MASK_BYTES = 1 << 24
+
+
+class Buffers:
+    """The large buffers, which a cache's graphs share: each plans before it is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pages = torch.zeros(MAX_PAGES, dtype=torch.int32, device=device)
+        self._masks: dict[int | None, Tensor] = {}  # by window, as one pass may read several
+
+    def fixed(self, size: Size, window: int | None) -> Fixed:
+        if size.masked and window not in self._masks:
+            self._masks[window] = self._pages.new_zeros(MAX_MASK_BYTES, dtype=torch.uint8)
+        return Fixed(size.batch, self._pages, self._masks[window] if size.masked else None)
+
+
+class Graph:
+    """Keeps alive what its recording reads. Real rows come first, then the padding."""
+
+    def __init__(self, pool: Pool, size: Size, buffers: Buffers, inputs: Sequence[Tensor]) -> None:
+        self._pool, self._size, self._buffers = pool, size, buffers
+        self._places = torch.empty(size.rows, dtype=torch.int64, device=pool.device)
+        self._inputs = [x.new_zeros(size.rows, *x.shape[1:]) for x in inputs]
+        self._spans: Sequence[Span] = ()
+        self._wrappers: dict[int | None, Wrapper] = {}  # by window
+        self._recording = torch.cuda.CUDAGraph()
+
+    def load(
+        self, spans: Sequence[Span], padding: Sequence[Span], inputs: Sequence[Tensor]
+    ) -> None:
+        places = np.full(self._size.rows, -1, np.int64)
+        real = self._pool.paging.places(spans)
+        places[: len(real)] = real
+        self._places.copy_(pinned(places), non_blocking=True)
+        for buffer, x in zip(self._inputs, inputs, strict=True):
+            buffer[: len(x)] = x
+        self._spans = [*spans, *padding]
+        for window, wrapper in self._wrappers.items():
+            wrapper.plan(self._spans, window)
+
+    def record(self, layers: Layers, memory: "torch.cuda._POOL_HANDLE") -> Tensor:
+        """Returns the result of a plain run, which plans and compiles as a recording cannot."""
+        attention = PagedAttention(self._pool, self._places, self._read)
+        result = layers(attention, *self._inputs)
+        with (
+            torch.cuda.device(self._places.get_device()),
+            torch.cuda.graph(self._recording, pool=memory, capture_error_mode="thread_local"),
+        ):
+            self._output = layers(attention, *self._inputs)
+        return result
+
+    def replay(self) -> Tensor:
+        self._recording.replay()
+        return self._output
+
+    def _read(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+        if window not in self._wrappers:
+            self._wrappers[window] = self._pool.wrapper(self._buffers.fixed(self._size, window))
+            self._wrappers[window].plan(self._spans, window)
+        return self._wrappers[window].run(queries, pages)
+
+
+class Graphs:
+    """One cache's. They share their working memory, so a result is copied out at once."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._graphs: dict[Hashable, Graph] = {}  # least recently used first
+        self._memory = torch.cuda.graph_pool_handle()
+        self._buffers = Buffers(pool.device)
+
+    def run(self, spans: Sequence[Span], layers: Layers, inputs: Sequence[Tensor]) -> Tensor | None:
+        """None, with nothing done, if no graph suits the pass."""
+        pool = self._pool
+        if (size := padded_size(spans, pool.shape)) is None:
+            return None
+        padding = fillers(spans, size, pool.shape)
+        padded = [*spans, *padding]
+        pages = sum(-(-span.end // pool.paging.size) for span in padded)
+        if pages > MAX_PAGES or (size.masked and mask_bytes(padded) > MAX_MASK_BYTES):
+            return None
+
+        key = (layers, size, *((x.shape[1:], x.dtype) for x in inputs))
+        known = self._graphs.pop(key, None)
+        graph = known or Graph(pool, size, self._buffers, inputs)
+        graph.load(spans, padding, inputs)
+        result = graph.replay() if known else graph.record(layers, self._memory)
+        self._graphs[key] = graph
+        if len(self._graphs) > MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return result[: sum(span.end - span.start for span in spans)].clone()

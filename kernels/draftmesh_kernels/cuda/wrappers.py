@@ -1,0 +1,137 @@
+"""FlashInfer's paged attention, as one interface: plan on the host, then run each layer.
+
+Its FA2 kernels serve prefill, decoding and verifying alike. Each `plan` argument is on the side,
+host or device, where FlashInfer can use it without waiting.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftmesh_kernels.cuda import tables
+from draftmesh_kernels.cuda.transfer import pinned, upload
+from draftmesh_kernels.interface import Span
+
+_SCHEDULE_BYTES = 256 << 10  # ample for a graph's batch; FlashInfer would take 8 MiB, thrice
+_WIDEST_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """For a graph: its number of spans, and the buffers that `plan` fills in place."""
+
+    batch: int
+    pages: Tensor
+    mask: Tensor | None
+
+    def integers(self, extra: int = 0) -> Tensor:
+        return self.pages.new_zeros(self.batch + extra)
+
+
+class HeadsWrapper:
+    """Ordinary attention. A wrapper for a graph is given masks always or never."""
+
+    def __init__(self, paging: tables.Paging, workspace: Tensor, fixed: Fixed | None) -> None:
+        from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
+
+        self._paging, self._device = paging, workspace.device
+        if fixed is None:
+            self._wrapper = Wrapper(workspace, kv_layout="NHD", backend="fa2")
+            return
+        self._wrapper = Wrapper(
+            workspace,
+            kv_layout="NHD",
+            backend="fa2",
+            use_cuda_graph=True,
+            qo_indptr_buf=fixed.integers(1),
+            paged_kv_indptr_buf=fixed.integers(1),
+            paged_kv_indices_buf=fixed.pages,
+            paged_kv_last_page_len_buf=fixed.integers(),
+            custom_mask_buf=fixed.mask,
+            mask_indptr_buf=None if fixed.mask is None else fixed.integers(1),
+        )
+        self._wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_SCHEDULE_BYTES))
+
+    def plan(self, spans: Sequence[Span], window: int | None) -> None:
+        shape, table = self._paging.shape, self._paging.table(spans)
+        mask = None
+        if any(map(tables.branches, spans)):
+            mask = upload(tables.packed_mask(spans, window, shape.first_slot), self._device)
+            # The mask has the window, by depth. One that hides nothing spares a second compile.
+            window = window and _WIDEST_WINDOW
+        self._wrapper.plan(
+            qo_indptr=pinned(table.row_starts),
+            paged_kv_indptr=pinned(table.page_starts),
+            paged_kv_indices=upload(table.pages, self._device),
+            paged_kv_last_page_len=pinned((table.lengths - 1) % self._paging.size + 1),
+            num_qo_heads=shape.heads,
+            num_kv_heads=shape.kv_heads,
+            head_dim_qk=shape.head_dim,
+            page_size=self._paging.size,
+            packed_custom_mask=mask,
+            causal=mask is None,
+            sm_scale=1.0,
+            window_left=-1 if window is None else window - 1,
+            q_data_type=torch.bfloat16,
+            kv_data_type=shape.dtype,
+        )
+
+    def run(self, queries: Tensor, pages: Tensor) -> Tensor:
+        """`pages` is a layer's `[pages, keys or values, page size, kv_heads, head_dim]`."""
+        out = torch.empty_like(queries)
+        self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out)
+        return out
+
+
+class LatentWrapper:
+    """Absorbed MLA, which takes no mask and no window."""
+
+    def __init__(self, paging: tables.Paging, workspace: Tensor, fixed: Fixed | None) -> None:
+        from flashinfer.mla import BatchMLAPagedAttentionWrapper as Wrapper
+
+        self._paging = paging
+        if fixed is None:
+            self._wrapper = Wrapper(workspace, backend="fa2")
+            return
+        self._wrapper = Wrapper(
+            workspace,
+            backend="fa2",
+            use_cuda_graph=True,
+            qo_indptr=fixed.integers(1),
+            kv_indptr=fixed.integers(1),
+            kv_indices=fixed.pages,
+            kv_len_arr=fixed.integers(),
+        )
+
+    def plan(self, spans: Sequence[Span], window: int | None) -> None:
+        from flashinfer.mla import MLAPlanMetadata
+
+        if any(map(tables.branches, spans)):
+            raise ValueError("MLA on a GPU verifies chains, not trees")
+        shape, table = self._paging.shape, self._paging.table(spans)
+        self._wrapper.plan(
+            metadata=MLAPlanMetadata.csr(
+                qo_indptr=pinned(table.row_starts),
+                kv_indptr=pinned(table.page_starts),
+                kv_indices=pinned(table.pages),
+                kv_len_arr=pinned(table.lengths),
+            ),
+            num_heads=shape.heads,
+            head_dim_ckv=shape.latent,
+            head_dim_kpe=shape.head_dim - shape.latent,
+            page_size=self._paging.size,
+            causal=True,
+            sm_scale=1.0,
+            q_data_type=torch.bfloat16,
+            kv_data_type=shape.dtype,
+        )
+
+    def run(self, queries: Tensor, pages: Tensor) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], self._paging.shape.latent)
+        scale = 1.0 if pages.dtype.itemsize == 1 else None
+        self._wrapper.run(
+            query=queries, kv_cache=pages[:, 0, :, 0], out=out, ckv_scale=scale, kpe_scale=scale
+        )
+        return out
