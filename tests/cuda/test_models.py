@@ -1,0 +1,68 @@
+"""Whole models and a head on the CUDA back end, against the reference on the CPU."""
+
+import random
+
+import pytest
+import torch
+from draftmesh.checkpoint.heads import find_head
+from draftmesh.models.decoder import Decoder
+from draftmesh.models.heads import Mtp
+from draftmesh.models.loader import Loader, Settings
+
+from draftmesh.checkpoint import Checkpoint
+from draftmesh.models.weights import Weights, head_weights
+from draftmesh_kernels import Span
+from draftmesh_kernels.reference import ReferenceKernels
+from support.checkpoints import VOCAB_SIZE
+from support.twins import NAN
+
+BLOCKS = [[7, 2, 9, 0, 4, 14], [11, 5, 1, 13, 3, 15], [6, 12, 8, 10, 16, 17]]
+
+
+def logits_of_passes(kernels, folder, cache_dtype, mla_prefill):
+    """Two chunks, then three steps each of decoding and verifying. Also counts the replays."""
+    checkpoint, rng = Checkpoint(str(folder)), random.Random(0)
+    settings = Settings(kernels, "bfloat16", cache_dtype, mla_prefill=mla_prefill)
+    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
+    stages = [model]
+    if head := find_head((), checkpoint):
+        stages.append(Mtp(head.config, Loader(head_weights(head), settings), model))
+    shapes = [stage.passes.cache_shape(4) for stage in stages]
+    sizes = [shape.block_bytes for shape in shapes]
+    memory = torch.full((18, sum(sizes)), NAN, dtype=torch.uint8, device=kernels.device)
+    caches = [*map(kernels.cache, memory.split(sizes, 1), shapes)]
+
+    draft = [-1, 0, 1] if checkpoint.config.latent else [-1, -1, 1]
+    passes = [[(3, []), (5, []), (2, [])], [(6, []), (1, []), (4, [])]]
+    passes += 3 * [[(1, []), (1, []), (1, [])], [(1, draft), (1, []), (1, draft[:1])]]
+    lengths, logits, replays = [0, 0, 0], [], 0
+    for rows in passes:
+        spans = [
+            Span(blocks, length, length + trunk + len(parents), parents)
+            for blocks, length, (trunk, parents) in zip(BLOCKS, lengths, rows, strict=True)
+        ]
+        lengths, progress = [span.trunk for span in spans], model.progress
+        tokens = rng.choices(range(VOCAB_SIZE), k=sum(span.end - span.start for span in spans))
+        features = model.forward(tokens, spans, caches[0])
+        replays += model.progress - progress < checkpoint.config.layers
+        logits.append(model.logits(features))
+        for head in stages[1:]:
+            later = [Span(s.blocks, s.start + 1, s.end + 1, s.parents) for s in spans]
+            logits.append(
+                head.logits(head.forward(tokens, head.states(features), later, caches[1]))
+            )
+    return torch.cat(logits).cpu(), replays, type(caches[0]).__name__
+
+
+@pytest.mark.parametrize("cache_dtype", ["bfloat16", "fp8"])
+@pytest.mark.parametrize(
+    ("name", "mla_prefill"), [("llama", "auto"), ("deepseek", "absorbed"), ("deepseek", "expanded")]
+)
+def test_logits(request, kernels, name, mla_prefill, cache_dtype):
+    arguments = (request.getfixturevalue(name), cache_dtype, mla_prefill)
+    expected, _, _ = logits_of_passes(ReferenceKernels(), *arguments)
+    actual, replays, cache = logits_of_passes(kernels, *arguments)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.08 if cache_dtype == "fp8" else 0.03)
+    if cache == "PagedCache" or kernels.device.type == "cpu":  # a real GPU may lack FlashInfer
+        assert replays >= 4

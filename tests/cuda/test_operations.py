@@ -1,0 +1,106 @@
+"""Each operation outside the pool against its reference."""
+
+import random
+
+import pytest
+import torch
+from draftmesh_kernels.reference_cache import narrow
+
+from draftmesh_kernels.cuda import store
+from draftmesh_kernels.reference import ReferenceKernels
+from support.twins import FP8, assert_close
+
+reference = ReferenceKernels()
+both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+
+
+def to(kernels, *tensors):
+    return [x.to(kernels.device) for x in tensors]
+
+
+def exact(*shape):
+    """Values that bfloat16 holds, so that only a narrow sum or result would show."""
+    return torch.randn(*shape).bfloat16().float()
+
+
+@both_types
+@pytest.mark.parametrize("rows", [0, 1, 19])
+def test_linear_and_embed(kernels, dtype, rows):
+    weight, inputs = torch.randn(50, 72).to(dtype), (exact(rows, 72), exact(50), exact(rows, 50))
+    matrix, expected = kernels.matrix(weight, int8=True), reference.matrix(weight)
+    weight.zero_()
+    for count in (1, 2, 3):
+        actual = matrix.linear(*to(kernels, *inputs[:count]))
+        assert_close(actual, expected.linear(*inputs[:count]), 1e-4)
+    assert_close(matrix.embed([49, 0, 49]), expected.embed([49, 0, 49]), 0)
+
+
+@both_types
+@pytest.mark.parametrize(("count", "rows"), [(1, 1), (5, 0), (5, 3), (6, 90), (2, 200), (40, 30)])
+def test_stacks(kernels, dtype, count, rows):
+    weights, staging = torch.randn(count, 70, 88).to(dtype), torch.empty(70, 88, dtype=dtype)
+    stack = kernels.stack((staging.copy_(weight) for weight in weights), count)
+    expected = reference.stack(weights, count)
+    x = exact(rows, 88)
+    for which in (
+        torch.randint(-1, count + 1, (rows,)).int(),
+        torch.full((rows,), count - 1).int(),
+    ):
+        assert_close(stack.chosen(*to(kernels, x, which)), expected.chosen(x, which), 1e-4)
+    x = exact(rows, count, 100)[..., :88]
+    assert_close(stack.each(*to(kernels, x)), expected.each(x), 1e-4)
+
+
+def test_rms_norm(kernels):
+    x, weight = torch.randn(5, 200)[:, :96] / 100, torch.randn(96)
+    actual = kernels.rms_norm(*to(kernels, x, weight), 1e-4)
+    assert_close(actual, reference.rms_norm(x, weight, 1e-4), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+def test_the_cache_is_rounded_as_torch_rounds(kernels, dtype):
+    """Every fp8 value, each midpoint, the floats next to those, and some beyond the range."""
+    values = torch.arange(127).byte().view(FP8).float()
+    values = torch.cat([values, (values[1:] + values[:-1]) / 2, torch.tensor([464, 1e9, 1e-30])])
+    values = torch.cat([values, values.nextafter(values + 1), values.nextafter(values / 2)])
+    values = torch.stack([values, -values, torch.randn_like(values)])
+    cache = torch.zeros(values.shape, dtype=dtype, device=kernels.device)
+    store.store_latents(cache, *to(kernels, torch.arange(3) * values.shape[1], values))
+    assert torch.equal(cache.cpu().view(torch.uint8), narrow(values, dtype).view(torch.uint8))
+
+
+@pytest.mark.parametrize(("heads", "key_size", "value_size"), [(128, 192, 128), (3, 64, 64)])
+def test_pieces_merge_into_the_whole(kernels, flashinfer, heads, key_size, value_size):
+    queries, keys = torch.randn(5, heads, key_size), torch.randn(14, heads, key_size)
+    values = torch.randn(14, heads, value_size + 8)[..., 8:]
+    merged = []
+    for back_end in (kernels, reference):
+        q, k, v = to(back_end, queries, keys, values)
+        nothing = [back_end.attend_piece(q, k[:0], v[:0], 0.1, False) for _ in range(2)]
+        state = back_end.merge(*nothing)
+        assert not state[0].any() and state[1].isneginf().all()
+        for piece, causal in ((slice(9, 14), True), (slice(2), False), (slice(2, 9), True)):
+            state = back_end.merge(state, back_end.attend_piece(q, k[piece], v[piece], 0.1, causal))
+        merged.append(state)
+    for actual, expected in zip(*merged, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(1, 1), (5, 9), (1024, 1), (1025, 4), (5000, 3)])
+def test_pick(kernels, vocab_size, count):
+    rng = random.Random(vocab_size)
+    temperatures = [0, 1, 0.3, 1e-6, 50, 0, 0.7, 1]
+    keys = [0, 2**64 - 1, 2**63, *(rng.getrandbits(64) for _ in range(5))]
+    logits = 3 * torch.randn(8, vocab_size)
+    logits[5] = logits[5].clamp(max=1)  # ties
+    logits[6, :-1] = -torch.inf  # fewer allowed than are asked for
+    logits[7] = 0  # the noise alone
+    ids, scores = kernels.pick(*to(kernels, logits), temperatures, keys, count)
+    expected = reference.pick(logits, temperatures, keys, count)
+    assert torch.equal(ids.cpu(), expected[0])
+    assert_close(scores, expected[1], 1e-6)
+
+
+def test_pick_gives_real_ids_for_nan(kernels):
+    logits = torch.full((2, 1500), torch.nan, device=kernels.device)
+    assert kernels.pick(logits, [0, 1], [1, 2], 2)[0].tolist() == [[0, 1], [0, 1]]
