@@ -16,7 +16,8 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/draftmesh/v1/*.pro
 generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: demo install test test-install test-sanitizers accuracy chaos lint stubs check-stubs always
+.PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
+	accuracy chaos lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
@@ -40,6 +41,17 @@ test-sanitizers: .venv/installed-dev
 	echo "$$PWD"/.venv/lib/python*/site-packages > "$$(echo build/sanitized/lib/python*/site-packages)/others.pth"
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 build/sanitized/bin/python -m pytest --capture=sys tests/kernels
+
+# The CUDA back end on a simulated GPU.
+test-cuda: build/cuda/installed
+	CUDA_VISIBLE_DEVICES= build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
+		--numprocesses=2 --dist=worksteal
+
+# GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
+gpu-check:
+	$(if $(filter GPU,$(shell nvidia-smi -L 2>&1 || true)),,$(error nvidia-smi finds no NVIDIA GPU, or no driver))
+	$(if $(GPU_PYTHON),,@$(MAKE) --no-print-directory build/cuda/installed)
+	@$(or $(GPU_PYTHON),build/cuda/bin/python) benchmarks/gpu_check.py
 
 lint: .venv/installed-dev check-stubs
 	$(BIN)/ruff check .
@@ -77,3 +89,14 @@ $(BIN)/pip:
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(PIP) --editable ".[dev]"
 	touch $@ .venv/installed
+
+# The cuda extra, over .venv's packages, so that .venv and its torch stay as they are.
+build/cuda/installed: .venv/installed-dev
+	$(BIN)/python -m venv build/cuda
+	echo "import site; site.addsitedir('$$(echo "$$PWD"/.venv/lib/python*/site-packages)')" \
+		> "$$(echo build/cuda/lib/python*/site-packages)/others.pth"
+	$(BIN)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]\
+		["optional-dependencies"]["cuda"], sep="\n")' < pyproject.toml > build/cuda/extra.txt
+	build/cuda/bin/pip install --quiet --no-compile --constraint constraints.txt \
+		--requirement build/cuda/extra.txt "triton>=3.6,<3.8"
+	touch $@
