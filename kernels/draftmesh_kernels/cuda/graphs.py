@@ -1,6 +1,8 @@
 """Records a model's layers once for each size of pass, and replays them."""
 
-from collections.abc import Hashable, Sequence
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,6 +19,18 @@ from draftmesh_kernels.interface import Layers, Span
 MAX_GRAPHS = 64  # a cache; the least recently used goes
 MAX_PAGES = 1 << 21
 MAX_MASK_BYTES = 1 << 24
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an abandoned graph in the middle of a recording would spoil the recording."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Buffers:
@@ -61,6 +75,7 @@ class Graph:
         attention = PagedAttention(self._pool, self._places, self._read)
         result = layers(attention, *self._inputs)
         with (
+            _no_collection(),
             torch.cuda.device(self._places.get_device()),
             torch.cuda.graph(self._recording, pool=memory, capture_error_mode="thread_local"),
         ):
