@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 
 import torch
-from draftmesh.models.decoder import Decoder
-from draftmesh.models.loader import Loader, Settings
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import draftmesh_kernels
 from draftmesh.checkpoint import Checkpoint
+from draftmesh.models.decoder import Decoder
+from draftmesh.models.loader import Loader, Settings
 from draftmesh.models.loading import private_cache
 from draftmesh.models.weights import Weights
 from draftmesh_kernels import Span

@@ -6,11 +6,11 @@ import random
 
 import pytest
 import torch
-from draftmesh_kernels.reference_cache import visible
 
 from draftmesh_kernels.cuda import CudaKernels, tables
 from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.interface import Span
+from draftmesh_kernels.reference_cache import visible
 from support.twins import HEADS, LATENTS, NAN, SHAPES, Twins, random_parents
 
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from draftmesh_kernels.reference_cache import ReferenceCache
 
 from draftmesh_kernels.cuda import CudaKernels, support
 from draftmesh_kernels.interface import Span
+from draftmesh_kernels.reference_cache import ReferenceCache
 from support.twins import FP8, HEADS, LATENTS, Twins, assert_close
 
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from draftmesh_kernels.reference_cache import narrow
 
 from draftmesh_kernels.cuda import store
 from draftmesh_kernels.reference import ReferenceKernels
+from draftmesh_kernels.reference_cache import narrow
 from support.twins import FP8, assert_close
 
 reference = ReferenceKernels()
