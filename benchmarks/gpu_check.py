@@ -76,6 +76,7 @@ def main():
     tests = ["tests/cuda/test_mesh.py", "-m", "not gpu"] if on_cpu else ["tests/cuda", "-m", "gpu"]
     # FlashInfer compiles its kernels in the first tests that need them.
     flags = ["-q", "--tb=short", "--timeout=3600", "--continue-on-collection-errors"]
+    flags += ["--disable-warnings"]  # its imports give dozens, which no filter hides
     tiny = ["--device=cpu", "--tiny"] if on_cpu else []
     results = {
         "tests": section("Tests", "-m", "pytest", *tests, *flags),
