@@ -45,7 +45,7 @@ test-sanitizers: .venv/installed-dev
 # The CUDA back end on a simulated GPU.
 test-cuda: build/cuda/installed
 	CUDA_VISIBLE_DEVICES= build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
-		--numprocesses=2 --dist=worksteal
+		--numprocesses=2 --dist=worksteal --disable-warnings
 
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
 gpu-check:
