@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT_MODEL ?= $(if $(filter HuggingFaceTB/SmolLM2-%,$(filter-out $(SMALL_MODEL),$(MODEL))),$(SMALL_MODEL))
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
-export MODEL DRAFT_MODEL GSM8K
+export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS
 override PROMPT := $(value PROMPT)
 export PROMPT
 
@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	accuracy chaos lint stubs check-stubs always
+	test-speculators bench accuracy accuracy-heads chaos lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
@@ -47,6 +47,12 @@ test-cuda: build/cuda/installed
 	CUDA_VISIBLE_DEVICES= build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
 		--numprocesses=2 --dist=worksteal --disable-warnings
 
+# EAGLE-3 heads against their oracle. Its own requirements would replace torch and transformers.
+test-speculators: .venv/installed-dev
+	$(PIP) --upgrade --no-deps --target build/speculators \
+		speculators==0.9.0 loguru pydantic-settings python-dotenv
+	PYTHONPATH=build/speculators $(BIN)/pytest tests/heads/test_speculators.py
+
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
 gpu-check:
 	$(if $(filter GPU,$(shell nvidia-smi -L 2>&1 || true)),,$(error nvidia-smi finds no NVIDIA GPU, or no driver))
@@ -59,9 +65,22 @@ lint: .venv/installed-dev check-stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# GSM8K names the data set's test problems, as JSON Lines.
-accuracy: .venv/installed-dev
-	$(BIN)/python benchmarks/accuracy.py "$${GSM8K:?give GSM8K=FILE}"
+# PROMPTS names Spec-Bench's questions. pip compiles llama.cpp for this machine.
+bench: .venv/installed-dev
+	$(PIP) --editable ".[dev,peers]"
+	$(BIN)/python benchmarks/peers/compare.py "$${PROMPTS:?give PROMPTS=FILE}" $(ARGS)
+
+# GSM8K and GSM8K_TRAIN name the data set's test and training problems, as JSON Lines.
+accuracy: accuracy-heads
+	$(BIN)/python benchmarks/accuracy.py "$$GSM8K"
+
+accuracy-heads: .venv/installed-dev
+	@: "$${GSM8K:?give GSM8K=FILE}" "$${GSM8K_TRAIN:?give GSM8K_TRAIN=FILE}"
+	for kind in mtp eagle3; do [ -e build/heads/$$kind/config.json ] || \
+		$(BIN)/draftmesh train-head $(SMALL_MODEL) --prompts "$$GSM8K_TRAIN" --count 1200 \
+		--kind $$kind --answers build/heads/answers --out build/heads/$$kind || exit; done
+	$(BIN)/python benchmarks/accuracy.py "$$GSM8K" --model $(SMALL_MODEL) --draft-tokens 3 \
+		--head mtp:build/heads/mtp --head eagle3:build/heads/eagle3
 
 chaos: .venv/installed-dev
 	$(BIN)/python benchmarks/chaos.py

@@ -143,7 +143,8 @@ def speed():
         ratios.append((slow / fast, fast, slow))
     ratio, fast, slow = sorted(ratios)[2]
     print(
-        f"decoding at {PROMPT}: {1e3 * fast:.2f} ms, transformers {1e3 * slow:.0f} ms: {ratio:.0f} times"
+        f"decoding at {PROMPT}: {1e3 * fast:.2f} ms, "
+        f"transformers {1e3 * slow:.0f} ms: {ratio:.0f} times"
     )
 
 

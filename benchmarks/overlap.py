@@ -95,7 +95,8 @@ def main():
                 for flags in ([], ["--overlap-rounds"])
             )
             print(
-                f"{name}: {in_turn:.0f} tokens/s in turn, {overlapped:.0f} overlapped: {overlapped / in_turn:.2f}"
+                f"{name}: {in_turn:.0f} tokens/s in turn, "
+                f"{overlapped:.0f} overlapped: {overlapped / in_turn:.2f}"
             )
 
 

@@ -59,7 +59,8 @@ def main():
                     f"{(peak - its) / one:.1%}" for peak, its in zip(peaks, bases, strict=True)
                 ]
                 print(
-                    f"{name}{', data-parallel attention' * parallel}: {one / 1e9:.2f} GB alone; two ranks {shares}"
+                    f"{name}{', data-parallel attention' * parallel}: "
+                    f"{one / 1e9:.2f} GB alone; two ranks {shares}"
                 )
 
 

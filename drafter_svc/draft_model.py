@@ -30,6 +30,7 @@ from draftmesh_kernels import KVCache, Span
 
 # A round that arrives during a chunk waits for it, so chunks are small.
 _CHUNK_TOKENS = 32
+_WARM_UP_ROWS = 256
 _HOPEFUL = 0.75  # a first node that must be likelier than this is not tried
 
 
@@ -214,10 +215,10 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     if options.draft_quantization != "auto" or not checkpoint.folder.samefile(target.folder):
         settings = replace(settings, int8=options.draft_quantization != "none")
     loaded, layout = Loaded(checkpoint, settings), Layout()
+    if devices := gpus(options.device):
+        loaded.warm_up(_WARM_UP_ROWS, _WARM_UP_ROWS, options.block_size)
     regions = layout.regions(checkpoint.config, None, settings.cache_dtype, options.block_size)
-    with attached(
-        options, DRAFT_POOL, layout.block_bytes(regions), 1, gpus(options.device)
-    ) as service:
+    with attached(options, DRAFT_POOL, layout.block_bytes(regions), 1, devices) as service:
         shape = loaded.model.passes.cache_shape(options.block_size)
         yield DraftModelProposer(
             loaded.model,

@@ -1,5 +1,4 @@
 import logging
-import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -31,7 +30,6 @@ from verifier_svc.ranks import leading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
-from verifier_svc.target import Target
 from verifier_svc.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -48,13 +46,6 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
         return self.handle(request_iterator, context, self.heartbeat)
 
 
-def _measure_cost(target: Target) -> PassCost:
-    def best_ns(rows: int, tries: int) -> float:
-        return 1e9 * min(timeit.repeat(lambda: target.trial(rows, 0), number=1, repeat=tries))
-
-    return PassCost(weights_ns=best_ns(1, tries=2), row_ns=best_ns(24, tries=1) / 24)
-
-
 def run(options: VerifierOptions) -> None:
     checkpoint, layout = Checkpoint(options.model, options.revision), options.layout
     checkpoint.require_context(options.max_model_len)
@@ -63,9 +54,9 @@ def run(options: VerifierOptions) -> None:
     devices = gpus(options.device, layout.ranks)
     max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
     with leading(options) as target, ExitStack() as stack:
-        if devices:  # so that the pool leaves room for the largest step
-            target.trial(min(max_rows, _WARM_UP_ROWS * options.max_num_seqs), max_rows)
-        cost = _measure_cost(target)
+        if devices:
+            target.warm_up(max_rows, _WARM_UP_ROWS * options.max_num_seqs, options.block_size)
+        cost = PassCost(weights_ns=target.pass_ns(1), row_ns=target.pass_ns(24) / 24)
         slices = layout.slices
         services = [
             stack.enter_context(

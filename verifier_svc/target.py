@@ -1,5 +1,6 @@
 """The target model and its head over the pool: all the arithmetic that ranks do together."""
 
+import timeit
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -10,7 +11,7 @@ from torch import Tensor
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import find_head
 from draftmesh.models.group import Group
-from draftmesh.models.loading import Loaded, settings_for, trial_logits
+from draftmesh.models.loading import Loaded, settings_for, trial
 from draftmesh.models.rows import indices
 from draftmesh.options import VerifierOptions
 from draftmesh.pool.attachment import Slice
@@ -57,10 +58,14 @@ class Target(Loaded):
         )
         self.block_bytes = group.layout.block_bytes(self._regions)
 
+    warm_up = _together(Loaded.warm_up)
+
     @_together
-    def trial(self, rows: int, prompt: int) -> None:
-        """A pass outside the pool, to its end."""
-        trial_logits(self.model, rows, prompt)[0, 0].item()
+    def pass_ns(self, rows: int) -> float:
+        """Outside the pool. On a GPU the first passes also capture a graph."""
+        run = trial(self.model, rows)
+        tries = 4 if self.kernels.device.type == "cuda" else 2 if rows == 1 else 1
+        return 1e9 * min(timeit.repeat(lambda: run()[0, 0].item(), number=1, repeat=tries))
 
     @_together
     def map(self, slices: list[Slice]) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import torch
@@ -19,7 +19,7 @@ from draftmesh.models.heads import HEADS, Head
 from draftmesh.models.loader import Loader, Settings
 from draftmesh.models.passes import Passes
 from draftmesh.models.weights import Weights, head_weights
-from draftmesh.options import ComputeFlags, WorkerOptions
+from draftmesh.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
 from draftmesh.pool.attachment import Attachment
 from draftmesh.rpc.network import Network
 from draftmesh_kernels import Kernels, KVCache, Span
@@ -68,12 +68,11 @@ def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int
     return kernels.cache(memory, shape)
 
 
-def trial_logits(model: Decoder, rows: int, prompt: int = 0) -> torch.Tensor:
-    """Runs a pass of one-token sequences, and of a prompt if it has a length."""
-    blocks = range(rows, rows + prompt)
-    cache = private_cache(model.kernels, model.passes, blocks.stop, block_size=1)
-    spans = [Span([row], 0, 1) for row in range(rows)] + [Span(blocks, 0, prompt)] * bool(prompt)
-    return model.logits(model.forward([0] * (rows + prompt), spans, cache)[:rows])
+def trial(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
+    """What runs a pass of one-token sequences outside the pool, and gives its logits."""
+    cache = private_cache(model.kernels, model.passes, rows, block_size=1)
+    spans = [Span([row], 0, 1) for row in range(rows)]
+    return lambda: model.logits(model.forward([0] * rows, spans, cache))
 
 
 class Loaded:
@@ -105,7 +104,7 @@ class Loaded:
                 its = head_weights(head)
                 self.head = HEADS[head.config.kind](head.config, Loader(its, settings), self.model)
                 facts += [head.config, settings.group.texts(its.digest())]
-        if not trial_logits(self.model, rows=1).isfinite().all():
+        if not trial(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
                 f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
                 "download or copy the checkpoint again"
@@ -115,6 +114,30 @@ class Loaded:
         )
         facts.append(settings.group.texts(weights.digest()))
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
+        """For a GPU: compiles each kind of pass, and has torch hold the memory of the largest."""
+        model, head, kernels = self.model, self.head, self.model.kernels
+        end = 2 * chunk_rows + 1
+        blocks = range((end + 3) // block_size + 1)
+        cache = private_cache(kernels, model.passes, len(blocks), block_size)
+        head_cache = head and private_cache(kernels, head.passes, len(blocks), block_size)
+        tree = [-1, -1] if cache.trees and (not head_cache or head_cache.trees) else [-1, 0]
+        for start, stop, parents in (
+            (1, chunk_rows + 1, []),
+            (chunk_rows + 1, end, []),
+            (end, end + 1, []),
+            (end, end + 3, tree),
+        ):
+            tokens, spans = [0] * (stop - start), [Span(blocks, start, stop, parents)]
+            features = model.forward(tokens, spans, cache)
+            logits = model.logits(features[:logit_rows])
+            if head and head_cache:
+                head.logits(
+                    head.forward(tokens, head.states(features), spans, head_cache)[:logit_rows]
+                )
+            for count in (1, min(MAX_BRANCHES, logits.shape[1])):
+                kernels.pick(logits, [1] * len(logits), [0] * len(logits), count)
 
 
 @contextmanager

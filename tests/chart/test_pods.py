@@ -66,10 +66,11 @@ def test_one_container_drafts_and_verifies_and_drains(sources):
 
 
 def test_disaggregated_with_a_key_and_tls_throughout(sources):
+    flags = {"draft-timeout": "none", "max-model-len": 512, "tensor-parallel-size": 2}
     objects = render(
         "deepseek-disaggregated",
         model=MODEL,
-        verifier=SMALL | {"gpus": 0, "flags": {"draft-timeout": "none", "max-model-len": 512}},
+        verifier=SMALL | {"gpus": 0, "flags": flags},
         prefill=SMALL,
         drafter=SMALL | {"model": MODEL["name"]},
     )

@@ -162,6 +162,26 @@ def test_all_that_use_a_gpu_share_its_container():
     assert deployments["verifier"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
 
 
+@pytest.mark.parametrize(
+    ("verifier", "pools"),
+    [
+        ({"gpus": 4}, ["target"]),
+        (
+            {"gpus": 1, "flags": {"tensor-parallel-size": 4, "data-parallel-attention": True}},
+            ["target", "target1", "target2", "target3"],
+        ),
+    ],
+)
+def test_each_rank_gets_a_gpu_on_both_sides_of_a_hand_off(verifier, pools):
+    both = pods(render(model=MODEL, verifier=verifier, prefill={"enabled": True, "gpus": 1}))
+    for role in ("verifier", "prefill"):
+        [container] = both[role]["spec"]["containers"]
+        running = commands(container)
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
+        assert running["verifier"].tensor_parallel_size == 4
+        assert [pool.name for pool in running["kvcache"].pool] == pools
+
+
 def test_only_verifiers_reach_a_prefill_nodes_blocks():
     objects = rendered("IPv6")
     prefill = pods(objects)["prefill"]
@@ -248,6 +268,8 @@ def test_values_reach_the_services_as_they_were_given():
         ({"valuesVersion": 2}, "valuesVersion"),
         ({"verifier": {"replica": 2}}, "replica"),
         ({"verifier": {"poolSize": "2GB"}}, "poolSize"),
+        ({"verifier": {"poolSize": "auto"}}, "auto is for GPUs"),
+        ({"prefill": {"flags": {"tensor-parallel-size": 2}}}, "one layout on both sides"),
         ({"gateway": {"flags": {"api-key": "in the clear"}}}, "api-key"),
         ({"drafter": {"ngram": False}}, "nothing to draft with"),
     ],

@@ -36,7 +36,9 @@ def model(tmp_path_factory):
 def assert_same_logits(speculators, model, folder):
     config = speculators.Eagle3SpeculatorConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    theirs = speculators.Eagle3DraftModel.from_pretrained(folder, config=config).float()
+    theirs = speculators.Eagle3DraftModel.from_pretrained(
+        folder, config=config, dtype=torch.float32
+    )
     main = transformers.AutoModelForCausalLM.from_pretrained(model)
     hidden = main(TOKENS[None], output_hidden_states=True).hidden_states
     features = torch.cat([hidden[tap] for tap in theirs.target_layer_ids], 2)
