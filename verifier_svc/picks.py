@@ -18,7 +18,7 @@ class Rows:
 
     sampler: Sampler
     logits: Tensor
-    depths: list[int]  # how many tokens each row is ahead of the sampler
+    depths: list[int]  # how many tokens each row is ahead of the sampler; none for a walk's row
     alternatives: int | None  # None asks for no logprobs
 
 
@@ -41,13 +41,13 @@ class Report:
 def pick_all(kernels: Kernels, batch: list[Rows], raw: bool) -> list[list[Pick]]:
     processed = [
         rows.sampler.process(rows.logits, rows.depths)
-        if any(rows.depths)
+        if rows.depths
         else rows.sampler.process(rows.logits[0])[None]
         for rows in batch
     ]
-    noises = [rows.sampler.noise(depth) for rows in batch for depth in rows.depths]
+    noises = [rows.sampler.noise(depth) for rows in batch for depth in rows.depths or [0]]
     tokens = pick_rows(kernels, torch.cat(processed) if len(batch) > 1 else processed[0], noises)[0]
-    sizes = [len(rows.depths) for rows in batch]
+    sizes = [len(rows.logits) for rows in batch]
     reports = [
         None if rows.alternatives is None else Report(rows.logits, its, rows.alternatives, raw)
         for rows, its in zip(batch, torch.split(tokens, sizes), strict=True)

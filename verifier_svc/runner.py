@@ -156,7 +156,7 @@ class Runner:
             if output.picks:
                 token, logprobs = output.picks[node + 1]
             else:
-                rows = self._rows(sequence, output.logits[node + 1 : node + 2], [0])
+                rows = self._rows(sequence, output.logits[node + 1 : node + 2], [])
                 [[(token, logprobs)]] = pick_all(self._target.kernels, [rows], self._report_logits)
             if logprobs:
                 update.logprobs.append(logprobs)

@@ -14,6 +14,7 @@ import yaml
 from chart.pods import command_line
 from draftmesh.cli.main import parse
 from draftmesh.flags import byte_size
+from draftmesh.options import target_pools
 from support.kubernetes import CHART, EXAMPLES, HelmError, helm, render, selects
 from support.meshes import eventually
 
@@ -140,12 +141,16 @@ def test_the_gateway_and_no_stranger_reaches_each_role(layout):
 def test_each_model_has_a_pool_that_fits_in_its_pod(layout):
     for pod in pods(rendered(layout)).values():
         running = services(pod)
-        wanted = {"target"} if "verifier" in running else set()
+        wanted = set(target_pools(running["verifier"].layout.pools if "verifier" in running else 0))
         wanted |= {"draft"} if "drafter" in running and running["drafter"].draft_model else set()
         pools = running["kvcache"].pool if "kvcache" in running else ()
         assert {pool.name for pool in pools} == wanted
         if pools:
-            size = sum(pool.size_bytes for pool in pools)
+            size = sum(pool.size_bytes or 0 for pool in pools)
+            gpus = (
+                pod["spec"]["containers"][0]["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
+            )
+            size += (gpus * 512 - 16 << 20) * (gpus > 1)  # for NCCL
             [volume] = [v["emptyDir"] for v in pod["spec"]["volumes"] if v["name"] == "pools"]
             assert volume["medium"] == "Memory"
             assert size < byte_size(volume["sizeLimit"]) < size + (32 << 20)

@@ -24,6 +24,7 @@ def test_both_doors_give_the_same_counts(mesh, run):
     for name in ("prompt_tokens", "completion_tokens", "tokens_per_step", "acceptance"):
         assert native[name] == http[name] > 0
     assert native["by_source"]["model"]["acceptance"] == 1
+    assert native["by_depth"]["4"]["acceptance"] == 1
     assert (native["late_drafts"], native["execute_ms_per_step"] > 0) == (0, True)
     assert not {"late_drafts", "execute_ms_per_step", "by_source"} & set(http)
 
