@@ -78,7 +78,7 @@ accuracy-heads: .venv/installed-dev
 	@: "$${GSM8K:?give GSM8K=FILE}" "$${GSM8K_TRAIN:?give GSM8K_TRAIN=FILE}"
 	for kind in mtp eagle3; do [ -e build/heads/$$kind/config.json ] || \
 		$(BIN)/draftmesh train-head $(SMALL_MODEL) --prompts "$$GSM8K_TRAIN" --count 1200 \
-		--train-time 5m --kind $$kind --answers build/heads/answers \
+		--kind $$kind --answers build/heads/answers \
 		--out build/heads/$$kind || exit; done
 	$(BIN)/python benchmarks/accuracy.py "$$GSM8K" --model $(SMALL_MODEL) --draft-tokens 3 \
 		--head mtp:build/heads/mtp --head eagle3:build/heads/eagle3

@@ -23,7 +23,7 @@ from draftmesh.pool.blocks import WorkerPool
 from draftmesh.pool.mapping import map_slice
 from draftmesh.pool.table import BlockTable
 from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import Sampler, sampler_factory
+from draftmesh.sampling.sampler import Sampler, Samplers, sampler_factory
 from draftmesh.tree import Tree, moves_along, pays
 from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import KVCache, Span
@@ -54,10 +54,10 @@ class DraftModelProposer:
         self._model, self._pool, self._cache = model, pool, cache
         self._max_length = max_length
         self._target_vocab_size = target_vocab_size
-        self._make_sampler = make_sampler
+        # The verifier's settings and noise, so that the two tend to make the same pick.
+        self._sampler = Samplers(make_sampler)
         self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # the one asked for longest ago first
-        self._samplers: dict[Sequence, Sampler] = {}
 
     def open(self, sequence: Sequence) -> None:
         self._cached[sequence] = _Cached(BlockTable(sequence.request, sequence.tokens))
@@ -65,7 +65,6 @@ class DraftModelProposer:
     def close(self, sequence: Sequence) -> None:
         self._backlog(sequence)  # publishes the guesses that came true
         self._pool.release(self._cached.pop(sequence).table)
-        self._samplers.pop(sequence, None)
         if not self._cached:
             self._pool.rest()
 
@@ -123,13 +122,6 @@ class DraftModelProposer:
             self._compute_chunk(sequence)
         cached.wanted = self._backlog(sequence) > _CHUNK_TOKENS
         return None if cached.wanted else slots
-
-    def _sampler(self, sequence: Sequence) -> Sampler:
-        """The verifier's settings and noise, so that the two tend to make the same pick."""
-        if sequence not in self._samplers:
-            self._samplers[sequence] = self._make_sampler(sequence.request)
-        self._samplers[sequence].follow(sequence.tokens)
-        return self._samplers[sequence]
 
     def _logits_after(self, growths: list[Growth], owners: dict[Growth, Sequence]) -> Tensor:
         """Computes what each sequence and its guesses have that the cache has not."""

@@ -21,7 +21,7 @@ def _driver() -> Any:
         driver = importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise DraftmeshError(
-            "cuda-python is not installed; pip install 'draftmesh[cuda]', or use --device cpu"
+            "cuda-python is not installed; pip install '.[cuda]' in a clone, or use --device cpu"
         ) from None
     try:
         [status] = driver.cuInit(0)

@@ -55,13 +55,13 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from returning buffers of a megabyte, only to fault their pages in again."""
+def keep_freed_memory(largest_bytes: int = 8 << 20) -> None:
+    """Stops glibc from returning buffers up to this size, only to fault their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
         for setting, value in (
-            (trim_threshold, 32 << 20),
-            (mmap_threshold, 8 << 20),
+            (trim_threshold, 4 * largest_bytes),
+            (mmap_threshold, largest_bytes),
             (arena_max, 4),
         ):
             ctypes.CDLL(None).mallopt(setting, value)

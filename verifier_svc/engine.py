@@ -14,7 +14,7 @@ from verifier_svc import telemetry
 from verifier_svc.handoffs import Handoffs
 from verifier_svc.pace import Pace
 from verifier_svc.runner import Output, Runner
-from verifier_svc.scheduler import Scheduler
+from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
 from verifier_svc.vitals import Vitals
@@ -66,10 +66,6 @@ class Engine:
             return
         if any(sequence.sits_out for sequence in self._owners):  # and the other half has ended
             return
-        for scheduler in self._schedulers:
-            scheduler.pool.rest()
-            if scheduler.running:  # and has no block to go on with
-                self._handoffs.give_way()
         if not self._vitals.working:
             self._last_step = time.monotonic()
         elif time.monotonic() - self._last_step > self._vitals.stall_seconds / 2:
@@ -105,11 +101,10 @@ class Engine:
         """False if none could be made."""
         started = time.monotonic_ns()
         self._vitals.working = any(each.running or each.waiting for each in self._schedulers)
-        chunks = [chunk for scheduler in self._schedulers for chunk in scheduler.plan()]
+        chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
         if not chunks:
             return False
-        for scheduler in self._schedulers:
-            scheduler.pool.keep_spare(len(scheduler.running))
+        chunks = [chunk for chunk in chunks if chunk.sequence.on_trial][:1] or chunks
         self._begin([chunk.sequence for chunk in chunks], started)
         late = {chunk.sequence for chunk in chunks if chunk.sequence.draft_late}
         planned = time.monotonic_ns()
@@ -142,6 +137,15 @@ class Engine:
         self._reply(updates, budgets, timings)
         return True
 
+    def _plan(self, scheduler: Scheduler) -> list[Chunk]:
+        if chunks := scheduler.plan():
+            scheduler.pool.keep_spare(len(scheduler.running))
+        elif not any(sequence.sits_out for sequence in scheduler.running):
+            scheduler.pool.rest()
+            if scheduler.running:  # and has no block to go on with
+                self._handoffs.give_way()
+        return chunks
+
     def _begin(self, sequences: list[Sequence], now: int) -> None:
         for sequence in sequences:
             if sequence.on_trial and not sequence.started_ns:
@@ -165,7 +169,8 @@ class Engine:
     def _choose_half(self) -> None:
         """Of those whose drafts have not come, the ones that were asked for last sit out."""
         decoding = [s for each in self._schedulers for s in each.running if s.backlog == 1]
-        drafting = [s for s in decoding if self._sessions[self._owners[s]].is_drafting(s)]
+        asked = (s for s in decoding if self._sessions[self._owners[s]].is_drafting(s))
+        drafting = [s for s in asked if not s.sits_out]  # twice in a row, it would have no deadline
         resting = set(sorted(drafting, key=lambda s: -s.stepped_ns)[: len(decoding) // 2])
         for sequence in self._owners:
             sequence.sits_out = sequence in resting
@@ -215,15 +220,13 @@ class Engine:
         return update
 
     def _choose_home(self, sequence: Sequence) -> tuple[int, int]:
-        """The least loaded of the ranks that have half of it cached, or of all; and its hit."""
-        if len(self._schedulers) == 1 and not sequence.request.min_cached_tokens:
+        """The least loaded of the ranks that have much of it cached, or of all; and its hit."""
+        wanted = sequence.request.min_cached_tokens
+        if len(self._schedulers) == 1 and not wanted:
             return 0, 0
         hits = [each.pool.lookup(sequence.table, sequence.reusable) for each in self._schedulers]
-        loads = Counter(other.home for other in self._owners)
-        home = min(
-            range(len(hits)),
-            key=lambda rank: (2 * hits[rank] < len(sequence.tokens), loads[rank], -hits[rank]),
-        )
+        enough, loads = wanted or len(sequence.tokens) / 2, Counter(s.home for s in self._owners)
+        home = min(range(len(hits)), key=lambda n: (hits[n] < enough, loads[n], -hits[n]))
         return home, hits[home]
 
     def _close(self, session: Session, sequence_id: int) -> None:

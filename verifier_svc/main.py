@@ -1,6 +1,7 @@
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
 
 import grpc
@@ -13,6 +14,7 @@ from draftmesh.devices import gpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.models.loading import attached, longest_sequence
 from draftmesh.options import VerifierOptions, target_pools
+from draftmesh.pool.attachment import Attachment
 from draftmesh.pool.blocks import WorkerPool
 from draftmesh.rpc import PROTOCOL_VERSION
 from draftmesh.rpc.health import Health
@@ -30,6 +32,7 @@ from verifier_svc.ranks import leading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.target import Target
 from verifier_svc.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -46,6 +49,19 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
         return self.handle(request_iterator, context, self.heartbeat)
 
 
+def _attach(
+    options: VerifierOptions, target: Target, devices: list[int]
+) -> list[closing[Attachment]]:
+    """To all pools at once, since those of size auto wait for each other."""
+    slices, names = options.layout.slices, target_pools(options.layout.pools)
+
+    def attach(rank: int) -> closing[Attachment]:
+        return attached(options, names[rank], target.block_bytes, slices, devices[rank:][:slices])
+
+    others = ThreadPoolExecutor(len(names)).map(attach, range(1, len(names)))
+    return [attach(0), *others]
+
+
 def run(options: VerifierOptions) -> None:
     checkpoint, layout = Checkpoint(options.model, options.revision), options.layout
     checkpoint.require_context(options.max_model_len)
@@ -53,17 +69,12 @@ def run(options: VerifierOptions) -> None:
     layout.require_dividing(checkpoint.name, checkpoint.config, head.config if head else None)
     devices = gpus(options.device, layout.ranks)
     max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
+    seats = options.max_num_seqs * layout.pools
     with leading(options) as target, ExitStack() as stack:
         if devices:
-            target.warm_up(max_rows, _WARM_UP_ROWS * options.max_num_seqs, options.block_size)
+            target.warm_up(max_rows, _WARM_UP_ROWS * seats, options.block_size)
         cost = PassCost(weights_ns=target.pass_ns(1), row_ns=target.pass_ns(24) / 24)
-        slices = layout.slices
-        services = [
-            stack.enter_context(
-                attached(options, name, target.block_bytes, slices, devices[at : at + slices])
-            )
-            for at, name in enumerate(target_pools(layout.pools))
-        ]
+        services = [stack.enter_context(each) for each in _attach(options, target, devices)]
         target.map([each for service in services for each in service.slices])
         max_length = longest_sequence(options, checkpoint, min(s.total_blocks for s in services))
         if max_length < (options.max_model_len or 0):
@@ -78,7 +89,7 @@ def run(options: VerifierOptions) -> None:
             model_fingerprint=target.fingerprint,
             max_model_len=max_length,
             block_size=options.block_size,
-            max_num_seqs=options.max_num_seqs * layout.pools,
+            max_num_seqs=seats,
             layout=str(layout),
         )
         servicer = Servicer(hello, VerifyResponse(hello=hello))

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from draftmesh.models.rows import indices, take
 from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import Sampler
+from draftmesh.sampling.sampler import Sampler, Samplers
 from draftmesh.tree import Tree, moves_along
 from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh.v1.verifier_pb2 import Update
@@ -41,9 +40,8 @@ class Runner:
         self, target: Target, make_sampler: Callable[[Open], Sampler], report_logits: bool
     ) -> None:
         self._target = target
-        self._make_sampler = make_sampler
         self._report_logits = report_logits
-        self._samplers: WeakKeyDictionary[Sequence, Sampler] = WeakKeyDictionary()
+        self._sampler = Samplers(make_sampler)
         self._head = target.head and HeadDrafter(target, target.head.config.kind, self._sampler)
         self.has_head = self._head is not None
 
@@ -108,12 +106,6 @@ class Runner:
                     take(output.features, rows[: chunk.committed - chunk.start]),
                 )
         return self._head.step(features, budgets) if features else {}
-
-    def _sampler(self, sequence: Sequence) -> Sampler:
-        if sequence not in self._samplers:
-            self._samplers[sequence] = self._make_sampler(sequence.request)
-        self._samplers[sequence].follow(sequence.tokens)
-        return self._samplers[sequence]
 
     def _rows(self, sequence: Sequence, logits: Tensor, depths: list[int]) -> Rows:
         sampling = sequence.request.sampling

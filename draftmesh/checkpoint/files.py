@@ -45,7 +45,9 @@ class Files:
     def find(self, name: str) -> Path | None:
         if self._on_hub:
             # The weights come last, so with them here no other file is merely yet to come.
-            complete = any(self.folder.glob("*.safetensors"))
+            complete = any(
+                path.suffix in (".safetensors", ".bin") for path in self.folder.glob("*")
+            )
             return _download(self.model, self._revision, name, complete)
         path = self.folder / name
         try:

@@ -13,6 +13,7 @@ from draftmesh.errors import DraftmeshError
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
 FORMAT_VERSION = 1
+_MOST_PADDING = 1024  # ids by which two sizes of one vocabulary may differ
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfi
     block = fields.get("transformer_layer_config", dict, raw)
     family = "qwen3" if block.get("model_type") == "qwen3" and block is not raw else "llama"
     key = "eagle_aux_hidden_state_layer_ids"
-    taps = fields.integers(key) or Fields(fields.get("eagle_config", dict, {}), name).integers(key)
+    # SpecForge's numbers, under eagle_config, are those of the layers whose outputs it reads.
+    outputs = Fields(fields.get("eagle_config", dict, {}), name).integers(key)
+    taps = fields.integers(key) or tuple(layer + 1 for layer in outputs)
     switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return HeadConfig(
         "eagle3",
@@ -112,7 +115,12 @@ def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     )
     ours, theirs = target.config, config.block
     reads = Fields(raw, name).size("target_hidden_size", theirs.hidden_size)
-    if reads != ours.hidden_size or not all(0 <= tap <= ours.layers for tap in config.taps):
+    padding = abs(theirs.vocab_size - ours.vocab_size)
+    if (
+        reads != ours.hidden_size
+        or padding > _MOST_PADDING
+        or not all(0 <= tap <= ours.layers for tap in config.taps)
+    ):
         raise another_model(head, target)
     return head
 

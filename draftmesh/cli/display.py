@@ -10,7 +10,7 @@ from draftmesh.client import Client, Prompt
 from draftmesh.errors import one_line
 from draftmesh.flags import flag
 
-_COLOURS = {"model": "32", "ngram": "36", "prediction": "35"}
+_COLOURS = {"model": "32", "mtp": "32", "eagle3": "32", "ngram": "36", "prediction": "35"}
 _OTHER_SOURCE, _DIM = "33", "2"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -108,8 +108,9 @@ def grow(
     deadline: float | None = None,
 ) -> None:
     """`logits_after` computes each one's frontier, which at first is the sequence's last token."""
-    seconds = 0.0
-    while growths and (deadline is None or time.monotonic() + seconds < deadline):
+    if deadline is not None and time.monotonic() >= deadline:
+        return
+    while growths:
         started = time.monotonic()
         nodes = [(growth, node) for growth in growths for node in growth.frontier]
         samplers = [growth.sampler(node) for growth, node in nodes]
@@ -120,6 +121,8 @@ def grow(
         for (growth, node), *choices in zip(nodes, tokens.tolist(), shares.tolist(), strict=True):
             growth.add_children(node, *choices)
         seconds = time.monotonic() - started
+        if deadline is not None and started + 2 * seconds >= deadline:
+            return  # before `advance`, which counts its nodes as computed
         share_ns = 1e9 * seconds / len(growths)
         growths = [growth for growth in growths if growth.advance(share_ns)]
 

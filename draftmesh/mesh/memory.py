@@ -53,8 +53,8 @@ def plan_pools(
     if options.kv_cache_memory_bytes is None and places.on_gpus:
         if places.shared:
             raise DraftmeshError(
-                "there are fewer GPUs than verifiers and their ranks, so they would compete for "
-                "memory; give each its share with --kv-cache-memory-bytes"
+                "two verifiers, or a draft model and a later verifier, would compete for one "
+                "GPU's memory; give each its share with --kv-cache-memory-bytes"
             )
         pools = [PoolSize(name, None) for name in block_bytes]
         if draft and places.draft == "cpu":  # it cannot know how many tokens the target's holds

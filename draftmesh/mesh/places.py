@@ -14,6 +14,7 @@ class Places:
 
     verifiers: list[str]  # decoding ones, then prefill nodes
     draft: str
+    ranks: int
 
     @property
     def on_gpus(self) -> bool:
@@ -21,7 +22,10 @@ class Places:
 
     @property
     def shared(self) -> bool:
-        return len(set(self.verifiers)) < len(self.verifiers)
+        """A GPU would have pools of two KV-cache services. The draft pool is the first one's."""
+        others = [int(name[5:]) for name in self.verifiers[1:]]
+        taken = {f"cuda:{first + rank}" for first in others for rank in range(self.ranks)}
+        return len(set(self.verifiers)) < len(self.verifiers) or self.draft in taken
 
 
 def place(options: ServeOptions) -> Places:
@@ -32,10 +36,10 @@ def place(options: ServeOptions) -> Places:
         starts = range(first[0], cuda.device_count() - ranks + 1, ranks)
         verifiers = [f"cuda:{starts[number % len(starts)]}" for number in range(replicas)]
     if not (options.draft_device and options.draft_model):
-        return Places(verifiers, verifiers[0])
+        return Places(verifiers, verifiers[0], ranks)
     draft = gpus(options.draft_device)
     if draft and not first:
         raise DraftmeshError(
             "the draft model would have a GPU and the target none; drop --draft-device"
         )
-    return Places(verifiers, f"cuda:{draft[0]}" if draft else "cpu")
+    return Places(verifiers, f"cuda:{draft[0]}" if draft else "cpu", ranks)

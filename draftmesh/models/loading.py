@@ -69,9 +69,9 @@ def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int
 
 
 def trial(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
-    """What runs a pass of one-token sequences outside the pool, and gives its logits."""
-    cache = private_cache(model.kernels, model.passes, rows, block_size=1)
-    spans = [Span([row], 0, 1) for row in range(rows)]
+    """What runs a decoding pass outside the pool, and gives its logits."""
+    cache = private_cache(model.kernels, model.passes, rows, block_size=2)
+    spans = [Span([row], 1, 2) for row in range(rows)]
     return lambda: model.logits(model.forward([0] * rows, spans, cache))
 
 
@@ -123,13 +123,12 @@ class Loaded:
         cache = private_cache(kernels, model.passes, len(blocks), block_size)
         head_cache = head and private_cache(kernels, head.passes, len(blocks), block_size)
         tree = [-1, -1] if cache.trees and (not head_cache or head_cache.trees) else [-1, 0]
-        for start, stop, parents in (
-            (1, chunk_rows + 1, []),
-            (chunk_rows + 1, end, []),
-            (end, end + 1, []),
-            (end, end + 3, tree),
-        ):
-            tokens, spans = [0] * (stop - start), [Span(blocks, start, stop, parents)]
+        # The large ones last: recording a graph has torch give back the memory that it holds.
+        small = [(end, end + 1, []), (end, end + 3, tree)]
+        for start, stop, parents in [*small, (1, chunk_rows + 1, []), (chunk_rows + 1, end, [])]:
+            pools = range(model.settings.group.layout.pools)
+            spans = [Span(blocks, start, stop, parents, rank) for rank in pools]
+            tokens = [0] * (stop - start) * len(pools)
             features = model.forward(tokens, spans, cache)
             logits = model.logits(features[:logit_rows])
             if head and head_cache:

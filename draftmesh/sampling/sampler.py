@@ -1,5 +1,7 @@
 import copy
 from collections.abc import Callable, Sequence
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -67,7 +69,7 @@ class Sampler:
         return twin
 
     def process(self, logits: Tensor, depths: Sequence[int] = ()) -> Tensor:
-        """Penalties, bias, grammar and filters; `pick` applies the temperature.
+        """Penalties, bias, grammar and filters; `pick_rows` applies the temperature.
 
         Unless it `reads_tokens`, it also takes several rows, each that many tokens ahead.
         Raises GrammarError if the grammar has become too costly to follow.
@@ -101,9 +103,6 @@ class Sampler:
         key = noise_key(self._sampling.seed, self._request.choice, self.length + depth)
         return self._temperature, key
 
-    def pick(self, processed: Tensor) -> int:
-        return int(pick_rows(self._kernels, processed[None], [self.noise()])[0])
-
 
 def pick_rows(
     kernels: Kernels, processed: Tensor, noises: list[Noise], count: int = 1
@@ -115,3 +114,22 @@ def pick_rows(
 def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> Callable[[Open], Sampler]:
     grammars = Grammars(vocabulary)
     return lambda request: Sampler(request, vocabulary.size, kernels, grammars)
+
+
+class _Sequence(Protocol):
+    request: Open
+    tokens: list[int]
+
+
+class Samplers:
+    """Gives a sequence's sampler, brought up to its last token. It lasts as the sequence does."""
+
+    def __init__(self, make: Callable[[Open], Sampler]) -> None:
+        self._make = make
+        self._made: WeakKeyDictionary[_Sequence, Sampler] = WeakKeyDictionary()
+
+    def __call__(self, sequence: _Sequence) -> Sampler:
+        if sequence not in self._made:
+            self._made[sequence] = self._make(sequence.request)
+        self._made[sequence].follow(sequence.tokens)
+        return self._made[sequence]

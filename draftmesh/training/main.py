@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 import sys
 from functools import partial
@@ -30,10 +31,15 @@ from draftmesh.training.trainer import DEPTHS, Trainer
 
 _LONGEST = 4096  # prompt and answer, in tokens
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 10, 64
+_LARGEST_KEPT_BYTES = 256 << 20
 _WORK, _RUN = "unfinished", "run.json"
 
 
 def run(options: TrainOptions) -> None:
+    # No two batches have one shape, so torch's caches of kernels by shape would only fill memory.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    host.keep_freed_memory(_LARGEST_KEPT_BYTES)
     try:
         _train(options)
     except (OSError, SafetensorError) as error:
@@ -45,7 +51,10 @@ def run(options: TrainOptions) -> None:
 def _train(options: TrainOptions) -> None:
     out = Path(options.out).expanduser()
     work = out / _WORK
-    if not work.is_dir() and out.is_dir() and any(out.iterdir()):
+    kept = Path(options.answers).expanduser() if options.answers else work / "answers"
+    if options.answers and kept.resolve().is_relative_to(work.resolve()):
+        raise DraftmeshError(f"{work} is deleted at the end; move the answers out of it first")
+    if not (work / _RUN).exists() and any(path.is_file() for path in out.rglob("*")):
         raise DraftmeshError(
             f"{out} is not empty; give --out a new folder, or an interrupted run's"
         )
@@ -55,9 +64,10 @@ def _train(options: TrainOptions) -> None:
     identity = Weights(checkpoint.files).identity()
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     source = {"model": identity, "prompts": digest, "--max-tokens": options.max_tokens}
-    _claim(work, source | {"--kind": options.kind})
-    kept = Path(options.answers).expanduser() if options.answers else work / "answers"
-    _claim(kept, source)
+    runs = {work: source | {"--kind": options.kind}, kept: source}
+    for folder in [folder for folder, its in runs.items() if _is_new(folder, its)]:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / _RUN, runs[folder])
 
     # Answers that are kept have the features for both kinds.
     tapped = options.kind == "eagle3" or options.answers
@@ -129,11 +139,10 @@ def _tokenized(
     return {number: list(tokens) for tokens, number in numbers.items()}
 
 
-def _claim(folder: Path, run: dict[str, Any]) -> None:
-    """Makes a folder for this run, unless an earlier start of it has."""
-    folder.mkdir(parents=True, exist_ok=True)
+def _is_new(folder: Path, run: dict[str, Any]) -> bool:
+    """False if it is from an earlier start of this run."""
     if not (folder / _RUN).exists():
-        return write_json(folder / _RUN, run)
+        return True
     try:
         earlier = dict(json.loads(read_text(folder / _RUN)))
     except (ValueError, TypeError) as error:
@@ -143,4 +152,4 @@ def _claim(folder: Path, run: dict[str, Any]) -> None:
             f"{folder} is from a run with other {' and '.join(differing)}; "
             "repeat that command, or use another folder"
         )
-    return None
+    return False

@@ -73,10 +73,9 @@ class Trainer:
                 loss = self._loss(batch)
                 torch.autograd.backward(loss)
                 self._optimizer.step(_RATE * min(0.1 + share() / _WARM_UP, 1 - share()))
+                shown = loss.item()  # waits for a GPU, so it comes before the clock is read
                 clock += torch.tensor([1, time.monotonic() - started])
-                progress.set_postfix_str(
-                    f"step {int(clock[0])}, loss {loss.item():.2f}", refresh=False
-                )
+                progress.set_postfix_str(f"step {int(clock[0])}, loss {shown:.2f}", refresh=False)
                 progress.update(min(1, share()) - progress.n)
                 if time.monotonic() > last_saved + _SAVE_SECONDS or share() >= 1:
                     write_whole(

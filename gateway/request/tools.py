@@ -91,7 +91,8 @@ def spell_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Mess
             role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
         for call in message.get("tool_calls", []):
             parts += [CALL, dumps(call["function"]), END_CALL]
-        plain.append(message | {"role": role, "content": "\n".join(filter(None, parts))})
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        plain.append(others | {"role": role, "content": "\n".join(filter(None, parts))})
     if tools:
         if plain[0]["role"] != "system":
             plain.insert(0, {"role": "system", "content": ""})

@@ -1,10 +1,13 @@
+import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from drafter_svc.draft_model import DraftModelProposer
 from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.drafting import growth
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Budget
@@ -115,3 +118,19 @@ def test_answers_to_one_prompt_read_it_once(make):
         pass
     assert sum(rows) == 99 + 2 * 3
     assert list(proposer.propose(asks, later).values()) == [alone(make(), range(100))] * 3
+
+
+def test_a_tree_that_the_deadline_cut_short_leaves_the_cache_right(make, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(growth, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    proposer, budget, depths = make(), Budget(tokens=9, branches=3), set()
+    sequence = opened(proposer, range(3, 20))
+    for ticks in (4, 6, 8, 1000, 6, 1000):
+        tree = proposer.propose({sequence: budget}, next(clock) + ticks)[sequence]
+        depths.add(max(tree.depths()))
+        path = [max(range(len(tree)), key=lambda node: (tree.depths()[node], node))]
+        while tree.parents[path[0]] >= 0:
+            path.insert(0, tree.parents[path[0]])
+        sequence.tokens += [*(tree.tokens[node] for node in path), 5]
+    assert len(depths) > 2
+    assert proposer.propose({sequence: FOUR}, None)[sequence] == alone(make(), sequence.tokens)

@@ -11,6 +11,7 @@ from draftmesh.sampling.sampler import sampler_factory
 from draftmesh_kernels import noise
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import opening
+from support.models import pick_with
 from support.statistics import p_value
 
 LOGITS = torch.full((VOCAB_SIZE,), -3.0)
@@ -29,7 +30,7 @@ def pairs_p_value(make_sampler, varied):
         request.choice = key if varied == "choice" else 0
         sampler = make_sampler(request)
         sampler.length = key if varied == "position" else 1
-        return KEPT.index(sampler.pick(processed))
+        return KEPT.index(pick_with(sampler, processed))
 
     counts = torch.zeros(5, 5)
     for key in range(0, 8000, 2):

@@ -9,6 +9,7 @@ from draftmesh.checkpoint import Checkpoint
 from draftmesh.checkpoint.heads import find_head
 from draftmesh.models.loader import Settings
 from draftmesh.models.loading import Loaded, private_cache
+from draftmesh.sampling.sampler import pick_rows
 from draftmesh_kernels import Span
 
 BEST = draftmesh_kernels.available()[0]
@@ -44,3 +45,7 @@ def head_logits(loaded, tokens, guesses=()):
     for slot, guess in enumerate(guesses, len(tokens)):
         states.append(head.forward([guess], states[-1][-1:], [Span(blocks, slot, slot + 1)], cache))
     return head.logits(torch.cat(states))
+
+
+def pick_with(sampler, processed):
+    return int(pick_rows(sampler._kernels, processed[None], [sampler.noise()])[0])

@@ -91,7 +91,7 @@ class LatentWrapper:
     def __init__(self, paging: tables.Paging, workspace: Tensor, fixed: Fixed | None) -> None:
         from flashinfer.mla import BatchMLAPagedAttentionWrapper as Wrapper
 
-        self._paging = paging
+        self._paging, self._planned = paging, torch.cuda.Event()  # type: ignore[no-untyped-call]
         if fixed is None:
             self._wrapper = Wrapper(workspace, backend="fa2")
             return
@@ -111,6 +111,8 @@ class LatentWrapper:
         if any(map(tables.branches, spans)):
             raise ValueError("MLA on a GPU verifies chains, not trees")
         shape, table = self._paging.shape, self._paging.table(spans)
+        # Unlike the other wrapper, it reuses one pinned buffer whose last copy may still be queued.
+        self._planned.synchronize()
         self._wrapper.plan(
             metadata=MLAPlanMetadata.csr(
                 qo_indptr=pinned(table.row_starts),
@@ -127,6 +129,7 @@ class LatentWrapper:
             q_data_type=torch.bfloat16,
             kv_data_type=shape.dtype,
         )
+        self._planned.record()
 
     def run(self, queries: Tensor, pages: Tensor) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], self._paging.shape.latent)
