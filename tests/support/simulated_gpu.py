@@ -68,7 +68,9 @@ def launch(kernel, *args, **kwargs):
 
 def _patch_torch(patch, capability):
     empty = torch.empty
-    event = SimpleNamespace(query=lambda: True, record=lambda stream=None: None)
+    event = SimpleNamespace(
+        query=lambda: True, record=lambda stream=None: None, synchronize=lambda: None
+    )
     patch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     for name, value in {
         "CUDAGraph": Graph,
