@@ -10,6 +10,8 @@ constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
 // Tiles that one sweep over the weights serves: enough to be bound by arithmetic, few enough
 // that their inputs stay in cache.
 constexpr int SWEEP_TILES = 8;
+// A tile's inputs lie as [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
+constexpr int RUN = 2 * LANES;
 
 // The unit in which a row is counted against int8 weights: as fine as int32 sums allow.
 float integer_unit(const float *x, int64_t inputs) {
@@ -21,29 +23,26 @@ float integer_unit(const float *x, int64_t inputs) {
     return greatest(tops) / lesser(INT16_MAX, INT32_MAX / (128 * inputs));
 }
 
-// A row becomes row r of [pairs][count][2], the order in which a tile reads. Returns its unit.
-template <class X> float interleave(const float *x, int r, int count, int64_t inputs, X *to) {
+// Makes x one row of a tile of `count`. Returns its unit.
+template <class X> float interleave(const float *x, int count, int64_t inputs, X *to) {
     constexpr bool INTEGER = __is_same(X, int16_t);
     const float unit = INTEGER ? integer_unit(x, inputs) : 1, per_unit = 1 / unit;
-    X *out = to + 2 * r;
     for (int64_t k = 0; k < inputs; k += LANES) {
         alignas(64) float wide[LANES];
-        alignas(64) X narrowed[LANES];
+        X *out = to + k / RUN * count * RUN + k % RUN;
         store(wide, load(x + k, inputs - k));
-        for (int i = 0; i < LANES; i++) {
+        _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) {  // left whole, it is vectorised
             // Adding ROUNDER leaves the nearest integer in the low bits.
-            if constexpr (INTEGER) narrowed[i] = __builtin_bit_cast(uint32_t, wide[i] * per_unit + ROUNDER);
-            else narrow(wide[i], narrowed[i]);
+            if constexpr (INTEGER) out[i] = __builtin_bit_cast(uint32_t, wide[i] * per_unit + ROUNDER);
+            else narrow(wide[i], out[i]);
         }
-        for (int i = 0; i < lesser(LANES, inputs - k); i += 2, out += 2 * count)
-            memcpy(out, narrowed + i, 2 * sizeof(X));
     }
     return unit;
 }
 
 // Weights that only one tile reads are best kept out of the outer caches, where they evict the
-// interpreter between every two kernels. That takes a tenth off a pass on Zen 1. It has not been
-// measured elsewhere.
+// interpreter between every two kernels. That takes a tenth off a pass on Zen 1, and adds a
+// twentieth on Zen 4.
 bool streams_past_cache() {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     return __builtin_cpu_is("amd");
@@ -52,25 +51,32 @@ bool streams_past_cache() {
 #endif
 }
 
-template <bool READ_ONCE> INLINE void prefetch_ahead(uintptr_t address) {
-    if (READ_ONCE) __builtin_prefetch((const void *)(address + 1024), 0, 0);
-    else __builtin_prefetch((const void *)(address + 4096), 0, 2);
-}
+// What a tile prefetches: from `start` on, `step` bytes for each pair of inputs.
+struct Ahead {
+    uintptr_t start, step;
+};
 
 // y is [ROWS][PANEL_WIDTH].
 template <int ROWS, bool READ_ONCE, class W, class X>
-__attribute__((noinline)) void multiply_tile(const W *panel, const X *x, int64_t pairs, float *y) {
+__attribute__((noinline)) void multiply_tile(const W *panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
+    constexpr int LINES = (2 * PANEL_WIDTH * sizeof(W) + 63) / 64;
     Vec sums[ROWS][PANEL_VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = splat(0);
-    for (; pairs; pairs--, panel += 2 * PANEL_WIDTH, x += 2 * ROWS) {
-        UNROLLED for (size_t line = 0; line < 2 * PANEL_WIDTH * sizeof(W); line += 64)
-            prefetch_ahead<READ_ONCE>(uintptr_t(panel) + line);
-        add_pair(sums, panel, PANEL_WIDTH, x);
-    }
+    for (; pairs > 0; pairs -= RUN / 2, x += ROWS * RUN)
+        for (const X *at = x, *end = x + lesser(RUN, 2 * pairs); at < end; at += 2) {
+            UNROLLED for (int line = 0; line < LINES; line++)
+                __builtin_prefetch((const void *)(ahead.start + 64 * line), 0, READ_ONCE ? 0 : 2);
+            add_pair<RUN>(sums, panel, PANEL_WIDTH, at);
+            panel += 2 * PANEL_WIDTH, ahead.start += ahead.step;
+        }
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++)
             store(y + r * PANEL_WIDTH + v * LANES, sums[r][v]);
+}
+
+INLINE void prefetch_panel_row(const float *row) {
+    UNROLLED for (int v = 0; v < PANEL_VECS; v++) __builtin_prefetch((const void *)(uintptr_t(row) + 64 * v), 0, 2);
 }
 
 // Rows that meet a panel together. A sweep is a run of tiles with one matrix.
@@ -91,11 +97,12 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
     const int64_t rows = in.groups[in.count - 1].first + in.groups[in.count - 1].count;
     const auto row_at = [&](int64_t place) { return in.order ? in.order[place] : place; };
 
-    Tile *tiles = static_cast<Tile *>(
-        scratch(rows * (sizeof(Tile) + sizeof(Sweep) + sizeof(float) + 2 * pairs * sizeof(X))));
+    const int64_t padded = round_up(shape.inputs, RUN);
+    X *inputs = static_cast<X *>(
+        scratch(rows * (padded * sizeof(X) + sizeof(Tile) + sizeof(Sweep) + sizeof(float))));
+    Tile *tiles = reinterpret_cast<Tile *>(inputs + rows * padded);
     Sweep *sweeps = reinterpret_cast<Sweep *>(tiles + rows);
     float *units = reinterpret_cast<float *>(sweeps + rows);
-    X *inputs = reinterpret_cast<X *>(units + rows);
     int32_t tile_count = 0, sweep_count = 0;
     for (const Group *group = in.groups; group < in.groups + in.count; group++) {
         const int64_t count = ceil_div(group->count, TILE_ROWS), parts = ceil_div(count, SWEEP_TILES);
@@ -107,11 +114,12 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
             tiles[tile_count++] = {group->matrix, int32_t(group->first + first), int32_t(end - first)};
         }
     }
-    parallel_for(tile_count, [&](int64_t t) {
-        const Tile &tile = tiles[t];
-        for (int r = 0; r < tile.count; r++)
-            units[tile.first + r] = interleave(x + row_at(tile.first + r) * shape.inputs, r, tile.count,
-                                               shape.inputs, inputs + tile.first * 2 * pairs);
+    const int64_t tallest = lesser(rows, TILE_ROWS);
+    parallel_for(tile_count * tallest, [&](int64_t task) {
+        const Tile &tile = tiles[task / tallest];
+        if (const int r = task % tallest; r < tile.count)
+            units[tile.first + r] = interleave(x + row_at(tile.first + r) * shape.inputs, tile.count,
+                                               shape.inputs, inputs + tile.first * padded + r * RUN);
     });
 
     const bool streams = streams_past_cache();
@@ -120,14 +128,25 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
         const Matrix &m = *tiles[sweep.first].matrix;
         const W *panel = static_cast<const W *>(m.data) + task % panels * panel_size(m);
         const int64_t column = task % panels * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
-        const bool read_once = streams && sweep.end - sweep.first == 1;
+        const int count = sweep.end - sweep.first;
+        const bool read_once = streams && count == 1;
+        // Several tiles share the fetching of the next panel, so that memory is never idle.
+        Ahead ahead{uintptr_t(panel) + (count > 1 ? panel_size(m) * sizeof(W) : streams ? 1024 : 4096),
+                    uintptr_t(ceil_div(2 * PANEL_WIDTH * sizeof(W), count))};
+        if (m.scales) prefetch_panel_row(m.scales + column);
         for (const Tile *tile = tiles + sweep.first; tile < tiles + sweep.end; tile++) {
+            for (int r = 0; r < tile->count; r++) {
+                const int64_t at = row_at(tile->first + r) * m.outputs + column;
+                prefetch_panel_row(y + at);
+                if (residual) prefetch_panel_row(residual + at);
+            }
             float sums[TILE_ROWS * PANEL_WIDTH];
             with_rows(tile->count, [&]<int ROWS> () {
-                const X *its = inputs + tile->first * 2 * pairs;
-                if (read_once) multiply_tile<ROWS, true>(panel, its, pairs, sums);
-                else multiply_tile<ROWS, false>(panel, its, pairs, sums);
+                const X *its = inputs + tile->first * padded;
+                if (read_once) multiply_tile<ROWS, true>(panel, its, pairs, ahead, sums);
+                else multiply_tile<ROWS, false>(panel, its, pairs, ahead, sums);
             });
+            ahead.start += pairs * ahead.step;
             for (int r = 0; r < tile->count; r++)
                 for (int n = 0; n < width; n += LANES) {
                     const int64_t at = row_at(tile->first + r) * m.outputs + column + n;

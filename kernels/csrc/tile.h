@@ -23,14 +23,14 @@ INLINE Vec inputs_of(const fp8 *pair, int half, int n, int64_t) {
     return each([&](int i) { return widen_fp8(read_halves(pair + 2 * (n + i * WIDTH)) >> 8 * half); });
 }
 
-// Adds two inputs to every sum. x is [ROWS][2].
-template <int ROWS, int VECS, class W>
+// Adds two inputs to every sum. Row r's are at x + r * STRIDE.
+template <int STRIDE = 2, int ROWS, int VECS, class W>
 INLINE void add_pair(Vec (&sums)[ROWS][VECS], const W *pair, int64_t width, const float *x) {
     UNROLLED for (int half = 0; half < 2; half++) {
         Vec w[VECS];
         UNROLLED for (int v = 0; v < VECS; v++) w[v] = inputs_of(pair, half, v * LANES, width);
         UNROLLED for (int r = 0; r < ROWS; r++) {
-            const Vec input = splat(x[2 * r + half]);
+            const Vec input = splat(x[STRIDE * r + half]);
             UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = fma(input, w[v], sums[r][v]);
         }
         asm("" : "+r"(pair));  // reload the weights rather than keep them: no register is spare
@@ -42,12 +42,12 @@ template <class W> struct InputFor { using Type = float; };
 template <> struct InputFor<int8_t> { using Type = int16_t; };
 
 // Here the sums' lanes hold integers.
-template <int ROWS, int VECS>
+template <int STRIDE, int ROWS, int VECS>
 INLINE void add_pair(Vec (&sums)[ROWS][VECS], const int8_t *pair, int64_t, const int16_t *x) {
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECS; v++)
             sums[r][v] = each([&](int i) {
-                const Ints products = dot_pairs(pair + 2 * (v * LANES + i * WIDTH), x + 2 * r);
+                const Ints products = dot_pairs(pair + 2 * (v * LANES + i * WIDTH), x + STRIDE * r);
                 return (Floats)((Ints)sums[r][v].part[i] + products);
             });
 }
@@ -55,10 +55,10 @@ INLINE void add_pair(Vec (&sums)[ROWS][VECS], const int8_t *pair, int64_t, const
 #if defined(__AVX512BF16__)
 template <> struct InputFor<bf16> { using Type = bf16; };
 
-template <int ROWS, int VECS>
+template <int STRIDE, int ROWS, int VECS>
 INLINE void add_pair(Vec (&sums)[ROWS][VECS], const bf16 *pair, int64_t, const bf16 *x) {
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        const Words input = Words{} + read<uint32_t>(x + 2 * r);
+        const Words input = Words{} + read<uint32_t>(x + STRIDE * r);
         UNROLLED for (int v = 0; v < VECS; v++)
             sums[r][v] = each([&](int i) {
                 const Words w = read<Words>(pair + 2 * (v * LANES + i * WIDTH));

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from draftmesh_kernels import _cpu
 from draftmesh_kernels.interface import CacheShape, Layers, Move, Partial, Routing, Span
 from draftmesh_kernels.quantize import to_int8
 from draftmesh_kernels.reference import ReferenceKernels
+from draftmesh_kernels.tape import Tape, Traced, share, trace
 
-# A bare DLPack capsule costs a tenth of what passing the tensor itself does.
-_share: Callable[[Tensor], object] = torch._C._to_dlpack
+# A longer pass gains nothing from a tape, and must show its progress layer by layer.
+_MAX_TAPED_ROWS = 32
 
 
 def instruction_sets() -> list[str]:
@@ -48,26 +49,28 @@ class CpuMatrix:
         weight, scales = to_int8(weight) if int8 else (weight, None)
         self.packed = _cpu.PackedMatrix(
             ops,
-            _share(weight.contiguous()),
-            None if scales is None else _share(scales),
+            share(weight.contiguous()),
+            None if scales is None else share(scales),
             arena.allocate,
         )
 
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        if isinstance(x, Traced):
+            return x.then(_cpu.Tape.linear, self.outputs, self.packed, x, bias, residual)
         y = torch.empty(x.shape[0], self.outputs)
         self.packed.linear(
-            _share(x),
-            None if bias is None else _share(bias),
-            None if residual is None else _share(residual),
-            _share(y),
+            share(x),
+            None if bias is None else share(bias),
+            None if residual is None else share(residual),
+            share(y),
         )
         return y
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         y = torch.empty(len(ids), self._inputs)
-        self.packed.embed(ids, _share(y))
+        self.packed.embed(ids, share(y))
         return y
 
 
@@ -79,7 +82,7 @@ class CpuStack:
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
         y = torch.empty(len(x), self._outputs)
-        self._packed.chosen(_share(x), _share(which), _share(y))
+        self._packed.chosen(share(x), share(which), share(y))
         return y
 
     def each(self, x: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ class CpuStack:
 
 class CpuAttention:
     def __init__(self, cache: "_cpu.PagedCache", spans: Sequence[Span], shape: CacheShape) -> None:
-        self._paged = _cpu.PagedAttention(
+        self.paged = _cpu.PagedAttention(
             cache, [(span.blocks, span.start, span.end, span.parents) for span in spans]
         )
         self._query_size = shape.heads * shape.head_dim
@@ -97,15 +100,15 @@ class CpuAttention:
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         queries = torch.empty(qkv.shape[0], self._query_size)
-        self._paged.rope_and_store(layer, _share(qkv), _share(rotations), _share(queries))
+        self.paged.rope_and_store(layer, share(qkv), share(rotations), share(queries))
         return queries
 
     def store_latents(self, layer: int, keys: Tensor) -> None:
-        self._paged.store_latents(layer, _share(keys))
+        self.paged.store_latents(layer, share(keys))
 
     def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
         y = torch.empty(queries.shape[0], self._result_size)
-        self._paged.attend(layer, _share(queries), scale, window, _share(y))
+        self.paged.attend(layer, share(queries), scale, window, share(y))
         return y
 
 
@@ -114,9 +117,10 @@ class CpuCache:
 
     def __init__(self, ops: "_cpu.Ops", memory: Tensor, shape: CacheShape) -> None:
         self.shape = shape
+        self._tapes: dict[Layers, Tape | None] = {}
         self._paged = _cpu.PagedCache(
             ops,
-            _share(memory),
+            share(memory),
             shape.dtype.itemsize,
             shape.layers,
             shape.heads,
@@ -131,7 +135,12 @@ class CpuCache:
         return CpuAttention(self._paged, spans, self.shape)
 
     def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
-        return layers(self.attention(spans), *inputs)
+        if layers not in self._tapes:
+            self._tapes[layers] = trace(layers, self.shape, inputs)
+        attention, tape = self.attention(spans), self._tapes[layers]
+        if tape and len(inputs[0]) <= _MAX_TAPED_ROWS:
+            return tape.play(attention.paged, inputs)
+        return layers(attention, *inputs)
 
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:
@@ -139,7 +148,7 @@ class CpuCache:
 
     def latents(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
         y = torch.empty(end - start, self.shape.head_dim)
-        self._paged.latents(layer, blocks, start, end, _share(y))
+        self._paged.latents(layer, blocks, start, end, share(y))
         return y
 
 
@@ -165,30 +174,34 @@ class CpuKernels(ReferenceKernels):
         return CpuCache(self._ops, memory, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if isinstance(x, Traced):
+            return x.then(_cpu.Tape.rms_norm, x.width, self._ops, x, weight, eps)
         y = torch.empty_like(x)
-        self._ops.rms_norm(_share(x), _share(weight), eps, _share(y))
+        self._ops.rms_norm(share(x), share(weight), eps, share(y))
         return y
 
     def gated_silu(self, x: Tensor) -> Tensor:
+        if isinstance(x, Traced):
+            return x.then(_cpu.Tape.gated_silu, x.width // 2, self._ops, x)
         rows, size = x.shape
         y = torch.empty(rows, size // 2)
-        self._ops.gated_silu(_share(x), _share(y))
+        self._ops.gated_silu(share(x), share(y))
         return y
 
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         weights = torch.empty(len(logits), routing.top_k)
         experts = torch.empty_like(weights, dtype=torch.int32)
         _cpu.route(
-            _share(logits),
-            _share(bias),
+            share(logits),
+            share(bias),
             routing.top_k,
             routing.groups,
             routing.top_groups,
             routing.sigmoid,
             routing.normalize,
             routing.scale,
-            _share(experts),
-            _share(weights),
+            share(experts),
+            share(weights),
         )
         return experts, weights
 
@@ -199,13 +212,13 @@ class CpuKernels(ReferenceKernels):
             return super().attend_piece(queries, keys, values, scale, causal)
         y, lse = torch.empty(*queries.shape[:2], values.shape[2]), torch.empty(queries.shape[:2])
         self._ops.attend_piece(
-            _share(queries.contiguous()),
-            _share(keys.transpose(0, 1).contiguous()),
-            _share(values.transpose(0, 1).contiguous()),
+            share(queries.contiguous()),
+            share(keys.transpose(0, 1).contiguous()),
+            share(values.transpose(0, 1).contiguous()),
             scale,
             causal,
-            _share(y.flatten(1)),
-            _share(lse),
+            share(y.flatten(1)),
+            share(lse),
         )
         return y, lse
 
@@ -214,5 +227,5 @@ class CpuKernels(ReferenceKernels):
     ) -> tuple[Tensor, Tensor]:
         scores = torch.empty(logits.shape[0], count)
         ids = torch.empty_like(scores, dtype=torch.long)
-        _cpu.pick(_share(logits), temperatures, keys, _share(ids), _share(scores))
+        _cpu.pick(share(logits), temperatures, keys, share(ids), share(scores))
         return ids, scores

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from draftmesh_kernels import cpu
+from draftmesh_kernels.tape import Tape
+from support.checkpoints import V3, write_checkpoint
+from support.models import features_of, load
+
+TOKENS, ENDS = list(range(3, 63)), [40, 41, 50]  # the first chunk is too long for a tape
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings", "taped_rows"),
+    [
+        ({}, {}, [1, 9, 10]),
+        ({}, {"dtype": "bfloat16", "int8": True}, [1, 9, 10]),
+        ({"attention_bias": True, "mlp_bias": True}, {}, [1, 9, 10]),
+        ({"family": "Mistral", "sliding_window": 20}, {"cache_dtype": "fp8"}, [1, 9, 10]),
+        ({"family": "Qwen3", "head_dim": 32}, {}, []),
+        (V3, {}, []),
+    ],
+)
+def test_a_tape_gives_the_bits_of_the_layers_that_it_traced(
+    variant, settings, taped_rows, tmp_path, monkeypatch
+):
+    model, play, played = (
+        load(write_checkpoint(tmp_path, **variant), **settings).model,
+        Tape.play,
+        [],
+    )
+
+    def noted(tape, attention, inputs):
+        played.append(len(inputs[0]))
+        return play(tape, attention, inputs)
+
+    monkeypatch.setattr(Tape, "play", noted)
+    taped = features_of(model, TOKENS, ENDS)
+    monkeypatch.setattr(cpu, "_MAX_TAPED_ROWS", 0)
+    assert torch.equal(features_of(model, TOKENS, ENDS), taped)
+    assert played == taped_rows
