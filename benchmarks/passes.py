@@ -1,0 +1,59 @@
+"""What a pass costs on this machine's CPU, by its rows and its context: docs/sizing.md's inputs."""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+
+from draftmesh.checkpoint import Checkpoint
+from draftmesh.models.loading import Loaded, private_cache, settings_for
+from draftmesh.options import ServeOptions
+from draftmesh_kernels import Span
+
+CONTEXT, BLOCK, TURNS = 400, 16, 5
+DECODING = [(1, 1), (1, 4), (1, 8), (1, 12), (4, 1), (4, 3), (16, 1), (32, 1)]  # sequences, rows
+
+
+def cases(prefill_tokens):
+    """By name: the spans, and whether every row's token is picked."""
+    each = (CONTEXT + max(rows for _, rows in DECODING)) // BLOCK + 1
+    for sequences, rows in DECODING:
+        spans = [
+            Span(range(n * each, (n + 1) * each), CONTEXT, CONTEXT + rows, range(-1, rows - 2))
+            for n in range(sequences)
+        ]
+        yield f"{sequences} x {rows} rows", (spans, True)
+    yield f"a prompt of {prefill_tokens}", ([Span(range(each), 0, prefill_tokens)], False)
+
+
+def measure(name, **settings):
+    checkpoint = Checkpoint(name)
+    options = ServeOptions(model=name, device="cpu", **settings)
+    model = Loaded(checkpoint, settings_for(options, checkpoint)).model
+    passes = dict(cases(CONTEXT))
+    blocks = max(spans[-1].blocks.stop for spans, _ in passes.values())
+    cache, seconds = private_cache(model.kernels, model.passes, blocks, BLOCK), defaultdict(list)
+    for _ in range(TURNS):
+        for case, (spans, picks) in passes.items():
+            rows = sum(span.end - span.start for span in spans)
+            started = time.perf_counter()
+            features = model.forward(range(100, 100 + rows), spans, cache)
+            logits = model.logits(features if picks else features[-1:])
+            model.kernels.pick(logits, [0] * len(logits), [0] * len(logits))
+            seconds[case].append(time.perf_counter() - started)
+    return {case: 1e3 * statistics.median(times) for case, times in seconds.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = parser.parse_args()
+    target, draft = measure(arguments.model), measure(arguments.draft_model, quantization="int8")
+    print(f"| Pass, after {CONTEXT} tokens | Target, ms | Draft model, ms |\n| --- | --- | --- |")
+    for case in target:
+        print(f"| {case} | {target[case]:.0f} | {draft[case]:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
