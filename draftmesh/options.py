@@ -169,7 +169,7 @@ class ComputeFlags(ModelFlags):
     kernels: str = flag(
         "auto",
         "the back end; auto is the best that the device has",
-        one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "cuda", "reference"),
+        one_of("auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "cuda", "reference"),
     )
     threads: int | None = flag(
         None, "threads a worker (default: the cores that it may use)", integer(1, 1024, auto=True)

@@ -20,7 +20,8 @@ if(SANITIZE)
 endif()
 
 nanobind_add_module(_cpu NOMINSIZE
-  csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/pick.cpp csrc/route.cpp)
+  csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/pick.cpp csrc/route.cpp
+  csrc/processor.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name)
@@ -36,7 +37,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   target_compile_definitions(_cpu PRIVATE DRAFTMESH_X86)
   add_instruction_set(avx2 -mavx2 -mfma)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mfma)
-  add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+  add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma)
+  add_instruction_set(amx -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mamx-tile -mamx-bf16)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION draftmesh_kernels)

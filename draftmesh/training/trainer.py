@@ -38,7 +38,7 @@ class Trainer:
         self._load = TrainableLoader(fixed, self._device)
         self._head = HEADS[config.kind](config, self._load, model)
         self._rotations = Rotations(config.block.rope, config.block.head_dim, self._device)
-        fast = self._device.type == "cuda" or model.kernels.name == "avx512_bf16"
+        fast = self._device.type == "cuda" or model.kernels.name in ("amx", "avx512_bf16")
         self._dtype = torch.bfloat16 if fast else torch.float32
         self._optimizer = Optimizer(self._load.parameters, self._dtype)
         self._head.last_norm.data.copy_(model.last_norm)  # the output layer is the target's

@@ -18,6 +18,8 @@ template <class T> struct Keys {
     const T *keys(int slot) const { return keys_of<T>(cache, block(slot), layer, kv_head); }
     const T *values(int slot) const { return values_of<T>(cache, block(slot), layer, kv_head); }
     int block(int slot) const { return span.blocks[slot / cache.block_size]; }
+    // Blocks lie far apart, so the processor's own prefetcher cannot follow them.
+    int ahead(int slot) const { return lesser(slot + cache.block_size, last - 1); }
 };
 
 // queries is [head_dim / 2][ROWS][2]; scores is [ROWS][stride], from slot `first` on.
@@ -25,9 +27,7 @@ template <int ROWS, class T>
 void score(const Keys<T> &in, const float *queries, T *spare_panel, float *scores, int64_t stride) {
     const int block_size = in.cache.block_size, head_dim = in.cache.head_dim;
     for (int base = in.first; base < in.last; base += block_size) {
-        // Blocks lie far apart, so the processor's own prefetcher cannot follow them.
-        const T *keys = in.keys(base), *values = in.values(base);
-        const T *next_keys = in.keys(lesser(base + block_size, in.last - 1));
+        const T *keys = in.keys(base), *next_keys = in.keys(in.ahead(base)), *values = in.values(in.ahead(base));
         for (int n = 0; n < block_size && base + n < in.last; n += LANES) {
             const T *panel = keys + panel_index<T>(0, n, block_size);
             int64_t width = block_size;
@@ -73,28 +73,42 @@ void exponentiate(float *scores, int64_t count, float scale) {
         store(scores + i, exp((load(scores + i) - top) * splat(scale)));
 }
 
+// Adds `count` weighted values to VECS vectors of each row of mixed. `left` of each lie in the head.
+template <int ROWS, int VECS, class T>
+INLINE void mix_vectors(const T *values, const T *next, int head_dim, int count, int left, const float *weights,
+                        int64_t stride, float *mixed) {
+    const int padded = round_up(head_dim, LANES);
+    Vec sums[ROWS][VECS];
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = load(mixed + r * padded + v * LANES);
+    for (int i = 0; i < count; i++, values += head_dim, next += head_dim) {
+        UNROLLED for (size_t k = 0; k < VECS * LANES; k += 64 / sizeof(T)) __builtin_prefetch(next + k, 0, 2);
+        Vec value[VECS];
+        UNROLLED for (int v = 0; v < VECS; v++) value[v] = load(values + v * LANES, left);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            const Vec weight = splat(weights[r * stride + i]);
+            UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = fma(weight, value[v], sums[r][v]);
+        }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < VECS; v++) store(mixed + r * padded + v * LANES, sums[r][v]);
+}
+
 // Adds the weighted values to mixed, [ROWS][head_dim rounded up to LANES].
 template <int ROWS, class T>
 void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) {
-    const int head_dim = in.cache.head_dim, padded = round_up(head_dim, LANES);
+    constexpr int FIT = TILE_ROWS * PANEL_VECS / ROWS, VECS = FIT >= 4 ? 4 : FIT >= 2 ? 2 : 1;
+    const int head_dim = in.cache.head_dim;
     for (int base = in.first; base < in.last; base += in.cache.block_size) {
-        const int count = lesser(in.cache.block_size, in.last - base);
-        const T *values = in.values(base);
-        const float *weight = weights + base - in.first;
         const int begin = greater(0, in.cache.first_slot - base);
-        for (int d = 0; d < head_dim; d += LANES) {
-            Vec sums[ROWS];
-            UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = load(mixed + r * padded + d);
-            const auto add = [&](int i, Vec value) __attribute__((always_inline)) {
-                UNROLLED for (int r = 0; r < ROWS; r++)
-                    sums[r] = fma(splat(weight[r * stride + i]), value, sums[r]);
-            };
-            if (head_dim - d >= LANES)
-                for (int i = begin; i < count; i++) add(i, load(values + i * head_dim + d));
-            else
-                for (int i = begin; i < count; i++) add(i, load(values + i * head_dim + d, head_dim - d));
-            UNROLLED for (int r = 0; r < ROWS; r++) store(mixed + r * padded + d, sums[r]);
-        }
+        const int count = lesser(in.cache.block_size, in.last - base) - begin;
+        const T *values = in.values(base) + begin * head_dim, *next = in.values(in.ahead(base));
+        const float *weight = weights + base + begin - in.first;
+        int d = 0;
+        for (; d + VECS * LANES <= head_dim; d += VECS * LANES)
+            mix_vectors<ROWS, VECS>(values + d, next + d, head_dim, count, LANES, weight, stride, mixed + d);
+        for (; d < head_dim; d += LANES)
+            mix_vectors<ROWS, 1>(values + d, next + d, head_dim, count, head_dim - d, weight, stride, mixed + d);
     }
 }
 

@@ -39,22 +39,6 @@ template <class A> void require_shape(const A &array, int64_t rows, int64_t colu
                                     ", " + std::to_string(columns) + "]");
 }
 
-// Best first.
-std::vector<const Ops *> supported() {
-    std::vector<const Ops *> all;
-#if defined(DRAFTMESH_X86)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-            if (__builtin_cpu_supports("avx512bf16")) all.push_back(&avx512_bf16);
-            all.push_back(&avx512);
-        }
-        all.push_back(&avx2);
-    }
-#endif
-    all.push_back(&portable);
-    return all;
-}
-
 class PackedMatrix {
   public:
     // int8 weights come with a scale for each output. allocate(bytes) returns the memory to pack into.

@@ -1,17 +1,15 @@
 #pragma once
 
+#include "amx.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace draftmesh {
 namespace {
 
-constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
-// Tiles that one sweep over the weights serves: enough to be bound by arithmetic, few enough
+// Rows that one sweep over the weights serves: enough to be bound by arithmetic, few enough
 // that their inputs stay in cache.
-constexpr int SWEEP_TILES = 8;
-// A tile's inputs lie as [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
-constexpr int RUN = 2 * LANES;
+constexpr int SWEEP_ROWS = 8 * TILE_ROWS;
 
 // The unit in which a row is counted against int8 weights: as fine as int32 sums allow.
 float integer_unit(const float *x, int64_t inputs) {
@@ -27,10 +25,10 @@ float integer_unit(const float *x, int64_t inputs) {
 template <class X> float interleave(const float *x, int count, int64_t inputs, X *to) {
     constexpr bool INTEGER = __is_same(X, int16_t);
     const float unit = INTEGER ? integer_unit(x, inputs) : 1, per_unit = 1 / unit;
-    for (int64_t k = 0; k < inputs; k += LANES) {
+    for (int64_t k = 0; k < round_up(inputs, RUN); k += LANES) {
         alignas(64) float wide[LANES];
         X *out = to + k / RUN * count * RUN + k % RUN;
-        store(wide, load(x + k, inputs - k));
+        store(wide, k < inputs ? load(x + k, inputs - k) : splat(0));
         _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) {  // left whole, it is vectorised
             // Adding ROUNDER leaves the nearest integer in the low bits.
             if constexpr (INTEGER) out[i] = __builtin_bit_cast(uint32_t, wide[i] * per_unit + ROUNDER);
@@ -51,11 +49,6 @@ bool streams_past_cache() {
 #endif
 }
 
-// What a tile prefetches: from `start` on, `step` bytes for each pair of inputs.
-struct Ahead {
-    uintptr_t start, step;
-};
-
 // y is [ROWS][PANEL_WIDTH].
 template <int ROWS, bool READ_ONCE, class W, class X>
 __attribute__((noinline)) void multiply_tile(const W *panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
@@ -73,6 +66,14 @@ __attribute__((noinline)) void multiply_tile(const W *panel, const X *x, int64_t
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++)
             store(y + r * PANEL_WIDTH + v * LANES, sums[r][v]);
+}
+
+template <class W, class X>
+void multiply(int rows, const W *panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
+    with_rows(rows, [&]<int ROWS> () {
+        if (ahead.read_once) multiply_tile<ROWS, true>(panel, x, pairs, ahead, y);
+        else multiply_tile<ROWS, false>(panel, x, pairs, ahead, y);
+    });
 }
 
 INLINE void prefetch_panel_row(const float *row) {
@@ -105,7 +106,7 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
     float *units = reinterpret_cast<float *>(sweeps + rows);
     int32_t tile_count = 0, sweep_count = 0;
     for (const Group *group = in.groups; group < in.groups + in.count; group++) {
-        const int64_t count = ceil_div(group->count, TILE_ROWS), parts = ceil_div(count, SWEEP_TILES);
+        const int64_t count = ceil_div(group->count, TALLEST<W>), parts = ceil_div(group->count, SWEEP_ROWS);
         for (int64_t i = 0; i < parts; i++)
             sweeps[sweep_count++] = {int32_t(tile_count + count * i / parts),
                                      int32_t(tile_count + count * (i + 1) / parts)};
@@ -114,7 +115,7 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
             tiles[tile_count++] = {group->matrix, int32_t(group->first + first), int32_t(end - first)};
         }
     }
-    const int64_t tallest = lesser(rows, TILE_ROWS);
+    const int64_t tallest = lesser(rows, TALLEST<W>);
     parallel_for(tile_count * tallest, [&](int64_t task) {
         const Tile &tile = tiles[task / tallest];
         if (const int r = task % tallest; r < tile.count)
@@ -129,10 +130,9 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
         const W *panel = static_cast<const W *>(m.data) + task % panels * panel_size(m);
         const int64_t column = task % panels * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
         const int count = sweep.end - sweep.first;
-        const bool read_once = streams && count == 1;
         // Several tiles share the fetching of the next panel, so that memory is never idle.
         Ahead ahead{uintptr_t(panel) + (count > 1 ? panel_size(m) * sizeof(W) : streams ? 1024 : 4096),
-                    uintptr_t(ceil_div(2 * PANEL_WIDTH * sizeof(W), count))};
+                    uintptr_t(ceil_div(2 * PANEL_WIDTH * sizeof(W), count)), streams && count == 1};
         if (m.scales) prefetch_panel_row(m.scales + column);
         for (const Tile *tile = tiles + sweep.first; tile < tiles + sweep.end; tile++) {
             for (int r = 0; r < tile->count; r++) {
@@ -140,12 +140,8 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
                 prefetch_panel_row(y + at);
                 if (residual) prefetch_panel_row(residual + at);
             }
-            float sums[TILE_ROWS * PANEL_WIDTH];
-            with_rows(tile->count, [&]<int ROWS> () {
-                const X *its = inputs + tile->first * padded;
-                if (read_once) multiply_tile<ROWS, true>(panel, its, pairs, ahead, sums);
-                else multiply_tile<ROWS, false>(panel, its, pairs, ahead, sums);
-            });
+            alignas(64) float sums[TALLEST<W> * PANEL_WIDTH];
+            multiply(tile->count, panel, inputs + tile->first * padded, pairs, ahead, sums);
             ahead.start += pairs * ahead.step;
             for (int r = 0; r < tile->count; r++)
                 for (int n = 0; n < width; n += LANES) {

@@ -1,5 +1,6 @@
 // The Python bindings.
 #include "checked.h"
+#include "processor.h"
 #include "tape.h"
 
 using namespace draftmesh;

@@ -100,7 +100,7 @@ struct Ops {
     void (*gated_silu)(const float *x, int64_t rows, int64_t size, float *y);
 };
 
-extern const Ops portable, avx2, avx512, avx512_bf16;
+extern const Ops portable, avx2, avx512, avx512_bf16, amx;
 
 // The kernels that only move data or are scalar.
 int64_t packed_bytes(const Matrix &);

@@ -7,6 +7,18 @@
 namespace draftmesh {
 namespace {
 
+constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
+// A tile's inputs lie as [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
+constexpr int RUN = 2 * LANES;
+// The most rows of a linear layer's tile, for weights of type W.
+template <class W> constexpr int TALLEST = TILE_ROWS;
+
+// What a tile prefetches: from `start` on, `step` bytes for each pair of inputs.
+struct Ahead {
+    uintptr_t start, step;
+    bool read_once;
+};
+
 // Input 2i + half for the 16 outputs from n on, where `pair` points at a panel's input 2i.
 INLINE Vec inputs_of(const float *pair, int half, int n, int64_t width) {
     return load(pair + half * width + n);
@@ -47,8 +59,7 @@ INLINE void add_pair(Vec (&sums)[ROWS][VECS], const int8_t *pair, int64_t, const
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECS; v++)
             sums[r][v] = each([&](int i) {
-                const Ints products = dot_pairs(pair + 2 * (v * LANES + i * WIDTH), x + STRIDE * r);
-                return (Floats)((Ints)sums[r][v].part[i] + products);
+                return (Floats)dot_pairs(pair + 2 * (v * LANES + i * WIDTH), x + STRIDE * r, (Ints)sums[r][v].part[i]);
             });
 }
 

@@ -1,5 +1,5 @@
-// The thin vector type: 16 floats in one, two or four registers. This is the only file that knows
-// the instruction sets. The build turns contraction off, so nothing fuses unless it says `fma`.
+// The thin vector type: 16 floats in one, two or four registers. Only this file and amx.h know
+// the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
 #pragma once
 
 #include "ops.h"
@@ -92,17 +92,20 @@ INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
 }
 #endif
 
-// For each lane, two weights of `w` times the two inputs at `x`, summed.
-INLINE Ints dot_pairs(const int8_t *w, const int16_t *x) {
-#if defined(__AVX512F__)
+// The same, for each lane's two weights of `w` and the two inputs at `x`.
+INLINE Ints dot_pairs(const int8_t *w, const int16_t *x, Ints sum) {
+#if defined(__AVX2__)
     const Words inputs = Words{} + read<uint32_t>(x);
-    return (Ints)_mm512_madd_epi16(_mm512_cvtepi8_epi16(read<__m256i>(w)), (__m512i)inputs);
+#endif
+#if defined(__AVX512VNNI__)
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, _mm512_cvtepi8_epi16(read<__m256i>(w)), (__m512i)inputs);
+#elif defined(__AVX512F__)
+    return sum + (Ints)_mm512_madd_epi16(_mm512_cvtepi8_epi16(read<__m256i>(w)), (__m512i)inputs);
 #elif defined(__AVX2__)
-    const Words inputs = Words{} + read<uint32_t>(x);
-    return (Ints)_mm256_madd_epi16(_mm256_cvtepi8_epi16(read<__m128i>(w)), (__m256i)inputs);
+    return sum + (Ints)_mm256_madd_epi16(_mm256_cvtepi8_epi16(read<__m128i>(w)), (__m256i)inputs);
 #else
     const Words both = read_halves(w);
-    return ((Ints)(both << 24) >> 24) * int32_t(x[0]) + ((Ints)(both << 16) >> 24) * int32_t(x[1]);
+    return sum + ((Ints)(both << 24) >> 24) * int32_t(x[0]) + ((Ints)(both << 16) >> 24) * int32_t(x[1]);
 #endif
 }
 

@@ -39,7 +39,7 @@ def test_a_row_of_linear_depends_on_that_row_alone(native, dtype, int8):
     alone = torch.cat([matrix.linear(row) for row in x.split(1)])
     for threads in (1, 2, 5):
         draftmesh_kernels.load(native.name, threads)
-        for rows in [*range(2, 27), 49, 97, 120]:
+        for rows in [*range(2, 35), 49, 97, 120]:
             assert torch.equal(matrix.linear(x[-rows:]), alone[-rows:])
 
 
