@@ -45,7 +45,9 @@ class Rig:
         self.avx2_only = "avx2" in flags and "avx512f" not in flags
         self.machine = {
             "processor": _processor("model name") or platform.machine(),
-            "instructions": [f for f in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f in flags],
+            "instructions": [
+                f for f in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f in flags
+            ],
             "threads": arguments.threads,
             "model": arguments.model,
             "draft_model": arguments.draft_model,
