@@ -19,7 +19,7 @@ template <class T> struct Keys {
     const T *values(int slot) const { return values_of<T>(cache, block(slot), layer, kv_head); }
     int block(int slot) const { return span.blocks[slot / cache.block_size]; }
     // Blocks lie far apart, so the processor's own prefetcher cannot follow them.
-    int ahead(int slot) const { return lesser(slot + cache.block_size, last - 1); }
+    int ahead(int slot) const { return lesser(slot + 2 * cache.block_size, last - 1); }
 };
 
 // queries is [head_dim / 2][ROWS][2]; scores is [ROWS][stride], from slot `first` on.
@@ -27,7 +27,7 @@ template <int ROWS, class T>
 void score(const Keys<T> &in, const float *queries, T *spare_panel, float *scores, int64_t stride) {
     const int block_size = in.cache.block_size, head_dim = in.cache.head_dim;
     for (int base = in.first; base < in.last; base += block_size) {
-        const T *keys = in.keys(base), *next_keys = in.keys(in.ahead(base)), *values = in.values(in.ahead(base));
+        const T *keys = in.keys(base), *next_keys = in.keys(in.ahead(base));
         for (int n = 0; n < block_size && base + n < in.last; n += LANES) {
             const T *panel = keys + panel_index<T>(0, n, block_size);
             int64_t width = block_size;
@@ -42,7 +42,6 @@ void score(const Keys<T> &in, const float *queries, T *spare_panel, float *score
             UNROLLED for (int r = 0; r < ROWS; r++) sums[r][0] = splat(0);
             for (int k = 0; k < head_dim; k += 2) {
                 __builtin_prefetch(next_keys + k * block_size + 2 * n, 0, 2);
-                __builtin_prefetch(values + k * block_size + 2 * n, 0, 2);
                 add_pair(sums, panel + k * width, width, queries + k * ROWS);
             }
             UNROLLED for (int r = 0; r < ROWS; r++)
