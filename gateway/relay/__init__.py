@@ -140,12 +140,12 @@ class Relay:
             if not sequence.generated:
                 sequence.scored += len(update.prompt_logprobs)
             sequence.generated += update.token_ids[:]
+            if update.budget.tokens:  # before the reader is woken, since the verifier waits
+                link.rounds.asked()
+                self._ask_drafter(sequence, update, timeout_ns)
             sequence.steps.put((sequence.id, update, stage_ns))
             if update.finish_reason or update.refusal:
                 self.close(sequence.id)
-            elif update.budget.tokens:
-                link.rounds.asked()
-                self._ask_drafter(sequence, update, timeout_ns)
             elif update.trial_begun:
                 self._placement.trial_begun(sequence, link)
             elif update.declined:
