@@ -49,20 +49,40 @@ bool streams_past_cache() {
 #endif
 }
 
+// The stretches of a panel that are read side by side. On Zen 3, two are a fifth faster than one
+// for bfloat16, and slower for int8. Wider vectors have not been measured with two.
+template <class W> constexpr int STRETCHES = WIDTH == 8 && sizeof(W) == 2 ? 2 : 1;
+
+// Adds COUNT stretches of `pairs` pairs each, which are whole runs unless there is only one.
+template <int COUNT, bool READ_ONCE, int ROWS, class W, class X>
+INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const W *panel, const X *x, int64_t pairs, Ahead ahead) {
+    constexpr int LINES = (2 * PANEL_WIDTH * sizeof(W) + 63) / 64;
+    const int64_t length = pairs * 2 * PANEL_WIDTH;
+    const uintptr_t first_end = uintptr_t(panel + length);
+    for (int64_t left = pairs; left > 0; left -= RUN / 2, x += ROWS * RUN) {
+        if (ahead.start == first_end) ahead.start += (COUNT - 1) * length * sizeof(W);  // on to the next panel
+        const X *end = x + (COUNT > 1 ? RUN : lesser(RUN, 2 * left));
+        _Pragma("GCC unroll 1") for (const X *at = x; at < end; at += 2) {
+            UNROLLED for (int s = 0; s < COUNT; s++) {
+                UNROLLED for (int line = 0; line < LINES; line++)
+                    __builtin_prefetch((const void *)(ahead.start + s * length * sizeof(W) + 64 * line), 0,
+                                       READ_ONCE ? 0 : 2);
+                add_pair<RUN>(sums, panel + s * length, PANEL_WIDTH, at + s * pairs * 2 * ROWS);
+            }
+            panel += 2 * PANEL_WIDTH, ahead.start += ahead.step;
+        }
+    }
+}
+
 // y is [ROWS][PANEL_WIDTH].
 template <int ROWS, bool READ_ONCE, class W, class X>
 __attribute__((noinline)) void multiply_tile(const W *panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
-    constexpr int LINES = (2 * PANEL_WIDTH * sizeof(W) + 63) / 64;
     Vec sums[ROWS][PANEL_VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = splat(0);
-    for (; pairs > 0; pairs -= RUN / 2, x += ROWS * RUN)
-        for (const X *at = x, *end = x + lesser(RUN, 2 * pairs); at < end; at += 2) {
-            UNROLLED for (int line = 0; line < LINES; line++)
-                __builtin_prefetch((const void *)(ahead.start + 64 * line), 0, READ_ONCE ? 0 : 2);
-            add_pair<RUN>(sums, panel, PANEL_WIDTH, at);
-            panel += 2 * PANEL_WIDTH, ahead.start += ahead.step;
-        }
+    const int64_t done = STRETCHES<W> > 1 ? pairs - pairs % (STRETCHES<W> * RUN / 2) : 0;
+    add_stretches<STRETCHES<W>, READ_ONCE>(sums, panel, x, done / STRETCHES<W>, ahead);
+    add_stretches<1, READ_ONCE>(sums, panel + done * 2 * PANEL_WIDTH, x + done * 2 * ROWS, pairs - done, ahead);
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++)
             store(y + r * PANEL_WIDTH + v * LANES, sums[r][v]);
@@ -142,7 +162,7 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
             }
             alignas(64) float sums[TALLEST<W> * PANEL_WIDTH];
             multiply(tile->count, panel, inputs + tile->first * padded, pairs, ahead, sums);
-            ahead.start += pairs * ahead.step;
+            ahead.start += pairs / STRETCHES<W> * ahead.step;
             for (int r = 0; r < tile->count; r++)
                 for (int n = 0; n < width; n += LANES) {
                     const int64_t at = row_at(tile->first + r) * m.outputs + column + n;

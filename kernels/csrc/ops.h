@@ -18,7 +18,7 @@ struct fp8 {  // e4m3
     uint8_t bits;
 };
 
-// Floats in one vector, on every instruction set, so that all of them sum in one order.
+// Floats in one vector, on every instruction set.
 constexpr int LANES = 16;
 
 // Weights [outputs, inputs], zero-padded and cut into panels of `width` outputs each.

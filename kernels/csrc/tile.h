@@ -1,5 +1,5 @@
-// The inner loop of linear layers and of attention's scores. Each sum takes its inputs in order,
-// in a lane of its own, so it cannot depend on the tile's other rows: this is row invariance.
+// The inner loop of linear layers and of attention's scores. Each sum takes its inputs in one fixed
+// order, in a lane of its own, so it cannot depend on the tile's other rows: this is row invariance.
 #pragma once
 
 #include "vec.h"
