@@ -39,7 +39,7 @@ def test_the_page_shows_the_stages_and_colours_an_answer(page, mesh):
     own, drafted = (page.locator(f'#answer [data-source="{s}"]').first for s in ("", "model"))
     expect(own).to_have_css("background-color", "rgba(0, 0, 0, 0)")
     expect(drafted).to_have_css("background-color", re.compile(r"rgba\(34, 197, 94"))
-    expect(page.locator("#stages tr")).to_have_text([re.compile(r"\d\.\d\d ms\d+%")] * 7)
+    expect(page.locator("#stages tr")).to_have_text([re.compile(r"\d\.\d\d ms\d+%")] * 8)
     expect(page.locator("#acceptance")).to_contain_text(re.compile(r"model\d+%"))
     expect(page.locator("#cache tr")).to_contain_text(["kvcache target", "kvcache draft"])
     assert not problems and all(url.startswith(mesh.local.url) for url in requested)

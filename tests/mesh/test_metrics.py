@@ -33,7 +33,7 @@ def test_the_counts_are_those_that_clients_are_told(mesh):
         assert grew("draftmesh_pool_hit_blocks_total", pool=pool) == 2
         assert after("draftmesh_pool_blocks", pool=pool) == mesh.pool(name=pool).total_blocks
     assert grew("draftmesh_round_seconds_count") == 16
-    assert grew("draftmesh_stage_seconds_count") == 16 * 7
+    assert grew("draftmesh_stage_seconds_count") == 16 * 8
 
 
 def test_the_stages_add_up_to_the_round(mesh):
