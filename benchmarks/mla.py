@@ -7,11 +7,12 @@ decoding against transformers' layer. docs/performance.md explains the figures.
 import argparse
 import multiprocessing
 import os
-import re
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 import torch
 from transformers import DeepseekV2Config, DynamicCache
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as theirs
@@ -56,22 +57,27 @@ class Layer:
         return self.passes([Span(self.blocks, start, start + len(x))], self.cache, x)
 
 
-def status_bytes(name):
-    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+def peak_rise(work):
+    """Of the resident size, read every millisecond: the kernel's own peak includes the set-up."""
+    process = psutil.Process()
+    sizes = [process.memory_info().rss]
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(work)
+        while wait([running], 0.001).not_done:
+            sizes.append(process.memory_info().rss)
+    running.result()
+    return max(sizes) - sizes[0]
 
 
 def working_bytes(cached, piece_tokens):
-    """The rise of the peak resident size during one chunk, in a process of its own."""
+    """Of one chunk, in a process of its own."""
     latent.PIECE_TOKENS = piece_tokens
     layer, x = Layer(cached + CHUNK), torch.randn(CHUNK, 2048)
     layer.cache.attention([Span(layer.blocks, 0, cached + 1)]).store_latents(
         0, torch.randn(cached + 1, 576)
     )
     layer(x[:1], cached + CHUNK - 1)  # builds the rotary table
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status_bytes("VmRSS")
-    layer(x, cached)
-    return status_bytes("VmHWM") - before
+    return peak_rise(torch.no_grad()(lambda: layer(x, cached)))
 
 
 def memory(plot):
