@@ -50,7 +50,7 @@ bool streams_past_cache() {
 }
 
 // The stretches of a panel that are read side by side. On Zen 3, two are a fifth faster than one
-// for bfloat16, and slower for int8. Wider vectors have not been measured with two.
+// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing.
 template <class W> constexpr int STRETCHES = WIDTH == 8 && sizeof(W) == 2 ? 2 : 1;
 
 // Adds COUNT stretches of `pairs` pairs each, which are whole runs unless there is only one.
