@@ -67,6 +67,12 @@ def keep_freed_memory(largest_bytes: int = 8 << 20) -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed buffers that lie among live ones, however large they are."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def default_shm_dir() -> str:
     return "/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()
 

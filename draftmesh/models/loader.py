@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from draftmesh import host
 from draftmesh.models.group import Group
 from draftmesh.models.weights import ALL, Weights
 from draftmesh_kernels import Kernels, Matrix, Stack
@@ -84,6 +85,7 @@ class Loader:
 
     def linear(self, *parts: Projection) -> Linear:
         """One layer that computes all the parts, side by side."""
+        host.return_freed_memory()  # the copies that earlier layers were made from
         matrix = self.kernels.matrix(self._joined([p.weight for p in parts]), self.settings.int8)
         if all(part.bias is None for part in parts):
             return Linear(matrix, None)
