@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -52,8 +53,9 @@ class Supervisor:
     def start(self) -> None:
         """Returns when all are ready. Until then, one that ends is an error."""
         started = time.monotonic()
-        for service in self.services.values():
-            self._spawn(service)
+        # Off the main thread, where a signal could unwind Popen and lose a child that has started.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._spawn_all).result()
         for service in self.services.values():
             with Network().channel(service.address) as channel:
                 while not is_serving(channel):
@@ -82,6 +84,11 @@ class Supervisor:
                 child.communicate(b"\n", timeout=_STOP_SECONDS)
             child.kill()
             child.wait()
+
+    def _spawn_all(self) -> None:
+        with self._lock:
+            for service in self.services.values():
+                self._spawn(service)
 
     def _spawn(self, service: Service) -> None:
         # -P: a folder named `gateway` in the user's directory must not be imported.

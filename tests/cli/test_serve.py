@@ -2,12 +2,16 @@ import json
 import os
 import re
 import signal
+import subprocess
+import threading
 from contextlib import contextmanager
 from urllib.request import urlopen
 
 import psutil
 import pytest
 
+from draftmesh.mesh import LocalMesh
+from draftmesh.options import ServeOptions
 from support.commands import marked, run, started
 from support.meshes import eventually
 
@@ -65,6 +69,22 @@ def test_a_signal_during_start_leaves_nothing(target, tmp_path, number):
         assert serve.stderr.read() == ""
     eventually(lambda: not marked(serve.mark))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch):
+    children, spawn = [], subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        children.append(spawn(*arguments, **options))
+        if len(children) == len(SERVICES):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return children[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    options = ServeOptions(model=str(target), port=0, http_port=0)
+    with pytest.raises(KeyboardInterrupt), LocalMesh(options):
+        pass
+    assert [child.returncode is not None for child in children] == [True] * len(SERVICES)
 
 
 def test_a_service_that_dies_is_reported_and_restarted(target, tmp_path):
