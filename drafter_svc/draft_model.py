@@ -31,7 +31,8 @@ from draftmesh_kernels import KVCache, Span
 # A round that arrives during a chunk waits for it, so chunks are small.
 _CHUNK_TOKENS = 32
 _WARM_UP_ROWS = 256
-_HOPEFUL = 0.75  # a first node that must be likelier than this is not tried
+_HOPEFUL = 0.5  # a first node that must be likelier than this does not repay the model's passes
+_READ_AHEAD = 4  # prompts that are read before they are asked for, with no sign that drafts pay
 
 
 @dataclass
@@ -39,6 +40,7 @@ class _Cached:
     table: BlockTable
     growth: Growth | None = None  # the last round's, whose nodes follow the sequence's slots
     wanted: bool = True  # worth catching up on between rounds
+    paying: bool = False  # by its latest budget
 
 
 class DraftModelProposer:
@@ -61,6 +63,11 @@ class DraftModelProposer:
 
     def open(self, sequence: Sequence) -> None:
         self._cached[sequence] = _Cached(BlockTable(sequence.request, sequence.tokens))
+        # Under a load at which drafts do not pay, reading would only take cores from the verifier.
+        others = [cached for cached in self._cached.values() if not cached.paying]
+        if len(others) > _READ_AHEAD + len(self._cached) - len(others):
+            for cached in others:
+                cached.wanted = False
 
     def close(self, sequence: Sequence) -> None:
         self._backlog(sequence)  # publishes the guesses that came true
@@ -113,7 +120,8 @@ class DraftModelProposer:
         cached = self._cached[sequence] = self._cached.pop(sequence)
         cached.wanted = False
         slots = min(slots_wanted(asks[sequence]), self._max_length - len(sequence.tokens))
-        if slots < 0 or not pays(asks[sequence], 0, _HOPEFUL):
+        cached.paying = slots >= 0 and pays(asks[sequence], 0, _HOPEFUL)
+        if not cached.paying:
             return None
         cached.wanted = deadline is not None and self._is_coming(sequence)
         if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):

@@ -122,7 +122,7 @@ class Engine:
                 update.draft_late = chunk.sequence in late
                 updates[chunk.sequence] = update
         self._runner.keep_paths(outputs)
-        self._pace.record_step(chunks, timings)
+        self._pace.record_step(chunks, timings, sum(each.unread() for each in self._schedulers))
         budgets = {
             s: self._pace.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
         }

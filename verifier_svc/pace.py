@@ -7,7 +7,7 @@ from verifier_svc.sequence import Sequence
 
 _MAX_AUTO_TOKENS = 12
 _AUTO_BRANCHES = 4
-_HOPELESS = 0.97  # no drafter is sure enough of a node to pay for more than this
+_HOPELESS = 0.7  # a node that must be likelier than this saves less than asking for it costs
 _MIN_TIMEOUT_NS = 25_000_000
 _MEMORY = 0.95  # the weight of earlier steps in the speed-up
 
@@ -29,12 +29,14 @@ class Pace:
         self._spent_ns = self._plain_ns = cost.ns(1)
         self._decoding = 1
 
-    def record_step(self, chunks: list[Chunk], timings: Timings) -> None:
+    def record_step(self, chunks: list[Chunk], timings: Timings, unread: int) -> None:
         """Call after the walks. The timings are those that led to them, the last head's too."""
         self._cost.record(sum(chunk.rows for chunk in chunks), timings.execute_ns)
         for chunk in chunks:
             chunk.sequence.trust.record(chunk.tree, len(chunk.sequence.tokens) > chunk.end + 1)
-        self._decoding = max(1, sum(c.picks and not c.sequence.ended for c in chunks))
+        # Unread prompts count: a token is worth what it would cost in the batch that they join.
+        decoding = sum(c.picks and not c.sequence.ended for c in chunks)
+        self._decoding = max(1, decoding + unread)
         if all(chunk.end - chunk.start == 1 for chunk in chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in chunks if chunk.picks)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)

@@ -58,6 +58,11 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    def unread(self) -> int:
+        """How many sequences have a seat, or a free one to take, and no token from here yet."""
+        seated = [*self.running, *self.waiting[: max(0, self._max_seqs - len(self.running))]]
+        return sum(len(sequence.tokens) == sequence.opening_length for sequence in seated)
+
     def plan(self) -> list[Chunk]:
         """Empty only if there is no work, or if others hold the blocks that the oldest needs."""
         if not self._keep_running():

@@ -68,6 +68,18 @@ def test_under_a_deadline_a_long_prompt_is_read_between_rounds(make):
     assert not any(proposer.propose(asks, time.monotonic()).values())
 
 
+def test_a_crowd_of_prompts_is_read_only_once_drafts_pay(make):
+    proposer = make(blocks=64)
+    crowd = [opened(proposer, range(n, n + 50)) for n in range(8)]
+    assert not proposer.catch_up()
+    asks, later = dict.fromkeys(crowd, FOUR), time.monotonic() + 600
+    assert not proposer.propose(asks, later)
+    newcomer = opened(proposer, range(100, 150))
+    while proposer.catch_up():
+        pass
+    assert len(proposer.propose(asks | {newcomer: FOUR}, later)) == 9
+
+
 def test_a_sequence_past_the_drafters_context_spoils_no_other(make):
     proposer = make(max_length=32)
     sequences = [opened(proposer, range(length)) for length in (5, 31, 32, 33)]

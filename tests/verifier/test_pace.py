@@ -3,9 +3,11 @@ import random
 import pytest
 
 from draftmesh.tree import Tree
-from support.fakes import opening
+from draftmesh.v1.common_pb2 import Timings
+from support.fakes import local_pool, opening
 from verifier_svc.pace import Pace
 from verifier_svc.pass_cost import PassCost
+from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
 
 
@@ -25,6 +27,17 @@ def test_a_node_must_be_surer_the_more_its_row_costs():
     assert list(cheap) == sorted(cheap)
     assert all(low < high for low, high in zip(cheap, dear, strict=True))
     assert budget(row_ns=400e6).tokens == 0
+
+
+def test_prompts_that_are_about_to_join_count_as_load():
+    pace, sequence = Pace(None, "auto", PassCost(200e6, 25e6)), Sequence(opening([1]))
+    scheduler = Scheduler(local_pool(64, 16), max_seqs=32, max_rows=256)
+    assert pace.budget(sequence).tokens
+    for _ in range(40):
+        scheduler.add(Sequence(opening([1, 2])))
+    assert scheduler.unread() == 32
+    pace.record_step(scheduler.plan()[:1], Timings(execute_ns=200_000_000), scheduler.unread())
+    assert not pace.budget(sequence).tokens
 
 
 def test_the_cost_follows_the_measurements():
