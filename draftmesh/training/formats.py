@@ -29,6 +29,8 @@ def new_head(
     fixed = {
         "d2t": tokens - torch.arange(len(tokens)),
         "t2d": torch.zeros(config.vocab_size, dtype=torch.bool).index_fill(0, tokens, True),
+        # Without them, `speculators` may run on uninitialised memory instead of the target's.
+        "embed_tokens.weight": model.embeddings.embed(range(config.vocab_size)).cpu(),
         "lm_head.weight": model.output.embed(tokens.tolist()).cpu(),
     }
     architectures = target.files.json("config.json").get("architectures", [])

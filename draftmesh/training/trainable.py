@@ -17,14 +17,17 @@ class _Matrix:
     def __init__(self, parts: list[Tensor]) -> None:
         self._parts = parts
 
+    def _whole(self) -> Tensor:
+        return self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts)
+
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = functional.linear(x, torch.cat(self._parts), bias).float()
+        y = functional.linear(x, self._whole(), bias).float()
         return y if residual is None else y + residual
 
     def embed(self, ids: Sequence[int]) -> Tensor:
-        return torch.cat(self._parts)[list(ids)]
+        return self._whole()[list(ids)]
 
 
 class TrainableLoader(Loader):

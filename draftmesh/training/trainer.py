@@ -17,6 +17,7 @@ from draftmesh.checkpoint.files import damaged
 from draftmesh.checkpoint.heads import HeadConfig
 from draftmesh.models.decoder import Decoder
 from draftmesh.models.heads import HEADS
+from draftmesh.models.loader import DTYPES
 from draftmesh.models.rope import Rotations
 from draftmesh.training.answers import Answer, interval, write_whole
 from draftmesh.training.optimizer import Optimizer
@@ -44,10 +45,9 @@ class Trainer:
         self._head.last_norm.data.copy_(model.last_norm)  # the output layer is the target's
 
     def tensors(self) -> dict[str, Tensor]:
-        named = self._load.parameters | self._load.fixed
-        return {
-            n: (t.detach().bfloat16() if t.is_floating_point() else t).cpu()
-            for n, t in named.items()
+        exact = DTYPES[self._model.settings.dtype]  # the fixed tensors are the target's
+        return {n: t.detach().bfloat16().cpu() for n, t in self._load.parameters.items()} | {
+            n: t.to(exact) if t.is_floating_point() else t for n, t in self._load.fixed.items()
         }
 
     def train(

@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.checkpoints import SIZES, VOCAB_SIZE, write_checkpoint
@@ -101,4 +102,6 @@ def test_a_head_that_we_trained(speculators, model, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("one\ntwo\nthree\nfour\n")
     train_head(model, prompts, tmp_path / "head", "--kind=eagle3", "--steps=3")
+    # Without this tensor, the comparison passes or fails by what its memory happens to hold.
+    assert "embed_tokens.weight" in load_file(tmp_path / "head" / "model.safetensors")
     assert_same_logits(speculators, model, tmp_path / "head")

@@ -152,6 +152,7 @@ def test_a_head_in_the_eagle_authors_format_is_the_same_head(trained, heads, tmp
     flat |= ours["transformer_layer_config"] | {"architectures": ["LlamaForCausalLMEagle3"]}
     (tmp_path / "config.json").write_text(json.dumps(flat))
     tensors = load_file(heads["eagle3"] / "model.safetensors")
+    del tensors["embed_tokens.weight"]  # such a head uses the target's
     renamed = {name.replace("layers.0", "midlayer"): t.clone() for name, t in tensors.items()}
     torch.save(renamed, tmp_path / "pytorch_model.bin")
     both = [
