@@ -71,7 +71,15 @@ def test_a_signal_during_start_leaves_nothing(target, tmp_path, number):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch, interruptible):
     children, spawn = [], subprocess.Popen
 
     def interrupted(*arguments, **options):
