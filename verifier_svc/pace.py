@@ -27,7 +27,7 @@ class Pace:
         self._cost = cost
         # Recent steps' time, and what plain decoding would have taken for their tokens.
         self._spent_ns = self._plain_ns = cost.ns(1)
-        self._decoding = 1
+        self._batch = 1
 
     def record_step(self, chunks: list[Chunk], timings: Timings, unread: int) -> None:
         """Call after the walks. The timings are those that led to them, the last head's too."""
@@ -36,7 +36,7 @@ class Pace:
             chunk.sequence.trust.record(chunk.tree, len(chunk.sequence.tokens) > chunk.end + 1)
         # Unread prompts count: a token is worth what it would cost in the batch that they join.
         decoding = sum(c.picks and not c.sequence.ended for c in chunks)
-        self._decoding = max(1, decoding + unread)
+        self._batch = max(1, decoding + unread)
         if all(chunk.end - chunk.start == 1 for chunk in chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in chunks if chunk.picks)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
@@ -56,7 +56,7 @@ class Pace:
                 tokens=min(room, *limits), branches=self._branches or 1, chain=self._chain
             )
 
-        cost, batch = self._cost.ns, self._decoding
+        cost, batch = self._cost.ns, self._batch
         token_ns = cost(batch) / batch / max(1, self._plain_ns / self._spent_ns)
         branches = self._branches or _AUTO_BRANCHES
         budget = Budget(token_ns=int(token_ns), branches=branches, chain=self._chain)
@@ -72,5 +72,5 @@ class Pace:
         if self._timeout == "none":
             return None
         if self._timeout == "auto":
-            return max(_MIN_TIMEOUT_NS, int(self._cost.ns(self._decoding)))
+            return max(_MIN_TIMEOUT_NS, int(self._cost.ns(self._batch)))
         return int(float(self._timeout) * 1e9)
