@@ -122,7 +122,7 @@ class Engine:
                 update.draft_late = chunk.sequence in late
                 updates[chunk.sequence] = update
         self._runner.keep_paths(outputs)
-        self._pace.record_step(chunks, timings, sum(each.unread() for each in self._schedulers))
+        self._pace.record_step(chunks, timings, self._unread())
         budgets = {
             s: self._pace.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
         }
@@ -153,6 +153,11 @@ class Engine:
                 self._send(self._owners[sequence], [begun], Timings())
                 time.sleep(LAST_WORDS_SECONDS)
             sequence.started_ns, sequence.stepped_ns = sequence.started_ns or now, now
+
+    def _unread(self) -> int:
+        """Prompts about to join the batch. Most of a burst comes during its first step."""
+        coming = sum(len(request.opens) for request in self._inbox.peek())
+        return sum(each.unread(coming // len(self._schedulers)) for each in self._schedulers)
 
     def _run_head(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> int:
         """Returns how long it took, in ns."""

@@ -58,10 +58,14 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def unread(self) -> int:
-        """How many sequences have a seat, or a free one to take, and no token from here yet."""
+    def unread(self, coming: int = 0) -> int:
+        """How many sequences have a seat, or a free one to take, and no token from here yet.
+
+        `coming` more are about to be added.
+        """
         seated = [*self.running, *self.waiting[: max(0, self._max_seqs - len(self.running))]]
-        return sum(len(sequence.tokens) == sequence.opening_length for sequence in seated)
+        fresh = sum(len(sequence.tokens) == sequence.opening_length for sequence in seated)
+        return fresh + min(coming, max(0, self._max_seqs - len(seated)))
 
     def plan(self) -> list[Chunk]:
         """Empty only if there is no work, or if others hold the blocks that the oldest needs."""

@@ -66,6 +66,11 @@ class Inbox(Generic[Request, Response]):
         rest = (self._queue.get() for _ in range(self._queue.qsize()))
         return [message for message in (first, *rest) if message]
 
+    def peek(self) -> list[Request]:
+        """The requests that `receive` would give now. They stay for it."""
+        with self._queue.mutex:
+            return [message[1] for message in self._queue.queue if message and message[1]]
+
     def wake(self) -> None:
         """Ends a wait in `receive`, from any thread."""
         with contextlib.suppress(queue.Full):

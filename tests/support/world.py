@@ -109,6 +109,9 @@ class Verifier:
         unread, self.unread = self.unread, []
         return unread
 
+    def peek(self):
+        return [request for _, request in self.unread if request]
+
     def wake(self):
         pass
 

@@ -31,7 +31,7 @@ def test_one_half_is_verified_while_the_other_is_drafted_for(overlap, halves):
         return [(gateway, unread.pop())] if unread else []
 
     engine = Engine(
-        SimpleNamespace(receive=receive, wake=None),
+        SimpleNamespace(receive=receive, peek=list, wake=None),
         [Scheduler(local_pool(64, toy.BLOCK_SIZE), 8, 64)],
         toy.Runner({}),
         Pace(2, "none", PassCost(1, 1)),

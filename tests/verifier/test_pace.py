@@ -1,14 +1,21 @@
 import random
+from functools import partial
 
 import pytest
 
+from draftmesh.rpc.inbox import Inbox, Stream
 from draftmesh.tree import Tree
-from draftmesh.v1.common_pb2 import Timings
+from draftmesh.v1.common_pb2 import Hello, Timings
+from draftmesh.v1.verifier_pb2 import VerifyRequest
+from support import toy
 from support.fakes import local_pool, opening
+from verifier_svc.engine import Engine
 from verifier_svc.pace import Pace
 from verifier_svc.pass_cost import PassCost
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
+from verifier_svc.session import Session
+from verifier_svc.vitals import Vitals
 
 
 def budget(server=None, row_ns=25e6, **request):
@@ -35,9 +42,33 @@ def test_prompts_that_are_about_to_join_count_as_load():
     assert pace.budget(sequence).tokens
     for _ in range(40):
         scheduler.add(Sequence(opening([1, 2])))
-    assert scheduler.unread() == 32
+    assert scheduler.unread() == scheduler.unread(coming=5) == 32
     pace.record_step(scheduler.plan()[:1], Timings(execute_ns=200_000_000), scheduler.unread())
     assert not pace.budget(sequence).tokens
+
+
+@pytest.mark.parametrize(("others", "asked"), [(0, True), (31, False)])
+def test_requests_that_come_during_a_step_count_as_load(others, asked):
+    inbox, gateway, runner = Inbox(Hello(), None), Stream(None), toy.Runner({})
+    execute = runner.execute
+
+    def arrive(*numbers):
+        inbox._queue.put((gateway, VerifyRequest(opens=[opening([1], n) for n in numbers])))
+
+    runner.execute = lambda chunks: arrive(*range(2, 2 + others)) or execute(chunks)
+    engine = Engine(
+        inbox,
+        [Scheduler(local_pool(64, toy.BLOCK_SIZE), 32, 64)],
+        runner,
+        Pace(None, "auto", PassCost(200e6, 25e6)),
+        Vitals(lambda: 0, 1e9, lambda: None),
+        partial(Session, toy.VOCAB_SIZE, 128),
+    )
+    arrive(1)
+    engine.turn()
+    [update] = gateway.outbox.get_nowait().updates
+    assert update.token_ids and bool(update.budget.tokens) == asked
+    assert sum(len(request.opens) for _, request in inbox.receive(0)) == others
 
 
 def test_the_cost_follows_the_measurements():
