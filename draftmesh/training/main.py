@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,9 @@ def _train(options: TrainOptions) -> None:
         out / "model.safetensors", partial(save_file, trainer.tensors(), metadata={"format": "pt"})
     )
     write_json(out / "config.json", raw)
+    # safetensors leaves its file to its owner, but pods run as another user.
+    with suppress(OSError):  # a file system without modes
+        shutil.copymode(out / "config.json", out / "model.safetensors")
     shutil.rmtree(work)
     print(
         f"Trained for {steps} steps ({seconds:.0f} s) on {len(answers)} answers of "

@@ -80,6 +80,11 @@ def test_training_computes_what_drafting_does(trained, heads, kind):
     )
 
 
+def test_whoever_may_read_a_heads_config_may_read_its_weights(heads):
+    config, weights = (heads["mtp"] / name for name in ("config.json", "model.safetensors"))
+    assert weights.stat().st_mode == config.stat().st_mode
+
+
 class Interrupted(Exception):
     pass
 
