@@ -64,9 +64,10 @@ class DraftModelProposer:
     def open(self, sequence: Sequence) -> None:
         self._cached[sequence] = _Cached(BlockTable(sequence.request, sequence.tokens))
         # Under a load at which drafts do not pay, reading would only take cores from the verifier.
-        others = [cached for cached in self._cached.values() if not cached.paying]
-        if len(others) > _READ_AHEAD + len(self._cached) - len(others):
-            for cached in others:
+        unproven = [cached for cached in self._cached.values() if not cached.paying]
+        paying = len(self._cached) - len(unproven)
+        if len(unproven) > paying + _READ_AHEAD:
+            for cached in unproven:
                 cached.wanted = False
 
     def close(self, sequence: Sequence) -> None:
