@@ -2,5 +2,6 @@
 
 from draftmesh.client import AsyncClient, Client, join
 from draftmesh.drafting.function import serve_drafter
+from draftmesh.errors import DraftmeshError
 
-__all__ = ["AsyncClient", "Client", "join", "serve_drafter"]
+__all__ = ["AsyncClient", "Client", "DraftmeshError", "join", "serve_drafter"]
