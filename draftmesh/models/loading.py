@@ -93,6 +93,7 @@ class Loaded:
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.int8]
         facts += [
             settings.kernels.name,
+            draftmesh_kernels.ARITHMETIC_VERSION,
             settings.group.layout,
             config.latent and settings.mla_prefill,
         ]

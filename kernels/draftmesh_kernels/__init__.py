@@ -19,7 +19,12 @@ from draftmesh_kernels.interface import (
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.reference_cache import rotate
 
+# Part of a model's fingerprint, so that builds that disagree never share blocks or answers. Raise
+# it with any change to a logit's bits or a block's bytes, here or in the model's layers.
+ARITHMETIC_VERSION = 1
+
 __all__ = [
+    "ARITHMETIC_VERSION",
     "FP8_MAX",
     "Attention",
     "CacheShape",
