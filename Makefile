@@ -51,7 +51,7 @@ test-cuda: build/cuda/installed
 test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
 		speculators==0.9.0 loguru pydantic-settings python-dotenv
-	PYTHONPATH=build/speculators $(BIN)/pytest tests/heads/test_speculators.py
+	PYTHONPATH=build/speculators $(BIN)/pytest tests/model/test_speculators.py
 
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
 gpu-check:

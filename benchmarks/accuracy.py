@@ -16,9 +16,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from draftmesh import Client, join
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
-from draftmesh.textfile import read_text
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.runtime.textfile import read_text
+from draftmesh.tools.launcher import LocalMesh
 
 
 def last_number(text):

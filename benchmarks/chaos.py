@@ -134,11 +134,11 @@ def memory(target, draft):
     return all(after[name] <= 1.05 * size for name, size in before.items())
 
 
-def overload(target, draft, seats=16, count=320):
+def overload(target, draft, slots=16, count=320):
     """Each load gets the same requests, twice and in opposite orders, since the machine drifts."""
     rng, seconds = random.Random(0), Counter()
-    loads = [seats // 2, seats, 2 * seats, 10 * seats]
-    with start_mesh(checkpoints.SMOL, f"--max-num-seqs={seats}") as mesh:
+    loads = [slots // 2, slots, 2 * slots, 10 * slots]
+    with start_mesh(checkpoints.SMOL, f"--max-num-seqs={slots}") as mesh:
         for streams in [*loads, *reversed(loads)]:
             requests = [
                 {"prompt": rng.choices(range(200, 9000), k=8), "max_tokens": 24, "ignore_eos": True}
@@ -148,13 +148,13 @@ def overload(target, draft, seats=16, count=320):
             results = asyncio.run(ask_all(mesh, requests, streams, Counter()))
             seconds[streams] += time.perf_counter() - started
             assert not any(isinstance(answers, str) for _, answers in results)
-    print(f"SmolLM2-135M-Instruct with --max-num-seqs {seats}")
+    print(f"SmolLM2-135M-Instruct with --max-num-seqs {slots}")
     for streams, taken in seconds.items():
         share = min(seconds.values()) / taken
         print(
             f"  {streams:4} streams{2 * count * 24 / taken:6.0f} tokens/s{share:6.0%} of the peak"
         )
-    return min(seconds.values()) / seconds[10 * seats] >= 0.9
+    return min(seconds.values()) / seconds[10 * slots] >= 0.9
 
 
 def errors(target, draft):

@@ -1,4 +1,4 @@
-"""The gateway's CPU time for each token that it streams, at both front doors."""
+"""The gateway's CPU time for each token that it streams, at both frontends."""
 
 import argparse
 import asyncio
@@ -11,8 +11,8 @@ import psutil
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from draftmesh import AsyncClient
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.launcher import LocalMesh
 
 
 async def over_grpc(mesh, requests):
@@ -47,9 +47,9 @@ def report(model, arguments, tokens_each):
     options = ServeOptions(model=model, max_num_seqs=arguments.streams, port=0, http_port=0)
     with LocalMesh(options) as mesh:
         gateway = psutil.Process(mesh.supervisor.processes["gateway"].pid)
-        for name, door in (("gRPC", over_grpc), ("HTTP", over_http)):
+        for name, frontend in (("gRPC", over_grpc), ("HTTP", over_http)):
             started, before = time.perf_counter(), sum(gateway.cpu_times()[:2])
-            messages = asyncio.run(door(mesh, requests))
+            messages = asyncio.run(frontend(mesh, requests))
             elapsed, cpu = time.perf_counter() - started, sum(gateway.cpu_times()[:2]) - before
             print(
                 f"  {name}: {cpu / tokens * 1e6:4.0f} µs of CPU a token, {tokens / elapsed:5.0f} "

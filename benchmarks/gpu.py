@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import draftmesh_kernels
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.models.decoder import Decoder
-from draftmesh.models.loader import Loader, Settings
-from draftmesh.models.loading import private_cache
-from draftmesh.models.weights import Weights
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.loading import private_cache
+from draftmesh.model.weights.loader import Loader, Settings
+from draftmesh.model.weights.reader import Weights
 from draftmesh_kernels import Span
 
 NAMES = (
@@ -97,7 +97,7 @@ def bandwidth(device, size):
 
 
 def step_seconds(model, cache, batch, drafted, context, repeats):
-    """From token ids to picks on the host. The context is zeros, which take as long as any."""
+    """From token ids to samples on the host. The context is zeros, which take as long as any."""
     each = -(-(context + 1 + drafted) // BLOCK_SIZE)
     chain = range(-1, drafted - 1)
     spans = [
@@ -108,7 +108,7 @@ def step_seconds(model, cache, batch, drafted, context, repeats):
 
     def step():
         logits = model.logits(model.forward(rows, spans, cache))
-        model.kernels.pick(logits, [1.0] * len(rows), rows)[0].tolist()
+        model.kernels.sample(logits, [1.0] * len(rows), rows)[0].tolist()
 
     return median_seconds(step, repeats)
 
@@ -140,8 +140,8 @@ def report_steps(folder, device, weight_bytes, limit, context, repeats):
 
 def report_mesh(folder, device, weight_bytes, limit, context, tokens):
     try:
-        from draftmesh.mesh import LocalMesh
-        from draftmesh.options import ServeOptions
+        from draftmesh.runtime.options import ServeOptions
+        from draftmesh.tools.launcher import LocalMesh
     except ModuleNotFoundError as error:
         print(f"mesh: not measured ({error})")
         return

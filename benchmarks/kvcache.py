@@ -13,14 +13,14 @@ from contextlib import ExitStack, closing, contextmanager
 import grpc
 import numpy as np
 
-from draftmesh import host, process
-from draftmesh.mesh.supervisor import Service, Supervisor
-from draftmesh.options import KVCacheOptions, PoolSize
-from draftmesh.pool.attachment import Attachment
-from draftmesh.pool.blocks import WorkerPool
-from draftmesh.pool.mapping import map_slice
-from draftmesh.pool.table import BlockTable
-from draftmesh.rpc.network import Network
+from draftmesh.kv.attachment import Attachment
+from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.mapping import map_slice
+from draftmesh.kv.table import BlockTable
+from draftmesh.runtime import host, process
+from draftmesh.runtime.options import KVCacheOptions, PoolSize
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.tools.launcher.supervisor import Service, Supervisor
 from draftmesh.v1.common_pb2 import Open
 
 BLOCK_BYTES, BLOCKS = 3 << 20, 62  # a prompt of 1,000 tokens for SmolLM2-1.7B

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from draftmesh.bench.measure import measure
-from draftmesh.bench.prompts import read_prompts
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.bench.measure import measure
+from draftmesh.tools.bench.prompts import read_prompts
+from draftmesh.tools.launcher import LocalMesh
 
 DTYPE = "bfloat16"
 

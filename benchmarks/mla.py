@@ -18,13 +18,13 @@ from transformers import DeepseekV2Config, DynamicCache
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as theirs
 
 import draftmesh_kernels
-from draftmesh import host
-from draftmesh.checkpoint.config import parse_config
-from draftmesh.models import latent
-from draftmesh.models.loader import Loader, Settings
-from draftmesh.models.loading import private_cache
-from draftmesh.models.passes import Passes
-from draftmesh.models.weights import HeldWeights
+from draftmesh.model.checkpoint.config import parse_config
+from draftmesh.model.layers import latent
+from draftmesh.model.layers.passes import Passes
+from draftmesh.model.loading import private_cache
+from draftmesh.model.weights.loader import Loader, Settings
+from draftmesh.model.weights.reader import HeldWeights
+from draftmesh.runtime import host
 from draftmesh_kernels import Span
 
 SIZES = {

@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from draftmesh import Client, host, serve_drafter
-from draftmesh.bench.measure import measure, summarize
-from draftmesh.rpc.health import is_serving
-from draftmesh.rpc.network import Network
+from draftmesh import Client, serve_drafter
+from draftmesh.runtime import host
+from draftmesh.runtime.rpc.health import is_serving
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.tools.bench.measure import measure, summarize
 
 STREAMS, TOKENS, DRAFTED = 16, 120, 3
 DRAFT_MS = 4  # a sequence
@@ -24,7 +25,7 @@ ALWAYS = 7  # the token that a bias forces, so that every draft is right
 
 
 def run_sleepy_verifier(pass_ms, row_ms):
-    from draftmesh.cli.main import main
+    from draftmesh.tools.cli.main import main
     from verifier_svc.target import Target
 
     forward = Target.forward

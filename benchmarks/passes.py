@@ -5,9 +5,9 @@ import statistics
 import time
 from collections import defaultdict
 
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.models.loading import Loaded, private_cache, settings_for
-from draftmesh.options import ServeOptions
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.loading import LoadedModel, private_cache, settings_for
+from draftmesh.runtime.options import ServeOptions
 from draftmesh_kernels import Span
 
 CONTEXT, BLOCK, TURNS = 400, 16, 5
@@ -15,7 +15,7 @@ DECODING = [(1, 1), (1, 4), (1, 8), (1, 12), (4, 1), (4, 3), (16, 1), (32, 1)]  
 
 
 def cases(prefill_tokens):
-    """By name: the spans, and whether every row's token is picked."""
+    """By name: the spans, and whether every row's token is sampled."""
     each = (CONTEXT + max(rows for _, rows in DECODING)) // BLOCK + 1
     for sequences, rows in DECODING:
         spans = [
@@ -29,17 +29,17 @@ def cases(prefill_tokens):
 def measure(name, **settings):
     checkpoint = Checkpoint(name)
     options = ServeOptions(model=name, device="cpu", **settings)
-    model = Loaded(checkpoint, settings_for(options, checkpoint)).model
+    model = LoadedModel(checkpoint, settings_for(options, checkpoint)).model
     passes = dict(cases(CONTEXT))
     blocks = max(spans[-1].blocks.stop for spans, _ in passes.values())
     cache, seconds = private_cache(model.kernels, model.passes, blocks, BLOCK), defaultdict(list)
     for _ in range(TURNS):
-        for case, (spans, picks) in passes.items():
+        for case, (spans, samples) in passes.items():
             rows = sum(span.end - span.start for span in spans)
             started = time.perf_counter()
             features = model.forward(range(100, 100 + rows), spans, cache)
-            logits = model.logits(features if picks else features[-1:])
-            model.kernels.pick(logits, [0] * len(logits), [0] * len(logits))
+            logits = model.logits(features if samples else features[-1:])
+            model.kernels.sample(logits, [0] * len(logits), [0] * len(logits))
             seconds[case].append(time.perf_counter() - started)
     return {case: 1e3 * statistics.median(times) for case, times in seconds.items()}
 

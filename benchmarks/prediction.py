@@ -3,9 +3,9 @@
 import argparse
 
 from draftmesh import Client
-from draftmesh.bench.measure import measure, summarize
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.bench.measure import measure, summarize
+from draftmesh.tools.launcher import LocalMesh
 
 TASK = "Change the default capacity from 128 to 512. Reply with the whole file and nothing else."
 SOURCE = '''\

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.launcher import LocalMesh
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.checkpoints import V3, write_checkpoint

@@ -4,9 +4,9 @@ import argparse
 import random
 
 from draftmesh import Client
-from draftmesh.bench.measure import measure, summarize
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.bench.measure import measure, summarize
+from draftmesh.tools.launcher import LocalMesh
 
 
 def main():

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from draftmesh.bench.measure import measure
-from draftmesh.bench.prompts import read_prompts
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.bench.measure import measure
+from draftmesh.tools.bench.prompts import read_prompts
+from draftmesh.tools.launcher import LocalMesh
 
 batches = []
 

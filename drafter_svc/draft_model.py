@@ -8,25 +8,26 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.layout import Layout
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.devices import gpus
 from draftmesh.drafting.calibration import Calibration
-from draftmesh.drafting.growth import Growth, grow, slots_wanted
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.models.decoder import Decoder
-from draftmesh.models.loading import Loaded, attached, longest_sequence, settings_for
-from draftmesh.models.rows import take
-from draftmesh.options import DRAFT_POOL, DrafterOptions
-from draftmesh.pool.blocks import WorkerPool
-from draftmesh.pool.mapping import map_slice
-from draftmesh.pool.table import BlockTable
+from draftmesh.drafting.tree import Tree, moves_along, pays
+from draftmesh.drafting.tree_builder import TreeBuilder, grow, slots_wanted
+from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.mapping import map_slice
+from draftmesh.kv.table import BlockTable
+from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.loading import LoadedModel, attached, longest_sequence, settings_for
+from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.options import DRAFT_POOL, DrafterOptions
+from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, Samplers, sampler_factory
-from draftmesh.tree import Tree, moves_along, pays
 from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import KVCache, Span
+from draftmesh_kernels.indexing import take
 
 # A round that arrives during a chunk waits for it, so chunks are small.
 _CHUNK_TOKENS = 32
@@ -38,7 +39,7 @@ _READ_AHEAD = 4  # prompts that are read before they are asked for, with no sign
 @dataclass
 class _Cached:
     table: BlockTable
-    growth: Growth | None = None  # the last round's, whose nodes follow the sequence's slots
+    builder: TreeBuilder | None = None  # the last round's, whose nodes follow the sequence's slots
     wanted: bool = True  # worth catching up on between rounds
     paying: bool = False  # by its latest budget
 
@@ -56,7 +57,7 @@ class DraftModelProposer:
         self._model, self._pool, self._cache = model, pool, cache
         self._max_length = max_length
         self._target_vocab_size = target_vocab_size
-        # The verifier's settings and noise, so that the two tend to make the same pick.
+        # The verifier's settings and noise, so that the two tend to sample the same token.
         self._sampler = Samplers(make_sampler)
         self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # the one asked for longest ago first
@@ -86,7 +87,7 @@ class DraftModelProposer:
                 self._cached[sequence].wanted
                 and length <= self._max_length
                 and self._backlog(sequence) > 1
-                and not self._is_coming(sequence)
+                and not self._prefix_in_flight(sequence)
                 and self._reserve(sequence, length)
             ):
                 self._compute_chunk(sequence)
@@ -96,7 +97,7 @@ class DraftModelProposer:
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
         slots = {sequence: self._prepare(sequence, asks, deadline) for sequence in asks}
         self._pool.keep_spare(len(asks))
-        owners: dict[Growth, Sequence] = {}
+        owners: dict[TreeBuilder, Sequence] = {}
         for sequence, room in slots.items():
             budget = Budget(chain=not self._cache.trees)
             budget.MergeFrom(asks[sequence])
@@ -104,7 +105,9 @@ class DraftModelProposer:
                 if room is not None:
                     sampler = self._sampler(sequence)
                     owners[
-                        Growth(sequence.request, sampler, budget, room, "model", self._calibration)
+                        TreeBuilder(
+                            sequence.request, sampler, budget, room, "model", self._calibration
+                        )
                     ] = sequence
         grow(
             list(owners),
@@ -112,7 +115,9 @@ class DraftModelProposer:
             self._model.kernels,
             deadline,
         )
-        return {sequence: growth.tree.within(growth.budget) for growth, sequence in owners.items()}
+        return {
+            sequence: builder.tree.within(builder.budget) for builder, sequence in owners.items()
+        }
 
     def _prepare(
         self, sequence: Sequence, asks: dict[Sequence, Budget], deadline: float | None
@@ -124,7 +129,7 @@ class DraftModelProposer:
         cached.paying = slots >= 0 and pays(asks[sequence], 0, _HOPEFUL)
         if not cached.paying:
             return None
-        cached.wanted = deadline is not None and self._is_coming(sequence)
+        cached.wanted = deadline is not None and self._prefix_in_flight(sequence)
         if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):
             return None
         while deadline is None and self._backlog(sequence) > _CHUNK_TOKENS:
@@ -132,24 +137,26 @@ class DraftModelProposer:
         cached.wanted = self._backlog(sequence) > _CHUNK_TOKENS
         return None if cached.wanted else slots
 
-    def _logits_after(self, growths: list[Growth], owners: dict[Growth, Sequence]) -> Tensor:
+    def _logits_after(
+        self, builders: list[TreeBuilder], owners: dict[TreeBuilder, Sequence]
+    ) -> Tensor:
         """Computes what each sequence and its guesses have that the cache has not."""
         tokens: list[int] = []
         wanted: list[int] = []
         spans = []
-        for growth in growths:
-            sequence, nodes = owners[growth], growth.computed
-            table, end = self._cached[sequence].table, growth.length + len(nodes)
-            new = nodes.tokens[growth.new.start :] if nodes else sequence.tokens[table.computed :]
+        for builder in builders:
+            sequence, nodes = owners[builder], builder.computed
+            table, end = self._cached[sequence].table, builder.length + len(nodes)
+            new = nodes.tokens[builder.new.start :] if nodes else sequence.tokens[table.computed :]
             spans.append(Span(table.blocks, end - len(new), end, nodes.parents))
             tokens += new
-            wanted += range(len(tokens) - len(growth.frontier), len(tokens))
+            wanted += range(len(tokens) - len(builder.frontier), len(tokens))
         hidden = self._forward(tokens, spans)
-        for growth in growths:
-            cached = self._cached[owners[growth]]
+        for builder in builders:
+            cached = self._cached[owners[builder]]
             # The last token's slot stays open, so that its logits can be had again.
-            self._pool.commit(cached.table, growth.length - 1)
-            cached.growth = growth
+            self._pool.commit(cached.table, builder.length - 1)
+            cached.builder = builder
         logits = self._model.logits(take(hidden, wanted))
         # Either model may pad its vocabulary with ids that the other lacks.
         return functional.pad(
@@ -171,15 +178,15 @@ class DraftModelProposer:
     def _backlog(self, sequence: Sequence) -> int:
         """Tokens left to compute, at least the last, once guesses that came true are counted."""
         cached, tokens = self._cached[sequence], sequence.tokens
-        growth, cached.growth = cached.growth, None
-        if growth and len(tokens) > growth.length:
-            growth.learn(tokens)
-            path = growth.computed.path(tokens[growth.length : -1])
-            self._cache.move(moves_along(path, cached.table.blocks, growth.length))
-            self._pool.commit(cached.table, growth.length + len(path))
+        builder, cached.builder = cached.builder, None
+        if builder and len(tokens) > builder.length:
+            builder.learn(tokens)
+            path = builder.computed.path(tokens[builder.length : -1])
+            self._cache.move(moves_along(path, cached.table.blocks, builder.length))
+            self._pool.commit(cached.table, builder.length + len(path))
         return len(tokens) - cached.table.computed
 
-    def _is_coming(self, sequence: Sequence) -> bool:
+    def _prefix_in_flight(self, sequence: Sequence) -> bool:
         """Whether it had better wait for a prefix that another sequence is reading."""
         table = self._cached[sequence].table
         reading = (
@@ -188,7 +195,9 @@ class DraftModelProposer:
             if other.wanted and other.table.blocks
             if other.table.computed < len(other.table.tokens) - 1
         )
-        return not table.blocks and self._pool.is_coming(table, len(table.tokens) - 1, reading)
+        return not table.blocks and self._pool.prefix_in_flight(
+            table, len(table.tokens) - 1, reading
+        )
 
     def _reserve(self, sequence: Sequence, slots: int) -> bool:
         table = self._cached[sequence].table
@@ -203,7 +212,7 @@ class DraftModelProposer:
             if victim is None:
                 return False
             self._pool.release(victim.table)
-            victim.growth, victim.wanted = None, False
+            victim.builder, victim.wanted = None, False
         return True
 
 
@@ -215,11 +224,15 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     # The target drafts for itself only as a check, which needs the weights that it has.
     if options.draft_quantization != "auto" or not checkpoint.folder.samefile(target.folder):
         settings = replace(settings, int8=options.draft_quantization != "none")
-    loaded, layout = Loaded(checkpoint, settings), Layout()
+    loaded, parallelism = LoadedModel(checkpoint, settings), Parallelism()
     if devices := gpus(options.device):
         loaded.warm_up(_WARM_UP_ROWS, _WARM_UP_ROWS, options.block_size)
-    regions = layout.regions(checkpoint.config, None, settings.cache_dtype, options.block_size)
-    with attached(options, DRAFT_POOL, layout.block_bytes(regions), 1, devices) as service:
+    regions = sharding.regions(
+        parallelism, checkpoint.config, None, settings.cache_dtype, options.block_size
+    )
+    with attached(
+        options, DRAFT_POOL, sharding.block_bytes(parallelism, regions), 1, devices
+    ) as service:
         shape = loaded.model.passes.cache_shape(options.block_size)
         yield DraftModelProposer(
             loaded.model,

@@ -4,15 +4,15 @@ from drafter_svc.ngram import NgramProposer
 from drafter_svc.ngram_index import NgramIndex
 from drafter_svc.prediction import PredictionProposer
 from drafter_svc.remote import RemoteProposer
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.vocabulary import Vocabulary
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Proposer
 from draftmesh.drafting.server import serve
-from draftmesh.options import DrafterOptions
-from draftmesh.rpc import PROTOCOL_VERSION
-from draftmesh.rpc.network import Network
-from draftmesh.telemetry import metrics
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime.options import DrafterOptions
+from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.common_pb2 import Hello
 
 _REMOTE_GRACE_SECONDS = 2  # so that the first requests do not miss a server that is there

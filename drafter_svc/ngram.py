@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from drafter_svc.ngram_index import NgramIndex
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.tree import ROOT, Tree, pays
+from draftmesh.drafting.tree import ROOT, Tree, pays
 from draftmesh.v1.common_pb2 import Budget
 
 _PIECE_TOKENS = 256  # indexed between two looks at the clock

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.tree import Tree, pays
+from draftmesh.drafting.tree import Tree, pays
 from draftmesh.v1.common_pb2 import Budget
 
 _SURE_RUN = 4  # after this many matching tokens, the place is trusted
@@ -15,7 +15,7 @@ def _acceptance(run: int) -> float:
     return max(0.2, min(0.995, 1 - 1 / (1 + float(run**1.5))))
 
 
-class _Place:
+class _Assignment:
     """Where an answer has got to in its prediction."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -58,11 +58,11 @@ class _Place:
 
 class PredictionProposer:
     def __init__(self) -> None:
-        self._places: dict[Sequence, _Place] = {}
+        self._places: dict[Sequence, _Assignment] = {}
 
     def open(self, sequence: Sequence) -> None:
         if sequence.request.prediction_token_ids:
-            self._places[sequence] = _Place(sequence)
+            self._places[sequence] = _Assignment(sequence)
 
     def close(self, sequence: Sequence) -> None:
         self._places.pop(sequence, None)

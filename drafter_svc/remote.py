@@ -10,10 +10,10 @@ import time
 import grpc
 
 from draftmesh.drafting.proposer import Sequence
+from draftmesh.drafting.tree import Tree
 from draftmesh.errors import DraftmeshError, one_line
-from draftmesh.rpc import OPEN_BYTES, check_hello, client_options
-from draftmesh.rpc.network import Network
-from draftmesh.tree import Tree
+from draftmesh.runtime.rpc import OPEN_BYTES, check_hello, client_options
+from draftmesh.runtime.rpc.network import Network
 from draftmesh.v1.common_pb2 import Budget, Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub

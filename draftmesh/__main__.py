@@ -1,3 +1,3 @@
-from draftmesh.cli.main import main
+from draftmesh.tools.cli.main import main
 
 main()

@@ -1,1 +1,1 @@
-"""The gateway: the front doors, all handling of text, and the relay between the workers."""
+"""The gateway: the frontends, all handling of text, and the relay between the workers."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
 from draftmesh.v1.verifier_pb2 import Update
+from gateway.chat_formats.markup import Markup
+from gateway.chat_formats.parser import ChatParser
 from gateway.errors import InvalidRequest, Unavailable
 from gateway.request.job import Job
-from gateway.text.chat_parser import ChatParser
 from gateway.text.detokenizer import Detokenizer, TokenBytes
-from gateway.text.markup import Markup
 from gateway.text.stop_strings import StopStrings
 
 _STOP = FinishReason.FINISH_REASON_STOP
@@ -22,7 +22,7 @@ def _at_least(steps: Counter[int], deepest: int) -> list[int]:
 
 
 @dataclass
-class Tally:
+class UsageCounter:
     """The usage of one stream's answers."""
 
     prompt_tokens: int = 0
@@ -62,11 +62,13 @@ class Tally:
 class Answer:
     """Looks at one token at a time, so where it ends does not depend on how many a step gave."""
 
-    def __init__(self, job: Job, index: int, token_bytes: TokenBytes, tally: Tally) -> None:
+    def __init__(
+        self, job: Job, index: int, token_bytes: TokenBytes, counter: UsageCounter
+    ) -> None:
         sampling = job.opening.sampling
         self.finished = False
         self._index = index
-        self._tally = tally
+        self._counter = counter
         self._count = 0
         self._min_tokens = sampling.min_tokens
         self._has_logprobs = sampling.HasField("logprobs")
@@ -99,19 +101,19 @@ class Answer:
             if offset != stop_token_at and self._add_text(self._detokenizer.add(token)):
                 reason = _STOP
                 break
-        tally = self._tally
-        tally.steps += bool(tokens)
-        tally.tokens += self._count - before
+        counter = self._counter
+        counter.steps += bool(tokens)
+        counter.tokens += self._count - before
         if before:
             for stage, ns in stage_ns.items():
-                tally.stage_ns[stage] += ns
-        tally.late_drafts += update.draft_late
+                counter.stage_ns[stage] += ns
+        counter.late_drafts += update.draft_late
         if drafted := update.drafted_sources:
             accepted = update.accepted_sources[: self._count - before]
-            tally.drafted.update(drafted[:])
-            tally.accepted.update(accepted)
-            tally.draft_depths[update.draft_depth] += 1
-            tally.accepted_depths[len(accepted)] += 1
+            counter.drafted.update(drafted[:])
+            counter.accepted.update(accepted)
+            counter.draft_depths[update.draft_depth] += 1
+            counter.accepted_depths[len(accepted)] += 1
         if reason:
             self._finish(reason)
         elif update.refusal:
@@ -142,7 +144,7 @@ class Answer:
             if self._parser.calls and reason == _STOP:
                 reason = FinishReason.FINISH_REASON_TOOL_CALLS
         self._next.finish_reason = reason
-        self._tally.finish_reasons.append(FinishReason.Name(reason).lower().split("_", 2)[2])
+        self._counter.finish_reasons.append(FinishReason.Name(reason).lower().split("_", 2)[2])
         self.finished = True
         self._seal()
 

@@ -2,7 +2,7 @@ import grpc
 
 
 class RequestError(Exception):
-    """Ends one request. Each front door reports it in its own terms."""
+    """Ends one request. Each frontend reports it in its own terms."""
 
     code = grpc.StatusCode.INTERNAL
     http_status = 500

@@ -1,4 +1,4 @@
-"""The one request path, which every front door translates into. Its methods raise RequestError."""
+"""The one request path, which every frontend translates into. Its methods raise RequestError."""
 
 import asyncio
 import time
@@ -6,16 +6,17 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.sampling.limits import OutOfRange, check_token_ids
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime.limits import OutOfRange, check_token_ids
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.answer import Answer
+from gateway.chat_formats.markup import MARKERS
 from gateway.errors import InvalidRequest, RequestError
-from gateway.relay import Relay
-from gateway.relay.steps import Step, Steps
 from gateway.request.job import Job, Jobs
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
+from gateway.routing import Relay
+from gateway.routing.steps import Step, Steps
 from gateway.telemetry import Call
 from gateway.text.detokenizer import TokenBytes
 
@@ -45,7 +46,7 @@ class Generator:
         relay: Relay,
     ) -> None:
         self.name = name
-        self.token_bytes = TokenBytes(vocabulary.tokenizer)
+        self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
         self._vocabulary = vocabulary
         self._prompts = prompts
         self._jobs = Jobs(vocabulary, prompts, rules)
@@ -91,14 +92,14 @@ class Generator:
     ) -> Iterator[AsyncIterator[pb.GenerateResponse]]:
         """Starts the jobs' answers, numbered through. Leaving the block stops the work."""
         self._relay.require_room(self._relay.load)
-        steps, tally = Steps(), call.tally
+        steps, counter = Steps(), call.counter
         answers: dict[int, Answer] = {}  # the unfinished ones, by sequence id
         try:
             for job in jobs:
-                for sequence_id in self._relay.open(job.opening, job.prefix, steps, tally.routed):
-                    answers[sequence_id] = Answer(job, len(answers), self.token_bytes, tally)
-                tally.prompt_tokens += len(job.opening.prompt_token_ids)
-            tally.answers = len(answers)
+                for sequence_id in self._relay.open(job.opening, job.prefix, steps, counter.routed):
+                    answers[sequence_id] = Answer(job, len(answers), self.token_bytes, counter)
+                counter.prompt_tokens += len(job.opening.prompt_token_ids)
+            counter.answers = len(answers)
             yield self._responses(steps, answers, call)
         finally:
             for sequence_id in answers:
@@ -124,7 +125,7 @@ class Generator:
             responses = self._apply(await steps.take(then_pause=gap), answers)
             call.progressed()
             if not answers:
-                responses[-1].usage.CopyFrom(call.tally.usage())
+                responses[-1].usage.CopyFrom(call.counter.usage())
             for response in responses:
                 yield response
 

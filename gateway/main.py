@@ -8,24 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import uvloop
 
-from draftmesh import host
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.chat_template import load_templates
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.options import GatewayOptions
-from draftmesh.rpc import PROTOCOL_VERSION, join_address
-from draftmesh.rpc.health import Health
-from draftmesh.rpc.tls import front_identity
-from draftmesh.telemetry import admin, metrics
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime import host
+from draftmesh.runtime.options import GatewayOptions
+from draftmesh.runtime.rpc import PROTOCOL_VERSION, join_address
+from draftmesh.runtime.rpc.health import Health
+from draftmesh.runtime.rpc.tls import front_identity
+from draftmesh.runtime.telemetry import admin, metrics
 from draftmesh.v1.common_pb2 import Hello
-from gateway.doors import dashboard, http, native
-from gateway.doors.openai import routes
+from gateway.admission import AdmissionControl
+from gateway.frontends import dashboard, http
+from gateway.frontends import grpc as grpc_frontend
+from gateway.frontends.openai import routes
 from gateway.generator import Generator
-from gateway.intake import Intake
-from gateway.relay import Relay
 from gateway.request.chat import Chat
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
+from gateway.routing import Relay
 
 # Requests need only one verifier, but the first ones should not miss a worker that is starting.
 _GRACE_SECONDS = 10
@@ -62,18 +63,22 @@ async def _serve(
     generator: Generator,
     relay: Relay,
 ) -> None:
-    loop, intake, health = asyncio.get_running_loop(), Intake(options, relay), native.Health()
+    loop, admission, health = (
+        asyncio.get_running_loop(),
+        AdmissionControl(options, relay),
+        grpc_frontend.Health(),
+    )
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     await health.set(False)
-    _watch(intake, relay)
+    _watch(admission, relay)
     async with contextlib.AsyncExitStack() as stack:
-        address, door = join_address(options.host, options.port), (generator, intake, health)
-        rpc = await stack.enter_async_context(native.serving(address, identity, *door))
+        address, parts = join_address(options.host, options.port), (generator, admission, health)
+        rpc = await stack.enter_async_context(grpc_frontend.serving(address, identity, *parts))
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"
-            await stack.enter_async_context(native.serving(private, None, *door))
-        paths = routes.make_routes(generator, intake) + dashboard.make_routes(options.run_dir)
-        web = http.Server(options, paths, intake, lambda: health.serving)
+            await stack.enter_async_context(grpc_frontend.serving(private, None, *parts))
+        paths = routes.make_routes(generator, admission) + dashboard.make_routes(options.run_dir)
+        web = http.Server(options, paths, admission, lambda: health.serving)
         probed = Health(
             lambda: time.monotonic() < relay.ticked + _HUNG_SECONDS, lambda: health.serving
         )
@@ -91,7 +96,7 @@ async def _serve(
 async def _keep_open(
     options: GatewayOptions,
     relay: Relay,
-    health: native.Health,
+    health: grpc_frontend.Health,
     rpc: grpc.aio.Server,
     web: http.Server,
     terminated: asyncio.Event,
@@ -109,7 +114,7 @@ async def _keep_open(
     raise asyncio.CancelledError
 
 
-async def _report_health(relay: Relay, health: native.Health) -> None:
+async def _report_health(relay: Relay, health: grpc_frontend.Health) -> None:
     async def until(condition: Callable[[], object]) -> None:
         while not condition():
             await relay.changed.wait()
@@ -128,8 +133,8 @@ async def _report_health(relay: Relay, health: native.Health) -> None:
         await health.set(not health.serving)
 
 
-def _watch(intake: Intake, relay: Relay) -> None:
-    metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): intake.open_requests})
+def _watch(admission: AdmissionControl, relay: Relay) -> None:
+    metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): admission.open_requests})
     metrics.watch(
         "draftmesh_ready_replicas",
         "Workers that this gateway can use.",

@@ -9,9 +9,9 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from draftmesh.telemetry import metrics, traces
-from draftmesh.telemetry.logs import about
-from gateway.answer import Tally
+from draftmesh.runtime.telemetry import metrics, traces
+from draftmesh.runtime.telemetry.logs import about
+from gateway.answer import UsageCounter
 from gateway.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -74,11 +74,11 @@ def _outcome(error: BaseException | None) -> str:
 
 
 class Call:
-    """One request at a front door, as a context manager."""
+    """One request at a frontend, as a context manager."""
 
     def __init__(self, operation: str, model: str, headers: Mapping[str, str]) -> None:
         self.id = secrets.token_hex(12)
-        self.tally = Tally()
+        self.counter = UsageCounter()
         self._labels = (operation, model, "draftmesh")
         self._started = time.monotonic_ns()
         self._first_token = 0
@@ -90,11 +90,11 @@ class Call:
         traces.Trace(self.traceparent).span("tokenize", started)
 
     def progressed(self) -> None:
-        tally = self.tally
-        if tally.tokens and not self._first_token:
+        counter = self.counter
+        if counter.tokens and not self._first_token:
             self._first_token = time.monotonic_ns()
             _FIRST_TOKEN.labels(*self._labels).observe((self._first_token - self._started) / 1e9)
-        self._count(generated_tokens=tally.tokens, steps=tally.steps)
+        self._count(generated_tokens=counter.tokens, steps=counter.steps)
 
     def __enter__(self) -> Self:
         return self
@@ -102,20 +102,20 @@ class Call:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        now, outcome, tally = time.monotonic_ns(), _outcome(error), self.tally
+        now, outcome, counter = time.monotonic_ns(), _outcome(error), self.counter
         seconds, error_type = (now - self._started) / 1e9, outcome if error else ""
         OUTCOMES[outcome].inc()
         if self._labels[0] != TOKENIZE:
             _DURATION.labels(*self._labels, error_type).observe(seconds)
-        if not error and tally.tokens > tally.answers:
-            each = (now - self._first_token) / 1e9 / (tally.tokens / tally.answers - 1)
+        if not error and counter.tokens > counter.answers:
+            each = (now - self._first_token) / 1e9 / (counter.tokens / counter.answers - 1)
             _PER_TOKEN.labels(*self._labels).observe(each)
-        for name, count in tally.routed.handoffs.outcomes.items():
+        for name, count in counter.routed.handoffs.outcomes.items():
             _HANDOFFS.get(name, _HANDOFFS["failed"]).inc(count)
         self._count(
-            prompt_tokens=tally.prompt_tokens,
-            cached_tokens=tally.routed.cached_tokens,
-            failovers=tally.routed.failovers,
+            prompt_tokens=counter.prompt_tokens,
+            cached_tokens=counter.routed.cached_tokens,
+            failovers=counter.routed.failovers,
         )
         # An error's message may quote the request, so only its kind is kept.
         fields = {"outcome": outcome, "seconds": round(seconds, 3)} | self._counted
@@ -133,23 +133,23 @@ class Call:
         from opentelemetry.trace import StatusCode
 
         assert self._span
-        (operation, model, provider), tally = self._labels, self.tally
+        (operation, model, provider), counter = self._labels, self.counter
         self._span.set_attributes(
             {
                 "gen_ai.provider.name": provider,
                 "gen_ai.operation.name": operation,
                 "gen_ai.request.model": model,
-                "gen_ai.request.choice.count": tally.answers,
-                "gen_ai.response.finish_reasons": tally.finish_reasons,
-                "gen_ai.usage.input_tokens": tally.prompt_tokens,
-                "gen_ai.usage.output_tokens": tally.tokens,
-                "gen_ai.usage.cache_read.input_tokens": tally.routed.cached_tokens,
+                "gen_ai.request.choice.count": counter.answers,
+                "gen_ai.response.finish_reasons": counter.finish_reasons,
+                "gen_ai.usage.input_tokens": counter.prompt_tokens,
+                "gen_ai.usage.output_tokens": counter.tokens,
+                "gen_ai.usage.cache_read.input_tokens": counter.routed.cached_tokens,
                 "draftmesh.request_id": self.id,
-                "draftmesh.cached_tokens": tally.routed.cached_tokens,
-                "draftmesh.drafted": tally.drafted.total(),
-                "draftmesh.accepted": tally.accepted.total(),
-                "draftmesh.steps": tally.steps,
-                "draftmesh.failovers": tally.routed.failovers,
+                "draftmesh.cached_tokens": counter.routed.cached_tokens,
+                "draftmesh.drafted": counter.drafted.total(),
+                "draftmesh.accepted": counter.accepted.total(),
+                "draftmesh.steps": counter.steps,
+                "draftmesh.failovers": counter.routed.failovers,
             }
         )
         if error_type:

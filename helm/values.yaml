@@ -38,7 +38,7 @@ gateway:
   service: {type: ClusterIP, grpcPort: 50051, httpPort: 8000, annotations: {}}
   # One API key, or several with commas between them.
   apiKeySecret: {name: "", key: api-key}
-  # A Secret with tls.crt and tls.key, for both front doors.
+  # A Secret with tls.crt and tls.key, for both frontends.
   tlsSecret: ""
 
 verifier:
@@ -95,7 +95,7 @@ meshTlsSecret: ""
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach the front doors, and the metrics. Empty means anyone.
+  # NetworkPolicy peers that may reach the frontends, and the metrics. Empty means anyone.
   clients: []
   scrapers: []
 

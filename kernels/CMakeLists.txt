@@ -20,7 +20,7 @@ if(SANITIZE)
 endif()
 
 nanobind_add_module(_cpu NOMINSIZE
-  csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/pick.cpp csrc/route.cpp
+  csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/sample.cpp csrc/route.cpp
   csrc/processor.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from draftmesh import cuda
 from draftmesh.errors import DraftmeshError
-from draftmesh.host import format_bytes, require_shm
+from draftmesh.runtime import cuda
+from draftmesh.runtime.host import format_bytes, require_shm
 from kvcache_svc.device_memory import PAGE_BYTES, DeviceMemory
-from kvcache_svc.memory import Layout
+from kvcache_svc.memory import BlockLayout
 from kvcache_svc.pool import MAX_BLOCKS, Pool
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Allocator:
         self._waiting: dict[Pool, _Waiter] = {}
         self._lock = threading.Lock()
 
-    def provide(self, pool: Pool, layout: Layout, gone: threading.Event) -> None:
+    def provide(self, pool: Pool, layout: BlockLayout, gone: threading.Event) -> None:
         """Returns once the pool has memory, or `gone` is set. Call it outside the pool's lock."""
         with self._lock:
             try:

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from draftmesh.cuda import Device
 from draftmesh.errors import DraftmeshError
-from draftmesh.host import format_bytes
+from draftmesh.runtime.cuda import Device
+from draftmesh.runtime.host import format_bytes
 from kvcache_svc.memory import Bytes
 from kvcache_svc.pieces import PIECE_BYTES
 

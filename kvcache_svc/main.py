@@ -2,12 +2,12 @@ import secrets
 import socket
 import time
 
-from draftmesh import cuda, host, process
 from draftmesh.errors import DraftmeshError
-from draftmesh.options import TARGET_POOL, KVCacheOptions
-from draftmesh.rpc.health import Health
-from draftmesh.rpc.network import Network
-from draftmesh.rpc.server import serving
+from draftmesh.runtime import cuda, host, process
+from draftmesh.runtime.options import TARGET_POOL, KVCacheOptions
+from draftmesh.runtime.rpc.health import Health
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.server import serving
 from kvcache_svc import telemetry
 from kvcache_svc.allocator import AUTO_ON_HOST, Allocator
 from kvcache_svc.lenders import Lenders

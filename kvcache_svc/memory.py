@@ -21,7 +21,7 @@ Span = TypeVar("Span", bound=Sliceable)  # contiguous bytes, as one kind of memo
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     block_bytes: int
     slices: int = 1
     devices: tuple[str, ...] = ()  # UUIDs, one a slice; none for host memory

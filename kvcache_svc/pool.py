@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from draftmesh.host import format_bytes
+from draftmesh.runtime.host import format_bytes
 from kvcache_svc.blocks import Blocks
 from kvcache_svc.leases import Leases
-from kvcache_svc.memory import Layout, Memory
+from kvcache_svc.memory import BlockLayout, Memory
 from kvcache_svc.shared_memory import PoolFile
 
 MAX_BLOCKS = 2**31 - 1
@@ -31,7 +31,7 @@ class Pool:
         self.incoming: set[bytes] = set()  # keys whose blocks a transfer is writing
         self.queried = self.hits = 0  # blocks, in the writer's acquires
         self._lease_seconds = lease_seconds
-        self._divide(Layout(0), Blocks(0, lambda first, count: None))
+        self._divide(BlockLayout(0), Blocks(0, lambda first, count: None))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,7 +57,7 @@ class Pool:
         self.writer, self.connected = secrets.randbits(64), True
         return self.writer
 
-    def lay_out(self, layout: Layout) -> None:
+    def plan_services(self, layout: BlockLayout) -> None:
         """What is cached stays if the layout does."""
         memory, size = self.allocated, layout.block_bytes
         if layout.devices != self.devices:
@@ -82,6 +82,6 @@ class Pool:
         self.blocks.drop(self.writer)
         self.writer = None
 
-    def _divide(self, layout: Layout, blocks: Blocks) -> None:
+    def _divide(self, layout: BlockLayout, blocks: Blocks) -> None:
         self.layout, self.blocks = layout, blocks
         self.leases = Leases(blocks, self._lease_seconds, time.monotonic)

@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 from grpc import ServicerContext, StatusCode
 
-from draftmesh import cuda
 from draftmesh.errors import DraftmeshError
-from draftmesh.telemetry.traces import Trace
+from draftmesh.runtime import cuda
+from draftmesh.runtime.telemetry.traces import Trace
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1 import kvcache_pb2_grpc
 from draftmesh.v1.common_pb2 import Lease, PoolId
@@ -18,7 +18,7 @@ from kvcache_svc.allocator import Allocator
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.leases import NoLease
 from kvcache_svc.lenders import SERVICE
-from kvcache_svc.memory import Layout, spans_of
+from kvcache_svc.memory import BlockLayout, spans_of
 from kvcache_svc.pool import Pool
 from kvcache_svc.transfer import Transfers
 
@@ -80,7 +80,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         with self._using(request.pool, context) as pool:
             if request.block_bytes < 1:
                 raise ValueError("a block has at least one byte")
-            layout = Layout(request.block_bytes, request.slices or 1, tuple(request.devices))
+            layout = BlockLayout(request.block_bytes, request.slices or 1, tuple(request.devices))
             writer = pb.Writer(pool=request.pool, id=pool.attach())
         ended = threading.Event()
         threading.Thread(target=_outlive, args=(pool, writer.id, ended), daemon=True).start()
@@ -89,7 +89,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         with _statuses(context):
             self._allocator.provide(pool, layout, ended)
         with self._writing(writer, context):
-            pool.lay_out(layout)
+            pool.plan_services(layout)
             response = pb.AttachResponse(
                 total_blocks=pool.blocks.total,
                 writer=writer,

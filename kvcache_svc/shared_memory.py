@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from draftmesh.host import free_shm_bytes
+from draftmesh.runtime.host import free_shm_bytes
 from draftmesh.v1.common_pb2 import PoolId
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.memory import Bytes

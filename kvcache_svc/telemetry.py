@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
-from draftmesh.telemetry import metrics
-from draftmesh.telemetry.traces import Trace
+from draftmesh.runtime.telemetry import metrics
+from draftmesh.runtime.telemetry.traces import Trace
 from draftmesh.v1.common_pb2 import Transfer
 from kvcache_svc.pool import Pool
 

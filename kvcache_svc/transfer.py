@@ -9,14 +9,14 @@ from typing import Any
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.rpc import lease_seconds
-from draftmesh.telemetry.logs import about
+from draftmesh.runtime.rpc import lease_seconds
+from draftmesh.runtime.telemetry.logs import about
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from kvcache_svc import pieces
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.lenders import Lenders
-from kvcache_svc.memory import Layout, Memory, spans_of
+from kvcache_svc.memory import BlockLayout, Memory, spans_of
 from kvcache_svc.neighbours import Neighbours, OutOfReach
 from kvcache_svc.pool import Pool
 
@@ -112,7 +112,7 @@ class Transfers:
 
 @contextmanager
 def _receiving(
-    pool: Pool, layout: Layout, keys: Sequence[bytes], timeout: float
+    pool: Pool, layout: BlockLayout, keys: Sequence[bytes], timeout: float
 ) -> Iterator[list[int]]:
     """Gives room for the last keys, which the pool lacks, and publishes it if the body succeeds."""
     holder = object()

@@ -5,24 +5,24 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from draftmesh.drafting.growth import slots_wanted
-from draftmesh.rpc.inbox import Inbox, Stream
-from draftmesh.telemetry.logs import about
+from draftmesh.drafting.tree_builder import slots_wanted
+from draftmesh.runtime.rpc.inbox import Inbox, Stream
+from draftmesh.runtime.telemetry.logs import about
 from draftmesh.v1.common_pb2 import Budget, Open, Timings
 from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
+from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.handoffs import Handoffs
-from verifier_svc.pace import Pace
+from verifier_svc.liveness import Liveness
 from verifier_svc.runner import Output, Runner
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
-from verifier_svc.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 Gateway = Stream[VerifyResponse]
-LAST_WORDS_SECONDS = 0.05  # for a message to go out before a step that may be fatal
+FLUSH_SECONDS = 0.05  # for a message to go out before a step that may be fatal
 _IDLE_SECONDS = 0.1  # between looks at what no message announces: a signal, or a lease's end
 
 
@@ -32,8 +32,8 @@ class Engine:
         inbox: Inbox[VerifyRequest, VerifyResponse],
         schedulers: list[Scheduler],
         runner: Runner,
-        pace: Pace,
-        vitals: Vitals,
+        policy: DraftPolicy,
+        liveness: Liveness,
         make_session: Callable[[], Session],
         overlap: bool = False,
     ) -> None:
@@ -42,8 +42,8 @@ class Engine:
         self._schedulers = schedulers
         self._overlap = overlap
         self._runner = runner
-        self._pace = pace
-        self._vitals = vitals
+        self._policy = policy
+        self._liveness = liveness
         self._handoffs = Handoffs([scheduler.pool for scheduler in schedulers], inbox.wake)
         self._sessions: dict[Gateway, Session] = defaultdict(make_session)
         self._owners: dict[Sequence, Gateway] = {}
@@ -52,7 +52,7 @@ class Engine:
 
     def run(self, drain_seconds: float) -> None:
         """Returns when it has drained."""
-        while (terminated := self._vitals.terminated()) is None or (
+        while (terminated := self._liveness.terminated()) is None or (
             self._owners and time.monotonic() < terminated + drain_seconds
         ):
             self.turn()
@@ -64,11 +64,11 @@ class Engine:
         if self._step(self._await_drafts()):
             self._last_step = time.monotonic()
             return
-        if any(sequence.sits_out for sequence in self._owners):  # and the other half has ended
+        if any(sequence.deferred for sequence in self._owners):  # and the other half has ended
             return
-        if not self._vitals.working:
+        if not self._liveness.working:
             self._last_step = time.monotonic()
-        elif time.monotonic() - self._last_step > self._vitals.stall_seconds / 2:
+        elif time.monotonic() - self._last_step > self._liveness.stall_seconds / 2:
             self._refuse_oldest()
         self._receive(_IDLE_SECONDS)
 
@@ -77,8 +77,8 @@ class Engine:
         session = self._sessions.get(gateway)
         heartbeat = Heartbeat(
             other_sequences=max(0, len(self._owners) - (len(session.sequences) if session else 0)),
-            draining=self._vitals.terminated() is not None,
-            stalled=self._vitals.stalled(),
+            draining=self._liveness.terminated() is not None,
+            stalled=self._liveness.stalled(),
         )
         return VerifyResponse(heartbeat=heartbeat)
 
@@ -95,12 +95,12 @@ class Engine:
             for draft in message.drafts:
                 session.accept(draft)
         for sequence in self._handoffs.arrivals():
-            self._schedulers[sequence.home].add(sequence)
+            self._schedulers[sequence.dp_rank].add(sequence)
 
     def _step(self, draft_wait_ns: int) -> bool:
         """False if none could be made."""
         started = time.monotonic_ns()
-        self._vitals.working = any(each.running or each.waiting for each in self._schedulers)
+        self._liveness.working = any(each.running or each.waiting for each in self._schedulers)
         chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
         if not chunks:
             return False
@@ -122,14 +122,14 @@ class Engine:
                 update.draft_late = chunk.sequence in late
                 updates[chunk.sequence] = update
         self._runner.keep_paths(outputs)
-        self._pace.record_step(chunks, timings, self._unread())
+        self._policy.record_step(chunks, timings, self._pending_prefills())
         budgets = {
-            s: self._pace.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
+            s: self._policy.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
         }
         timings.head_ns = self._head_ns = self._run_head(outputs, budgets)
         for chunk in chunks:
-            self._schedulers[chunk.sequence.home].commit(chunk)
-            if chunk.picks_first:
+            self._schedulers[chunk.sequence.dp_rank].commit(chunk)
+            if chunk.samples_first:
                 self._after_first_token(chunk.sequence, updates[chunk.sequence])
         ended = time.monotonic_ns()
         timings.commit_ns = ended - executed - timings.head_ns
@@ -140,10 +140,10 @@ class Engine:
     def _plan(self, scheduler: Scheduler) -> list[Chunk]:
         if chunks := scheduler.plan():
             scheduler.pool.keep_spare(len(scheduler.running))
-        elif not any(sequence.sits_out for sequence in scheduler.running):
+        elif not any(sequence.deferred for sequence in scheduler.running):
             scheduler.pool.rest()
             if scheduler.running:  # and has no block to go on with
-                self._handoffs.give_way()
+                self._handoffs.cancel_pulls()
         return chunks
 
     def _begin(self, sequences: list[Sequence], now: int) -> None:
@@ -151,13 +151,15 @@ class Engine:
             if sequence.on_trial and not sequence.started_ns:
                 begun = Update(sequence_id=sequence.request.sequence_id, trial_begun=True)
                 self._send(self._owners[sequence], [begun], Timings())
-                time.sleep(LAST_WORDS_SECONDS)
+                time.sleep(FLUSH_SECONDS)
             sequence.started_ns, sequence.stepped_ns = sequence.started_ns or now, now
 
-    def _unread(self) -> int:
+    def _pending_prefills(self) -> int:
         """Prompts about to join the batch. Most of a burst comes during its first step."""
         coming = sum(len(request.opens) for request in self._inbox.peek())
-        return sum(each.unread(coming // len(self._schedulers)) for each in self._schedulers)
+        return sum(
+            each.pending_prefills(coming // len(self._schedulers)) for each in self._schedulers
+        )
 
     def _run_head(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> int:
         """Returns how long it took, in ns."""
@@ -166,7 +168,7 @@ class Engine:
         started = time.monotonic_ns()
         asks = {sequence: budget for sequence, budget in budgets.items() if budget.tokens}
         for sequence, budget in asks.items():
-            self._schedulers[sequence.home].reserve(sequence, slots_wanted(budget))
+            self._schedulers[sequence.dp_rank].reserve(sequence, slots_wanted(budget))
         for sequence, tree in self._runner.draft(outputs, asks).items():
             sequence.draft = tree
         return time.monotonic_ns() - started
@@ -175,10 +177,10 @@ class Engine:
         """Of those whose drafts have not come, the ones that were asked for last sit out."""
         decoding = [s for each in self._schedulers for s in each.running if s.backlog == 1]
         asked = (s for s in decoding if self._sessions[self._owners[s]].is_drafting(s))
-        drafting = [s for s in asked if not s.sits_out]  # twice in a row, it would have no deadline
+        drafting = [s for s in asked if not s.deferred]  # twice in a row, it would have no deadline
         resting = set(sorted(drafting, key=lambda s: -s.stepped_ns)[: len(decoding) // 2])
         for sequence in self._owners:
-            sequence.sits_out = sequence in resting
+            sequence.deferred = sequence in resting
 
     def _await_drafts(self) -> int:
         """Returns how long it waited, in ns."""
@@ -187,7 +189,7 @@ class Engine:
         if self._overlap:
             self._choose_half()
         while any(session.awaited for session in self._sessions.values()):
-            timeout = self._pace.timeout_ns()
+            timeout = self._policy.timeout_ns()
             left = None if timeout is None else (started + timeout - time.monotonic_ns()) / 1e9
             if left is not None and left <= 0:
                 break
@@ -204,8 +206,8 @@ class Engine:
         except ValueError as error:
             update.refusal = str(error)
             return update
-        wanted, self._vitals.working = request.min_cached_tokens, True  # the lookup may hang
-        sequence.home, cached = self._choose_home(sequence)
+        wanted, self._liveness.working = request.min_cached_tokens, True  # the lookup may hang
+        sequence.dp_rank, cached = self._choose_dp_rank(sequence)
         if cached < wanted:
             session.close(request.sequence_id)
             update.declined = True
@@ -216,29 +218,29 @@ class Engine:
         if request.HasField("lease"):
             self._handoffs.pull(sequence)
         else:
-            self._schedulers[sequence.home].add(sequence)
+            self._schedulers[sequence.dp_rank].add(sequence)
         if not request.generated_token_ids:
             return None
-        budget = self._pace.budget(sequence)  # as the step that gave the token would
+        budget = self._policy.budget(sequence)  # as the step that gave the token would
         sequence.draft = sequence.draft.within(budget)
         self._ask_for_draft(session, sequence, budget, update)
         return update
 
-    def _choose_home(self, sequence: Sequence) -> tuple[int, int]:
+    def _choose_dp_rank(self, sequence: Sequence) -> tuple[int, int]:
         """The least loaded of the ranks that have much of it cached, or of all; and its hit."""
         wanted = sequence.request.min_cached_tokens
         if len(self._schedulers) == 1 and not wanted:
             return 0, 0
         hits = [each.pool.lookup(sequence.table, sequence.reusable) for each in self._schedulers]
-        enough, loads = wanted or len(sequence.tokens) / 2, Counter(s.home for s in self._owners)
-        home = min(range(len(hits)), key=lambda n: (hits[n] < enough, loads[n], -hits[n]))
-        return home, hits[home]
+        enough, loads = wanted or len(sequence.tokens) / 2, Counter(s.dp_rank for s in self._owners)
+        dp_rank = min(range(len(hits)), key=lambda n: (hits[n] < enough, loads[n], -hits[n]))
+        return dp_rank, hits[dp_rank]
 
     def _close(self, session: Session, sequence_id: int) -> None:
         if sequence := session.close(sequence_id):
             del self._owners[sequence]
             self._handoffs.close(sequence)
-            self._schedulers[sequence.home].remove(sequence)
+            self._schedulers[sequence.dp_rank].remove(sequence)
             sequence.trace.close()
             request, tokens = sequence.request, len(sequence.tokens) - sequence.opening_length
             log.info("closed", extra=about(request.request_id, request.traceparent, tokens=tokens))
@@ -249,7 +251,7 @@ class Engine:
             update.lease.CopyFrom(self._handoffs.lend(sequence))
             if draft := sequence.draft:
                 update.head_draft.CopyFrom(draft.to_draft(update.sequence_id, len(sequence.tokens)))
-            self._schedulers[sequence.home].remove(sequence)
+            self._schedulers[sequence.dp_rank].remove(sequence)
 
     def _refuse_oldest(self) -> None:
         """Every sequence fits the pool and leases are short, so the pool must have shrunk."""
@@ -285,5 +287,5 @@ class Engine:
             session.ask(update.sequence_id, budget)
 
     def _send(self, gateway: Gateway, updates: list[Update], timings: Timings) -> None:
-        timeout_ns = self._pace.timeout_ns()
+        timeout_ns = self._policy.timeout_ns()
         gateway.send(VerifyResponse(updates=updates, timings=timings, draft_timeout_ns=timeout_ns))

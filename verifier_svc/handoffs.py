@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from draftmesh.pool.blocks import WorkerPool
+from draftmesh.kv.blocks import WorkerPool
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from verifier_svc.sequence import Sequence
 
@@ -19,7 +19,7 @@ class Handoffs:
 
     def lend(self, sequence: Sequence) -> Lease:
         """Call while the sequence still has its blocks."""
-        self._lent[sequence] = self._pools[sequence.home].lend(sequence.table)
+        self._lent[sequence] = self._pools[sequence.dp_rank].lend(sequence.table)
         return self._lent[sequence]
 
     def pull(self, sequence: Sequence) -> None:
@@ -28,7 +28,7 @@ class Handoffs:
             self._wake()
 
         sequence.in_transit = True
-        self._pulling[sequence] = self._pools[sequence.home].pull(
+        self._pulling[sequence] = self._pools[sequence.dp_rank].pull(
             sequence.table, sequence.reusable, done
         )
 
@@ -41,7 +41,7 @@ class Handoffs:
                 sequence.in_transit, sequence.queued_ns = False, time.monotonic_ns()
                 yield sequence
 
-    def give_way(self) -> None:
+    def cancel_pulls(self) -> None:
         """Has the pulls fail, and so free their blocks."""
         for cancel in self._pulling.values():
             cancel()
@@ -50,4 +50,4 @@ class Handoffs:
         if cancel := self._pulling.pop(sequence, None):
             cancel()
         if lease := self._lent.pop(sequence, None):
-            self._pools[sequence.home].end_lease(lease)
+            self._pools[sequence.dp_rank].end_lease(lease)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from draftmesh.drafting.calibration import Calibration
-from draftmesh.drafting.growth import Growth, grow
-from draftmesh.models.rows import take
+from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.drafting.tree_builder import TreeBuilder, grow
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
-from draftmesh.tree import ROOT, Tree
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels import Span
+from draftmesh_kernels.indexing import take
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
-from verifier_svc.target import Place, Target
+from verifier_svc.target import PoolBlock, Target
 
 
 class HeadDrafter:
@@ -26,21 +26,23 @@ class HeadDrafter:
     ) -> None:
         self._target, self._source, self._sampler_of = target, source, sampler_of
         self._calibration = Calibration()
-        self._growths: WeakKeyDictionary[Sequence, Growth] = WeakKeyDictionary()  # the last round's
+        self._builders: WeakKeyDictionary[Sequence, TreeBuilder] = (
+            WeakKeyDictionary()
+        )  # the last round's
 
     def step(
         self, features: dict[Sequence, tuple[Chunk, Tensor]], budgets: dict[Sequence, Budget]
     ) -> dict[Sequence, Tree]:
         """Takes the target's features of each chunk's committed slots, and drafts."""
-        growths = {}
+        builders = {}
         for sequence in features:
-            if last := self._growths.pop(sequence, None):
+            if last := self._builders.pop(sequence, None):
                 last.learn(sequence.tokens)
             slots = len(sequence.table.blocks) * self._target.block_size - len(sequence.tokens)
             with suppress(GrammarError):
                 if sequence in budgets and slots >= 0:
                     sampler = self._sampler_of(sequence)
-                    growths[sequence] = Growth(
+                    builders[sequence] = TreeBuilder(
                         sequence.request,
                         sampler,
                         budgets[sequence],
@@ -48,34 +50,36 @@ class HeadDrafter:
                         self._source,
                         self._calibration,
                     )
-        states = self._catch_up(features, growths)
-        self._grow({growth: sequence for sequence, growth in growths.items()}, states)
-        self._growths.update(growths)
-        return {sequence: growth.tree.within(growth.budget) for sequence, growth in growths.items()}
+        states = self._catch_up(features, builders)
+        self._grow({builder: sequence for sequence, builder in builders.items()}, states)
+        self._builders.update(builders)
+        return {
+            sequence: builder.tree.within(builder.budget) for sequence, builder in builders.items()
+        }
 
     def _catch_up(
-        self, features: dict[Sequence, tuple[Chunk, Tensor]], drafting: dict[Sequence, Growth]
+        self, features: dict[Sequence, tuple[Chunk, Tensor]], drafting: dict[Sequence, TreeBuilder]
     ) -> list[Tensor]:
         """Writes the committed slots, and those of the last tokens of sequences that draft.
 
         Returns the states after these last tokens.
         """
         size, row = self._target.block_size, 0
-        recalled: list[Place] = []
-        kept: dict[Place, int] = {}
+        recalled: list[PoolBlock] = []
+        kept: dict[PoolBlock, int] = {}
         tokens: list[int] = []
         inputs: list[int] = []  # rows of the swapped states
         spans, lasts = [], []
         for index, (sequence, (chunk, _)) in enumerate(features.items()):
             blocks, start, end = sequence.table.blocks, chunk.start, chunk.committed
-            recalled.append((sequence.home, blocks[max(0, start - 1) // size]))
+            recalled.append((sequence.dp_rank, blocks[max(0, start - 1) // size]))
             kept |= {
-                (sequence.home, blocks[at // size]): row + at - start for at in range(start, end)
+                (sequence.dp_rank, blocks[at // size]): row + at - start for at in range(start, end)
             }
             before = [index, *range(len(features) + row, len(features) + row + end - start)]
             row += end - start
             if slots := range(max(1, start), end + (sequence in drafting)):
-                spans.append(Span(blocks, slots.start, slots.stop, rank=sequence.home))
+                spans.append(Span(blocks, slots.start, slots.stop, rank=sequence.dp_rank))
                 tokens += sequence.tokens[slots.start : slots.stop]
                 inputs += before[slots.start - start : slots.stop - start]
             if sequence in drafting:
@@ -87,26 +91,26 @@ class HeadDrafter:
             states = self._target.head_forward(tokens, take(states, inputs), spans)
         return [states[last] for last in lasts]
 
-    def _grow(self, owners: dict[Growth, Sequence], roots: list[Tensor]) -> None:
-        after = {(growth, ROOT): state for growth, state in zip(owners, roots, strict=True)}
+    def _grow(self, owners: dict[TreeBuilder, Sequence], roots: list[Tensor]) -> None:
+        after = {(builder, ROOT): state for builder, state in zip(owners, roots, strict=True)}
 
-        def logits_after(growths: list[Growth]) -> Tensor:
-            if not growths[0].computed:
+        def logits_after(builders: list[TreeBuilder]) -> Tensor:
+            if not builders[0].computed:
                 return self._target.head_logits(torch.stack(roots))
-            nodes = [(growth, node) for growth in growths for node in growth.new]
+            nodes = [(builder, node) for builder in builders for node in builder.new]
             spans = [
                 Span(
                     owners[g].table.blocks,
                     g.length + g.new.start,
                     g.length + g.new.stop,
                     g.computed.parents,
-                    owners[g].home,
+                    owners[g].dp_rank,
                 )
-                for g in growths
+                for g in builders
             ]
-            tokens = [growth.computed.tokens[node] for growth, node in nodes]
+            tokens = [builder.computed.tokens[node] for builder, node in nodes]
             before = torch.stack(
-                [after[growth, growth.computed.parents[node]] for growth, node in nodes]
+                [after[builder, builder.computed.parents[node]] for builder, node in nodes]
             )
             states = self._target.head_forward(tokens, before, spans)
             after.update(zip(nodes, states, strict=True))

@@ -20,19 +20,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, distributed
 
-from draftmesh import process
-from draftmesh.devices import gpus
 from draftmesh.errors import DraftmeshError
-from draftmesh.models.group import Group
-from draftmesh.options import VerifierOptions
-from draftmesh.telemetry import logs
+from draftmesh.model.ranks import RankGroup
+from draftmesh.runtime import process
+from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.options import VerifierOptions
+from draftmesh.runtime.telemetry import logs
 from verifier_svc.target import Target
 
 _NOTICE_SECONDS = 2  # for a rank's death to be seen, once a collective has failed
 _PR_SET_PDEATHSIG = 1
 
 
-def _join(options: VerifierOptions, rank: int, store_fd: int) -> Group:
+def _join(options: VerifierOptions, rank: int, store_fd: int) -> RankGroup:
     for library in ("GLOO", "NCCL"):  # all ranks are on this host, and no one else is to connect
         os.environ.setdefault(
             f"{library}_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0"
@@ -41,14 +41,14 @@ def _join(options: VerifierOptions, rank: int, store_fd: int) -> Group:
     store = distributed.FileStore(f"/dev/fd/{store_fd}", size)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if gpus(options.device, size) else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return Group(options.layout, rank)
+    return RankGroup(options.parallelism, rank)
 
 
 @contextmanager
 def leading(options: VerifierOptions) -> Iterator[Target]:
     """Loads the target on all ranks. If one of them ends, so does this process."""
     if options.tensor_parallel_size == 1:
-        yield Target(options, Group(), lambda name, arguments: None)
+        yield Target(options, RankGroup(), lambda name, arguments: None)
         return
     followers: dict[Connection, subprocess.Popen[bytes]] = {}
     leaving = threading.Event()

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from draftmesh.models.rows import indices, take
+from draftmesh.drafting.tree import Tree, moves_along
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, Samplers
-from draftmesh.tree import Tree, moves_along
 from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
+from draftmesh_kernels.indexing import indices, take
 from verifier_svc.head import HeadDrafter
-from verifier_svc.picks import Pick, Report, Rows, pick_all
+from verifier_svc.sampling import Report, Rows, Sample, sample_all
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Target
@@ -30,8 +30,10 @@ class Output:
 
     chunk: Chunk
     features: Tensor  # a row for each of the chunk's
-    logits: Tensor  # if the chunk picks: after its last token, then after each node
-    picks: list[Pick] = field(default_factory=list)  # from all of those, if they were made ahead
+    logits: Tensor  # if the chunk samples: after its last token, then after each node
+    samples: list[Sample] = field(
+        default_factory=list
+    )  # from all of those, if they were made ahead
     path: list[int] = field(default_factory=list)  # the accepted nodes
 
 
@@ -53,15 +55,15 @@ class Runner:
             sequence, tree = chunk.sequence, chunk.tree
             tokens += sequence.tokens[chunk.start : chunk.end] + tree.tokens
             blocks, end = sequence.table.blocks, chunk.end + len(tree)
-            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.home))
-            counts.append(1 + len(tree) if chunk.picks else 0)
+            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.dp_rank))
+            counts.append(1 + len(tree) if chunk.samples else 0)
             wanted += range(len(tokens) - counts[-1], len(tokens))
         features = self._target.forward(tokens, spans)
         logits = self._target.logits(take(features, wanted))
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
         outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
         if self._target.kernels.asynchronous:
-            self._pick_ahead([output for output in outputs if output.chunk.picks])
+            self._sample_ahead([output for output in outputs if output.chunk.samples])
         return outputs
 
     def advance(self, chunk: Chunk, output: Output) -> Update | None:
@@ -69,7 +71,7 @@ class Runner:
         sequence = chunk.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
         self._score_prompt(chunk, output.features, update)
-        if not chunk.picks:
+        if not chunk.samples:
             return update if update.prompt_logprobs else None
         try:
             self._decode(output, update)
@@ -83,7 +85,7 @@ class Runner:
     def keep_paths(self, outputs: list[Output]) -> None:
         """Moves the accepted nodes' slots up behind their chunks."""
         moves = [
-            (output.chunk.sequence.home, move)
+            (output.chunk.sequence.dp_rank, move)
             for output in outputs
             for move in moves_along(
                 output.path, output.chunk.sequence.table.blocks, output.chunk.end
@@ -112,8 +114,8 @@ class Runner:
         alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
         return Rows(self._sampler(sequence), logits, depths, alternatives)
 
-    def _pick_ahead(self, outputs: list[Output]) -> None:
-        """Picks after every node at once, for the sequences whose picks need no earlier one."""
+    def _sample_ahead(self, outputs: list[Output]) -> None:
+        """Samples after every node at once, for the sequences whose samples need no earlier one."""
         batch = []
         for output in outputs:
             with suppress(GrammarError):  # the walk meets it again
@@ -122,11 +124,11 @@ class Runner:
                 )
                 batch += [] if rows.sampler.reads_tokens else [(output, rows)]
         if batch:
-            picked = pick_all(
+            sampled = sample_all(
                 self._target.kernels, [rows for _, rows in batch], self._report_logits
             )
-            for (output, _), picks in zip(batch, picked, strict=True):
-                output.picks = picks
+            for (output, _), samples in zip(batch, sampled, strict=True):
+                output.samples = samples
 
     def _score_prompt(self, chunk: Chunk, features: Tensor, update: Update) -> None:
         sequence = chunk.sequence
@@ -144,17 +146,19 @@ class Runner:
     def _decode(self, output: Output, update: Update) -> None:
         sequence, tree = output.chunk.sequence, output.chunk.tree
 
-        def pick_after(node: int) -> int:
-            if output.picks:
-                token, logprobs = output.picks[node + 1]
+        def sample_after(node: int) -> int:
+            if output.samples:
+                token, logprobs = output.samples[node + 1]
             else:
                 rows = self._rows(sequence, output.logits[node + 1 : node + 2], [])
-                [[(token, logprobs)]] = pick_all(self._target.kernels, [rows], self._report_logits)
+                [[(token, logprobs)]] = sample_all(
+                    self._target.kernels, [rows], self._report_logits
+                )
             if logprobs:
                 update.logprobs.append(logprobs)
             return token
 
-        output.path = walk(sequence, tree, pick_after)
+        output.path = walk(sequence, tree, sample_after)
         update.drafted_sources.extend(tree.sources)
         update.accepted_sources.extend(tree.sources[node] for node in output.path)
         update.draft_depth = max(tree.depths(), default=0)

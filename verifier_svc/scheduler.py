@@ -4,11 +4,11 @@ from bisect import insort
 from dataclasses import dataclass
 from operator import attrgetter
 
-from draftmesh.pool.blocks import WorkerPool
-from draftmesh.tree import Tree
+from draftmesh.drafting.tree import Tree
+from draftmesh.kv.blocks import WorkerPool
 from verifier_svc.sequence import Sequence
 
-_RANK = attrgetter("rank")
+_PRIORITY = attrgetter("priority")
 _BACKLOG = attrgetter("backlog")
 
 
@@ -19,7 +19,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    picks: bool  # it reaches the sequence's last token, so the step gives a new one
+    samples: bool  # it reaches the sequence's last token, so the step gives a new one
     tree: Tree
 
     @property
@@ -29,17 +29,17 @@ class Chunk:
     @property
     def committed(self) -> int:
         """After the walk: how many of the sequence's slots are written for good."""
-        return len(self.sequence.tokens) - 1 if self.picks else self.end
+        return len(self.sequence.tokens) - 1 if self.samples else self.end
 
     @property
-    def picks_first(self) -> bool:
+    def samples_first(self) -> bool:
         """The step gives the sequence its first token on this verifier."""
-        return self.picks and self.end == self.sequence.opening_length
+        return self.samples and self.end == self.sequence.opening_length
 
 
 class Scheduler:
     def __init__(self, pool: WorkerPool, max_seqs: int, max_rows: int) -> None:
-        # Both in the order of their ranks.
+        # Both in the order of their priority.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preempted = 0
@@ -48,7 +48,7 @@ class Scheduler:
         self._max_rows = max_rows
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_RANK)
+        insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, for a sequence that ended, is handed off or is preempted."""
@@ -58,14 +58,14 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def unread(self, coming: int = 0) -> int:
-        """How many sequences have a seat, or a free one to take, and no token from here yet.
+    def pending_prefills(self, coming: int = 0) -> int:
+        """How many sequences are in the batch, or have room in it, and have no token here yet.
 
         `coming` more are about to be added.
         """
-        seated = [*self.running, *self.waiting[: max(0, self._max_seqs - len(self.running))]]
-        fresh = sum(len(sequence.tokens) == sequence.opening_length for sequence in seated)
-        return fresh + min(coming, max(0, self._max_seqs - len(seated)))
+        admitted = [*self.running, *self.waiting[: max(0, self._max_seqs - len(self.running))]]
+        fresh = sum(len(sequence.tokens) == sequence.opening_length for sequence in admitted)
+        return fresh + min(coming, max(0, self._max_seqs - len(admitted)))
 
     def plan(self) -> list[Chunk]:
         """Empty only if there is no work, or if others hold the blocks that the oldest needs."""
@@ -76,17 +76,17 @@ class Scheduler:
         # Rows go to sequences that are decoding. Prompts are sure of half of the rest, so that
         # drafts cannot starve them, and get what the drafts leave.
         decoding = [sequence for sequence in active if sequence.backlog == 1]
-        decoding = [sequence for sequence in decoding if not sequence.sits_out][: self._max_rows]
-        reading = [sequence for sequence in active if sequence.backlog > 1]
+        decoding = [sequence for sequence in decoding if not sequence.deferred][: self._max_rows]
+        prefilling = [sequence for sequence in active if sequence.backlog > 1]
         rows = self._max_rows - len(decoding)
-        reserved = min((rows + 1) // 2, sum(map(_BACKLOG, reading)))
+        reserved = min((rows + 1) // 2, sum(map(_BACKLOG, prefilling)))
         chunks = []
         for sequence in decoding:
             chunks.append(self._chunk(sequence, 1, rows - reserved))
             rows -= len(chunks[-1].tree)
-        shares = _share(rows, reading)
+        shares = _share(rows, prefilling)
         rows -= sum(shares.values())
-        for sequence in filter(shares.get, reading):
+        for sequence in filter(shares.get, prefilling):
             chunks.append(self._chunk(sequence, shares[sequence], rows))
             rows -= len(chunks[-1].tree)
         return chunks
@@ -124,10 +124,10 @@ class Scheduler:
         while index < len(self.waiting) and len(self.running) < self._max_seqs:
             sequence = self.waiting[index]
             prompts = (other.table for other in self.running if other.backlog > 1)
-            if self.pool.is_coming(sequence.table, sequence.reusable, prompts):
+            if self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
                 index += 1
             elif self.pool.admit(sequence.table, sequence.reusable):
-                insort(self.running, self.waiting.pop(index), key=_RANK)
+                insort(self.running, self.waiting.pop(index), key=_PRIORITY)
                 sequence.note_hit()
             else:
                 return
@@ -142,11 +142,11 @@ class Scheduler:
         return Chunk(sequence, table.computed, end, True, tree)
 
 
-def _share(rows: int, reading: list[Sequence]) -> dict[Sequence, int]:
+def _share(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
     """Half for the oldest prompt, then the shortest first, so that neither kind starves."""
-    shares = {sequence: min(sequence.backlog, (rows + 1) // 2) for sequence in reading[:1]}
+    shares = {sequence: min(sequence.backlog, (rows + 1) // 2) for sequence in prefilling[:1]}
     rows -= sum(shares.values())
-    for sequence in sorted(reading, key=_BACKLOG):
+    for sequence in sorted(prefilling, key=_BACKLOG):
         extra = min(rows, sequence.backlog - shares.setdefault(sequence, 0))
         shares[sequence] += extra
         rows -= extra

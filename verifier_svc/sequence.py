@@ -2,12 +2,12 @@ import itertools
 import time
 from dataclasses import dataclass, field
 
-from draftmesh.pool.table import BlockTable
-from draftmesh.telemetry.traces import Trace
-from draftmesh.tree import Tree
+from draftmesh.drafting.tree import Tree
+from draftmesh.kv.table import BlockTable
+from draftmesh.runtime.telemetry.traces import Trace
 from draftmesh.v1.common_pb2 import FinishReason, Open
 from draftmesh.v1.verifier_pb2 import Admission
-from verifier_svc.trust import Trust
+from verifier_svc.draft_backoff import DraftBackoff
 
 _arrivals = itertools.count()
 
@@ -22,8 +22,8 @@ class Sequence:
     refused: bool = False
     in_transit: bool = False  # its blocks are being pulled
     # Set by the engine:
-    home: int = 0  # the rank whose pool and scheduler have it
-    sits_out: bool = False  # of this step, while its draft is being made
+    dp_rank: int = 0  # the rank whose pool and scheduler have it
+    deferred: bool = False  # of this step, while its draft is being made
     started_ns: int = 0  # when its first step began
     stepped_ns: int = 0  # and its last
     # Set by the head and the session, and cleared by the next token:
@@ -38,8 +38,12 @@ class Sequence:
         self.max_length = len(prompt) + sampling.max_tokens
         self.opening_length = len(self.tokens)
         self.admission = Admission()
-        self.rank = (not request.alone, not request.resumptions, next(_arrivals))  # lowest first
-        self.trust = Trust()
+        self.priority = (
+            not request.alone,
+            not request.resumptions,
+            next(_arrivals),
+        )  # lowest first
+        self.backoff = DraftBackoff()
         self.trace = Trace(request.traceparent)
         self.queued_ns = time.monotonic_ns()
         self._admitted = False

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from draftmesh.sampling.limits import MAX_DRAFT_TOKENS, check_open
-from draftmesh.tree import Tree
+from draftmesh.drafting.tree import Tree
+from draftmesh.runtime.limits import MAX_DRAFT_TOKENS, check_open
 from draftmesh.v1.common_pb2 import Budget, Draft, Open
 from verifier_svc.sequence import Sequence
 
@@ -74,4 +74,4 @@ class Session:
 
     def _due(self) -> Iterator[int]:
         sequences = (self.sequences[each] for each in self._budgets)
-        return (s.request.sequence_id for s in sequences if not (s.in_transit or s.sits_out))
+        return (s.request.sequence_id for s in sequences if not (s.in_transit or s.deferred))

@@ -8,20 +8,21 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.heads import find_head
-from draftmesh.models.group import Group
-from draftmesh.models.loading import Loaded, settings_for, trial
-from draftmesh.models.rows import indices
-from draftmesh.options import VerifierOptions
-from draftmesh.pool.attachment import Slice
-from draftmesh.pool.mapping import map_slice
+from draftmesh.kv.mapping import map_slice
+from draftmesh.kv.slices import Slice
+from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.loading import LoadedModel, settings_for, trial
+from draftmesh.model.ranks import RankGroup
+from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import Move, Span
+from draftmesh_kernels.indexing import indices
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Announce = Callable[[str, tuple[Any, ...]], None]
-Place = tuple[int, int]  # a pool's rank, and one of its blocks
+PoolBlock = tuple[int, int]  # a pool's rank, and one of its blocks
 
 
 def _together(
@@ -37,10 +38,10 @@ def _together(
     return call
 
 
-class Target(Loaded):
+class Target(LoadedModel):
     """Every rank has all rows of every result."""
 
-    def __init__(self, options: VerifierOptions, group: Group, announce: Announce) -> None:
+    def __init__(self, options: VerifierOptions, group: RankGroup, announce: Announce) -> None:
         checkpoint = Checkpoint(options.model, options.revision)
         head, settings = (
             find_head(options.drafter, checkpoint),
@@ -53,12 +54,16 @@ class Target(Loaded):
             announce,
         )
         self._group = group
-        self._regions = group.layout.regions(
-            checkpoint.config, head.config if head else None, settings.cache_dtype, self.block_size
+        self._regions = sharding.regions(
+            group.parallelism,
+            checkpoint.config,
+            head.config if head else None,
+            settings.cache_dtype,
+            self.block_size,
         )
-        self.block_bytes = group.layout.block_bytes(self._regions)
+        self.block_bytes = sharding.block_bytes(group.parallelism, self._regions)
 
-    warm_up = _together(Loaded.warm_up)
+    warm_up = _together(LoadedModel.warm_up)
 
     @_together
     def pass_ns(self, rows: int) -> float:
@@ -95,7 +100,7 @@ class Target(Loaded):
 
     @_together
     def swap_states(
-        self, features: Tensor, recalled: list[Place], kept: dict[Place, int]
+        self, features: Tensor, recalled: list[PoolBlock], kept: dict[PoolBlock, int]
     ) -> Tensor:
         """The head's states: first those that blocks hold, then one for each row of features.
 
@@ -106,7 +111,7 @@ class Target(Loaded):
         before = self._states.index_select(
             0, indices([block * owns(rank) for rank, block in recalled], device)
         )
-        if self._group.layout.data_parallel:
+        if self._group.parallelism.data_parallel:
             own = indices([owns(rank) for rank, _ in recalled], device).bool()
             before = self._group.sum(torch.where(own[:, None], before, 0))
         states = self.head.states(features)

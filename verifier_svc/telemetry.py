@@ -1,4 +1,4 @@
-from draftmesh.telemetry import metrics
+from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.verifier_pb2 import Update
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
@@ -52,7 +52,7 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
         if sequence.started_ns == start:
             metrics.REQUEST_STAGES.labels("queue").observe((start - sequence.queued_ns) / 1e9)
             trace.span("queue", sequence.queued_ns, start, cached_tokens=chunk.start)
-        if chunk.picks_first:
+        if chunk.samples_first:
             metrics.REQUEST_STAGES.labels("prefill").observe((end - sequence.started_ns) / 1e9)
         if not trace:
             continue

@@ -1,18 +1,18 @@
 from collections.abc import Callable
 
-from draftmesh.tree import ROOT, Tree
+from draftmesh.drafting.tree import ROOT, Tree
 from verifier_svc.sequence import Sequence
 
 
-def walk(sequence: Sequence, tree: Tree, pick_after: Callable[[int], int]) -> list[int]:
+def walk(sequence: Sequence, tree: Tree, sample_after: Callable[[int], int]) -> list[int]:
     """Decodes as plain decoding does, for as long as the tree has the logits for it.
 
-    `pick_after(node)` picks from the logits that follow a node. Returns the accepted nodes.
+    `sample_after(node)` samples from the logits that follow a node. Returns the accepted nodes.
     """
     path: list[int] = []
     node: int | None = ROOT
     while not sequence.check_end() and node is not None:
-        sequence.append(pick_after(node))
+        sequence.append(sample_after(node))
         node = tree.child(node, sequence.tokens[-1])
         if node is not None:
             path.append(node)

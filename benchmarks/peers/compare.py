@@ -13,9 +13,9 @@ from results import Result, bars_table, draw, markdown, save
 from rig import Rig
 from turns import say
 
-from draftmesh import host, process
-from draftmesh.bench.plot import require_plottable
 from draftmesh.errors import DraftmeshError
+from draftmesh.runtime import host, process
+from draftmesh.tools.bench.plot import require_plottable
 
 SECTIONS: dict[str, Callable[[Rig], Iterator[Result]]] = {
     "search": one_stream.search,

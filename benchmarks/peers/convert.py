@@ -8,7 +8,7 @@ import llama_cpp
 from safetensors import safe_open
 from turns import say
 
-from draftmesh.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import Checkpoint
 
 
 def gguf_file(checkpoint: Checkpoint, kind: str, folder: Path) -> Path:

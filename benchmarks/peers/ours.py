@@ -10,9 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from turns import Run, Setting
 
 from draftmesh import Client
-from draftmesh.bench.measure import measure
-from draftmesh.mesh import LocalMesh
-from draftmesh.options import ServeOptions
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.tools.bench.measure import measure
+from draftmesh.tools.launcher import LocalMesh
 
 DRAFTED, PLAIN = "ours, drafted", "ours, plain"
 PAIR: dict[str, dict[str, Any]] = {DRAFTED: {}, PLAIN: {"draft_tokens": 0}}

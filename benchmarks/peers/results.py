@@ -8,7 +8,7 @@ from typing import Any
 
 from turns import Runs, lead, rate, ratio
 
-from draftmesh.bench import plot
+from draftmesh.tools.bench import plot
 
 Row = dict[str, str | float]
 

@@ -20,9 +20,9 @@ from ours import Mesh, start_mesh
 from speculate import Method
 from turns import say
 
-from draftmesh.bench.prompts import read_prompts
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"
 _POOL_TOKENS = 8192  # enough for the longest context, and for the most streams

@@ -18,7 +18,7 @@ from rig import DTYPE, Rig
 from search import FLASH
 from turns import Run, rate, require_equal, say, take_turns
 
-from draftmesh.bench.measure import measure
+from draftmesh.tools.bench.measure import measure
 
 _PREFILL_TOKENS = 1000
 _STREAMS = {1: 48, 4: 32, 16: 24, 64: 16}  # and the tokens of each one's answer

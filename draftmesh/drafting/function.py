@@ -9,10 +9,10 @@ from itertools import islice
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.server import serve
-from draftmesh.options import InnerOptions
-from draftmesh.rpc import PROTOCOL_VERSION
-from draftmesh.sampling.limits import check_token_ids
-from draftmesh.tree import MAX_SOURCE_CHARACTERS, Tree
+from draftmesh.drafting.tree import MAX_SOURCE_CHARACTERS, Tree
+from draftmesh.runtime.limits import check_token_ids
+from draftmesh.runtime.options import InnerOptions
+from draftmesh.runtime.rpc import PROTOCOL_VERSION
 from draftmesh.v1.common_pb2 import Budget, Hello
 
 log = logging.getLogger(__name__)

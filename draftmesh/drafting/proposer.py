@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from draftmesh.telemetry.traces import Trace
-from draftmesh.tree import Tree
+from draftmesh.drafting.tree import Tree
+from draftmesh.runtime.telemetry.traces import Trace
 from draftmesh.v1.common_pb2 import Budget, Open
 
 

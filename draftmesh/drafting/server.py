@@ -4,10 +4,10 @@ from functools import partial
 import grpc
 
 from draftmesh.drafting.engine import Engine
-from draftmesh.options import InnerOptions
-from draftmesh.rpc.health import Health
-from draftmesh.rpc.inbox import Inbox
-from draftmesh.rpc.server import serving
+from draftmesh.runtime.options import InnerOptions
+from draftmesh.runtime.rpc.health import Health
+from draftmesh.runtime.rpc.inbox import Inbox
+from draftmesh.runtime.server import serving
 from draftmesh.v1 import drafter_pb2_grpc
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse

@@ -1,1 +1,1 @@
-"""How a token is picked. The verifier and a draft model share it, so that they tend to agree."""
+"""How a token is sampled. The verifier and a draft model share it, so that they tend to agree."""

@@ -1,10 +1,16 @@
 """Follows a grammar token by token, with llguidance."""
 
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
-from draftmesh.checkpoint.vocabulary import Vocabulary
+
+class Vocabulary(Protocol):
+    tokenizer: Tokenizer
+    size: int
+    end_tokens: set[int]
 
 
 class GrammarError(ValueError):

@@ -6,20 +6,19 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.models.rows import indices
 from draftmesh.sampling.filters import apply_filters
-from draftmesh.sampling.grammar import Grammars, allowed_tokens
+from draftmesh.sampling.grammar import Grammars, Vocabulary, allowed_tokens
 from draftmesh.sampling.noise import noise_key
 from draftmesh.v1.common_pb2 import Open
 from draftmesh_kernels import Kernels
+from draftmesh_kernels.indexing import indices
 
 Noise = tuple[float, int]  # a temperature and a key
 _COLDEST = 1e-30  # a lower temperature could overflow, and is as good as greedy
 
 
 class Sampler:
-    """Picks one sequence's tokens, one at a time. Its state is a function of the tokens so far."""
+    """Samples one sequence's tokens in order. Its state is a function of the tokens so far."""
 
     def __init__(
         self, request: Open, vocab_size: int, kernels: Kernels, grammars: Grammars
@@ -46,7 +45,7 @@ class Sampler:
 
     @property
     def reads_tokens(self) -> bool:
-        """If not, only their number matters, and it can pick at any depth without them."""
+        """If not, only their number matters, and it can sample at any depth without them."""
         return self._counts is not None or self._matcher is not None
 
     def follow(self, tokens: list[int]) -> None:
@@ -69,7 +68,7 @@ class Sampler:
         return twin
 
     def process(self, logits: Tensor, depths: Sequence[int] = ()) -> Tensor:
-        """Penalties, bias, grammar and filters; `pick_rows` applies the temperature.
+        """Penalties, bias, grammar and filters; `sample_rows` applies the temperature.
 
         Unless it `reads_tokens`, it also takes several rows, each that many tokens ahead.
         Raises GrammarError if the grammar has become too costly to follow.
@@ -104,11 +103,11 @@ class Sampler:
         return self._temperature, key
 
 
-def pick_rows(
+def sample_rows(
     kernels: Kernels, processed: Tensor, noises: list[Noise], count: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """See `Kernels.pick`."""
-    return kernels.pick(processed, [t for t, _ in noises], [key for _, key in noises], count)
+    """See `Kernels.sample`."""
+    return kernels.sample(processed, [t for t, _ in noises], [key for _, key in noises], count)
 
 
 def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> Callable[[Open], Sampler]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from draftmesh.checkpoint.chat_template import ChatTemplate, Refused
+from draftmesh.model.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
+from gateway.chat_formats.markup import CALL, END_THINK, THINK, CallFormat, Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import tools
-from gateway.text.markup import CALL, END_THINK, THINK, CallFormat, Markup, Thinking
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_MESSAGES = 16_384

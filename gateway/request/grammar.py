@@ -7,9 +7,17 @@ from llguidance import regex_to_lark
 
 from draftmesh.sampling.grammar import GrammarError, Grammars, allowed_tokens
 from draftmesh.v1.gateway_pb2 import GenerateRequest, StructuredOutput, Tool
+from gateway.chat_formats.markup import (
+    CALL,
+    END_CALL,
+    END_THINK,
+    THINK,
+    CallFormat,
+    Markup,
+    Thinking,
+)
 from gateway.errors import invalid
 from gateway.request import tools
-from gateway.text.markup import CALL, END_CALL, END_THINK, THINK, CallFormat, Markup, Thinking
 
 # With white space free, a small model can spend all its tokens on it.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

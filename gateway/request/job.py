@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 
-from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime.limits import check_token_ids
 from draftmesh.sampling.grammar import GrammarError, Grammars
-from draftmesh.sampling.limits import check_token_ids
 from draftmesh.v1.common_pb2 import Open
 from draftmesh.v1.gateway_pb2 import GenerateRequest
+from gateway.chat_formats.markup import Markup
 from gateway.request.grammar import write_grammar
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules, room_for_answer
-from gateway.text.markup import Markup
 
 _ROUTED_TOKENS = 16
 

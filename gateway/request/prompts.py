@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
+from gateway.chat_formats.markup import Markup
 from gateway.errors import InvalidRequest, invalid
 from gateway.request.chat import Chat
 from gateway.request.tools import callable_tools
-from gateway.text.markup import Markup
 
 # Tokenizing takes far more memory than the text, so a hopeless one is refused by its length.
 _MAX_CHARACTERS_A_TOKEN = 64

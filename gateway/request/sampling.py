@@ -3,9 +3,9 @@
 import secrets
 from typing import Any
 
-from draftmesh.checkpoint.files import Files, damaged
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.sampling.limits import check_sampling
+from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime.limits import check_sampling
 from draftmesh.v1.common_pb2 import Sampling
 from gateway.errors import InvalidRequest, invalid
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest, Tool
+from gateway.chat_formats.markup import CALL, END_CALL
 from gateway.errors import invalid
-from gateway.text.markup import CALL, END_CALL
 
 Message = dict[str, Any]
 

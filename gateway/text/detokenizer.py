@@ -2,10 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Collection
 
 from tokenizers import Tokenizer
-
-from gateway.text.markup import MARKERS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -23,13 +22,14 @@ _ALPHABET = _byte_level_alphabet()
 class TokenBytes(dict[int, bytes]):
     """What each token adds to a text that has already begun. Filled as tokens are met."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
+        """`markers` are special tokens that stay in the text, for a parser to read."""
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(
             id_
             for id_, token in self._added.items()
-            if token.special and token.content not in MARKERS
+            if token.special and token.content not in markers
         )
         decoder = tokenizer.decoder
         self._byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"

@@ -278,7 +278,7 @@ void checked_route(Rows logits, Row bias, int top_k, int groups, int top_groups,
     });
 }
 
-void checked_pick(Rows logits, const std::vector<double> &temperatures, const std::vector<uint64_t> &keys,
+void checked_sample(Rows logits, const std::vector<double> &temperatures, const std::vector<uint64_t> &keys,
                   Array<int64_t, nb::ndim<2>> ids, Output scores) {
     const int64_t rows = logits.shape(0), count = ids.shape(1);
     require(0 < count && count <= int64_t(logits.shape(1)), "count must be from 1 to the number of logits");
@@ -288,7 +288,7 @@ void checked_pick(Rows logits, const std::vector<double> &temperatures, const st
     require_shape(ids, rows, count, "ids");
     require_shape(scores, rows, count, "scores");
     parallel_for(rows, [&](int64_t row) {
-        pick(&logits(row, 0), logits.shape(1), temperatures[row], keys[row], count, &ids(row, 0), &scores(row, 0));
+        sample(&logits(row, 0), logits.shape(1), temperatures[row], keys[row], count, &ids(row, 0), &scores(row, 0));
     });
 }
 

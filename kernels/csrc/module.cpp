@@ -11,7 +11,7 @@ NB_MODULE(_cpu, m) {
 
     m.def("supported", &supported, nb::rv_policy::reference);
     m.def("set_threads", &set_threads);
-    m.def("pick", &checked_pick);
+    m.def("sample", &checked_sample);
     m.def("route", &checked_route);
 
     nb::class_<Ops>(m, "Ops")

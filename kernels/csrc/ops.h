@@ -112,7 +112,7 @@ void move_slot(const Cache &, const int32_t *blocks, int from, int to);
 void store_latents(const Cache &, const Batch &, int layer, const float *keys);
 void load_latents(const Cache &, const int32_t *blocks, int layer, int start, int end, float *keys);
 void route(const Routing &, const float *logits, const float *bias, int32_t *experts, float *weights);
-void pick(const float *logits, int64_t size, double temperature, uint64_t key, int count, int64_t *ids,
+void sample(const float *logits, int64_t size, double temperature, uint64_t key, int count, int64_t *ids,
           float *scores);
 
 namespace {

@@ -3,7 +3,7 @@ from collections.abc import Callable, Sequence
 
 def supported() -> list[Ops]: ...
 def set_threads(count: int, /) -> None: ...
-def pick(
+def sample(
     logits: object,
     temperatures: Sequence[float],
     keys: Sequence[int],

@@ -222,10 +222,10 @@ class CpuKernels(ReferenceKernels):
         )
         return y, lse
 
-    def pick(
+    def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
     ) -> tuple[Tensor, Tensor]:
         scores = torch.empty(logits.shape[0], count)
         ids = torch.empty_like(scores, dtype=torch.long)
-        _cpu.pick(share(logits), temperatures, keys, share(ids), share(scores))
+        _cpu.sample(share(logits), temperatures, keys, share(ids), share(scores))
         return ids, scores

@@ -180,7 +180,7 @@ class Kernels(Protocol):
     def merge(self, first: Partial, second: Partial) -> Partial:
         """The attention over both sets of keys. It may overwrite `first`."""
 
-    def pick(
+    def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
     ) -> tuple[Tensor, Tensor]:
         """Each row's `argmax(logits / temperature + noise.gumbel(key))`, then its runners-up.

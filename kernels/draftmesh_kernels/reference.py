@@ -93,7 +93,7 @@ class ReferenceKernels:
         share = (second[1] - total).exp().nan_to_num()  # both may be -inf
         return first[0].lerp_(second[0], share[..., None]), total
 
-    def pick(
+    def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
     ) -> tuple[Tensor, Tensor]:
         scores = logits.double()

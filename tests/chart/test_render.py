@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from chart.pods import command_line
-from draftmesh.cli.main import parse
-from draftmesh.flags import byte_size
-from draftmesh.options import target_pools
+from draftmesh.runtime.flags import byte_size
+from draftmesh.runtime.options import target_pools
+from draftmesh.tools.cli.main import parse
 from support.kubernetes import CHART, EXAMPLES, HelmError, helm, render, selects
 from support.meshes import eventually
 
@@ -141,7 +141,9 @@ def test_the_gateway_and_no_stranger_reaches_each_role(layout):
 def test_each_model_has_a_pool_that_fits_in_its_pod(layout):
     for pod in pods(rendered(layout)).values():
         running = services(pod)
-        wanted = set(target_pools(running["verifier"].layout.pools if "verifier" in running else 0))
+        wanted = set(
+            target_pools(running["verifier"].parallelism.pools if "verifier" in running else 0)
+        )
         wanted |= {"draft"} if "drafter" in running and running["drafter"].draft_model else set()
         pools = running["kvcache"].pool if "kvcache" in running else ()
         assert {pool.name for pool in pools} == wanted

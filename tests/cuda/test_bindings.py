@@ -1,4 +1,4 @@
-"""draftmesh.cuda and the simulated driver, against the installed cuda-python."""
+"""draftmesh.runtime.cuda and the simulated driver, against the installed cuda-python."""
 
 import enum
 import inspect
@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from draftmesh import cuda
+from draftmesh.runtime import cuda
 from support.commands import require_program
 from support.gpus import fake, fake_gpus
 
@@ -34,7 +34,7 @@ int cuGetProcAddress_v2(const char *name, void **function) {
 EXERCISE = """
 import json, os, sys
 from cuda.bindings import driver
-from draftmesh import cuda
+from draftmesh.runtime import cuda
 
 def recorded(name, function):
     def call(*arguments):

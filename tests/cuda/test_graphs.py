@@ -145,7 +145,7 @@ def test_a_step_never_waits_for_the_device(kernels, flashinfer, shape, graphed):
     torch.cuda.set_sync_debug_mode("error")
     try:
         again = twins.cache.run(spans, twins.layers, *inputs)
-        kernels.pick(again, [1.0] * len(again), range(len(again)))
+        kernels.sample(again, [1.0] * len(again), range(len(again)))
         twins.cache.move([(spans[0].blocks, 7, 6)])
     finally:
         torch.cuda.set_sync_debug_mode("default")

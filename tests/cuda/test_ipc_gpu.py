@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from draftmesh import cuda
-from draftmesh.pool.mapping import map_slice
+from draftmesh.kv.mapping import map_slice
+from draftmesh.runtime import cuda
 from support.gpus import check_hand_off
 from support.kvcaches import start_kvcache
 

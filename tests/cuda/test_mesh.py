@@ -25,8 +25,8 @@ def serving(model, *flags):
     """Skips where a dependency of the services is missing, as it may be for `make gpu-check`."""
     for module in ("gateway.main", "kvcache_svc.main", "verifier_svc.main"):
         pytest.importorskip(module)
-    from draftmesh.cli.main import parse
-    from draftmesh.mesh import LocalMesh
+    from draftmesh.tools.cli.main import parse
+    from draftmesh.tools.launcher import LocalMesh
 
     _, options = parse(["serve", str(model), *COMMON, *PATIENT, *flags])
     with LocalMesh(options) as mesh, mesh.client() as client:

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.heads import find_head
-from draftmesh.models.decoder import Decoder
-from draftmesh.models.heads import Mtp
-from draftmesh.models.loader import Loader, Settings
-from draftmesh.models.weights import Weights, head_weights
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.heads import Mtp
+from draftmesh.model.weights.loader import Loader, Settings
+from draftmesh.model.weights.reader import Weights, head_weights
 from draftmesh_kernels import Span
 from draftmesh_kernels.reference import ReferenceKernels
 from support.checkpoints import VOCAB_SIZE

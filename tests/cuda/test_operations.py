@@ -87,7 +87,7 @@ def test_pieces_merge_into_the_whole(kernels, flashinfer, heads, key_size, value
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(1, 1), (5, 9), (1024, 1), (1025, 4), (5000, 3)])
-def test_pick(kernels, vocab_size, count):
+def test_sample(kernels, vocab_size, count):
     rng = random.Random(vocab_size)
     temperatures = [0, 1, 0.3, 1e-6, 50, 0, 0.7, 1]
     keys = [0, 2**64 - 1, 2**63, *(rng.getrandbits(64) for _ in range(5))]
@@ -95,12 +95,12 @@ def test_pick(kernels, vocab_size, count):
     logits[5] = logits[5].clamp(max=1)  # ties
     logits[6, :-1] = -torch.inf  # fewer allowed than are asked for
     logits[7] = 0  # the noise alone
-    ids, scores = kernels.pick(*to(kernels, logits), temperatures, keys, count)
-    expected = reference.pick(logits, temperatures, keys, count)
+    ids, scores = kernels.sample(*to(kernels, logits), temperatures, keys, count)
+    expected = reference.sample(logits, temperatures, keys, count)
     assert torch.equal(ids.cpu(), expected[0])
     assert_close(scores, expected[1], 1e-6)
 
 
-def test_pick_gives_real_ids_for_nan(kernels):
+def test_sample_gives_real_ids_for_nan(kernels):
     logits = torch.full((2, 1500), torch.nan, device=kernels.device)
-    assert kernels.pick(logits, [0, 1], [1, 2], 2)[0].tolist() == [[0, 1], [0, 1]]
+    assert kernels.sample(logits, [0, 1], [1, 2], 2)[0].tolist() == [[0, 1], [0, 1]]

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from drafter_svc.draft_model import DraftModelProposer
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.vocabulary import Vocabulary
-from draftmesh.drafting import growth
+from draftmesh.drafting import tree_builder
 from draftmesh.drafting.proposer import Sequence
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Budget
 from support.checkpoints import VOCAB_SIZE
@@ -134,7 +134,7 @@ def test_answers_to_one_prompt_read_it_once(make):
 
 def test_a_tree_that_the_deadline_cut_short_leaves_the_cache_right(make, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(growth, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(tree_builder, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     proposer, budget, depths = make(), Budget(tokens=9, branches=3), set()
     sequence = opened(proposer, range(3, 20))
     for ticks in (4, 6, 8, 1000, 6, 1000):

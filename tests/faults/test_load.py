@@ -23,7 +23,7 @@ def outcomes(mesh, outcome):
 
 
 def test_past_the_queue_a_request_is_refused_with_a_hint(pair, puppet):
-    """Two verifiers of two seats, and a queue of three."""
+    """Two verifiers of two slots, and a queue of three."""
     with ThreadPoolExecutor(7) as threads, puppet.holding_at(0):
         held = [threads.submit(pair.ask, "Hi", **HELD) for _ in range(7)]
         eventually(lambda: scrape(pair.local.url)("draftmesh_open_requests") == 7)

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from draftmesh import Client, join
-from draftmesh.rpc.health import is_serving
+from draftmesh.runtime.rpc.health import is_serving
 from support.certificates import write_certificates
 from support.commands import fails_with, run
 from support.meshes import start_mesh

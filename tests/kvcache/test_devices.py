@@ -15,9 +15,9 @@ import psutil
 import pytest
 import torch
 
-from draftmesh import cuda
 from draftmesh.errors import DraftmeshError
-from draftmesh.pool.mapping import map_slice
+from draftmesh.kv.mapping import map_slice
+from draftmesh.runtime import cuda
 from draftmesh.v1 import kvcache_pb2 as pb
 from support.commands import fails_with, free_address
 from support.gpus import check_hand_off, fake, fake_gpus, pull

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from draftmesh.rpc.network import Network
+from draftmesh.runtime.rpc.network import Network
 from kvcache_svc.lenders import Lenders
 
 

@@ -4,9 +4,9 @@ import grpc
 import pytest
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.pool.blocks import WorkerPool
-from draftmesh.pool.mapping import map_slice
-from draftmesh.pool.table import BlockTable
+from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.mapping import map_slice
+from draftmesh.kv.table import BlockTable
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Open, PoolId
 from support.kvcaches import host_bytes, start_kvcache

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from draftmesh.cli import bench
-from draftmesh.cli.main import parse
 from draftmesh.errors import DraftmeshError
+from draftmesh.tools.cli import bench
+from draftmesh.tools.cli.main import parse
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Whatever comes to a door or a service, it answers or names the fault, and goes on serving."""
+"""Whatever comes to a frontend or a service, it answers or names the fault, and goes on serving."""
 
 import json
 import queue
@@ -12,12 +12,12 @@ from grpc import StatusCode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmesh.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.rpc import PROTOCOL_VERSION
 from draftmesh.v1 import drafter_pb2_grpc, gateway_pb2, kvcache_pb2, verifier_pb2_grpc
 from draftmesh.v1.common_pb2 import Draft, Hello, Sampling
 from draftmesh.v1.drafter_pb2 import Extension, ProposeRequest
 from draftmesh.v1.verifier_pb2 import VerifyRequest
-from gateway.doors.openai import schema
+from gateway.frontends.openai import schema
 from support.fakes import opening
 from support.fuzzing import json_values, seeded, some_of, spoiled
 from support.kvcaches import start_kvcache
@@ -63,7 +63,7 @@ def refusals(*codes):
     ],
     ids=["prompt", "chat", "tokenize", "detokenize"],
 )
-def test_the_grpc_door(target_of, good):
+def test_the_grpc_frontend(target_of, good):
     name = good.DESCRIPTOR.name.removesuffix("Request")
     method = target_of("gateway").unary_stream(f"/draftmesh.v1.GatewayService/{name}")
 
@@ -86,7 +86,7 @@ def test_the_grpc_door(target_of, good):
     ],
     ids=["completions", "chat", "tokenize", "detokenize"],
 )
-def test_the_http_door(mesh, target_of, path, shape, good):
+def test_the_http_frontend(mesh, target_of, path, shape, good):
     changed = some_of(dict.fromkeys(shape.model_fields, json_values), most=2).map(good.__or__)
     bodies = (changed | changed | json_values).map(lambda body: json.dumps(body).encode())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from draftmesh.cli.main import _COMMANDS
+from draftmesh.tools.cli.main import _COMMANDS
 
 ROOT = Path(__file__).parents[2]
 MODULES = ("draftmesh", "draftmesh.client", "draftmesh.errors")

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import draftmesh
-from draftmesh.cli.main import parse
+from draftmesh.tools.cli.main import parse
 from released import surface
 from support.kubernetes import CHART, by_kind, helm
 from support.meshes import start_mesh

@@ -1,8 +1,8 @@
 import pytest
 
 import draftmesh_kernels
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.sampler import sampler_factory
 
 

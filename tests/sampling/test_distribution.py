@@ -11,7 +11,7 @@ from draftmesh.sampling.sampler import sampler_factory
 from draftmesh_kernels import noise
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import opening
-from support.models import pick_with
+from support.models import sample_with
 from support.statistics import p_value
 
 LOGITS = torch.full((VOCAB_SIZE,), -3.0)
@@ -22,24 +22,24 @@ KEPT = [10, 11, 12, 13, 15]
 
 
 def pairs_p_value(make_sampler, varied):
-    """Of pairs of picks that differ only in seed, choice or position, so dependence shows too."""
+    """Of pairs of samples that differ only in seed, choice or position, so dependence shows too."""
     processed = make_sampler(opening([1], **SETTINGS)).process(LOGITS)
 
-    def pick(key):
+    def sample(key):
         request = opening([1], seed=key if varied == "seed" else 7, **SETTINGS)
         request.choice = key if varied == "choice" else 0
         sampler = make_sampler(request)
         sampler.length = key if varied == "position" else 1
-        return KEPT.index(pick_with(sampler, processed))
+        return KEPT.index(sample_with(sampler, processed))
 
     counts = torch.zeros(5, 5)
     for key in range(0, 8000, 2):
-        counts[pick(key), pick(key + 1)] += 1
+        counts[sample(key), sample(key + 1)] += 1
     return p_value(counts, torch.outer(PROCESSED, PROCESSED))
 
 
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])
-def test_picks_are_independent_samples(make_sampler, varied):
+def test_samples_are_independent(make_sampler, varied):
     assert pairs_p_value(make_sampler, varied) > 0.001
 
 

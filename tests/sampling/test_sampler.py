@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from support.checkpoints import END, VOCAB_SIZE
 from support.fakes import opening
-from support.models import pick_with
+from support.models import sample_with
 
 
 def allowed(sampler, logits=None):
@@ -87,4 +87,4 @@ def test_guesses_pushed_to_a_fork_leave_the_sampler_alone(make_sampler, vocabula
 
 def test_the_least_temperature_is_greedy(make_sampler):
     sampler = make_sampler(opening([1], temperature=5e-324))
-    assert pick_with(sampler, torch.arange(VOCAB_SIZE).float()) == VOCAB_SIZE - 1
+    assert sample_with(sampler, torch.arange(VOCAB_SIZE).float()) == VOCAB_SIZE - 1

@@ -102,7 +102,7 @@ def run_all(seeds, poisoned):
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(engine, "LAST_WORDS_SECONDS", 0)
+    monkeypatch.setattr(engine, "FLUSH_SECONDS", 0)
 
 
 def test_every_answer_is_the_undisturbed_one_and_every_block_comes_back():

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from draftmesh_kernels.cuda import experts, pick, store
+from draftmesh_kernels.cuda import experts, sample, store
 from draftmesh_kernels.interface import CacheShape
 
 
@@ -32,8 +32,8 @@ def launch_all():
     for dtype, rows in ((torch.bfloat16, 2), (torch.bfloat16, 200), (torch.float32, 200)):
         x, weights = torch.empty(rows, 256, dtype=dtype), torch.empty(8, 96, 256, dtype=dtype)
         experts.grouped_product(x, torch.zeros(rows, dtype=torch.int32), weights)
-    with mock.patch.object(pick, "upload", lambda array, device: torch.from_numpy(array)):
-        pick.pick(torch.empty(1, 5000), [1], [1], 2)
+    with mock.patch.object(sample, "upload", lambda array, device: torch.from_numpy(array)):
+        sample.sample(torch.empty(1, 5000), [1], [1], 2)
 
 
 if __name__ == "__main__":

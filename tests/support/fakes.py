@@ -1,6 +1,6 @@
 from concurrent.futures import Future
 
-from draftmesh.pool.blocks import WorkerPool
+from draftmesh.kv.blocks import WorkerPool
 from draftmesh.v1.common_pb2 import Open, Sampling
 from kvcache_svc.blocks import Blocks, Exhausted
 

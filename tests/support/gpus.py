@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from draftmesh import cuda
+from draftmesh.runtime import cuda
 from draftmesh.v1.common_pb2 import Transfer
 from support.fake_cuda.cuda.bindings import driver as fake
 

@@ -8,10 +8,10 @@ import grpc
 import openai
 
 from draftmesh import Client, join
-from draftmesh.cli.main import parse
-from draftmesh.mesh import LocalMesh
-from draftmesh.rpc.health import is_serving
-from draftmesh.rpc.network import Network
+from draftmesh.runtime.rpc.health import is_serving
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.tools.cli.main import parse
+from draftmesh.tools.launcher import LocalMesh
 from draftmesh.v1 import kvcache_pb2, kvcache_pb2_grpc
 
 

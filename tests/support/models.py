@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 
 import draftmesh_kernels
-from draftmesh.checkpoint import Checkpoint
-from draftmesh.checkpoint.heads import find_head
-from draftmesh.models.loader import Settings
-from draftmesh.models.loading import Loaded, private_cache
-from draftmesh.sampling.sampler import pick_rows
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.loading import LoadedModel, private_cache
+from draftmesh.model.weights.loader import Settings
+from draftmesh.sampling.sampler import sample_rows
 from draftmesh_kernels import Span
 
 BEST = draftmesh_kernels.available()[0]
@@ -18,7 +18,7 @@ BEST = draftmesh_kernels.available()[0]
 def load(folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none", **settings):
     checkpoint, kernels = Checkpoint(str(folder)), draftmesh_kernels.load(kernels, threads=2)
     settings = Settings(kernels, dtype, cache_dtype or dtype, **settings)
-    return Loaded(checkpoint, settings, find_head((drafter,), checkpoint))
+    return LoadedModel(checkpoint, settings, find_head((drafter,), checkpoint))
 
 
 def cache_for(model_or_head, kernels, slots):
@@ -47,5 +47,5 @@ def head_logits(loaded, tokens, guesses=()):
     return head.logits(torch.cat(states))
 
 
-def pick_with(sampler, processed):
-    return int(pick_rows(sampler._kernels, processed[None], [sampler.noise()])[0])
+def sample_with(sampler, processed):
+    return int(sample_rows(sampler._kernels, processed[None], [sampler.noise()])[0])

@@ -1,11 +1,11 @@
 """A model in plain Python, in which every slot of the cache affects every later token."""
 
-from draftmesh.tree import ROOT, Tree
+from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.v1.verifier_pb2 import Update
 from verifier_svc.walk import walk
 
 VOCAB_SIZE, BLOCK_SIZE = 7, 4
-POISON = VOCAB_SIZE - 1  # kills the verifier that computes it; the model never picks it
+POISON = VOCAB_SIZE - 1  # kills the verifier that computes it; the model never samples it
 
 
 class Crash(Exception):
@@ -16,7 +16,7 @@ def next_slot(slots, token):
     return hash((*slots, token))
 
 
-def pick(slots, request):
+def sample(slots, request):
     return hash((*slots, request.sampling.seed, request.choice)) % POISON
 
 
@@ -30,7 +30,7 @@ def slots_of(tokens):
 def continuation(request, tokens, count):
     slots, new = slots_of(tokens), []
     while len(new) < count and not set(new[-1:]) & set(request.sampling.stop_token_ids):
-        new.append(pick(slots, request))
+        new.append(sample(slots, request))
         slots.append(next_slot(slots, new[-1]))
     return new
 
@@ -73,9 +73,9 @@ class Runner:
         update = Update(sequence_id=sequence.request.sequence_id)
         for index in sequence.take_owed(chunk.end):
             update.prompt_logprobs.add(rank=score(seen[ROOT][index]))
-        if not chunk.picks:
+        if not chunk.samples:
             return update if update.prompt_logprobs else None
-        path = walk(sequence, chunk.tree, lambda node: pick(seen[node], sequence.request))
+        path = walk(sequence, chunk.tree, lambda node: sample(seen[node], sequence.request))
         for depth, node in enumerate(path):
             self.memory[place(sequence, chunk.end + depth)] = seen[node][-1]
         update.accepted_sources.extend(chunk.tree.sources[node] for node in path)

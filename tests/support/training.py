@@ -1,5 +1,5 @@
-from draftmesh.cli.main import parse
-from draftmesh.training import main
+from draftmesh.tools.cli.main import parse
+from draftmesh.tools.training import main
 
 STEPS = 30
 

@@ -6,24 +6,24 @@ from contextlib import suppress
 from functools import partial
 
 from draftmesh.drafting.engine import Engine as DrafterEngine
-from draftmesh.options import GatewayOptions
-from draftmesh.pool.blocks import WorkerPool
-from draftmesh.rpc import PROTOCOL_VERSION
-from draftmesh.rpc.inbox import Stream
+from draftmesh.kv.blocks import WorkerPool
+from draftmesh.runtime.options import GatewayOptions
+from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.rpc.inbox import Stream
 from draftmesh.v1.common_pb2 import Hello, Lease, Transfer
 from draftmesh.v1.drafter_pb2 import ProposeResponse
 from draftmesh.v1.verifier_pb2 import VerifyResponse
-from gateway.relay import Relay
+from gateway.routing import Relay
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.leases import Leases, NoLease
 from support import toy
 from support.fakes import LocalService
+from verifier_svc.cost_model import CostModel
+from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
-from verifier_svc.pace import Pace
-from verifier_svc.pass_cost import PassCost
+from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
-from verifier_svc.vitals import Vitals
 
 MAX_LENGTH = 40
 
@@ -92,8 +92,8 @@ class Verifier:
             self,
             [self.scheduler],
             toy.Runner(self.cache.memory),
-            Pace(rng.choice([2, 5]), 0, PassCost(1e6, 1e4)),
-            Vitals(lambda: 0, 1e9, lambda: None),
+            DraftPolicy(rng.choice([2, 5]), 0, CostModel(1e6, 1e4)),
+            Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, MAX_LENGTH),
             overlap=rng.random() < 0.3,
         )

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from draftmesh.tree import ROOT, Tree
+from draftmesh.drafting.tree import ROOT, Tree
 from support.fakes import local_pool, opening
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
@@ -38,7 +38,7 @@ def execute(chunk, memory, block_size):
             return [memory[cell(slot)] for slot in range(chunk.end)]
         return [*context(tree.parents[node]), memory[cell(chunk.end + node)]]
 
-    if chunk.picks:
+    if chunk.samples:
         for depth, node in enumerate(walk(sequence, tree, lambda node: next_token(context(node)))):
             memory[cell(chunk.end + depth)] = memory[cell(chunk.end + node)]
 
@@ -87,7 +87,7 @@ def test_any_schedule_gives_the_plain_answers_and_returns_every_block(seed):
 def step(scheduler):
     chunks = scheduler.plan()
     for chunk in chunks:
-        if chunk.picks:
+        if chunk.samples:
             walk(chunk.sequence, chunk.tree, lambda node: 0)
         scheduler.commit(chunk)
     return [(chunk.start, chunk.end) for chunk in chunks]

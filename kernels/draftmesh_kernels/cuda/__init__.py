@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.cuda import pick, pieces, support
+from draftmesh_kernels.cuda import pieces, sample, support
 from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
 from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Stack
@@ -62,10 +62,10 @@ class CudaKernels(ReferenceKernels):
             return super().merge(first, second)
         return pieces.merge(first, second)
 
-    def pick(
+    def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
     ) -> tuple[Tensor, Tensor]:
-        return pick.pick(logits, temperatures, keys, count)
+        return sample.sample(logits, temperatures, keys, count)
 
     def _falls_back(self, obstacle: str | None) -> bool:
         reason = self._missing or obstacle

@@ -1,0 +1,134 @@
+"""Grows trees best first with a draft model or a head, all sequences' in the same passes."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from draftmesh.drafting.calibration import Calibration, Kind, kind_of
+from draftmesh.drafting.tree import ROOT, Tree, pays, price
+from draftmesh.runtime.options import MAX_BRANCHES
+from draftmesh.sampling.grammar import GrammarError
+from draftmesh.sampling.sampler import Sampler, sample_rows
+from draftmesh.v1.common_pb2 import Budget, Open
+from draftmesh_kernels import Kernels
+
+_SHARPNESS = 1.4  # sampling takes an argmax, so a leading choice is likelier than its probability
+
+
+def branches(budget: Budget) -> int:
+    return 1 if budget.chain else min(MAX_BRANCHES, max(1, budget.branches))
+
+
+def slots_wanted(budget: Budget) -> int:
+    """For the nodes that get children. A chain's last needs none; a tree drops some of its."""
+    return budget.tokens - 1 if branches(budget) == 1 else 2 * budget.tokens
+
+
+class TreeBuilder:
+    """One sequence's guesses in one round. `slots` is the room in the cache after its tokens."""
+
+    def __init__(
+        self,
+        request: Open,
+        sampler: Sampler,
+        budget: Budget,
+        slots: int,
+        source: str,
+        calibration: Calibration,
+    ) -> None:
+        self.tree = Tree()  # more nodes than the budget takes
+        self.computed = Tree()  # those that have a slot, in the slots' order
+        self.length = sampler.length  # of the sequence
+        self.budget = budget
+        self.frontier = [ROOT]  # the nodes that the latest pass computes
+        self._request, self._slots, self._source = request, slots, source
+        # A fixed budget gives the same draft for the same text, and so learns nothing.
+        self._calibration = calibration if budget.token_ns else Calibration()
+        self._samplers = {ROOT: sampler}  # after each computed node
+        self._slot_of = {ROOT: ROOT}
+        self._guesses: list[tuple[Kind, float]] = []  # each node's kind and share
+
+    @property
+    def new(self) -> range:
+        """The nodes of `computed` that the frontier has become."""
+        return range(len(self.computed) - len(self.frontier), len(self.computed))
+
+    def sampler(self, node: int) -> Sampler:
+        return self._samplers[node]
+
+    def add_children(self, node: int, tokens: list[int], shares: list[float]) -> None:
+        sampled = bool(self._request.sampling.temperature)
+        for place, (token, share) in enumerate(
+            zip(tokens[: branches(self.budget)], shares, strict=False)
+        ):
+            if share > 0:  # neither forbidden nor NaN
+                kind = kind_of(sampled, not place, share)
+                self._guesses.append((kind, share))
+                self.tree.add(node, token, self._calibration.acceptance(kind, share), self._source)
+
+    def advance(self, pass_ns: float) -> bool:
+        """Chooses the next frontier. False if its children would not pay for the pass."""
+        budget, reach, stops = self.budget, self.tree.reach(), self._request.sampling.stop_token_ids
+        ranked = sorted(range(len(reach)), key=reach.__getitem__, reverse=True)
+        kept = [node for place, node in enumerate(ranked) if pays(budget, place, reach[node])]
+        if not kept:
+            return False
+        # What a further node must beat: the price of another row, or else the weakest of these.
+        bar = reach[kept[-1]]
+        if len(kept) < budget.tokens:
+            bar = min(bar, price(budget, len(kept)))
+        leaves = [n for n in kept if n not in self._slot_of and self.tree.tokens[n] not in stops]
+        room = min(branches(budget), self._slots - len(self.computed))
+        frontier = [node for node in leaves if reach[node] > bar][:room]
+        gain = self._calibration.first_choice * sum(reach[node] - bar for node in frontier)
+        if not frontier or 0 < gain * budget.token_ns < pass_ns:
+            return False
+        self.frontier = frontier
+        for node in frontier:
+            parent, token = self.tree.parents[node], self.tree.tokens[node]
+            self._slot_of[node] = self.computed.add(self._slot_of[parent], token, 0, self._source)
+            self._samplers[node] = self._samplers[parent].fork()
+            self._samplers[node].push(token)
+        return True
+
+    def learn(self, tokens: list[int]) -> None:
+        """From the sequence as it has gone on since."""
+        following = tokens[self.length :]
+        for node, token in zip([ROOT, *self.tree.path(following)], following, strict=False):
+            for child in self.tree.children(node):
+                self._calibration.record(*self._guesses[child], self.tree.tokens[child] == token)
+
+
+def grow(
+    builders: list[TreeBuilder],
+    logits_after: Callable[[list[TreeBuilder]], Tensor],
+    kernels: Kernels,
+    deadline: float | None = None,
+) -> None:
+    """`logits_after` computes each one's frontier, which at first is the sequence's last token."""
+    if deadline is not None and time.monotonic() >= deadline:
+        return
+    while builders:
+        started = time.monotonic()
+        nodes = [(builder, node) for builder in builders for node in builder.frontier]
+        samplers = [builder.sampler(node) for builder, node in nodes]
+        processed = torch.stack(list(map(_process, samplers, logits_after(builders))))
+        count = min(MAX_BRANCHES, processed.shape[1])
+        tokens, scores = sample_rows(kernels, processed, [s.noise() for s in samplers], count)
+        shares = (_SHARPNESS * scores.double()).softmax(1).to("cpu", non_blocking=True)
+        for (builder, node), *choices in zip(nodes, tokens.tolist(), shares.tolist(), strict=True):
+            builder.add_children(node, *choices)
+        seconds = time.monotonic() - started
+        if deadline is not None and started + 2 * seconds >= deadline:
+            return  # before `advance`, which counts its nodes as computed
+        share_ns = 1e9 * seconds / len(builders)
+        builders = [builder for builder in builders if builder.advance(share_ns)]
+
+
+def _process(sampler: Sampler, logits: Tensor) -> Tensor:
+    try:
+        return sampler.process(logits)
+    except GrammarError:
+        return torch.full_like(logits, -torch.inf)

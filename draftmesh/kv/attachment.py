@@ -1,0 +1,197 @@
+"""A worker's hold on its pool: the mapping, the writer's lock and the calls to the service."""
+
+import contextlib
+import fcntl
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.kv.blocks import Acquired
+from draftmesh.kv.slices import DeviceSlice, HostSlice, Slice
+from draftmesh.runtime import cuda
+from draftmesh.runtime.rpc import lease_seconds
+from draftmesh.v1 import kvcache_pb2 as pb
+from draftmesh.v1.common_pb2 import Lease, Transfer
+from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+_LOCK_SECONDS = 1  # the service takes the lock for a moment to see whether anyone has it
+_PULL_GRACE_SECONDS = 1  # for the service to report that the lease's time is up
+_ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # no room, no lease
+
+
+class Attachment:
+    """Waits for the service, and calls `on_lost` if it goes away. It owns the channel.
+
+    A block is `slices` equal slices, one a rank. The other ranks must die with this process.
+
+    `devices` are CUDA ordinals, one a slice. This process computes on the first. Publishing,
+    releasing and lending take effect after the work that the caller's stream there has so far.
+    """
+
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        name: str,
+        block_bytes: int,
+        on_lost: Callable[[DraftmeshError], None],
+        slices: int = 1,
+        devices: Sequence[int] = (),
+    ) -> None:
+        self._channel = channel
+        self._stub = KVCacheServiceStub(self._channel)
+        self._on_lost = on_lost
+        self._closing = False
+        gpus = [cuda.device(ordinal) for ordinal in devices]
+        self._gpu = gpus[0] if gpus else None
+        with contextlib.ExitStack() as undo:
+            undo.callback(channel.close)
+            try:
+                describe = pb.DescribePoolRequest(name=name)
+                about = self._stub.DescribePool(describe, wait_for_ready=True)
+                self._lock(about.path, name)
+                undo.callback(self._file.close)
+                request = pb.AttachRequest(pool=about.pool, block_bytes=block_bytes, slices=slices)
+                request.devices.extend(gpu.uuid for gpu in gpus)
+                stream = self._stub.Attach(request)
+                attached = next(stream)
+            except grpc.RpcError as error:
+                raise DraftmeshError(error.details()) from None
+            if self._gpu:  # a probe; on the other devices it would cost this process a context
+                self._gpu.close(self._gpu.open(attached.handles[0], attached.namespaces))
+            undo.pop_all()
+        self.total_blocks, self._writer = attached.total_blocks, attached.writer
+        total, size = self.total_blocks, block_bytes // slices
+        self.slices: list[Slice] = [
+            DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
+            if gpus
+            else HostSlice(total, size, about.path, block_bytes, rank * size)
+            for rank in range(slices)
+        ]
+        # One thread makes the calls, so that none overtakes another.
+        self._calls = ThreadPoolExecutor(1)
+        threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        request = pb.LookupRequest(writer=self._writer, keys=keys)
+        response = self._calls.submit(self._call, self._stub.Lookup, request).result()
+        return response.cached_blocks if response else 0
+
+    def acquire(self, count: int, keys: Sequence[bytes], traceparent: str = "") -> Future[Acquired]:
+        def call() -> Acquired:
+            request = pb.AcquireRequest(
+                writer=self._writer, count=count, keys=keys, traceparent=traceparent
+            )
+            response = self._call(self._stub.Acquire, request) or pb.AcquireResponse()
+            return response.blocks[:], response.cached_blocks
+
+        return self._calls.submit(call)
+
+    def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None:
+        request = pb.PublishRequest(writer=self._writer, blocks=blocks, keys=keys, start=start)
+        self._after_device(self._stub.Publish, request)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        request = pb.ReleaseRequest(writer=self._writer, blocks=blocks)
+        self._after_device(self._stub.Release, request)
+
+    def lend(self, keys: Sequence[bytes]) -> Lease:
+        request = pb.LendRequest(writer=self._writer, keys=keys)
+        response = self._after_device(self._stub.Lend, request).result()
+        return response.lease if response else Lease()
+
+    def end_lease(self, lease: Lease) -> None:
+        self._calls.submit(self._call, self._stub.EndLease, pb.EndLeaseRequest(lease=lease))
+
+    def pull(
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        on_done: Callable[[Transfer], None],
+        traceparent: str = "",
+    ) -> Callable[[], object]:
+        def report(call: "grpc.Future[pb.PullResponse]") -> None:
+            try:
+                on_done(call.result().transfer)
+            except (grpc.RpcError, grpc.FutureCancelledError):
+                on_done(Transfer(outcome="failed"))
+
+        call = self._stub.Pull.future(
+            pb.PullRequest(writer=self._writer, lease=lease, keys=keys, traceparent=traceparent),
+            timeout=lease_seconds(lease) + _PULL_GRACE_SECONDS,
+        )
+        call.add_done_callback(report)
+        return call.cancel
+
+    def close(self) -> None:
+        """Gives up the lock, and with it every block."""
+        self._closing = True
+        self._calls.shutdown(wait=False, cancel_futures=True)
+        self._file.close()
+        self._channel.close()
+
+    def _lock(self, path: str, name: str) -> None:
+        try:
+            self._file = Path(path).open("r+b")  # noqa: SIM115 - the lock lives as long as this
+        except OSError as error:
+            raise DraftmeshError(
+                f"cannot map {path} ({error.strerror}); run the worker as the KV-cache service's "
+                "user, with the same shared memory"
+            ) from None
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        raise DraftmeshError(
+            f"pool {name!r} already has a writer; give each worker a pool of its own"
+        )
+
+    def _after_device(
+        self, method: Callable[[Request], Response], request: Request
+    ) -> Future[Response | None]:
+        """Kernels that are still queued may write or read the blocks. The call thread waits."""
+        if not self._gpu:
+            return self._calls.submit(self._call, method, request)
+        from draftmesh.kv.mapping import current_stream  # a pool on the host needs no torch
+
+        wait = self._gpu.record(current_stream(self._gpu.ordinal))
+
+        def call() -> Response | None:
+            try:
+                wait()
+            except DraftmeshError as error:
+                self._fail(f"the GPU has failed ({error}); restart this worker")
+                return None
+            return self._call(method, request)
+
+        return self._calls.submit(call)
+
+    def _call(self, method: Callable[[Request], Response], request: Request) -> Response | None:
+        try:
+            return method(request)
+        except grpc.RpcError as error:
+            if error.code() not in _ORDINARY:  # the two no longer agree on who holds what
+                self._lose(f" ({error.details()})")
+            return None
+
+    def _watch(self, stream: Iterator[pb.AttachResponse]) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            next(stream, None)
+        self._lose("")
+
+    def _lose(self, why: str) -> None:
+        self._fail(f"lost the KV-cache service{why}; restart it and this worker")
+
+    def _fail(self, message: str) -> None:
+        if not self._closing:
+            self._closing = True
+            self._on_lost(DraftmeshError(message))

@@ -1,0 +1,173 @@
+"""Fills, publishes and empties block tables, and keeps a stock of spare blocks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from draftmesh.kv.table import BlockTable, Keys
+from draftmesh.v1.common_pb2 import Lease, Transfer
+
+Acquired = tuple[list[int], int]  # the blocks, none if there is no room; how many are cached
+
+
+class Service(Protocol):
+    """The KV-cache service. Calls take effect in order, and only a result is waited for."""
+
+    def lookup(self, keys: Sequence[bytes]) -> int: ...
+
+    def acquire(
+        self, count: int, keys: Sequence[bytes], traceparent: str = ""
+    ) -> Future[Acquired]: ...
+
+    def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None: ...
+
+    def release(self, blocks: Sequence[int]) -> None: ...
+
+    def lend(self, keys: Sequence[bytes]) -> Lease: ...
+
+    def end_lease(self, lease: Lease) -> None: ...
+
+    def pull(
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        on_done: Callable[[Transfer], None],
+        traceparent: str = "",
+    ) -> Callable[[], object]:
+        """Runs beside the other calls, and reports from any thread. Returns what cancels it."""
+
+
+class WorkerPool:
+    """For use by one thread. `reusable` is the first position that must be computed anyway."""
+
+    def __init__(self, service: Service, fingerprint: str, block_size: int) -> None:
+        self.block_size = block_size
+        self._service = service
+        self._keys = Keys(fingerprint, block_size)
+        self._spare: list[int] = []
+        self._ordered: Future[Acquired] | None = None
+        # What a full pool has refused is not asked for again until blocks have come back.
+        self._refused: set[tuple[BlockTable, int]] = set()
+
+    def lookup(self, table: BlockTable, reusable: int) -> int:
+        """How many tokens are cached."""
+        return self._service.lookup(self._keys_before(table, reusable)) * self.block_size
+
+    def prefix_in_flight(
+        self, table: BlockTable, reusable: int, computing: Iterable[BlockTable]
+    ) -> bool:
+        """Whether another sequence is about to publish a block that this one could reuse."""
+        return any(
+            (count := other.published + 1) * self.block_size <= min(reusable, len(other.tokens))
+            and self._keys.up_to(other, count)[count - 1]
+            == self._keys.up_to(table, count)[count - 1]
+            for other in computing
+        )
+
+    def admit(self, table: BlockTable, reusable: int) -> bool:
+        """Gives an empty table blocks for all its tokens, cached as far as possible, or none."""
+        count = self._blocks_for(len(table.tokens))
+        if (table, count) in self._refused:
+            return False
+        keys, traceparent = self._keys_before(table, reusable), table.request.traceparent
+        blocks, cached = self._service.acquire(count, keys, traceparent).result()
+        if not blocks and self._return_spares():
+            blocks, cached = self._service.acquire(count, keys, traceparent).result()
+        table.blocks, table.published, table.computed = blocks, cached, cached * self.block_size
+        if not blocks:
+            self._refused.add((table, count))
+        return bool(blocks)
+
+    def grow(self, table: BlockTable, slots: int) -> bool:
+        """Adds all the blocks that `slots` tokens lack, or none. Blocks only if spares run out."""
+        count = self._blocks_for(slots) - len(table.blocks)
+        if count > len(self._spare):
+            self._collect()
+        if count > len(self._spare) and (table, count) not in self._refused:
+            self._ordered = self._service.acquire(count - len(self._spare), ())
+            self._collect()
+        if count > len(self._spare):
+            self._refused.add((table, count))
+            return False
+        table.blocks += [self._spare.pop() for _ in range(count)]
+        return True
+
+    def commit(self, table: BlockTable, computed: int) -> None:
+        """Records that the slots before `computed` are written for good."""
+        table.computed = computed
+        if not table.request.cache_nonce:  # or no one could find them
+            self._publish(table)
+
+    def trim(self, table: BlockTable) -> bool:
+        """Gives back the blocks that only guesses have used. False if there are none."""
+        needed = self._blocks_for(len(table.tokens))
+        table.blocks, surplus = table.blocks[:needed], table.blocks[needed:]
+        return self._release(surplus)
+
+    def release(self, table: BlockTable) -> None:
+        self._release(table.blocks)
+        table.blocks, table.computed, table.published = [], 0, 0
+
+    def keep_spare(self, count: int) -> None:
+        """Gets blocks ahead of need, in the background."""
+        if self._ordered and self._ordered.done():
+            self._collect()
+        if count > len(self._spare) and not self._ordered:
+            self._ordered = self._service.acquire(count - len(self._spare), ())
+
+    def rest(self) -> None:
+        """Call when no step can be made: returns the spares, and forgets the refusals."""
+        self._return_spares()
+        self._refused.clear()
+
+    def lend(self, table: BlockTable) -> Lease:
+        self._publish(table)
+        return self._service.lend(table.keys[: table.published])
+
+    def end_lease(self, lease: Lease) -> None:
+        self._service.end_lease(lease)
+        self._refused.clear()
+
+    def pull(
+        self, table: BlockTable, reusable: int, on_done: Callable[[Transfer], None]
+    ) -> Callable[[], object]:
+        """Has the blocks of the request's lease cached here. See `Service.pull`."""
+
+        def done(transfer: Transfer) -> None:
+            self._refused.clear()
+            on_done(transfer)
+
+        request, keys = table.request, self._keys_before(table, reusable)
+        return self._service.pull(request.lease, keys, done, request.traceparent)
+
+    def _blocks_for(self, slots: int) -> int:
+        return -(-slots // self.block_size)
+
+    def _keys_before(self, table: BlockTable, position: int) -> list[bytes]:
+        count = position // self.block_size
+        return self._keys.up_to(table, count)[:count]
+
+    def _publish(self, table: BlockTable) -> None:
+        new = slice(table.published, table.computed // self.block_size)
+        if new.stop > new.start:
+            keys = self._keys.up_to(table, new.stop)[new]
+            self._service.publish(table.blocks[new], keys, new.start)
+            table.published = new.stop
+
+    def _collect(self) -> None:
+        if self._ordered:
+            self._spare += self._ordered.result()[0]
+            self._ordered = None
+
+    def _return_spares(self) -> bool:
+        self._collect()
+        spare, self._spare = self._spare, []
+        if spare:
+            self._service.release(spare)
+        return bool(spare)
+
+    def _release(self, blocks: list[int]) -> bool:
+        if blocks:
+            self._service.release(blocks)
+            self._refused.clear()
+        return bool(blocks)

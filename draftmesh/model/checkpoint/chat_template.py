@@ -1,0 +1,98 @@
+"""Renders chat messages as transformers does, in Jinja's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.files import Files
+from draftmesh.runtime.textfile import read_text
+
+
+class Refused(ValueError):
+    """Of some messages, by a template."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the text to train on, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            named_tokens,
+            raise_exception=_raise_exception,
+            strftime_now=lambda layout: datetime.now().strftime(layout),
+        )
+        self.source = source
+        self.variables = meta.find_undeclared_variables(environment.parse(source))
+        self._template = environment.from_string(source)
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(defaults | variables | {"messages": messages})
+        except Exception as error:  # a template is code, and can raise anything
+            raise Refused(f"the chat template refused them: {error}") from None
+
+
+def _sources(files: Files) -> dict[str, Any]:
+    """A checkpoint's templates, by name."""
+    if source := files.text("chat_template.jinja"):
+        return {
+            "default": source,
+            "tool_use": files.text("additional_chat_templates/tool_use.jinja"),
+        }
+    config = files.json("chat_template.json") | files.json("tokenizer_config.json")
+    entries = config.get("chat_template")
+    if isinstance(entries, list):
+        return {e.get("name", ""): e.get("template") for e in entries if isinstance(e, dict)}
+    return {"default": entries}
+
+
+def load_templates(
+    files: Files, named_tokens: dict[str, str], override: str | None
+) -> tuple[ChatTemplate, ChatTemplate] | None:
+    """The template for requests without tools, and the one for those with."""
+    sources = _sources(files)
+    if override:
+        sources = {"default": override if "{" in override else read_text(Path(override))}
+    if not isinstance(sources.get("default"), str):
+        return None
+    try:
+        default = ChatTemplate(sources["default"], named_tokens)
+        for_tools = sources.get("tool_use")
+        return default, ChatTemplate(str(for_tools), named_tokens) if for_tools else default
+    except jinja2.TemplateSyntaxError as error:
+        origin = "given by --chat-template" if override else f"of {files.model}"
+        raise DraftmeshError(
+            f"the chat template {origin} is damaged (line {error.lineno}: {error}); correct it"
+        ) from None

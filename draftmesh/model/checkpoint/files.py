@@ -1,0 +1,134 @@
+"""A model's files, from a folder or from the Hugging Face Hub."""
+
+# ruff: noqa: PTH111, PTH112, PTH113 - pathlib raises for an unknown user or a closed folder
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.textfile import read_text, unreadable
+
+
+def damaged(path: Path, reason: object) -> DraftmeshError:
+    return DraftmeshError(f"{path} is damaged ({reason}); delete it and download or copy it again")
+
+
+def _is_gguf(model: str) -> DraftmeshError:
+    return DraftmeshError(
+        f"{model} holds GGUF weights, which are not supported; "
+        "use the original safetensors checkpoint"
+    )
+
+
+class Files:
+    def __init__(self, model: str, revision: str | None) -> None:
+        self.model = model
+        self._revision = revision
+        path = Path(os.path.expanduser(model))
+        self._on_hub = not os.path.isdir(path)
+        if self._on_hub and path.suffix.lower() == ".gguf":
+            raise _is_gguf(model)
+        if os.path.isfile(path):
+            raise DraftmeshError(f"{model} is a file; give the checkpoint's folder")
+        if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1):
+            raise DraftmeshError(f"there is no folder {model}; check the path")
+        self.folder = path.absolute()
+        config = self.find("config.json")
+        if config is None:
+            raise self.wrong_format("config.json")
+        self.folder = config.parent
+        if self._on_hub:
+            self._revision = self.folder.name  # the commit, so that all files are of one version
+
+    def find(self, name: str) -> Path | None:
+        if self._on_hub:
+            # The weights come last, so with them here no other file is merely yet to come.
+            complete = any(
+                path.suffix in (".safetensors", ".bin") for path in self.folder.glob("*")
+            )
+            return _download(self.model, self._revision, name, complete)
+        path = self.folder / name
+        try:
+            path.open().close()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from None
+        return path
+
+    def text(self, name: str) -> str | None:
+        path = self.find(name)
+        return None if path is None else read_text(path)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A missing file reads as an empty object."""
+        text = self.text(name)
+        try:
+            value = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise damaged(self.folder / name, error) from None
+        if not isinstance(value, dict):
+            raise damaged(self.folder / name, "not a JSON object")
+        return value
+
+    def wrong_format(self, missing: str) -> DraftmeshError:
+        """Explains a missing file by what the checkpoint has in its place."""
+        suffixes = {Path(name).suffix.lower() for name in self._names()}
+        if ".gguf" in suffixes:
+            return _is_gguf(self.model)
+        if suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
+            return DraftmeshError(
+                f"{self.model} holds only pickled PyTorch weights, which are not safe to load; "
+                "convert them to safetensors with transformers' save_pretrained"
+            )
+        return DraftmeshError(
+            f"{self.model} has no {missing}; give a complete Hugging Face checkpoint"
+        )
+
+    def _names(self) -> list[str]:
+        if not self._on_hub:
+            return [path.name for path in self.folder.iterdir()]
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.model, revision=self._revision)
+        except Exception:  # the list only improves an error message
+            return []
+
+
+def _download(model: str, revision: str | None, name: str, complete: bool) -> Path | None:
+    # Imported here: it is slow, and services that are given a folder never need it.
+    from huggingface_hub import errors, hf_hub_download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        raise DraftmeshError(
+            f"{model} is gated; accept its terms at https://huggingface.co/{model}, "
+            "then set HF_TOKEN or run `hf auth login`"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise DraftmeshError(f"{model} has no revision {revision}; check --revision") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise DraftmeshError(
+            f"{model} is neither a folder nor a model on the Hugging Face Hub; "
+            "check the name, or set HF_TOKEN if it is private"
+        ) from None
+    except Exception as error:  # the HTTP library's own errors come through too
+        cause = error.__cause__ or error
+        response = getattr(cause, "response", None)
+        offline = response is None and isinstance(error, errors.LocalEntryNotFoundError)
+        # A mirror says only 404; and offline, a model serves with the files that it has.
+        absent = (offline and complete) or getattr(response, "status_code", None) == 404
+        if absent and name != "config.json":
+            return None
+        reason = str(cause).strip().partition("\n")[0]
+        raise DraftmeshError(
+            f"{model} is not a folder, and its {name} could not be downloaded ({reason}); "
+            "check the name, the network and HF_TOKEN"
+        ) from None

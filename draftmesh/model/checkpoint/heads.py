@@ -1,0 +1,133 @@
+"""Finds a draft head and reads its config: a checkpoint's own MTP layer, or a folder's head."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.config import ModelConfig, parse_config
+from draftmesh.model.checkpoint.fields import Fields
+from draftmesh.model.checkpoint.files import Files
+from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
+
+RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
+FORMAT_VERSION = 1
+_MOST_PADDING = 1024  # ids by which two sizes of one vocabulary may differ
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    kind: str  # mtp or eagle3
+    block: ModelConfig  # of its decoder layers
+    first_layer: int = 0  # the number in its tensors' names
+    # EAGLE-3's:
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
+    draft_vocab_size: int = 0
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+@dataclass(frozen=True)
+class HeadCheckpoint:
+    files: Files
+    config: HeadConfig
+    # If it records them: its target's name, and `Weights.identity()`.
+    model: str = ""
+    identity: str = ""
+
+    def pickled(self) -> Path | None:
+        """EAGLE's authors publish their heads so."""
+        files = self.files
+        safe = files.find("model.safetensors") or files.find("model.safetensors.index.json")
+        return None if safe else files.find("pytorch_model.bin")
+
+    def download(self) -> None:
+        if not self.pickled():
+            index_tensors(self.files)
+
+
+def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint | None:
+    """The one that `--drafter` names. With no drafter named, the target's own, if it has one."""
+    spec = next((s for s in drafters if s.partition(":")[0] in ("mtp", "eagle3")), None)
+    if spec and spec != "mtp":
+        kind, _, name = spec.partition(":")
+        return _open(kind, Files(name, None), target)
+    if drafters and not spec:
+        return None
+    config = target.config
+    if config.mtp_layers and has_tensor(target.files, f"model.layers.{config.layers}.enorm.weight"):
+        block = replace(config, layers=1, windows=config.windows[-1:])
+        return HeadCheckpoint(target.files, HeadConfig("mtp", block, config.layers))
+    if spec:
+        raise DraftmeshError(
+            f"{target.name} has no MTP layer; train one with `draftmesh train-head`, "
+            "and give --drafter mtp:DIR"
+        )
+    return None
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    """Low, middle and high, as EAGLE-3 takes them."""
+    return (2, layers // 2, layers - 3) if layers > 6 else (0, layers // 2, layers)
+
+
+def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfig:
+    fields = Fields(raw, name)
+    if not ("draft_vocab_size" in raw or raw.get("speculators_model_type") == "eagle3"):
+        return HeadConfig("mtp", parse_config(raw, name))
+    # speculators nests the layer's config. The authors' is flat, under many architectures' names.
+    block = fields.get("transformer_layer_config", dict, raw)
+    family = "qwen3" if block.get("model_type") == "qwen3" and block is not raw else "llama"
+    key = "eagle_aux_hidden_state_layer_ids"
+    # SpecForge's numbers, under eagle_config, are those of the layers whose outputs it reads.
+    outputs = Fields(fields.get("eagle_config", dict, {}), name).integers(key)
+    taps = fields.integers(key) or tuple(layer + 1 for layer in outputs)
+    switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    return HeadConfig(
+        "eagle3",
+        parse_config(block | {"architectures": [family]}, name),
+        taps=taps or default_taps(target.layers),
+        draft_vocab_size=fields.size("draft_vocab_size", 32000),
+        **{switch: fields.flag(switch) for switch in switches},
+    )
+
+
+def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
+    name, raw = files.model, files.json("config.json")
+    record = Fields(Fields(raw, name).get(RECORD, dict, {}), name)
+    if record.size("version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise DraftmeshError(f"the head {name} was written by a later release; upgrade draftmesh")
+    config = parse_head(raw, name, target.config)
+    if config.kind == "mtp" and not record.values:
+        raise DraftmeshError(
+            f"{name} is no draft head; give a folder that `draftmesh train-head` wrote, "
+            "an EAGLE-3 head, or --drafter model:MODEL for a whole model"
+        )
+    if config.kind != kind:
+        raise DraftmeshError(
+            f"the head {name} is of another kind; give --drafter {config.kind}:DIR"
+        )
+    head = HeadCheckpoint(
+        files, config, record.get("model", str, ""), record.get("identity", str, "")
+    )
+    ours, theirs = target.config, config.block
+    reads = Fields(raw, name).size("target_hidden_size", theirs.hidden_size)
+    padding = abs(theirs.vocab_size - ours.vocab_size)
+    if (
+        reads != ours.hidden_size
+        or padding > _MOST_PADDING
+        or not all(0 <= tap <= ours.layers for tap in config.taps)
+    ):
+        raise another_model(head, target)
+    return head
+
+
+def another_model(head: HeadCheckpoint, target: Checkpoint) -> DraftmeshError:
+    its = f" ({head.model})" if head.model else ""
+    return DraftmeshError(
+        f"the head {head.files.model} was trained for another model{its} than {target.name}; "
+        "serve that one, or train a head for this one with `draftmesh train-head`"
+    )

@@ -1,0 +1,62 @@
+"""Finds a checkpoint's tensors and checks their files' headers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.files import Files, damaged
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+
+def index_tensors(files: Files) -> dict[str, TensorInfo]:
+    tensors = {}
+    for path in _weight_files(files):
+        try:
+            with safe_open(path, framework="np") as file:
+                for name in file.keys():  # noqa: SIM118 - not a mapping
+                    view = file.get_slice(name)
+                    tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
+        except (SafetensorError, OSError) as error:
+            with path.open("rb") as raw:
+                if raw.read(23) == b"version https://git-lfs":
+                    raise DraftmeshError(
+                        f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
+                    ) from None
+            raise damaged(path, error) from None
+    return tensors
+
+
+def has_tensor(files: Files, name: str) -> bool:
+    """Downloads no weights if there is an index."""
+    shards = files.json(_INDEX).get("weight_map")
+    return name in (shards if isinstance(shards, dict) else index_tensors(files))
+
+
+def _weight_files(files: Files) -> list[Path]:
+    if single := files.find(_SINGLE):
+        return [single]
+    shards = files.json(_INDEX).get("weight_map")
+    if shards is None:
+        raise files.wrong_format(_SINGLE)
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and name == Path(name).name for name in shards.values()
+    ):
+        raise damaged(files.folder / _INDEX, "weight_map must name files in its own folder")
+    paths = []
+    for name in sorted(set(shards.values())):
+        path = files.find(name)
+        if path is None:
+            raise DraftmeshError(f"{files.model} lacks its shard {name}; download or copy it again")
+        paths.append(path)
+    return paths

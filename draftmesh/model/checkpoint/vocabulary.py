@@ -1,0 +1,65 @@
+"""What a checkpoint's token ids mean."""
+
+import hashlib
+import json
+
+from tokenizers import Tokenizer
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.files import Files, damaged
+
+
+def _named_tokens(files: Files) -> dict[str, str]:
+    """Such as {"eos_token": "</s>"}."""
+    entries = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+    return {
+        name: token.get("content", "") if isinstance(token, dict) else token
+        for name, token in entries.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model, self.folder = checkpoint.name, checkpoint.folder
+        text = checkpoint.files.text("tokenizer.json")
+        if text is None:
+            raise DraftmeshError(
+                f"{checkpoint.name} has no tokenizer.json; write one with transformers: "
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+            )
+        try:
+            self.tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(checkpoint.folder / "tokenizer.json", error) from None
+        # Some checkpoints keep the settings of their training run.
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.size = checkpoint.config.vocab_size  # the model's, which may be padded
+        self.named_tokens = _named_tokens(checkpoint.files)
+        ends = {self.tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
+        for name in ("config.json", "generation_config.json"):
+            named = checkpoint.files.json(name).get("eos_token_id")
+            for token in named if isinstance(named, list) else [named]:
+                if not isinstance(token, int | None):
+                    raise damaged(checkpoint.folder / name, f"eos_token_id is {named!r}")
+                ends.add(token)
+        self.end_tokens = {token for token in ends if token is not None and 0 <= token < self.size}
+
+    def _tokens(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self.tokenizer.get_vocab().items()}
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self._tokens().items())).encode()).hexdigest()
+
+    def require_compatible(self, draft: "Vocabulary") -> None:
+        """Either may have extra tokens at its end, but an id that both have must be one token."""
+        ours, theirs = self._tokens(), draft._tokens()
+        for token_id in sorted(ours.keys() & theirs.keys()):
+            if ours[token_id] != theirs[token_id]:
+                raise DraftmeshError(
+                    f"the draft model {draft._model} has another vocabulary than {self._model} "
+                    f"(id {token_id} is {theirs[token_id]!r}, not {ours[token_id]!r}); "
+                    "use a draft model of the same family, or --drafter ngram"
+                )

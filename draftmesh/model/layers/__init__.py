@@ -1,0 +1,1 @@
+"""The layers that families are composed of, written against the kernels' operations."""

@@ -1,0 +1,167 @@
+"""Sets up what a worker computes with: kernels, a model and its cache in the pool."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import torch
+
+import draftmesh_kernels
+from draftmesh.errors import DraftmeshError
+from draftmesh.kv.attachment import Attachment
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.heads import HEADS, Head
+from draftmesh.model.layers.passes import Passes
+from draftmesh.model.ranks import RankGroup
+from draftmesh.model.weights.loader import Loader, Settings
+from draftmesh.model.weights.reader import Weights, head_weights
+from draftmesh.runtime import host, process
+from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
+from draftmesh.runtime.rpc.network import Network
+from draftmesh_kernels import Kernels, KVCache, Span
+
+log = logging.getLogger(__name__)
+
+
+def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
+    gpu = next(iter(gpus(options.device, group.size)[group.rank :]), None)
+    if gpu is not None and not torch.cuda.is_available():
+        raise DraftmeshError(
+            f"torch {torch.__version__} cannot use this GPU; install a build for its CUDA "
+            "version, or use --device cpu"
+        )
+    if gpu is not None and options.quantization != "none":
+        raise DraftmeshError("--quantization is for CPUs; drop it, or use --device cpu")
+    available = draftmesh_kernels.available() if gpu is None else ["cuda", "reference"]
+    name = available[0] if options.kernels == "auto" else options.kernels
+    if name not in available:
+        raise DraftmeshError(
+            f"this {'processor' if gpu is None else 'GPU'} cannot run the {name} kernels; "
+            f"set --kernels to one of auto, {', '.join(available)}"
+        )
+    threads = options.threads or max(1, host.cores() // group.size)
+    return draftmesh_kernels.load(name, threads, gpu, graphs=not options.enforce_eager)
+
+
+def settings_for(
+    options: ComputeFlags, checkpoint: Checkpoint, group: RankGroup | None = None
+) -> Settings:
+    group, resolve = group or RankGroup(), checkpoint.config.resolve_dtype
+    return Settings(
+        _load_kernels(options, group),
+        resolve(options.dtype),
+        resolve(options.cache_dtype),
+        options.quantization == "int8",
+        options.mla_prefill,
+        group,
+    )
+
+
+def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int) -> KVCache:
+    """Outside any pool."""
+    shape = passes.cache_shape(block_size)
+    memory = torch.zeros(blocks, shape.block_bytes, dtype=torch.uint8, device=kernels.device)
+    return kernels.cache(memory, shape)
+
+
+def trial(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
+    """What runs a decoding pass outside the pool, and gives its logits."""
+    cache = private_cache(model.kernels, model.passes, rows, block_size=2)
+    spans = [Span([row], 1, 2) for row in range(rows)]
+    return lambda: model.logits(model.forward([0] * rows, spans, cache))
+
+
+class LoadedModel:
+    """A model, its head if it has one, and the fingerprint of both on all ranks."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        head: HeadCheckpoint | None = None,
+        taps: Sequence[int] = (),
+    ) -> None:
+        config = checkpoint.config
+        weights = Weights(checkpoint.files, config.fp8_block)
+        if head and head.identity and head.identity != weights.identity():
+            raise another_model(head, checkpoint)
+        self.head: Head | None = None
+        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.int8]
+        facts += [
+            settings.kernels.name,
+            draftmesh_kernels.ARITHMETIC_VERSION,
+            settings.group.parallelism,
+            config.latent and settings.mla_prefill,
+        ]
+        with _enough_memory(checkpoint.name):
+            self.model = Decoder(
+                config, Loader(weights, settings), head.config.taps if head else taps
+            )
+            if head:
+                its = head_weights(head)
+                self.head = HEADS[head.config.kind](head.config, Loader(its, settings), self.model)
+                facts += [head.config, settings.group.texts(its.digest())]
+        if not trial(self.model, rows=1)().isfinite().all():
+            raise DraftmeshError(
+                f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
+                "download or copy the checkpoint again"
+            )
+        log.info(
+            "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name
+        )
+        facts.append(settings.group.texts(weights.digest()))
+        self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
+        """For a GPU: compiles each kind of pass, and has torch hold the memory of the largest."""
+        model, head, kernels = self.model, self.head, self.model.kernels
+        end = 2 * chunk_rows + 1
+        blocks = range((end + 3) // block_size + 1)
+        cache = private_cache(kernels, model.passes, len(blocks), block_size)
+        head_cache = head and private_cache(kernels, head.passes, len(blocks), block_size)
+        tree = [-1, -1] if cache.trees and (not head_cache or head_cache.trees) else [-1, 0]
+        # The large ones last: recording a graph has torch give back the memory that it holds.
+        small = [(end, end + 1, []), (end, end + 3, tree)]
+        for start, stop, parents in [*small, (1, chunk_rows + 1, []), (chunk_rows + 1, end, [])]:
+            pools = range(model.settings.group.parallelism.pools)
+            spans = [Span(blocks, start, stop, parents, rank) for rank in pools]
+            tokens = [0] * (stop - start) * len(pools)
+            features = model.forward(tokens, spans, cache)
+            logits = model.logits(features[:logit_rows])
+            if head and head_cache:
+                head.logits(
+                    head.forward(tokens, head.states(features), spans, head_cache)[:logit_rows]
+                )
+            for count in (1, min(MAX_BRANCHES, logits.shape[1])):
+                kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
+
+
+@contextmanager
+def _enough_memory(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        torchs = "allocate memory" in str(error) or isinstance(error, torch.OutOfMemoryError)
+        if isinstance(error, RuntimeError) and not torchs:
+            raise
+        raise DraftmeshError(
+            f"too little memory to load {model} ({error}); use a smaller model"
+        ) from None
+
+
+def attached(
+    options: WorkerOptions, pool: str, block_bytes: int, slices: int, devices: list[int]
+) -> closing[Attachment]:
+    """Call after the warm-up: a pool of size auto takes what is free on the GPUs then."""
+    channel = Network(options.mesh_tls_dir).channel(options.kvcache_address)
+    return closing(Attachment(channel, pool, block_bytes, process.abort, slices, devices))
+
+
+def longest_sequence(options: ComputeFlags, checkpoint: Checkpoint, blocks: int) -> int:
+    """That the flags, the model and a pool all allow."""
+    context = checkpoint.config.max_length
+    return min(options.max_model_len or context, context, blocks * options.block_size)

@@ -1,0 +1,67 @@
+"""How ranks share a model, and what each one's slice of a block holds. Needs no torch."""
+
+from dataclasses import replace
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.config import ModelConfig
+from draftmesh.model.checkpoint.heads import HeadConfig
+from draftmesh.runtime.parallelism import Parallelism
+
+_ALIGNMENT = 256  # of a slice's regions, in bytes, for a GPU's wide loads
+_MOST_RANKS = 64
+
+
+def divides(parallelism: Parallelism, config: ModelConfig) -> bool:
+    parts = parallelism.slices
+    return (
+        config.heads % parts == 0
+        and (config.kv_heads % parts == 0 or parts % config.kv_heads == 0)
+        and (not config.experts or config.experts.count % parallelism.ranks == 0)
+    )
+
+
+def require_dividing(
+    parallelism: Parallelism, model: str, config: ModelConfig, head: HeadConfig | None
+) -> None:
+    configs = [config, *([head.block] if head else [])]
+    if not all(divides(parallelism, each) for each in configs):
+        sizes = range(1, _MOST_RANKS + 1)
+        fitting = [
+            n for n in sizes if all(divides(replace(parallelism, ranks=n), c) for c in configs)
+        ]
+        raise DraftmeshError(
+            f"{parallelism.ranks} ranks cannot share the heads and experts of {model} evenly; "
+            f"set --tensor-parallel-size to one of {', '.join(map(str, fitting))}"
+        )
+
+
+def of_rank(parallelism: Parallelism, config: ModelConfig) -> ModelConfig:
+    """With one rank's heads. Ranks that outnumber the kv heads each have a copy of one."""
+    kv_heads = max(1, config.kv_heads // parallelism.slices)
+    return replace(config, heads=config.heads // parallelism.slices, kv_heads=kv_heads)
+
+
+def regions(
+    parallelism: Parallelism,
+    config: ModelConfig,
+    head: HeadConfig | None,
+    cache_dtype: str,
+    block_size: int,
+) -> list[slice]:
+    """A slice's bytes: the model's cache; then a head's, and the state of the last token."""
+    sizes = [of_rank(parallelism, config).kv_bytes_per_token(cache_dtype) * block_size]
+    if head:
+        sizes.append(of_rank(parallelism, head.block).kv_bytes_per_token(cache_dtype) * block_size)
+        sizes.append(4 * head.block.hidden_size)
+    regions = [slice(0, 0)]
+    for size in sizes:
+        regions.append(slice(start := _aligned(regions[-1].stop), start + size))
+    return regions[1:]
+
+
+def block_bytes(parallelism: Parallelism, regions: list[slice]) -> int:
+    return _aligned(regions[-1].stop) * parallelism.slices
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,106 @@
+"""Turns named tensors into what the kernels compute with."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from draftmesh.model.ranks import RankGroup
+from draftmesh.model.weights.reader import ALL, Weights
+from draftmesh.runtime import host
+from draftmesh_kernels import Kernels, Matrix, Stack
+
+DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """With the weights and the config, these decide every bit of a pass."""
+
+    kernels: Kernels
+    dtype: str
+    cache_dtype: str
+    int8: bool = False
+    mla_prefill: str = "auto"
+    group: RankGroup = field(default_factory=RankGroup)
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.matrix.linear(x, self.bias, residual)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer's weights, on the CPU, before the kernels take them."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def times(self, factor: float | Tensor) -> "Projection":
+        """One factor, or one for each output."""
+        if isinstance(factor, float) and factor == 1:
+            return self
+        factors = torch.as_tensor(factor).expand(len(self.weight))
+        bias = None if self.bias is None else self.bias * factors
+        return Projection(self.weight.float() * factors[:, None], bias)
+
+    def taking(self, factor: float) -> "Projection":
+        """The same layer, for inputs that have been multiplied by `factor`."""
+        return self if factor == 1 else Projection(self.weight.float() / factor, self.bias)
+
+    def reordered(self, outputs: Tensor) -> "Projection":
+        return Projection(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+
+
+class Loader:
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.weights, self.settings = weights, settings
+        self.kernels, self.group = settings.kernels, settings.group
+        # One buffer for all matrices: malloc would keep much of a fresh one for each.
+        self._staging = torch.empty(0, dtype=DTYPES[settings.dtype])
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.weights.read(name, (size,)).to(self.kernels.device, torch.float32, copy=True)
+
+    def projection(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        bias: bool = False,
+        rows: slice = ALL,
+        columns: slice = ALL,
+    ) -> Projection:
+        """Of ranks that share the columns, and so add up their results, the first has the bias."""
+        weight = self.weights.read(f"{name}.weight", (outputs, inputs), rows, columns)
+        if not bias or columns.start:
+            return Projection(weight)
+        return Projection(weight, self.weights.read(f"{name}.bias", (outputs,), rows).float())
+
+    def linear(self, *parts: Projection) -> Linear:
+        """One layer that computes all the parts, side by side."""
+        host.return_freed_memory()  # the copies that earlier layers were made from
+        matrix = self.kernels.matrix(self._joined([p.weight for p in parts]), self.settings.int8)
+        if all(part.bias is None for part in parts):
+            return Linear(matrix, None)
+        biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
+        return Linear(matrix, torch.cat(biases).to(self.kernels.device))
+
+    def stack(self, matrices: Iterable[Sequence[Tensor]], count: int) -> Stack:
+        """Each matrix is given as parts, as in `linear`."""
+        return self.kernels.stack(map(self._joined, matrices), count, self.settings.int8)
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        if len(parts) == 1 and parts[0].dtype == self._staging.dtype:
+            return parts[0]
+        sizes = [len(part) for part in parts]
+        weight = self._staging.resize_(sum(sizes), parts[0].shape[1])
+        for place, part in zip(torch.split(weight, sizes), parts, strict=True):
+            place.copy_(part)
+        return weight

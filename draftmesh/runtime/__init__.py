@@ -1,0 +1,1 @@
+"""What every process needs: rpc, telemetry, flags, limits, processes and devices."""

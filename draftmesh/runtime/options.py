@@ -1,0 +1,379 @@
+"""Every service's settings. `serve` has those of all four, and hands each its share."""
+
+import argparse
+import contextlib
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.flags import REQUIRED, byte_size, flag, integer, one_of, seconds, seconds_or
+from draftmesh.runtime.host import default_shm_dir
+from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
+from draftmesh.runtime.parallelism import Parallelism
+
+TARGET_POOL, DRAFT_POOL = "target", "draft"
+MAX_BRANCHES = 8
+_DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL or grpc:HOST:PORT"
+_VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
+
+
+def target_pools(count: int) -> list[str]:
+    """With data-parallel attention, each rank has one."""
+    return [f"{TARGET_POOL}{rank or ''}" for rank in range(count)]
+
+
+def dns_name(address: str) -> tuple[str, int] | None:
+    """The name and port in `dns:NAME:PORT`."""
+    match = re.fullmatch(r"dns:(?:///)?([^:/]+):(\d+)", address)
+    return (match[1], int(match[2])) if match else None
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"unix:.+|(?:dns:(?:///)?)?(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", text, re.A)
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError("HOST:PORT or unix:PATH")
+    return text
+
+
+_address.metavar = "ADDRESS"  # type: ignore[attr-defined]
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.ip_network(text, strict=False))
+    except ValueError:
+        raise ValueError("a network such as 10.0.0.0/8") from None
+
+
+def _api_key(text: str) -> str:
+    if not re.fullmatch(r"[!-+\--~]{1,1024}", text.strip()):
+        raise ValueError("printable ASCII with no space or comma")
+    return text.strip()
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", text):
+        raise ValueError("one of auto, cpu, cuda, cuda:N")
+    return text
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ValueError("a number above 0, and 1 at most")
+
+
+def _drafter(text: str) -> str:
+    kind, _, rest = text.partition(":")
+    with contextlib.suppress(ValueError):
+        if (
+            text in ("none", "ngram", "mtp")
+            or (kind in ("model", "mtp", "eagle3") and rest)
+            or (kind == "grpc" and _address(rest))
+        ):
+            return text
+    raise ValueError(_DRAFTERS)
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    name: str
+    size_bytes: int | None  # None for auto
+
+    @staticmethod
+    def parse(text: str) -> "PoolSize":
+        name, _, size = text.partition("=")
+        if not name.isalnum() or not size:
+            raise ValueError("NAME=SIZE, such as target=2GiB or target=auto")
+        return PoolSize(name, None if size == "auto" else byte_size(size))
+
+    def __str__(self) -> str:
+        return f"{self.name}={'auto' if self.size_bytes is None else self.size_bytes}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogFlags:
+    log_level: str = flag("warning", "what to log", one_of("debug", "info", "warning", "error"))
+    log_format: str = flag("text", "a line of text, or a JSON object", one_of("text", "json"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(LogFlags):
+    model: str = flag(REQUIRED, "a Hugging Face name or a folder", positional=True)
+    revision: str | None = flag(None, "the model's branch, tag or commit on the Hub")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontFlags:
+    host: str = flag("127.0.0.1", "where the gateway listens")
+    port: int = flag(50051, "the gateway's gRPC port", integer(0, 65535))
+    http_port: int = flag(8000, "the gateway's HTTP port", integer(0, 65535))
+    chat_template: str | None = flag(
+        None, "a Jinja file, or its text, in place of the checkpoint's", metavar="TEMPLATE"
+    )
+    tool_call_parser: str = flag(
+        "auto",
+        "how the model writes tool calls; auto goes by the chat template",
+        one_of("auto", "hermes", "llama3_json"),
+    )
+    reasoning_parser: str = flag(
+        "auto",
+        "qwen3 and deepseek_r1 both read <think>; auto does if the chat template has it",
+        one_of("auto", "none", "qwen3", "deepseek_r1"),
+    )
+    served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
+    max_logprobs: int = flag(20, "most alternatives a token; -1 for no limit", integer(-1))
+    api_key: tuple[str, ...] = flag(
+        (), "clients must send it as a bearer token; repeatable", _api_key, "KEY", secret=True
+    )
+    ssl_certfile: str | None = flag(None, "serve TLS with this PEM chain", metavar="FILE")
+    ssl_keyfile: str | None = flag(None, "its key (default: in the same file)", metavar="FILE")
+    max_num_queued_seqs: int = flag(
+        1024, "most answers that wait for a verifier; more are refused", integer(0)
+    )
+    client_timeout: float = flag(60, "how long a client may take to send, or to read", seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayFlags:
+    enable_prefix_caching: bool = flag(True, "reuse blocks between requests")
+    min_prefill_tokens: int = flag(
+        64, "a prompt with fewer uncached tokens skips the prefill nodes", integer(1)
+    )
+    heartbeat_timeout: float = flag(5, "silence after which a worker counts as lost", seconds)
+    failover_timeout: float = flag(
+        120, "how long an answer whose verifier was lost waits for another", seconds
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeFlags(ModelFlags):
+    device: str = flag(
+        "auto", "cpu, cuda or cuda:N; auto is cuda if there is a GPU for it", device_name
+    )
+    enforce_eager: bool = flag(False, "use no CUDA graphs")
+    dtype: str = flag(
+        "auto",
+        "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16",
+        one_of("auto", "bfloat16", "float32"),
+    )
+    kv_cache_dtype: str = flag("auto", "auto is --dtype; fp8 is e4m3", one_of("auto", "fp8"))
+    quantization: str = flag("none", "of the target's weights, on a CPU", one_of("none", "int8"))
+    mla_prefill: str = flag(
+        "auto",
+        "auto expands long chunks, unless the cache is fp8; absorbed is exact at any chunk size",
+        one_of("auto", "expanded", "absorbed"),
+    )
+    kernels: str = flag(
+        "auto",
+        "the back end; auto is the best that the device has",
+        one_of("auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "cuda", "reference"),
+    )
+    threads: int | None = flag(
+        None, "threads a worker (default: the cores that it may use)", integer(1, 1024, auto=True)
+    )
+    block_size: int = flag(16, "tokens a block", integer(1, 4096))
+    max_model_len: int | None = flag(
+        None,
+        "prompt and answer together, in tokens (default: what the model and the cache allow)",
+        integer(2, auto=True),
+    )
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFlags:
+    max_num_seqs: int = flag(64, "most running sequences", integer(1))
+    max_num_batched_tokens: int | None = flag(
+        None, "most tokens a step, so the prefill chunk (default: 256; on a GPU, 2048)", integer(1)
+    )
+    draft_tokens: int | None = flag(
+        None,
+        "most draft tokens a step (default: auto, as many as pay at the measured cost)",
+        integer(0, MAX_DRAFT_TOKENS, auto=True),
+    )
+    draft_branches: int | None = flag(
+        None,
+        "most children that a model or a head gives a node (default: 1 for fixed --draft-tokens)",
+        integer(1, MAX_BRANCHES, auto=True),
+    )
+    overlap_rounds: bool = flag(False, "verify half of the batch while the other is drafted for")
+    tensor_parallel_size: int = flag(1, "ranks a verifier", integer(1, 64))
+    data_parallel_attention: bool = flag(
+        False, "each rank attends for sequences of its own, and has their cache"
+    )
+    draft_timeout: float | str = flag(
+        "auto",
+        "how long a step waits for drafts: auto (a step's time), none (for ever), or 50ms",
+        seconds_or("auto", "none"),
+        "TIME",
+    )
+    stall_timeout: float = flag(
+        60, "a verifier with work and no progress for this long is unhealthy", seconds
+    )
+    logprobs_mode: str = flag(
+        "raw_logprobs", "what `logprobs` reports", one_of("raw_logprobs", "raw_logits")
+    )
+
+    @property
+    def parallelism(self) -> Parallelism:
+        ranks = self.tensor_parallel_size
+        return Parallelism(ranks, self.data_parallel_attention and ranks > 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterFlag:
+    """A verifier takes the heads from it, and a drafter the rest."""
+
+    drafter: tuple[str, ...] = flag(
+        (),
+        f"{_DRAFTERS}; repeatable (default: ngram, and mtp if the model has it)",
+        _drafter,
+        "SPEC",
+    )
+
+    def __post_init__(self) -> None:
+        if "none" in self.drafter and set(self.drafter) != {"none"}:
+            raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
+        if len({spec for spec in self.drafter if spec.startswith("model:")}) > 1:
+            raise DraftmeshError("there is room for one draft model; give --drafter model: once")
+        if len({spec for spec in self.drafter if spec.startswith(("mtp", "eagle3"))}) > 1:
+            raise DraftmeshError("there is room for one head; give one of mtp and eagle3, once")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftFlags(DrafterFlag):
+    draft_quantization: str = flag(
+        "auto",
+        "of a draft model's weights; auto is int8, unless the target drafts for itself",
+        one_of("auto", "int8", "none"),
+    )
+    ngram_max_match: int = flag(4, "longest n-gram to match, in tokens", integer(1, 16))
+    ngram_prefer: str = flag("newest", "which match comes first", one_of("newest", "oldest"))
+    ngram_keep: str = flag("all", "continuations kept for an n-gram", one_of("all", "one"))
+    ngram_pool: str = flag(
+        "private", "whether requests draft from each other's text", one_of("private", "shared")
+    )
+    ngram_max_entries: int = flag(500_000, "most n-grams held, all requests together", integer(1))
+
+    @property
+    def uses_ngram(self) -> bool:
+        return not self.drafter or "ngram" in self.drafter
+
+    @property
+    def draft_model(self) -> str | None:
+        return next(iter(self._drafters("model:")), None)
+
+    @property
+    def remote_drafters(self) -> list[str]:
+        return self._drafters("grpc:")
+
+    def _drafters(self, kind: str) -> list[str]:
+        return [s.removeprefix(kind) for s in dict.fromkeys(self.drafter) if s.startswith(kind)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolFlags:
+    gpu_memory_utilization: float = flag(
+        0.9, "how full each GPU is once pools of size auto are allocated", _share, "SHARE"
+    )
+    shm_dir: str = flag(default_shm_dir(), "where the pools' files go", metavar="DIR")
+    kv_transport: str = flag(
+        "auto",
+        "how blocks come from a prefill node; auto maps its pool if it can",
+        one_of("auto", "ipc", "grpc"),
+    )
+    kv_transfer_timeout: float = flag(
+        20, "how long a prefill node keeps a prompt's blocks for their transfer", seconds
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerFlags:
+    mesh_tls_dir: str | None = flag(
+        None, "has tls.crt, tls.key and ca.crt for mutual TLS between services", metavar="DIR"
+    )
+    drain_timeout: float = flag(25, "how long running answers have after SIGTERM", seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceOptions(PeerFlags, LogFlags):
+    # Set by `serve`: the folder to remove when standard input closes.
+    run_dir: str | None = flag(None, argparse.SUPPRESS)
+    admin_address: str | None = flag(
+        None, "serve /metrics, /health and /live here, with no key and no TLS", _address
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerOptions(ServiceOptions):
+    listen: str = flag(REQUIRED, "HOST:PORT or unix:PATH", _address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayOptions(ServiceOptions, RelayFlags, FrontFlags, ModelFlags):
+    verifier_address: tuple[str, ...] = flag(
+        (_VERIFIER,),
+        "a decoding verifier, or dns:NAME:PORT for all of a name; repeatable",
+        _address,
+    )
+    prefill_address: tuple[str, ...] = flag((), "the same for prefill nodes", _address)
+    drafter_address: tuple[str, ...] = flag((), "the same for drafters", _address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions(InnerOptions, ComputeFlags):
+    kvcache_address: str = flag(_KVCACHE, "this host's KV-cache service", _address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifierOptions(DrafterFlag, StepFlags, WorkerOptions):
+    listen: str = flag(_VERIFIER, "HOST:PORT or unix:PATH", _address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterOptions(DraftFlags, WorkerOptions):
+    listen: str = flag(_DRAFTER, "HOST:PORT or unix:PATH", _address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCacheOptions(InnerOptions, PoolFlags):
+    listen: str = flag(_KVCACHE, "HOST:PORT or unix:PATH", _address)
+    device: str = flag(
+        "auto",
+        "where pools are expected, so that a lack of shared memory or of a GPU shows at start",
+        one_of("auto", "cpu", "cuda"),
+    )
+    advertise_address: str | None = flag(
+        None, "where other KV-cache services reach this one (default: --listen)", _address
+    )
+    pull_from: tuple[str, ...] = flag(
+        (), "a network of prefill nodes; repeatable (default: the private ones)", _network, "CIDR"
+    )
+    pool: tuple[PoolSize, ...] = flag(
+        (),
+        f"a pool to allocate: {TARGET_POOL} for a verifier, {DRAFT_POOL} for a draft model; "
+        "on a GPU, SIZE can be auto",
+        PoolSize.parse,
+        "NAME=SIZE",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(
+    PeerFlags, PoolFlags, DraftFlags, StepFlags, ComputeFlags, RelayFlags, FrontFlags
+):
+    verifiers: int = flag(1, "decoding verifiers", integer(1, 64))
+    draft_device: str | None = flag(None, "the draft model's (default: --device)", device_name)
+    prefill: int = flag(0, "prefill-only verifiers; above 0 is disaggregated", integer(0, 64))
+    kv_cache_memory_bytes: int | None = flag(
+        None,
+        "for each verifier, with its share of the draft pool (default: half of what is free)",
+        byte_size,
+        "SIZE",
+    )

@@ -1,0 +1,37 @@
+"""The threaded gRPC server of the inner services."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+
+from draftmesh.runtime.options import InnerOptions
+from draftmesh.runtime.rpc import SERVER_OPTIONS
+from draftmesh.runtime.rpc.health import Health
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.telemetry import admin
+
+_MAX_CALLS = 8192  # each open stream or transfer holds a thread
+_LAST_BYTES_SECONDS = 1  # after a drain
+
+
+@contextmanager
+def serving(
+    options: InnerOptions, add_servicer: Callable[[grpc.Server], None], health: Health
+) -> Iterator[None]:
+    """Serves, and answers health checks, while the block runs."""
+    server = grpc.server(
+        ThreadPoolExecutor(_MAX_CALLS), options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
+    )
+    add_servicer(server)
+    health_pb2_grpc.add_HealthServicer_to_server(health, server)
+    Network(options.mesh_tls_dir).listen(server, options.listen)
+    with admin.serving(options.admin_address, health):
+        server.start()
+        try:
+            yield
+            server.stop(grace=_LAST_BYTES_SECONDS).wait()
+        finally:
+            server.stop(grace=None).wait()

@@ -1,0 +1,1 @@
+"""Programs that users run. Nothing else imports them."""

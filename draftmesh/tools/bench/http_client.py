@@ -1,0 +1,140 @@
+"""Measures any server of OpenAI's API."""
+
+import http.client
+import json
+import re
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from draftmesh.client import Prompt
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.rpc.tls import read_authority
+from draftmesh.tools.bench.measure import Measurement
+from draftmesh.v1.gateway_pb2 import Speculation, Usage
+
+_CONNECT_SECONDS = 30
+_OUTPUTS = ("text", "content", "reasoning", "reasoning_content", "tool_calls")
+
+
+def api_url(text: str) -> str:
+    """Parses a flag: the URL that the routes hang from."""
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[^!-~]|[?#@]", text):
+        raise ValueError("a URL such as http://127.0.0.1:8000")
+    return text.rstrip("/") + ("" if re.search(r"/v\d", url.path) else "/v1")
+
+
+def _complaint(body: str) -> str:
+    """The message of an error in OpenAI's form, or else the body's start."""
+    try:
+        error = json.loads(body)
+        error = error.get("error", error)
+        return str(error["message"] if isinstance(error, dict) else error)[:500]
+    except (ValueError, KeyError, AttributeError):
+        return body[:200]
+
+
+def _usage(reported: dict[str, Any]) -> Usage:
+    if reported.get("completion_tokens") is None:
+        return Usage()
+    usage = Usage(
+        prompt_tokens=reported.get("prompt_tokens") or 0,
+        completion_tokens=reported["completion_tokens"],
+    )
+    counts, names = reported.get("speculation"), ("steps", "drafted", "accepted")
+    if isinstance(counts, dict) and all(name in counts for name in names):  # a mesh's
+        usage.speculation.CopyFrom(Speculation(**{name: counts[name] for name in names}))
+    return usage
+
+
+class HttpClient:
+    """Each request has a connection of its own, with no proxy and no redirects."""
+
+    def __init__(self, url: str, api_key: str | None, ca_certs: str | None) -> None:
+        self._url, parts = url, urlsplit(url)
+        self._path = parts.path
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._connection = partial(http.client.HTTPConnection, parts.netloc)
+        if parts.scheme == "https":
+            trusted = read_authority(ca_certs).decode("ascii", "ignore") if ca_certs else None
+            context = ssl.create_default_context(cadata=trusted)
+            self._connection = partial(http.client.HTTPSConnection, parts.netloc, context=context)
+
+    def first_model(self) -> str:
+        with self._request("/models") as response:
+            models = json.load(response)["data"]
+            if not models:
+                raise DraftmeshError(f"{self._url} lists no model; give --served-model-name")
+            return str(models[0]["id"])
+
+    def measure(self, prompt: Prompt, model: str, **sampling: Any) -> Measurement:
+        route, key = "/chat/completions", "messages"
+        if isinstance(prompt, str):
+            route, key = "/completions", "prompt"
+        body = {name: value for name, value in sampling.items() if value is not None}
+        body |= {"model": model, key: prompt, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        measurement, finished = Measurement(), False
+        with self._request(route, body) as response:
+            for line in response:
+                now = time.perf_counter()
+                if not line.startswith(b"data:") or not (data := line[5:].decode().strip()):
+                    continue
+                if data == "[DONE]":
+                    finished = True
+                    break
+                chunk = json.loads(data)
+                if chunk.get("error"):
+                    raise DraftmeshError(f"{self._url}{route} broke off: {_complaint(data)}")
+                if chunk.get("usage"):
+                    measurement.usage = _usage(chunk["usage"])
+                for choice in chunk.get("choices") or ():
+                    output = choice.get("delta") or choice
+                    finished |= bool(choice.get("finish_reason"))
+                    # A chunk with only the role can come before the prompt has been read.
+                    if choice.get("finish_reason") or any(map(output.get, _OUTPUTS)):
+                        measurement.first, measurement.last = measurement.first or now, now
+        if not measurement.first or not finished:
+            problem = (
+                "ended its stream before its answer" if measurement.first else "streamed nothing"
+            )
+            raise DraftmeshError(f"{self._url}{route} {problem}; see the server's log")
+        return measurement
+
+    @contextmanager
+    def _request(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+        """Also reports what goes wrong in reading the response."""
+        url = self._url + route
+        try:
+            with closing(self._connection(timeout=_CONNECT_SECONDS)) as connection:
+                connection.connect()
+                connection.sock.settimeout(None)  # under load, a request may queue for long
+                method, data = ("POST", json.dumps(body).encode()) if body else ("GET", None)
+                connection.request(method, self._path + route, data, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        said = _complaint(response.read(65536).decode(errors="replace"))
+                        hint = "; check --api-key" if response.status in (401, 403) else ""
+                        raise DraftmeshError(
+                            f"{url} answered {response.status}: {said or response.reason}{hint}"
+                        )
+                    yield response
+        except (OSError, http.client.HTTPException) as error:
+            raise DraftmeshError(
+                f"the connection to {url} failed ({str(error)[:200]}); is the server running there?"
+            ) from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise DraftmeshError(
+                f"{url} did not answer as OpenAI's API does; check --base-url"
+            ) from None

@@ -1,0 +1,58 @@
+import contextlib
+import io
+import signal
+import sys
+from dataclasses import dataclass
+
+import grpc
+
+from draftmesh.errors import DraftmeshError, report
+from draftmesh.runtime.flags import flag
+from draftmesh.tools.cli.asking import connect
+from draftmesh.tools.cli.display import DisplayOptions, stream_answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(DisplayOptions):
+    system: str | None = flag(None, "the system message", metavar="TEXT")
+
+
+def run(options: ChatOptions) -> None:
+    if options.raw:
+        raise DraftmeshError("a chat needs its template; use --raw with `draftmesh generate`")
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives input() editing and history
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    opening = [{"role": "system", "content": options.system}] if options.system else []
+    with connect(options) as client:
+        if not client.model_info().has_chat_template:
+            raise DraftmeshError("this model has no chat template; serve it with --chat-template")
+        if sys.stdin.isatty():
+            print("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.", file=sys.stderr)
+        messages = opening
+        while (line := _read_line()) not in (None, "/exit", "/quit"):
+            if line == "/clear":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                leave = signal.signal(signal.SIGINT, signal.default_int_handler)
+                try:
+                    answer = stream_answer(client, asked, options)
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+                except KeyboardInterrupt:
+                    print()
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                        raise
+                    report(f"{error.details()}, or start over with /clear")
+                finally:
+                    signal.signal(signal.SIGINT, leave)
+
+
+def _read_line() -> str | None:
+    try:
+        line = input("> " if sys.stdin.isatty() else "")
+    except EOFError:
+        return None
+    return line.strip()

@@ -1,0 +1,96 @@
+import argparse
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import NoReturn
+
+import grpc
+
+from draftmesh.errors import AlreadyReported, DraftmeshError
+from draftmesh.runtime import flags, options, process
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.telemetry import export, logs
+from draftmesh.tools.cli.bench import BenchOptions
+from draftmesh.tools.cli.chat import ChatOptions
+from draftmesh.tools.cli.generate import GenerateOptions
+from draftmesh.tools.training.options import TrainOptions
+
+
+@dataclass(frozen=True)
+class _Command:
+    help: str
+    options: type[options.LogFlags]
+    module: str  # has `run(options)`; by name, since the CLI does not import the services
+
+
+_COMMANDS = {
+    "serve": _Command(
+        "run the whole mesh on this host", options.ServeOptions, "draftmesh.tools.cli.serve"
+    ),
+    "generate": _Command("stream one answer", GenerateOptions, "draftmesh.tools.cli.generate"),
+    "chat": _Command("talk to a model", ChatOptions, "draftmesh.tools.cli.chat"),
+    "bench": _Command("measure a running mesh", BenchOptions, "draftmesh.tools.cli.bench"),
+    "train-head": _Command(
+        "distil a draft head from a model", TrainOptions, "draftmesh.tools.training.main"
+    ),
+    "gateway": _Command("run a gateway", options.GatewayOptions, "gateway.main"),
+    "drafter": _Command("run a drafter", options.DrafterOptions, "drafter_svc.main"),
+    "verifier": _Command("run a verifier", options.VerifierOptions, "verifier_svc.main"),
+    "kvcache": _Command("run a KV-cache service", options.KVCacheOptions, "kvcache_svc.main"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DraftmeshError(f"{message}; see `{self.prog} --help`")
+
+
+def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
+    parser = _Parser(prog="draftmesh", description="LLM serving with exact speculative decoding.")
+    parser.add_argument("--version", action="version", version=version("draftmesh"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.help,
+            description=command.help,
+            epilog=f"Each flag can also be set as {flags.ENV_PREFIX}<FLAG> in the environment.",
+            allow_abbrev=False,
+        )
+        flags.add_flags(subparser, command.options)
+    parsed = parser.parse_args(arguments)
+    return parsed.command, flags.read_options(_COMMANDS[parsed.command].options, parsed)
+
+
+def _run() -> None:
+    name, settings = parse(sys.argv[1:])
+    logs.start(name, settings.log_level, settings.log_format)
+    if settings.log_level != "debug":  # gRPC's core logs the errors that it also raises
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(settings, options.ServiceOptions):
+        if settings.run_dir:
+            process.exit_with_supervisor(settings.run_dir)
+        Network(settings.mesh_tls_dir)  # refuses bad files before a model is loaded
+        export.start(name)
+    importlib.import_module(_COMMANDS[name].module).run(settings)
+
+
+def main() -> NoReturn:
+    process.exit_on_signals()
+    try:
+        _run()
+        process.finish(0)
+    except DraftmeshError as error:
+        process.abort(error)
+    except grpc.RpcError as error:
+        hint = "; is the mesh running?" if error.code() == grpc.StatusCode.UNAVAILABLE else ""
+        process.abort(f"{error.details()}{hint}")
+    except AlreadyReported:
+        pass
+    except BrokenPipeError:  # as under `| head`
+        process.finish(0)
+    except SystemExit as stop:
+        process.finish(int(stop.code or 0))
+    process.finish(process.REPORTED)

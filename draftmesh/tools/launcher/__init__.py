@@ -1,0 +1,118 @@
+"""The whole mesh on this host, a process for each service."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from draftmesh.client import Client
+from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.suggestions import suggest_draft_model
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime import host
+from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.options import ServeOptions
+from draftmesh.runtime.rpc import join_address
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.rpc.tls import front_identity
+from draftmesh.runtime.telemetry import export
+from draftmesh.tools.launcher.memory import plan_pools, total_bytes
+from draftmesh.tools.launcher.services import plan_services
+from draftmesh.tools.launcher.supervisor import Supervisor
+
+__all__ = ["LocalMesh"]
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class LocalMesh:
+    """A context manager: entering returns once the mesh serves, and leaving ends every process."""
+
+    address: str  # the gateway's, for gRPC
+    url: str  # and for HTTP
+    addresses: dict[str, str]  # each service's private socket
+    supervisor: Supervisor
+    hints: list[str]  # at what would make it faster
+
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
+
+    def __enter__(self) -> Self:
+        # What can be refused is refused first, before the long downloads.
+        options = self._options = _with_free_ports(self._options)
+        tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
+        Network(options.mesh_tls_dir)
+        export.protocol()
+        target = Checkpoint(options.model, options.revision)
+        target.require_context(options.max_model_len)
+        vocabulary = Vocabulary(target)
+        draft = Checkpoint(options.draft_model) if options.draft_model else None
+        if draft:
+            vocabulary.require_compatible(Vocabulary(draft))
+        head = find_head(options.drafter, target)
+        self.hints = _hints(options, target, vocabulary, drafted=bool(draft or head))
+        del vocabulary
+        head_config = head.config if head else None
+        sharding.require_dividing(options.parallelism, target.name, target.config, head_config)
+        pools = plan_pools(
+            options,
+            target,
+            draft,
+            host.free_memory_bytes(),
+            host.free_shm_bytes(options.shm_dir),
+            head_config,
+        )
+        host.require_shm(options.shm_dir, total_bytes(options, pools))
+        for checkpoint in filter(None, (target, draft)):
+            checkpoint.download()
+        if head:
+            head.download()
+
+        with ExitStack() as stack:
+            run_dir = tempfile.mkdtemp(prefix="draftmesh-", dir=options.shm_dir)
+            stack.callback(shutil.rmtree, run_dir, ignore_errors=True)
+            services = plan_services(options, run_dir, target, draft, head, pools)
+            self.addresses = {service.name: service.address for service in services}
+            self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
+            stack.callback(self.supervisor.stop)
+            self.supervisor.start()
+            self._cleanup = stack.pop_all()
+        reachable = _LOOPBACK.get(options.host, options.host)
+        self.address = join_address(reachable, options.port)
+        self.url = f"{'https' if tls else 'http'}://{join_address(reachable, options.http_port)}"
+        return self
+
+    def client(self) -> Client:
+        """On the gateway's private socket, which needs no certificate."""
+        return Client(self.addresses["gateway"], api_key=next(iter(self._options.api_key), None))
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+
+def _hints(
+    options: ServeOptions, target: Checkpoint, vocabulary: Vocabulary, drafted: bool
+) -> list[str]:
+    hints = []
+    if (
+        not drafted
+        and "none" not in options.drafter
+        and (small := suggest_draft_model(target, vocabulary))
+    ):
+        hints.append(f"a draft model may double the speed: --drafter model:{small} --drafter ngram")
+    if options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
+        hints.append("this runs on the CPU, though there is a GPU; --device cuda says why")
+    return hints
+
+
+def _with_free_ports(options: ServeOptions) -> ServeOptions:
+    """Checks that the ports are free; for 0, finds one that is."""
+    with (
+        host.listen(options.host, options.port, "--port") as native,
+        host.listen(options.host, options.http_port, "--http-port") as http,
+    ):
+        return replace(options, port=native.getsockname()[1], http_port=http.getsockname()[1])

@@ -1,0 +1,45 @@
+"""Which device each of `serve`'s workers gets."""
+
+from dataclasses import dataclass
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime import cuda
+from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.options import ServeOptions
+
+
+@dataclass(frozen=True)
+class DeviceMap:
+    """As values of `--device`."""
+
+    verifiers: list[str]  # decoding ones, then prefill nodes
+    draft: str
+    ranks: int
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.verifiers[0] != "cpu"
+
+    @property
+    def shared(self) -> bool:
+        """A GPU would have pools of two KV-cache services. The draft pool is the first one's."""
+        others = [int(name[5:]) for name in self.verifiers[1:]]
+        taken = {f"cuda:{first + rank}" for first in others for rank in range(self.ranks)}
+        return len(set(self.verifiers)) < len(self.verifiers) or self.draft in taken
+
+
+def map_devices(options: ServeOptions) -> DeviceMap:
+    """Verifiers take the GPUs in turn, from that of `--device` on, and start over if they must."""
+    replicas, ranks = options.verifiers + options.prefill, options.tensor_parallel_size
+    verifiers = ["cpu"] * replicas
+    if first := gpus(options.device, ranks):
+        starts = range(first[0], cuda.device_count() - ranks + 1, ranks)
+        verifiers = [f"cuda:{starts[number % len(starts)]}" for number in range(replicas)]
+    if not (options.draft_device and options.draft_model):
+        return DeviceMap(verifiers, verifiers[0], ranks)
+    draft = gpus(options.draft_device)
+    if draft and not first:
+        raise DraftmeshError(
+            "the draft model would have a GPU and the target none; drop --draft-device"
+        )
+    return DeviceMap(verifiers, f"cuda:{draft[0]}" if draft else "cpu", ranks)

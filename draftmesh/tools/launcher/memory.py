@@ -1,0 +1,118 @@
+"""Shares the host's memory between weights and pools."""
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.config import DTYPE_BYTES, ModelConfig
+from draftmesh.model.checkpoint.heads import HeadConfig
+from draftmesh.runtime.host import format_bytes
+from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
+from draftmesh.runtime.parallelism import Parallelism
+from draftmesh.tools.launcher.device_map import map_devices
+
+_PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
+_LEAST_DEFAULT_TOKENS = 2048  # a default smaller than this would only puzzle
+
+
+def plan_pools(
+    options: ServeOptions,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    free_memory: int,
+    free_shm: int,
+    head: HeadConfig | None = None,
+) -> tuple[PoolSize, ...]:
+    """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
+    replicas, parallelism, device_map = (
+        options.verifiers + options.prefill,
+        options.parallelism,
+        map_devices(options),
+    )
+    weights = (
+        0 if device_map.on_gpus else replicas * _verifier_weight_bytes(options, target.config, head)
+    )
+    weights += (
+        draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
+    )
+    processes = (replicas * parallelism.ranks + 1) * _PROCESS_BYTES
+    spare = free_memory - weights - processes
+
+    def bytes_of(parallelism: Parallelism, config: ModelConfig, head: HeadConfig | None) -> int:
+        return sharding.block_bytes(
+            parallelism,
+            sharding.regions(parallelism, config, head, options.cache_dtype, options.block_size),
+        )
+
+    block_bytes = dict.fromkeys(
+        target_pools(parallelism.pools), bytes_of(parallelism, target.config, head)
+    )
+    if draft:
+        block_bytes[DRAFT_POOL] = parallelism.pools * bytes_of(Parallelism(), draft.config, None)
+    both = sum(block_bytes.values())
+
+    def pools_of(blocks: int) -> tuple[PoolSize, ...]:
+        return tuple(
+            PoolSize(name, blocks * size * (options.verifiers if name == DRAFT_POOL else 1))
+            for name, size in block_bytes.items()
+        )
+
+    def blocks_for(tokens: int) -> int:
+        return -(-tokens // options.block_size)
+
+    context = options.max_model_len or target.config.max_length
+    if options.kv_cache_memory_bytes is None and device_map.on_gpus:
+        if device_map.shared:
+            raise DraftmeshError(
+                "two verifiers, or a draft model and a later verifier, would compete for one "
+                "GPU's memory; give each its share with --kv-cache-memory-bytes"
+            )
+        pools = [PoolSize(name, None) for name in block_bytes]
+        if draft and device_map.draft == "cpu":  # it cannot know how many tokens the target's holds
+            blocks = min(spare // 2, free_shm * 9 // 10) // block_bytes[DRAFT_POOL]
+            pools[-1] = PoolSize(DRAFT_POOL, max(1, blocks) * block_bytes[DRAFT_POOL])
+        return tuple(pools)
+    if options.kv_cache_memory_bytes is None:
+        least = blocks_for(options.max_model_len or min(context, _LEAST_DEFAULT_TOKENS))
+        most = options.max_num_seqs * blocks_for(context)
+        blocks = max(
+            least,
+            min(most, min(spare // 2, free_shm * 9 // 10) // total_bytes(options, pools_of(1))),
+        )
+    else:
+        least = blocks_for(options.max_model_len or 2)
+        blocks = options.kv_cache_memory_bytes // both
+        if blocks < least:
+            raise DraftmeshError(
+                f"too little memory for the KV cache: {least * options.block_size} tokens need "
+                f"{format_bytes(least * both)}; raise --kv-cache-memory-bytes"
+                + (", or lower --max-model-len" if options.max_model_len else "")
+            )
+    if (total := total_bytes(options, pools_of(blocks))) > spare:
+        raise DraftmeshError(
+            f"too little memory: the weights need {format_bytes(weights)}, the KV cache "
+            f"{format_bytes(total)} and the services {format_bytes(processes)}, but "
+            f"{format_bytes(free_memory)} is free; use a smaller model, or lower "
+            "--kv-cache-memory-bytes or --max-model-len"
+        )
+    return pools_of(blocks)
+
+
+def total_bytes(options: ServeOptions, pools: tuple[PoolSize, ...]) -> int:
+    """Of the pools that are in host memory."""
+    device_map = map_devices(options)
+    copies = {DRAFT_POOL: device_map.draft == "cpu"}
+    of_target = 0 if device_map.on_gpus else len(device_map.verifiers)
+    return sum((pool.size_bytes or 0) * copies.get(pool.name, of_target) for pool in pools)
+
+
+def _verifier_weight_bytes(
+    options: ServeOptions, config: ModelConfig, head: HeadConfig | None
+) -> int:
+    size = DTYPE_BYTES[config.resolve_dtype(options.dtype)]
+    count = config.weight_bytes(options.dtype) // size
+    count += (options.parallelism.pools - 1) * config.layers * config.attention_weights()
+    if head:
+        count += (
+            head.block.layer_weights(head.first_layer) + head.draft_vocab_size * config.hidden_size
+        )
+    return count * (1 if options.quantization == "int8" else size)

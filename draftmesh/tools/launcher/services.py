@@ -1,0 +1,103 @@
+"""The services that `serve` starts, and how they find each other."""
+
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import HeadCheckpoint
+from draftmesh.runtime.flags import narrow
+from draftmesh.runtime.options import (
+    DRAFT_POOL,
+    DrafterOptions,
+    GatewayOptions,
+    KVCacheOptions,
+    PoolSize,
+    ServeOptions,
+    ServiceOptions,
+    VerifierOptions,
+)
+from draftmesh.runtime.telemetry.admin import SOCKET_SUFFIX
+from draftmesh.tools.launcher.device_map import map_devices
+from draftmesh.tools.launcher.supervisor import Service
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name, *(f"{name}{number}" for number in range(2, count + 1))][:count]
+
+
+def plan_services(
+    options: ServeOptions,
+    run_dir: str,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    head: HeadCheckpoint | None,
+    pools: tuple[PoolSize, ...],
+) -> list[Service]:
+    """In the order to start them. The first verifier's KV-cache service has the draft pool too."""
+    services = []
+
+    def at(name: str) -> str:
+        return f"unix:{run_dir}/{name}"
+
+    def add(name: str, command: str, kind: type[ServiceOptions], **fields: object) -> None:
+        admin = at(name + SOCKET_SUFFIX)
+        its_options = narrow(options, kind, run_dir=run_dir, admin_address=admin, **fields)
+        services.append(Service(name, command, its_options, at(name)))
+
+    # Services get folders, so that they need no network and all read one revision.
+    model = {"model": str(target.folder), "revision": None}
+    folders = {
+        "model": draft and draft.folder,
+        head and head.config.kind: head and head.files.folder,
+    }
+    specs = tuple(
+        f"{kind}:{folders[kind]}" if named and kind in folders else spec
+        for spec in options.drafter
+        for kind, _, named in [spec.partition(":")]
+    )
+    verifiers = _numbered("verifier", options.verifiers)
+    prefills = _numbered("prefill", options.prefill)
+    device_map = map_devices(options)
+    for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
+        first = name == verifiers[0]
+        cache = "kvcache" if first else f"{name}-kvcache"
+        its_pools = tuple(pool for pool in pools if first or pool.name != DRAFT_POOL)
+        add(
+            cache,
+            "kvcache",
+            KVCacheOptions,
+            shm_dir=run_dir,
+            pool=its_pools,
+            listen=at(cache),
+            device=device.partition(":")[0],
+        )
+        add(
+            name,
+            "verifier",
+            VerifierOptions,
+            **model,
+            kvcache_address=at(cache),
+            listen=at(name),
+            drafter=specs,
+            device=device,
+        )
+    drafters = [] if "none" in options.drafter else ["drafter"]
+    for name in drafters:
+        where = {"kvcache_address": at("kvcache"), "listen": at(name)}
+        add(
+            name,
+            "drafter",
+            DrafterOptions,
+            **model,
+            **where,
+            drafter=specs,
+            device=device_map.draft,
+        )
+    add(
+        "gateway",
+        "gateway",
+        GatewayOptions,
+        **model,
+        served_model_name=options.served_model_name or options.model,
+        verifier_address=tuple(map(at, verifiers)),
+        prefill_address=tuple(map(at, prefills)),
+        drafter_address=tuple(map(at, drafters)),
+    )
+    return services

@@ -1,0 +1,152 @@
+"""Starts the services' processes, restarts those that end or hang, and stops them."""
+
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from draftmesh.errors import AlreadyReported, DraftmeshError
+from draftmesh.runtime import process
+from draftmesh.runtime.flags import to_arguments, to_environment
+from draftmesh.runtime.options import ServiceOptions
+from draftmesh.runtime.rpc.health import LIVENESS, is_serving
+from draftmesh.runtime.rpc.network import Network
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 3
+_PROBE_SECONDS, _START_PROBE_SECONDS = 1, 0.05
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5  # before a restart, in seconds
+_STEADY_SECONDS = 30  # after a run this long, the delay starts over
+_MAX_FAILED_STARTS = 8
+_LEAST_START_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    command: str
+    options: ServiceOptions
+    address: str  # where it answers health checks
+
+
+def _ending(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"ended with status {status}"
+
+
+class Supervisor:
+    def __init__(self, services: list[Service], hang_seconds: float) -> None:
+        self.services = {service.name: service for service in services}  # those to keep running
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.starting: set[str] = set()  # have not answered yet, so silence is no hang
+        self.failure: DraftmeshError | None = None
+        self._hang_seconds = hang_seconds
+        self._lock = threading.Lock()  # so that nothing starts once it has been stopped
+
+    def start(self) -> None:
+        """Returns when all are ready. Until then, one that ends is an error."""
+        started = time.monotonic()
+        # Off the main thread, where a signal could unwind Popen and lose a child that has started.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._spawn_all).result()
+        for service in self.services.values():
+            with Network().channel(service.address) as channel:
+                while not is_serving(channel):
+                    self._require_running()
+                    time.sleep(_START_PROBE_SECONDS)
+            self.starting.remove(service.name)
+        self._start_seconds = _LEAST_START_SECONDS + 10 * (time.monotonic() - started)
+        for service in self.services.values():
+            threading.Thread(target=self._keep, args=(service,), daemon=True).start()
+
+    def drain(self, name: str, seconds: float) -> None:
+        """Lets a service finish its work and end."""
+        with self._lock:
+            self.services.pop(name, None)
+        self.processes[name].terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.processes[name].wait(seconds)
+
+    def stop(self) -> None:
+        """Last started first, so that no service sees one that it depends on go away."""
+        with self._lock:
+            self.services = {}
+        for child in reversed(self.processes.values()):
+            child.send_signal(signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired, ValueError):  # the second if it is reaped
+                child.communicate(b"\n", timeout=_STOP_SECONDS)
+            child.kill()
+            child.wait()
+
+    def _spawn_all(self) -> None:
+        with self._lock:
+            for service in self.services.values():
+                self._spawn(service)
+
+    def _spawn(self, service: Service) -> None:
+        # -P: a folder named `gateway` in the user's directory must not be imported.
+        command = [sys.executable, "-P", "-m", "draftmesh", service.command]
+        self.starting.add(service.name)
+        self.processes[service.name] = subprocess.Popen(
+            [*command, *to_arguments(service.options)],
+            env=to_environment(service.options),
+            stdin=subprocess.PIPE,  # closes when we die, however we do
+            start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
+        )
+
+    def _require_running(self) -> None:
+        for name, child in self.processes.items():
+            if (status := child.poll()) == process.REPORTED:
+                raise AlreadyReported
+            if status is not None:
+                raise DraftmeshError(f"the {name} {_ending(status)}; mend that and start again")
+
+    def _keep(self, service: Service) -> None:
+        name, delay, failed_starts = service.name, _FIRST_DELAY, 0
+        while True:
+            child, started = self.processes[name], time.monotonic()
+            ending = self._watch(child, service)
+            if name not in self.services:
+                return
+            failed_starts = failed_starts + 1 if name in self.starting else 0
+            if failed_starts == _MAX_FAILED_STARTS:
+                self.failure = DraftmeshError(f"the {name} no longer starts: it {ending}")
+                return
+            if time.monotonic() - started > _STEADY_SECONDS:
+                delay = _FIRST_DELAY
+            log.warning("the %s %s; restarting it in %.1f s", name, ending, delay)
+            time.sleep(delay)
+            delay = min(_LONGEST_DELAY, 2 * delay)
+            with self._lock:
+                if name not in self.services:
+                    return
+                child.communicate()
+                self._spawn(service)
+
+    def _watch(self, child: "subprocess.Popen[bytes]", service: Service) -> str:
+        """Waits for its end, or brings it about. Returns how it ended."""
+        silence = 0.0
+        with Network().channel(service.address) as channel:
+            while child.poll() is None:
+                asked = time.monotonic()
+                if is_serving(channel, LIVENESS):
+                    self.starting.discard(service.name)
+                    silence = 0
+                starting = service.name in self.starting
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_START_PROBE_SECONDS if starting else _PROBE_SECONDS)
+                # Capped, so that a pause of our own is not held against it.
+                silence += min(time.monotonic() - asked, _PROBE_SECONDS + 1)
+                limit = self._start_seconds if starting else self._hang_seconds
+                if silence > limit + _PROBE_SECONDS + 1:
+                    child.kill()
+                    child.wait()
+                    return "hung"
+        return _ending(child.returncode)

@@ -1,0 +1,64 @@
+"""Builds the heads that the verifier runs from parameters, so that the same code is trained."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftmesh.model.weights.loader import Linear, Loader, Projection, Settings
+from draftmesh.model.weights.reader import ALL, HeldWeights
+from draftmesh_kernels.reference import ReferenceKernels
+
+_SPREAD = 0.02
+
+
+class _Matrix:
+    def __init__(self, parts: list[Tensor]) -> None:
+        self._parts = parts
+
+    def _whole(self) -> Tensor:
+        return self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts)
+
+    def linear(
+        self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        y = functional.linear(x, self._whole(), bias).float()
+        return y if residual is None else y + residual
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self._whole()[list(ids)]
+
+
+class TrainableLoader(Loader):
+    """Makes a new parameter for each tensor that is asked for, but for the `fixed` ones."""
+
+    def __init__(self, fixed: dict[str, Tensor], device: torch.device) -> None:
+        super().__init__(
+            HeldWeights("the head", fixed), Settings(ReferenceKernels(device), "float32", "float32")
+        )
+        self.parameters: dict[str, Tensor] = {}
+        self.fixed = fixed
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._parameter(name, torch.ones(size))
+
+    def projection(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        bias: bool = False,
+        rows: slice = ALL,
+        columns: slice = ALL,
+    ) -> Projection:
+        if (given := self.fixed.get(f"{name}.weight")) is not None:
+            return Projection(given.to(self.kernels.device))
+        return Projection(self._parameter(f"{name}.weight", _SPREAD * torch.randn(outputs, inputs)))
+
+    def linear(self, *parts: Projection) -> Linear:
+        return Linear(_Matrix([part.weight for part in parts]), None)
+
+    def _parameter(self, name: str, value: Tensor) -> Tensor:
+        self.parameters[name] = value.to(self.kernels.device).requires_grad_()
+        return self.parameters[name]

@@ -1,0 +1,155 @@
+"""Trains a head of either kind to make the target's choices, and measures its acceptance."""
+
+import random
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice, takewhile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from draftmesh.model.checkpoint.files import damaged
+from draftmesh.model.checkpoint.heads import HeadConfig
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.heads import HEADS
+from draftmesh.model.layers.rope import Rotations
+from draftmesh.model.weights.loader import DTYPES
+from draftmesh.tools.training.answers import Answer, interval, write_whole
+from draftmesh.tools.training.optimizer import Optimizer
+from draftmesh.tools.training.trainable import TrainableLoader
+from draftmesh.tools.training.unroll import unroll
+
+DEPTHS = 3
+_BATCH_TOKENS = 1500
+_RATE, _WARM_UP = 4e-3, 0.02  # the second as a share of the run
+_DEEPER_WEIGHT = 0.7  # of a depth's loss, against the one before
+_SHARPNESS = 1.5  # of the target's choices: only its best one counts in the end
+_SAVE_SECONDS = 20
+
+
+class Trainer:
+    def __init__(self, model: Decoder, config: HeadConfig, fixed: dict[str, Tensor]) -> None:
+        torch.manual_seed(0)
+        self._model, self._device = model, model.kernels.device
+        self._load = TrainableLoader(fixed, self._device)
+        self._head = HEADS[config.kind](config, self._load, model)
+        self._rotations = Rotations(config.block.rope, config.block.head_dim, self._device)
+        fast = self._device.type == "cuda" or model.kernels.name in ("amx", "avx512_bf16")
+        self._dtype = torch.bfloat16 if fast else torch.float32
+        self._optimizer = Optimizer(self._load.parameters, self._dtype)
+        self._head.last_norm.data.copy_(model.last_norm)  # the output layer is the target's
+
+    def tensors(self) -> dict[str, Tensor]:
+        exact = DTYPES[self._model.settings.dtype]  # the fixed tensors are the target's
+        return {n: t.detach().bfloat16().cpu() for n, t in self._load.parameters.items()} | {
+            n: t.to(exact) if t.is_floating_point() else t for n, t in self._load.fixed.items()
+        }
+
+    def train(
+        self, answers: list[Answer], seconds: float, steps: int | None, saved: Path
+    ) -> tuple[int, float]:
+        """Goes on from `saved`, and keeps it fresh. Returns the steps and seconds of all runs."""
+        clock = torch.zeros(2, dtype=torch.float64)  # steps, seconds
+        state = self._load.parameters | self._optimizer.state | {"clock": clock}
+        if saved.exists():
+            _restore(state, saved)
+
+        def share() -> float:
+            return float(clock[0] / steps if steps else clock[1] / seconds)
+
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        last_saved = time.monotonic()
+        with tqdm(
+            None, "training", 1, initial=min(1, share()), bar_format=layout, mininterval=interval()
+        ) as progress:
+            batches = islice(_batches(answers), int(clock[0]), None)
+            for batch in takewhile(lambda _: share() < 1, batches):
+                started = time.monotonic()
+                loss = self._loss(batch)
+                torch.autograd.backward(loss)
+                self._optimizer.step(_RATE * min(0.1 + share() / _WARM_UP, 1 - share()))
+                shown = loss.item()  # waits for a GPU, so it comes before the clock is read
+                clock += torch.tensor([1, time.monotonic() - started])
+                progress.set_postfix_str(f"step {int(clock[0])}, loss {shown:.2f}", refresh=False)
+                progress.update(min(1, share()) - progress.n)
+                if time.monotonic() > last_saved + _SAVE_SECONDS or share() >= 1:
+                    write_whole(
+                        saved, partial(save_file, {n: t.detach() for n, t in state.items()})
+                    )
+                    last_saved = time.monotonic()
+        return int(clock[0]), float(clock[1])
+
+    @torch.no_grad()
+    def evaluate(self, answers: list[Answer]) -> tuple[float, list[float]]:
+        """Tokens a step with greedy chains of DEPTHS, and the share of steps that accept each."""
+        runs = []
+        for answer in answers:
+            tokens = answer.tokens[answer.start + 1 :].tolist()
+            guesses = [
+                self._head.logits(states).argmax(1).tolist() for states in self._unroll([answer])
+            ]
+            at = 0
+            while at < len(tokens):
+                right = (
+                    at + d < len(tokens) - 1 and guesses[d][at] == tokens[at + d]
+                    for d in range(DEPTHS)
+                )
+                runs.append(len(list(takewhile(bool, right))))
+                at += 1 + runs[-1]
+        by_depth = [sum(run > depth for run in runs) / len(runs) for depth in range(DEPTHS)]
+        return 1 + sum(by_depth), by_depth
+
+    def _unroll(self, answers: list[Answer]) -> Iterator[Tensor]:
+        return unroll(self._head, self._rotations, answers, DEPTHS, self._device)
+
+    def _loss(self, batch: list[Answer]) -> Tensor:
+        # The output layer would cost more than the head, so only the batch's choices compete.
+        # Drawing the head's state toward the target's keeps the other tokens' logits sensible.
+        tokens, columns = torch.cat([a.choices for a in batch]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        output = self._model.output.embed(tokens.tolist())
+        chances = (_SHARPNESS * torch.cat([a.logits for a in batch])).softmax(1)
+        features = torch.cat([a.features[a.start - 1 :] for a in batch])
+        wanted = self._model.normed(features.to(self._device).float())
+        spread, places = (
+            wanted.var(0).sum(),
+            torch.cat([torch.arange(len(a.choices)) for a in batch]),
+        )
+        total = torch.zeros((), device=self._device)
+        with torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
+            for depth, states in enumerate(self._unroll(batch)):
+                rows, normed = places > depth, self._head.normed(states)
+                guessed = (
+                    (normed @ output.T)
+                    .float()
+                    .log_softmax(1)
+                    .gather(1, columns[rows].to(self._device))
+                )
+                surprise = -(guessed * chances[rows].to(self._device)).sum(1).mean()
+                distance = (normed - wanted[rows]).square().sum(1).mean() / spread
+                total = total + _DEEPER_WEIGHT**depth * (surprise + distance)
+        return total
+
+
+def _batches(answers: list[Answer]) -> Iterator[list[Answer]]:
+    """For ever, and in the same order in every run."""
+    rng, batch = random.Random(0), []
+    while True:
+        for answer in rng.sample(answers, len(answers)):
+            batch.append(answer)
+            if sum(len(each.tokens) for each in batch) >= _BATCH_TOKENS:
+                yield batch
+                batch = []
+
+
+def _restore(state: dict[str, Tensor], path: Path) -> None:
+    try:
+        saved = load_file(path)
+        for name, tensor in state.items():
+            tensor.data.copy_(saved[name])
+    except (SafetensorError, KeyError) as error:
+        raise damaged(path, error) from None

@@ -1,1 +1,0 @@
-"""The front doors, each a thin translation to and from the generator."""

@@ -1,1 +1,0 @@
-"""The HTTP front door, as OpenAI defines it and vLLM extends it."""

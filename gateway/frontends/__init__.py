@@ -1,0 +1,1 @@
+"""The frontends, each a thin translation to and from the generator."""

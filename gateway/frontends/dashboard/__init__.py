@@ -1,0 +1,42 @@
+"""`/metrics`, and the page at `/dashboard` that shows them."""
+
+import asyncio
+import base64
+import re
+from hashlib import sha256
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from draftmesh.runtime.telemetry.admin import CONTENT_TYPE
+from gateway.frontends.dashboard.scrape import scrape
+
+
+def _page() -> tuple[str, str]:
+    """As one file, and a policy that lets nothing else run or load."""
+    folder, hashes = files(__name__), {}
+
+    def inline(match: re.Match[str]) -> str:
+        tag, text = match[1], (folder / match[2]).read_text("utf-8")
+        hashes[tag] = base64.b64encode(sha256(text.encode()).digest()).decode()
+        return f"<{tag}>{text}</{tag}>"
+
+    page = re.sub(
+        r"<!-- (script|style): (\S+) -->", inline, (folder / "page.html").read_text("utf-8")
+    )
+    sources = "; ".join(f"{tag}-src 'sha256-{digest}'" for tag, digest in hashes.items())
+    return page, f"default-src 'none'; connect-src 'self'; img-src data:; {sources}"
+
+
+def make_routes(run_dir: str | None) -> list[Route]:
+    page, policy = _page()
+
+    async def metrics(request: Request) -> Response:
+        return Response(await asyncio.to_thread(scrape, run_dir), media_type=CONTENT_TYPE)
+
+    async def dashboard(request: Request) -> Response:
+        return HTMLResponse(page, headers={"content-security-policy": policy})
+
+    return [Route("/metrics", metrics), Route("/dashboard", dashboard)]

@@ -1,0 +1,1 @@
+"""The HTTP frontend, as OpenAI defines it and vLLM extends it."""

@@ -1,0 +1,181 @@
+"""Carries each round: the verifiers' tokens to their requests, and drafts to the verifiers."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from functools import partial
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.options import GatewayOptions
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.v1.common_pb2 import Draft, Hello, Open
+from draftmesh.v1.gateway_pb2 import Usage
+from draftmesh.v1.verifier_pb2 import Update, VerifyResponse
+from gateway.errors import Overloaded, RequestError, Unavailable, no_verifier
+from gateway.routing.drafter_link import DrafterLink
+from gateway.routing.placement import Placement
+from gateway.routing.replicas import Replicas
+from gateway.routing.sequence import Sequence
+from gateway.routing.steps import Steps
+from gateway.routing.verifier_link import VerifierLink
+
+_TICK_SECONDS = 0.25
+
+
+class Relay:
+    def __init__(self, hello: Hello, options: GatewayOptions) -> None:
+        self.changed = asyncio.Event()  # set when a replica comes or goes
+        common = {"hello": hello, "on_change": self._on_change}
+        verifier = partial(VerifierLink, **common, on_step=self._on_step, on_lost=self._on_lost)  # type: ignore[arg-type]
+        drafter = partial(DrafterLink, **common, on_draft=self._on_draft)  # type: ignore[arg-type]
+        self.decoders = Replicas(options.verifier_address, verifier)
+        self.prefills = Replicas(options.prefill_address, verifier)
+        self.drafters = Replicas(options.drafter_address, drafter)
+        groups: dict[str, Replicas[Any]] = {
+            "verifier": self.decoders,
+            "prefill": self.prefills,
+            "drafter": self.drafters,
+        }
+        self.groups = {role: group for role, group in groups.items() if group}
+        self.ticked = time.monotonic()
+        self._options = options
+        self._placement = Placement(
+            self.decoders, self.prefills, options.min_prefill_tokens, self._fail
+        )
+        self._sequences: dict[int, Sequence] = {}
+        self._ids = itertools.count(1)
+
+    @property
+    def load(self) -> int:
+        """Open sequences."""
+        return len(self._sequences)
+
+    async def run(self) -> None:
+        network = Network(self._options.mesh_tls_dir)
+        await asyncio.gather(self._keep_time(), *(g.run(network) for g in self.groups.values()))
+
+    def require_room(self, load: int) -> None:
+        slots = sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
+        if load >= max(1, slots + self._options.max_num_queued_seqs):
+            raise Overloaded("the queue is full (--max-num-queued-seqs); try again in a second")
+
+    def verifier_hello(self) -> Hello:
+        """Of the ready verifier with the shortest context."""
+        hellos = [link.peer_hello for link in self.decoders.ready()]
+        if not hellos:
+            raise no_verifier()
+        return min(hellos, key=lambda hello: hello.max_model_len)
+
+    def require_one_layout(self) -> None:
+        """Blocks could not move otherwise. For the start; later, such a node is only not used."""
+        layouts = {link.peer_hello.layout for link in self.decoders.ready()}
+        for link in self.prefills.ready() if layouts else ():
+            if link.peer_hello.layout not in layouts:
+                raise DraftmeshError(
+                    f"the prefill node at {link.address} has {link.peer_hello.layout}, and the "
+                    f"decoding verifiers {min(layouts)}; a hand-off needs the same on both sides"
+                )
+
+    def open(self, request: Open, prefix: bytes, steps: Steps, usage: Usage) -> list[int]:
+        """Starts a prompt's `n` answers, and returns their sequences' ids."""
+        length = len(request.prompt_token_ids) + request.sampling.max_tokens
+        decoder = self.decoders.choose(prefix, lambda link: link.peer_hello.max_model_len >= length)
+        if decoder is None:
+            raise no_verifier()
+        sequences = []
+        for choice in range(request.sampling.n):
+            opening = Open(sequence_id=next(self._ids), choice=choice)
+            opening.MergeFrom(request)
+            opening.no_drafter = not self.drafters
+            if not self._options.enable_prefix_caching:
+                opening.cache_nonce = secrets.token_bytes(16)
+            sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
+            self._sequences[sequence.id] = sequence
+            sequences.append(sequence)
+        self._placement.start(sequences, decoder)
+        sampling = request.sampling
+        if (sampling.draft_tokens or not sampling.HasField("draft_tokens")) and (
+            drafter := self.drafters.choose(prefix, bool)
+        ):
+            for sequence in sequences:
+                drafter.open(sequence)
+        return [sequence.id for sequence in sequences]
+
+    def close(self, sequence_id: int) -> None:
+        """The one way out. Stops the work, if there is any left."""
+        if sequence := self._sequences.pop(sequence_id, None):
+            self._placement.remove(sequence)
+            for drafter in self.drafters.links.values():
+                drafter.close(sequence)
+
+    def give_up(self) -> None:
+        for sequence in list(self._sequences.values()):
+            self._fail(sequence, Unavailable("the gateway is stopping; try again"))
+
+    def tick(self, seconds: float) -> None:
+        self.ticked = time.monotonic()
+        for link in [link for group in self.groups.values() for link in group.links.values()]:
+            link.tick(seconds, self._options.heartbeat_timeout)
+        self._placement.tick(seconds, self._options.failover_timeout)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.tick(_TICK_SECONDS)
+
+    def _on_step(self, link: VerifierLink, step: VerifyResponse) -> None:
+        timeout_ns = step.draft_timeout_ns if step.HasField("draft_timeout_ns") else None
+        stage_ns = {stage.name: ns for stage, ns in step.timings.ListFields()}
+        link.rounds.stepped(step)
+        for update in step.updates:
+            sequence = self._sequences.get(update.sequence_id)
+            if sequence is None or self._placement.working(sequence) is not link:
+                continue
+            if update.retryable and self._placement.refused_prefill(sequence):
+                continue
+            if update.HasField("admission"):
+                self._placement.admitted(sequence, update.admission)
+            if not sequence.generated:
+                sequence.scored += len(update.prompt_logprobs)
+            sequence.generated += update.token_ids[:]
+            if update.budget.tokens:  # before the reader is woken, since the verifier waits
+                link.rounds.asked()
+                self._ask_drafter(sequence, update, timeout_ns)
+            sequence.steps.put((sequence.id, update, stage_ns))
+            if update.finish_reason or update.refusal:
+                self.close(sequence.id)
+            elif update.trial_begun:
+                self._placement.trial_begun(sequence, link)
+            elif update.declined:
+                self._placement.declined(sequence)
+            elif update.HasField("lease"):
+                self._placement.lent(sequence, update.lease, update.head_draft)
+
+    def _ask_drafter(self, sequence: Sequence, update: Update, timeout_ns: int | None) -> None:
+        drafter = next(
+            (d for d in self.drafters.links.values() if sequence.id in d.sequences), None
+        )
+        if drafter is None and (drafter := self.drafters.choose(sequence.prefix, bool)):
+            drafter.open(sequence)
+        if drafter:
+            drafter.ask(sequence, update.budget, timeout_ns)
+        else:  # the verifier need not wait for one
+            self._on_draft(sequence, Draft(sequence_id=sequence.id, length=sequence.length), 0)
+
+    def _on_draft(self, sequence: Sequence, draft: Draft, draft_ns: int) -> None:
+        if link := self._placement.working(sequence):
+            link.rounds.drafted(draft_ns)
+            link.send_draft(draft)
+
+    def _on_lost(self, link: VerifierLink) -> None:
+        self._placement.lost(link)
+
+    def _on_change(self) -> None:
+        self._placement.settle()
+        self.changed.set()
+
+    def _fail(self, sequence: Sequence, error: RequestError) -> None:
+        self.close(sequence.id)
+        sequence.steps.put(error)

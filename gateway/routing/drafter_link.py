@@ -1,0 +1,102 @@
+import math
+from collections.abc import Callable
+
+import grpc
+
+from draftmesh.runtime.rpc import OPEN_BYTES
+from draftmesh.v1.common_pb2 import Budget, Draft, Hello
+from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
+from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub
+from gateway.routing.link import Link
+from gateway.routing.sequence import Sequence
+
+_MAX_DRAFT_BYTES = 16 << 10
+
+
+class DrafterLink(Link[ProposeRequest, ProposeResponse]):
+    """Keeps one round in flight, so a slow drafter is only ever asked about the present.
+
+    Whatever the drafter says or fails to say in a round, each ask gets one draft, if only an empty
+    one, so that the verifier need not wait out its deadline.
+    """
+
+    peer = "drafter"
+
+    def __init__(
+        self,
+        address: str,
+        hello: Hello,
+        on_change: Callable[[], None],
+        on_draft: Callable[[Sequence, Draft, int], None],
+    ) -> None:
+        super().__init__(address, hello, on_change)
+        self._on_draft = on_draft
+        self._told: dict[Sequence, int] = {}  # generated tokens that the drafter has been sent
+        self._news: dict[Sequence, Budget] = {}
+        self._timeout_ns: int | None = None
+        self._asked: dict[Sequence, int] | None = None  # in the round in flight, at this length
+
+    def open(self, sequence: Sequence) -> None:
+        """Lets the drafter read the prompt while the verifier does."""
+        self.sequences[sequence.id] = sequence
+        self.ask(sequence, Budget(), self._timeout_ns)
+
+    def ask(self, sequence: Sequence, budget: Budget, timeout_ns: int | None) -> None:
+        self._news[sequence] = budget
+        self._timeout_ns = timeout_ns
+        self._has_news.set()
+
+    def close(self, sequence: Sequence) -> None:
+        self._news.pop(sequence, None)
+        if self.sequences.pop(sequence.id, None) and sequence in self._told:
+            self.ask(sequence, Budget(), self._timeout_ns)  # others may reuse its last tokens
+
+    def next_request(self) -> ProposeRequest | None:
+        if self._asked is not None or not self._news:
+            return None
+        request, size = ProposeRequest(timeout_ns=self._timeout_ns), 0
+        self._asked, self._silence = {}, 0
+        for sequence in list(self._news):
+            if sequence not in self._told:
+                if size >= OPEN_BYTES:
+                    continue
+                request.opens.append(sequence.request)
+                size += sequence.request.ByteSize()
+            new = sequence.generated[self._told.pop(sequence, 0) :]
+            budget = self._news.pop(sequence)
+            request.extensions.add(sequence_id=sequence.id, token_ids=new, budget=budget)
+            if budget.tokens:
+                self._asked[sequence] = sequence.length
+            if sequence.id in self.sequences:
+                self._told[sequence] = len(sequence.generated)
+            else:
+                request.closes.append(sequence.id)
+        return request
+
+    def _may_be_silent(self) -> float:
+        idle = self._asked is None
+        return math.inf if idle or self._timeout_ns is None else self._timeout_ns / 1e9
+
+    def _call(
+        self, channel: grpc.aio.Channel
+    ) -> "grpc.aio.StreamStreamCall[ProposeRequest, ProposeResponse]":
+        return DrafterServiceStub(channel).Propose()
+
+    def _greeting(self, hello: Hello) -> ProposeRequest:
+        return ProposeRequest(hello=hello)
+
+    def _handle(self, response: ProposeResponse) -> None:
+        asked, self._asked = self._asked or {}, None
+        self._has_news.set()
+        drafts = {(draft.sequence_id, draft.length): draft for draft in response.drafts}
+        for sequence, length in asked.items():
+            draft = drafts.get((sequence.id, length))
+            if draft is None or draft.ByteSize() > _MAX_DRAFT_BYTES:
+                draft = Draft(sequence_id=sequence.id, length=length)
+            self._on_draft(sequence, draft, max(0, response.draft_ns))
+
+    def _lost(self) -> None:
+        waiting = {s: s.length for s, budget in self._news.items() if budget.tokens}
+        self._asked = (self._asked or {}) | waiting
+        self._handle(ProposeResponse())
+        self.sequences, self._told, self._news = {}, {}, {}

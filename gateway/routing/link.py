@@ -1,0 +1,145 @@
+"""A long-lived stream to a worker, reopened whenever it breaks."""
+
+import asyncio
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import grpc
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.rpc import check_hello
+from draftmesh.runtime.rpc.inbox import Greeting
+from draftmesh.runtime.rpc.network import Network
+from draftmesh.v1.common_pb2 import Hello
+from gateway.routing.sequence import Sequence
+
+log = logging.getLogger(__name__)
+Request = TypeVar("Request")
+Response = TypeVar("Response", bound=Greeting)
+
+_RETRY_SECONDS = 0.1
+_TRIES_BEFORE_WARNING = 20
+_NOT_STARTED = ("Connection refused", "No such file")
+
+
+class Link(ABC, Generic[Request, Response]):
+    """Messages are built when the stream can take one, so nothing queues behind a slow peer.
+
+    `run` does all the waiting, and calls `received`, `next_request` and `disconnected`.
+    """
+
+    peer: str
+
+    def __init__(self, address: str, hello: Hello, on_change: Callable[[], None]) -> None:
+        self.address = address
+        self.up = False
+        self.peer_hello = Hello()
+        self.sequences: dict[int, Sequence] = {}  # assigned to it; the relay keeps this
+        self._hello = hello
+        self._on_change = on_change
+        self._has_news = asyncio.Event()
+        self._hang_up: Callable[[], object] = lambda: None
+        self._silence = 0.0
+        self._failures = 0  # in a row, though something listens there
+
+    @property
+    def ready(self) -> bool:
+        """It wants new sequences."""
+        return self.up
+
+    @property
+    def load(self) -> int:
+        return len(self.sequences)
+
+    @property
+    def full(self) -> bool:
+        return 0 < self.peer_hello.max_num_seqs <= self.load
+
+    @abstractmethod
+    def _may_be_silent(self) -> float:
+        """For how many seconds, before the timeout starts."""
+
+    @abstractmethod
+    def next_request(self) -> Request | None: ...
+
+    @abstractmethod
+    def _call(
+        self, channel: grpc.aio.Channel
+    ) -> "grpc.aio.StreamStreamCall[Request, Response]": ...
+
+    @abstractmethod
+    def _greeting(self, hello: Hello) -> Request: ...
+
+    @abstractmethod
+    def _handle(self, response: Response) -> None: ...
+
+    @abstractmethod
+    def _lost(self) -> None: ...
+
+    def tick(self, seconds: float, timeout: float) -> None:
+        """Silence is counted in ticks, so that a pause of our own is not held against the peer."""
+        self._silence += seconds * self.up
+        if self._silence > timeout + self._may_be_silent():
+            self._hang_up()
+
+    def received(self, response: Response) -> None:
+        self._silence = self._failures = 0
+        if self.up:
+            self._handle(response)
+            return
+        check_hello(self._hello, response.hello, self.peer)
+        self.peer_hello, self.up = response.hello, True
+        self._on_change()
+
+    def disconnected(self) -> None:
+        if self.up:
+            log.info("lost the %s at %s", self.peer, self.address)
+            self.up, self._silence = False, 0
+            self._lost()
+            self._on_change()
+
+    async def run(self, network: Network) -> None:
+        """Raises DraftmeshError if the worker does not belong to this mesh."""
+        async with network.aio_channel(self.address) as channel:
+            while True:
+                call = self._call(channel)
+                tasks = [asyncio.create_task(work(call)) for work in (self._read, self._write)]
+                self._hang_up = tasks[0].cancel
+                try:
+                    await asyncio.wait(tasks[:1])
+                finally:
+                    call.cancel()
+                    for task in tasks:
+                        task.cancel()
+                self.disconnected()
+                if not tasks[0].cancelled():
+                    tasks[0].result()
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _read(self, call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
+        try:
+            async for response in call:
+                if response is None:  # how grpc.aio reports one that it cannot parse
+                    return
+                self.received(response)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise DraftmeshError(f"the {self.peer} refused: {error.details()}") from None
+            self._failures += not any(cause in str(error.details()) for cause in _NOT_STARTED)
+            if self._failures == _TRIES_BEFORE_WARNING:  # as when the certificates do not match
+                log.warning(
+                    "cannot reach the %s at %s: %s", self.peer, self.address, error.details()
+                )
+                self._failures += 1
+
+    async def _write(self, call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader sees why
+            await call.write(self._greeting(self._hello))
+            while True:
+                await self._has_news.wait()
+                self._has_news.clear()
+                if (request := self.next_request()) is not None:
+                    await call.write(request)

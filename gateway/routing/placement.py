@@ -1,0 +1,206 @@
+"""Which verifiers have a sequence: routing, hand-off and failover."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from draftmesh.v1.common_pb2 import Draft, Lease
+from draftmesh.v1.verifier_pb2 import Admission
+from gateway.errors import RequestError, Unavailable
+from gateway.routing.replicas import Replicas
+from gateway.routing.sequence import Sequence
+from gateway.routing.verifier_link import VerifierLink
+
+# Verifiers lost in a row with no token between them. Chance explains the first two; after them a
+# sequence is tried on its own, so that only the one that is to blame fails its trials.
+_SUSPECT, _FAILED_TRIALS = 2, 2
+_MOST_LOSSES = 20  # should no verifier live to say that a trial has begun
+
+
+@dataclass
+class _Assignment:
+    decoder: VerifierLink | None = None
+    prefill: VerifierLink | None = None  # until the decoder has what it lends
+    working: VerifierLink | None = None  # the one of them whose tokens count
+    losses: int = 0  # of verifiers, since its last token
+    trials: int = 0  # failed, since its last token
+    waited: float = 0  # seconds, with no verifier that could take it
+
+
+def _can_run(sequence: Sequence, link: VerifierLink) -> bool:
+    hello = link.peer_hello
+    return (
+        hello.model_fingerprint == sequence.fingerprint
+        and hello.max_model_len >= sequence.max_length
+    )
+
+
+class Placement:
+    def __init__(
+        self,
+        decoders: Replicas[VerifierLink],
+        prefills: Replicas[VerifierLink],
+        min_prefill_tokens: int,
+        fail: Callable[[Sequence, RequestError], None],
+    ) -> None:
+        self._decoders = decoders
+        self._prefills = prefills
+        self._min_prefill_tokens = min_prefill_tokens
+        self._fail = fail
+        self._assignments: dict[Sequence, _Assignment] = {}
+        self._unassigned: dict[Sequence, _Assignment] = {}  # those with no decoder
+        self._trials: dict[VerifierLink, Sequence] = {}  # what each is computing alone
+
+    def working(self, sequence: Sequence) -> VerifierLink | None:
+        assignment = self._assignments.get(sequence)
+        return assignment.working if assignment else None
+
+    def start(self, sequences: list[Sequence], decoder: VerifierLink) -> None:
+        """One prompt's answers go the same way, so that it is computed once."""
+        first, prefill, wanted = sequences[0], None, 0
+        if self._prefills and first.length >= self._min_prefill_tokens:
+            # Only the decoder knows what it has, so it is asked to decline a prompt that is new.
+            wanted = min(-(-first.length // 2), first.length - self._min_prefill_tokens + 1)
+            prefill = self._prefills.choose(
+                first.prefix,
+                lambda link: (
+                    _can_run(first, link)
+                    and link.peer_hello.block_size == decoder.peer_hello.block_size
+                ),
+            )
+        for sequence in sequences:
+            self._assignments[sequence] = _Assignment(decoder, prefill)
+            for link in filter(None, (decoder, prefill)):
+                link.sequences[sequence.id] = sequence
+            self._run(sequence, decoder, min_cached_tokens=wanted)
+
+    def declined(self, sequence: Sequence) -> None:
+        assignment = self._assignments[sequence]
+        if assignment.prefill:
+            self._run(sequence, assignment.prefill, hand_off=True)
+        else:
+            sequence.usage.handoffs.outcomes["no_prefill_node"] += 1
+            self._run(sequence, assignment.decoder)
+
+    def lent(self, sequence: Sequence, lease: Lease, head_draft: Draft) -> None:
+        if (decoder := self._assignments[sequence].decoder) is None:
+            sequence.usage.handoffs.outcomes["failed"] += 1
+        self._run(sequence, decoder, lease=lease, head_draft=head_draft)
+
+    def refused_prefill(self, sequence: Sequence) -> bool:
+        """If it was a prefill node that had no room, the decoder computes the prompt."""
+        assignment = self._assignments[sequence]
+        if refused := assignment.working is assignment.prefill:
+            sequence.usage.handoffs.outcomes["no_room"] += 1
+            self._leave_prefill(sequence)
+            self._run(sequence, assignment.decoder)
+        return refused
+
+    def trial_begun(self, sequence: Sequence, link: VerifierLink) -> None:
+        self._trials[link] = sequence
+
+    def admitted(self, sequence: Sequence, admission: Admission) -> None:
+        """A verifier has given the sequence its first token there. Call before adding that."""
+        assignment, usage, prompt = (
+            self._assignments[sequence],
+            sequence.usage,
+            sequence.request.prompt_token_ids,
+        )
+        if not sequence.generated and not sequence.resumptions and not sequence.request.choice:
+            usage.cached_tokens += admission.cached_tokens
+        if admission.HasField("transfer"):
+            transfer = admission.transfer
+            usage.handoffs.outcomes[transfer.outcome] += 1
+            usage.handoffs.recomputed_tokens += len(prompt) - admission.cached_tokens
+            if transfer.moved_blocks:
+                usage.handoffs.moved_blocks[transfer.transport] += transfer.moved_blocks
+        assignment.losses = assignment.trials = 0
+        if assignment.working is assignment.decoder:
+            self._leave_prefill(sequence)
+        self._end_trial(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._leave_prefill(sequence)
+        self._unassigned.pop(sequence, None)
+        if decoder := self._assignments.pop(sequence).decoder:
+            del decoder.sequences[sequence.id]
+            decoder.close(sequence.id)
+        self._end_trial(sequence)
+
+    def lost(self, link: VerifierLink) -> None:
+        sequences, link.sequences = list(link.sequences.values()), {}
+        interrupted = [each for each in sequences if self._assignments[each].working is link]
+        guilty = self._blame(link, interrupted)
+        for sequence in sequences:
+            assignment = self._assignments[sequence]
+            if assignment.decoder is link:
+                assignment.decoder, self._unassigned[sequence] = None, assignment
+            else:
+                assignment.prefill = None
+        for sequence in interrupted:
+            self._leave_prefill(sequence)
+            sequence.resumptions += 1
+            sequence.usage.failovers += 1
+            if decoder := self._assignments[sequence].decoder:
+                sequence.usage.handoffs.outcomes["failed"] += 1
+            self._run(sequence, decoder)
+        for sequence in guilty:
+            problem = "verifiers were lost again and again on this request, also on it alone"
+            self._fail(sequence, RequestError(f"{problem}; see their logs"))
+
+    def settle(self) -> None:
+        """Finds decoders for those that have none. Call when a replica has become ready."""
+        for sequence, assignment in sorted(
+            self._unassigned.items(), key=lambda item: -item[1].trials
+        ):
+            assignment.decoder = self._decoders.choose(sequence.prefix, partial(_can_run, sequence))
+            if assignment.decoder:
+                del self._unassigned[sequence]
+                assignment.decoder.sequences[sequence.id], assignment.waited = sequence, 0
+                if not assignment.working:
+                    self._run(sequence, assignment.decoder)
+
+    def tick(self, seconds: float, timeout: float) -> None:
+        """Gives up on those that no verifier could take for `timeout` seconds."""
+        self.settle()
+        for sequence, assignment in list(self._unassigned.items()):
+            assignment.waited += seconds
+            if assignment.waited > timeout:
+                self._fail(sequence, Unavailable("the verifier was lost, and none came; try again"))
+
+    def _blame(self, link: VerifierLink, interrupted: list[Sequence]) -> list[Sequence]:
+        """Holds the loss against those that may have been running. Returns those to give up on."""
+        if tried := self._trials.pop(link, None):
+            self._assignments[tried].trials += 1
+        by_rank = sorted(
+            interrupted, key=lambda s: (self._assignments[s].losses < _SUSPECT, not s.resumptions)
+        )
+        suspects = [tried] if tried else by_rank[: link.peer_hello.max_num_seqs]
+        assignments = {sequence: self._assignments[sequence] for sequence in suspects}
+        for assignment in assignments.values():
+            assignment.losses += 1
+        return [
+            s
+            for s, p in assignments.items()
+            if p.trials >= _FAILED_TRIALS or p.losses >= _MOST_LOSSES
+        ]
+
+    def _run(self, sequence: Sequence, link: VerifierLink | None, **fields: Any) -> None:
+        assignment = self._assignments[sequence]
+        assignment.working = link
+        if link:
+            link.open(sequence.opening(alone=assignment.losses >= _SUSPECT, **fields))
+        else:
+            self._leave_prefill(sequence)
+
+    def _leave_prefill(self, sequence: Sequence) -> None:
+        assignment = self._assignments[sequence]
+        if link := assignment.prefill:
+            assignment.prefill = None
+            del link.sequences[sequence.id]
+            link.close(sequence.id)
+
+    def _end_trial(self, sequence: Sequence) -> None:
+        for link in [link for link, tried in self._trials.items() if tried is sequence]:
+            del self._trials[link]

@@ -1,0 +1,98 @@
+"""Finds a kind of worker's replicas, and chooses among them."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from xxhash import xxh3_64_intdigest
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.options import dns_name
+from draftmesh.runtime.rpc import join_address
+from draftmesh.runtime.rpc.network import Network
+from gateway.routing.link import Link
+
+log = logging.getLogger(__name__)
+Replica = TypeVar("Replica", bound=Link[Any, Any])
+
+RESOLVE_SECONDS = 1.0
+_STRANGER_SECONDS = 30
+
+
+class Replicas(Generic[Replica]):
+    """An address is one replica's, or `dns:NAME:PORT` for all that the name has at any time."""
+
+    def __init__(self, addresses: Sequence[str], connect: Callable[[str], Replica]) -> None:
+        self.in_service = False  # from then on, no replica is worth ending the gateway for
+        self._connect = connect
+        self._found = {given: set() if dns_name(given) else {given} for given in addresses}
+        self.links = {address: connect(address) for address in self._listed()}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def ready(self) -> list[Replica]:
+        return [link for address in self._listed() if (link := self.links[address]).ready]
+
+    def choose(self, prefix: bytes, fits: Callable[[Replica], bool]) -> Replica | None:
+        """The less loaded of the two that the prefix hashes to; another only if both are full.
+
+        Each replica is ranked by a hash of its own, so one that comes or goes moves few prefixes.
+        """
+        ranked = sorted(
+            filter(fits, self.ready()),
+            key=lambda link: xxh3_64_intdigest(prefix + link.address.encode()),
+        )
+        if not ranked:
+            return None
+        chosen = min(ranked[:2], key=lambda link: link.load)
+        return next((link for link in ranked if not link.full), chosen) if chosen.full else chosen
+
+    async def run(self, network: Network) -> None:
+        """Raises DraftmeshError if a replica given by address is a stranger at the start."""
+        tasks: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                for given in self._found:
+                    await self._resolve(given)
+                for address in self.links.keys() - tasks.keys():
+                    tasks[address] = asyncio.create_task(self._keep(self.links[address], network))
+                for address in self.links.keys() - self._listed():
+                    if not self.links[address].sequences:  # until then it only gets no new ones
+                        tasks.pop(address).cancel()
+                        self.links.pop(address).disconnected()
+                await asyncio.sleep(RESOLVE_SECONDS)
+                for task in filter(asyncio.Task.done, tasks.values()):
+                    task.result()
+        finally:
+            for task in tasks.values():
+                task.cancel()
+
+    def _listed(self) -> set[str]:
+        return set().union(*self._found.values())
+
+    async def _resolve(self, given: str) -> None:
+        if not (name := dns_name(given)):
+            return
+        try:
+            entries = await asyncio.get_running_loop().getaddrinfo(*name, type=socket.SOCK_STREAM)
+        except OSError as error:  # the replicas that we know may well be there still
+            log.info("cannot resolve %s: %s", given, error)
+            return
+        # A replica with an address of each kind must not count twice.
+        entries = [entry for entry in entries if entry[0] == socket.AF_INET] or entries
+        self._found[given] = {join_address(str(entry[4][0]), name[1]) for entry in entries}
+        for address in self._found[given] - self.links.keys():
+            self.links[address] = self._connect(address)
+
+    async def _keep(self, link: Replica, network: Network) -> None:
+        while True:
+            try:
+                await link.run(network)
+            except DraftmeshError as error:
+                if link.address in self._found and not self.in_service:
+                    raise
+                log.error("not using %s: %s", link.address, error)  # as during an upgrade
+                await asyncio.sleep(_STRANGER_SECONDS)

@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftmesh.v1.common_pb2 import Open
+from draftmesh.v1.gateway_pb2 import Usage
+from gateway.routing.steps import Steps
+
+
+@dataclass(eq=False)
+class Sequence:
+    """An answer in the making: all that is needed to go on with it on any verifier."""
+
+    request: Open
+    prefix: bytes  # what it is routed by
+    fingerprint: str
+    steps: Steps
+    usage: Usage  # its request's; the relay counts hits, hand-offs and failovers into it
+    generated: list[int] = field(default_factory=list)
+    scored: int = 0  # prompt logprobs that have come
+    resumptions: int = 0
+
+    def __post_init__(self) -> None:
+        self.id = self.request.sequence_id
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_token_ids) + len(self.generated)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt_token_ids) + self.request.sampling.max_tokens
+
+    def opening(self, **fields: Any) -> Open:
+        opening = Open(
+            generated_token_ids=self.generated,
+            scored_tokens=self.scored,
+            resumptions=self.resumptions,
+            **fields,
+        )
+        opening.MergeFrom(self.request)
+        return opening

@@ -1,0 +1,86 @@
+from collections.abc import Callable
+
+import grpc
+
+from draftmesh.runtime.rpc import OPEN_BYTES
+from draftmesh.v1.common_pb2 import Draft, Hello, Open
+from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyRequest, VerifyResponse
+from draftmesh.v1.verifier_pb2_grpc import VerifierServiceStub
+from gateway.routing.link import Link
+from gateway.routing.rounds import Rounds
+
+
+class VerifierLink(Link[VerifyRequest, VerifyResponse]):
+    peer = "verifier"
+
+    def __init__(
+        self,
+        address: str,
+        hello: Hello,
+        on_change: Callable[[], None],
+        on_step: Callable[["VerifierLink", VerifyResponse], None],
+        on_lost: Callable[["VerifierLink"], None],
+    ) -> None:
+        super().__init__(address, hello, on_change)
+        self._on_step = on_step
+        self._on_lost = on_lost
+        self._heartbeat: Heartbeat | None = None
+        self.rounds = Rounds()
+        self._opens: dict[int, Open] = {}
+        self._unsent = VerifyRequest()
+
+    @property
+    def ready(self) -> bool:
+        return self._heartbeat is not None and not self._heartbeat.draining
+
+    @property
+    def load(self) -> int:
+        return super().load + (self._heartbeat.other_sequences if self._heartbeat else 0)
+
+    def open(self, request: Open) -> None:
+        self._opens[request.sequence_id] = request
+        self._has_news.set()
+
+    def close(self, sequence_id: int) -> None:
+        if self.up and self._opens.pop(sequence_id, None) is None:
+            self._unsent.closes.append(sequence_id)
+            self._has_news.set()
+
+    def send_draft(self, draft: Draft) -> None:
+        self._unsent.drafts.append(draft)
+        self._has_news.set()
+
+    def next_request(self) -> VerifyRequest | None:
+        request, self._unsent = self._unsent, VerifyRequest()
+        size = 0
+        while self._opens and size < OPEN_BYTES:
+            request.opens.append(self._opens.pop(next(iter(self._opens))))
+            size += request.opens[-1].ByteSize()
+        if self._opens:
+            self._has_news.set()
+        return request if request.opens or request.drafts or request.closes else None
+
+    def _may_be_silent(self) -> float:
+        return 0
+
+    def _call(
+        self, channel: grpc.aio.Channel
+    ) -> "grpc.aio.StreamStreamCall[VerifyRequest, VerifyResponse]":
+        return VerifierServiceStub(channel).Verify()
+
+    def _greeting(self, hello: Hello) -> VerifyRequest:
+        return VerifyRequest(hello=hello)
+
+    def _handle(self, response: VerifyResponse) -> None:
+        if not response.HasField("heartbeat"):
+            self._on_step(self, response)
+        elif response.heartbeat.stalled:
+            self._hang_up()
+        else:
+            was_ready, self._heartbeat = self.ready, response.heartbeat
+            if self.ready != was_ready:
+                self._on_change()
+
+    def _lost(self) -> None:
+        self._opens, self._unsent, self._heartbeat = {}, VerifyRequest(), None
+        self._on_lost(self)

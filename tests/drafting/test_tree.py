@@ -1,0 +1,18 @@
+import pytest
+
+from draftmesh.drafting.tree import Tree
+
+
+def test_a_later_tree_shares_out_the_chance_that_an_earlier_one_left():
+    merged = Tree([7, 8], [-1, 0], [0.5, 0.8], ["model"] * 2)
+    ngram = Tree([7, 9, 3, 4], [-1, 0, -1, 2], [0.6, 0.5, 0.2, 0.7], ["ngram"] * 4)
+    merged.absorb(ngram)
+    assert (merged.tokens, merged.parents) == ([7, 8, 9, 3, 4], [-1, 0, 0, -1, 3])
+    assert merged.acceptance == pytest.approx([0.8, 0.8, 0.1, 0.1, 0.7])
+    assert merged.sources == ["model", "model", "ngram", "ngram", "ngram"]
+
+
+def test_the_best_nodes_are_those_likeliest_to_be_reached():
+    tree = Tree([1, 2, 3, 4], [-1, -1, 0, 1], [0.1, 0.5, 1, 0.4], ["x"] * 4)
+    assert [tree.best(count).tokens for count in range(4)] == [[], [2], [2, 4], [2, 4, 1]]
+    assert tree.best(3).parents == [-1, 0, -1]

@@ -1,0 +1,79 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from draftmesh import join
+from draftmesh.v1.gateway_pb2 import GenerateResponse
+from gateway.chat_formats.markup import CallFormat, Markup, Thinking
+from gateway.chat_formats.parser import ChatParser
+
+NAMES = frozenset({"f", "g"})
+HERMES = Markup(Thinking.MAYBE, CallFormat.HERMES, NAMES)
+LLAMA = Markup(Thinking.NEVER, CallFormat.LLAMA3, NAMES)
+HARD = r'{"a": {"b": "} \" </tool_call> \\"}, "c": ["é"]}'
+CALL_F = f'<tool_call>\n{{"name": "f", "arguments": {HARD}}}\n</tool_call>'
+CALL_G = '<tool_call>{"arguments": {"x": 1}, "name": "g"}</tool_call>'
+F, G = ("f", HARD), ("g", '{"x": 1}')
+UNCHANGED = None
+
+# markup, the model's text; then reasoning, text and calls
+CASES = [
+    (HERMES, " 1 < 2 <tool <think> \n", "", UNCHANGED, []),
+    (HERMES, "<thin", "", UNCHANGED, []),
+    (HERMES, "<think>\nHm </b>\n</think>\n\nYes.", "Hm </b>", "Yes.", []),
+    (HERMES, "\n<think>cut short </thi", "cut short </thi", "", []),
+    (replace(HERMES, thinking=Thinking.BEGUN), "Hm.</think>\n\n Yes", "Hm.", " Yes", []),
+    (HERMES, f"<think>{CALL_G}</think>{CALL_F}", CALL_G, "", [F]),
+    (HERMES, f"Wait.\n\n{CALL_F}\n{CALL_G}\n", "", "Wait.", [F, G]),
+    (HERMES, f"{CALL_G} Done.", "", "Done.", [G]),
+    (HERMES, '<tool_call>{"name": "f"}', "", "", [("f", "{}")]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}', "", "", [("f", G[1])]),
+    (HERMES, '<tool_call>{"name":"f","arguments":{"a": 1', "", "", [("f", '{"a": 1')]),
+    (HERMES, 'a <tool_call>{"name": "other", "arguments": {}}</tool_call>', "", UNCHANGED, []),
+    (HERMES, "<tool_call> nothing </tool_call> <tool_call>{oops}", "", UNCHANGED, []),
+    (replace(HERMES, parallel_calls=False), f"{CALL_F}\n{CALL_G}", "", "", [F]),
+    (LLAMA, f'{{"name": "f", "parameters": {HARD}}}', "", "", [F]),
+    (
+        LLAMA,
+        ' {"name": "g", "parameters": {"x": 1}}; '
+        '{"type": "function", "name": "g", "parameters": {"x":1}}',
+        "",
+        "",
+        [G, G],
+    ),
+    (LLAMA, '{"name": "Ada", "age": 36}', "", UNCHANGED, []),
+    (LLAMA, '{"name": "f", "age": 36}', "", UNCHANGED, []),
+    (LLAMA, 'Use {"name": "f", "parameters": {}}', "", UNCHANGED, []),
+    (LLAMA, '{"name": ', "", UNCHANGED, []),
+]
+
+
+def parse(markup, pieces):
+    parser, responses = ChatParser(markup), []
+    for index, piece in enumerate([*pieces, ""]):
+        responses.append(GenerateResponse())
+        parser.add(piece, responses[-1], last=index == len(pieces))
+    return responses
+
+
+@pytest.mark.parametrize(("markup", "raw", "reasoning", "text", "calls"), CASES)
+def test_any_split_parses_the_same(markup, raw, reasoning, text, calls):
+    rng = random.Random(0)
+    splits = [[cut] for cut in range(len(raw))] + [range(len(raw))]
+    splits += [sorted(rng.choices(range(len(raw)), k=6)) for _ in range(30)]
+    for cuts in splits:
+        pieces = [raw[a:b] for a, b in zip([0, *cuts], [*cuts, len(raw)], strict=True)]
+        whole = join(parse(markup, pieces))
+        assert (whole.reasoning, whole.text) == (reasoning, raw if text is UNCHANGED else text)
+        assert [(call.name, call.arguments) for call in whole.tool_calls] == calls
+        assert [call.index for call in whole.tool_calls] == list(range(len(calls)))
+        assert len({call.id for call in whole.tool_calls}) == len(calls)
+
+
+def test_arguments_stream_before_the_call_is_complete():
+    first, second, _ = parse(HERMES, ['<tool_call>{"name": "f", "arguments": {"a', '": 1}}'])
+    assert [(c.name, c.arguments) for c in (*first.tool_calls, *second.tool_calls)] == [
+        ("f", '{"a'),
+        ("", '": 1}'),
+    ]

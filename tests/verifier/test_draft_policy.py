@@ -1,0 +1,99 @@
+import random
+from functools import partial
+
+import pytest
+
+from draftmesh.drafting.tree import Tree
+from draftmesh.runtime.rpc.inbox import Inbox, Stream
+from draftmesh.v1.common_pb2 import Hello, Timings
+from draftmesh.v1.verifier_pb2 import VerifyRequest
+from support import toy
+from support.fakes import local_pool, opening
+from verifier_svc.cost_model import CostModel
+from verifier_svc.draft_policy import DraftPolicy
+from verifier_svc.engine import Engine
+from verifier_svc.liveness import Liveness
+from verifier_svc.scheduler import Scheduler
+from verifier_svc.sequence import Sequence
+from verifier_svc.session import Session
+
+
+def budget(server=None, row_ns=25e6, **request):
+    return DraftPolicy(server, "auto", CostModel(200e6, row_ns)).budget(
+        Sequence(opening([1], **request))
+    )
+
+
+def test_a_number_from_a_user_is_a_fixed_budget_within_the_answer():
+    assert (budget(4).tokens, budget(4).min_acceptance) == (4, [])
+    assert budget(4, draft_tokens=2).tokens == budget(draft_tokens=2).tokens == 2
+    assert budget(4, draft_tokens=9).tokens == 4
+    assert budget(4, max_tokens=3).tokens == budget(max_tokens=3).tokens == 2
+
+
+def test_a_node_must_be_surer_the_more_its_row_costs():
+    cheap, dear = budget().min_acceptance, budget(row_ns=80e6).min_acceptance
+    assert list(cheap) == sorted(cheap)
+    assert all(low < high for low, high in zip(cheap, dear, strict=True))
+    assert budget(row_ns=400e6).tokens == 0
+
+
+def test_prompts_that_are_about_to_join_count_as_load():
+    policy, sequence = DraftPolicy(None, "auto", CostModel(200e6, 25e6)), Sequence(opening([1]))
+    scheduler = Scheduler(local_pool(64, 16), max_seqs=32, max_rows=256)
+    assert policy.budget(sequence).tokens
+    for _ in range(40):
+        scheduler.add(Sequence(opening([1, 2])))
+    assert scheduler.pending_prefills() == scheduler.pending_prefills(coming=5) == 32
+    policy.record_step(
+        scheduler.plan()[:1], Timings(execute_ns=200_000_000), scheduler.pending_prefills()
+    )
+    assert not policy.budget(sequence).tokens
+
+
+@pytest.mark.parametrize(("others", "asked"), [(0, True), (31, False)])
+def test_requests_that_come_during_a_step_count_as_load(others, asked):
+    inbox, gateway, runner = Inbox(Hello(), None), Stream(None), toy.Runner({})
+    execute = runner.execute
+
+    def arrive(*numbers):
+        inbox._queue.put((gateway, VerifyRequest(opens=[opening([1], n) for n in numbers])))
+
+    runner.execute = lambda chunks: arrive(*range(2, 2 + others)) or execute(chunks)
+    engine = Engine(
+        inbox,
+        [Scheduler(local_pool(64, toy.BLOCK_SIZE), 32, 64)],
+        runner,
+        DraftPolicy(None, "auto", CostModel(200e6, 25e6)),
+        Liveness(lambda: 0, 1e9, lambda: None),
+        partial(Session, toy.VOCAB_SIZE, 128),
+    )
+    arrive(1)
+    engine.turn()
+    [update] = gateway.outbox.get_nowait().updates
+    assert update.token_ids and bool(update.budget.tokens) == asked
+    assert sum(len(request.opens) for _, request in inbox.receive(0)) == others
+
+
+def test_the_cost_follows_the_measurements():
+    truth, estimate, rng = CostModel(200e6, 25e6), CostModel(60e6, 90e6), random.Random(0)
+    for _ in range(1000):
+        rows = rng.choice([1, 2, 4, 8, 64])
+        estimate.record(rows, truth.ns(rows))
+    for rows in (1, 6, 100):
+        assert estimate.ns(rows) == pytest.approx(truth.ns(rows), rel=0.02)
+
+
+def test_sure_drafts_that_miss_twice_are_paused_and_then_probed():
+    policy, sequence = DraftPolicy(None, "auto", CostModel(200e6, 5e6)), Sequence(opening([1]))
+
+    def step(acceptance, hit):
+        budget, tree = policy.budget(sequence).tokens, Tree()
+        for node in range(budget):
+            tree.add(node - 1, 0, acceptance, "nonsense")
+        sequence.backoff.record(tree, hit and bool(tree))
+        return budget
+
+    assert {step(0.3, hit=False) for _ in range(10)} == {step(0.3, hit=True)} == {12}
+    assert [step(1, hit=False) for _ in range(12)] == [12, 12, 0, 1, 0, 0, 1, 0, 0, 0, 0, 1]
+    assert [step(1, hit=True) for _ in range(10)] == [*[0] * 8, 1, 12]

@@ -1,0 +1,86 @@
+"""Samples that are made for all nodes at once, as on a GPU, against those made along the walk."""
+
+from types import SimpleNamespace
+
+import pytest
+from torch.overrides import TorchFunctionMode
+
+from draftmesh.drafting.tree import Tree
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.sampling.sampler import sampler_factory
+from support.fakes import local_pool, opening
+from support.models import cache_for, load
+from verifier_svc.runner import Runner
+from verifier_svc.scheduler import Scheduler
+from verifier_svc.sequence import Sequence
+
+SETTINGS = [
+    {"temperature": 0, "logprobs": 2},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 30, "min_p": 0.01, "seed": 1},
+    {"temperature": 1, "logit_bias": {7: 9}, "stop_token_ids": [7], "min_tokens": 5, "logprobs": 0},
+]
+PENALIZED = {"temperature": 0.5, "frequency_penalty": 1}
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU. A fetched tensor is free to read."""
+
+    def __init__(self):
+        super().__init__()
+        self.count, self.fetched = 0, {}
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        name, result = function.__name__, function(*arguments, **keywords or {})
+        if name == "cpu" or (name == "to" and isinstance(arguments[1], str)):
+            self.count += not (keywords or {}).get("non_blocking")
+            result = result.clone()
+            self.fetched[result.untyped_storage().data_ptr()] = result
+        elif name in ("item", "tolist", "__int__", "__float__", "__bool__", "nonzero", "numpy"):
+            self.count += arguments[0].untyped_storage().data_ptr() not in self.fetched
+        return result
+
+
+def decode(target, settings, asynchronous, answers=None):
+    """Each sequence's tokens and logprobs, and each step's waits. `answers` are drafted."""
+    model = load(target).model
+    model.kernels.asynchronous, cache = asynchronous, cache_for(model, model.kernels, 512)
+    stand_in = SimpleNamespace(
+        head=None,
+        kernels=model.kernels,
+        forward=lambda tokens, spans: model.forward(tokens, spans, cache),
+        logits=model.logits,
+        move=lambda moves: cache.move([move for _, move in moves]),
+    )
+    runner = Runner(
+        stand_in, sampler_factory(Vocabulary(Checkpoint(str(target))), model.kernels), False
+    )
+    scheduler, waits = Scheduler(local_pool(32, 16), 8, 256), []
+    logprobs = {
+        Sequence(opening([5, 6 + n], max_tokens=12, **each)): [] for n, each in enumerate(settings)
+    }
+    for sequence in logprobs:
+        scheduler.add(sequence)
+    while chunks := scheduler.plan():
+        with Waits() as step:
+            outputs = runner.execute(chunks)
+            for chunk, output in zip(chunks, outputs, strict=True):
+                logprobs[chunk.sequence] += runner.advance(chunk, output).logprobs
+            runner.keep_paths(outputs)
+        waits.append(step.count)
+        for chunk in chunks:
+            scheduler.commit(chunk)
+        for sequence, answer in zip(logprobs, answers or (), strict=False):
+            right = answer[len(sequence.tokens) :][:2]
+            sequence.draft = Tree(
+                [1, *right], [-1, -1, 1][: 1 + len(right)], [0.5] * 3, ["test"] * 3
+            )
+    return [sequence.tokens for sequence in logprobs], list(logprobs.values()), waits
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, [*SETTINGS, PENALIZED]])
+def test_a_step_waits_once_unless_a_sample_needs_the_one_before(target, settings):
+    tokens, logprobs, plain_steps = decode(target, settings, False)
+    *ahead, waits = decode(target, settings, True, tokens)
+    assert ahead == [tokens, logprobs] and len(waits) < len(plain_steps) / 2
+    assert (set(waits) == {1}) == (PENALIZED not in settings)
