@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftmesh.v1 import common_pb2 as draftmesh_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/gateway.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\x8f\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.draftmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\"[\n\x10StructuredOutput\x12\x13\n\x0bjson_object\x18\x01 \x01(\x08\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\x12\r\n\x05regex\x18\x03 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\"\xe5\x03\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.draftmesh.v1.ChatMessage\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.draftmesh.v1.Sampling\x12\x39\n\x11structured_output\x18\x05 \x01(\x0b\x32\x1e.draftmesh.v1.StructuredOutput\x12\x12\n\nprediction\x18\x06 \x01(\t\x12!\n\x05tools\x18\x07 \x03(\x0b\x32\x12.draftmesh.v1.Tool\x12\x13\n\x0btool_choice\x18\x08 \x01(\t\x12\x15\n\rrequired_tool\x18\t \x01(\t\x12 \n\x13parallel_tool_calls\x18\n \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x12\n\ncache_salt\x18\x0c \x01(\t\x12\x1f\n\x17return_prompt_token_ids\x18\r \x01(\x08\x12\x16\n\x0ereturn_sources\x18\x0e \x01(\x08\x42\t\n\x07_promptB\x16\n\x14_parallel_tool_calls\"\xf9\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.draftmesh.v1.FinishReason\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.draftmesh.v1.Usage\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.draftmesh.v1.ToolCall\x12\x18\n\x10prompt_token_ids\x18\n \x03(\x05\x12/\n\x0fprompt_logprobs\x18\x0b \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x0e\n\x06source\x18\x0c \x01(\tB\x07\n\x05_seed\"\xec\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12.\n\x0bspeculation\x18\x03 \x01(\x0b\x32\x19.draftmesh.v1.Speculation\x12-\n\x0e\x64\x65\x63ode_timings\x18\x04 \x01(\x0b\x32\x15.draftmesh.v1.Timings\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12(\n\x08handoffs\x18\x06 \x01(\x0b\x32\x16.draftmesh.v1.Handoffs\x12\x11\n\tfailovers\x18\x07 \x01(\x05\"\x81\x02\n\x08Handoffs\x12\x36\n\x08outcomes\x18\x01 \x03(\x0b\x32$.draftmesh.v1.Handoffs.OutcomesEntry\x12=\n\x0cmoved_blocks\x18\x02 \x03(\x0b\x32\'.draftmesh.v1.Handoffs.MovedBlocksEntry\x12\x19\n\x11recomputed_tokens\x18\x03 \x01(\x05\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x32\n\x10MovedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x90\x03\n\x0bSpeculation\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0f\n\x07\x64rafted\x18\x02 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x05\x12I\n\x11\x64rafted_by_source\x18\x04 \x03(\x0b\x32..draftmesh.v1.Speculation.DraftedBySourceEntry\x12K\n\x12\x61\x63\x63\x65pted_by_source\x18\x05 \x03(\x0b\x32/.draftmesh.v1.Speculation.AcceptedBySourceEntry\x12\x16\n\x0esteps_by_depth\x18\x06 \x03(\x05\x12\x19\n\x11\x61\x63\x63\x65pted_by_depth\x18\x07 \x03(\x05\x12\x13\n\x0blate_drafts\x18\x08 \x01(\x05\x1a\x36\n\x14\x44raftedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x37\n\x15\x41\x63\x63\x65ptedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xd7\x01\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.draftmesh.v1.ChatMessage\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.draftmesh.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x04 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x01\x88\x01\x01\x42\t\n\x07_promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x7f\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x19\n\x11has_chat_template\x18\x04 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t2\xd0\x02\n\x0eGatewayService\x12K\n\x08Generate\x12\x1d.draftmesh.v1.GenerateRequest\x1a\x1e.draftmesh.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.draftmesh.v1.TokenizeRequest\x1a\x1e.draftmesh.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.draftmesh.v1.DetokenizeRequest\x1a .draftmesh.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.draftmesh.v1.GetModelInfoRequest\x1a\".draftmesh.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/gateway.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\x8f\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.draftmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"Y\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\x12\x11\n\twithdrawn\x18\x1e \x01(\x08\"l\n\x10StructuredOutput\x12\x13\n\x0bjson_object\x18\x01 \x01(\x08\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\x12\r\n\x05regex\x18\x03 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x0f\n\x07grammar\x18\x1e \x01(\t\"\xf4\x04\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.draftmesh.v1.ChatMessage\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.draftmesh.v1.Sampling\x12\x39\n\x11structured_output\x18\x05 \x01(\x0b\x32\x1e.draftmesh.v1.StructuredOutput\x12\x12\n\nprediction\x18\x06 \x01(\t\x12!\n\x05tools\x18\x07 \x03(\x0b\x32\x12.draftmesh.v1.Tool\x12\x13\n\x0btool_choice\x18\x08 \x01(\t\x12\x15\n\rrequired_tool\x18\t \x01(\t\x12 \n\x13parallel_tool_calls\x18\n \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0b \x01(\t\x12\x12\n\ncache_salt\x18\x0c \x01(\t\x12\x1f\n\x17return_prompt_token_ids\x18\r \x01(\x08\x12\x16\n\x0ereturn_sources\x18\x0e \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x1e \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x1f \x01(\x08\x12\x18\n\x10reasoning_effort\x18  \x01(\t\x12\x15\n\rallowed_tools\x18! \x03(\tB\t\n\x07_promptB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\xf9\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.draftmesh.v1.FinishReason\x12\"\n\x05usage\x18\x06 \x01(\x0b\x32\x13.draftmesh.v1.Usage\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.draftmesh.v1.ToolCall\x12\x18\n\x10prompt_token_ids\x18\n \x03(\x05\x12/\n\x0fprompt_logprobs\x18\x0b \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x0e\n\x06source\x18\x0c \x01(\tB\x07\n\x05_seed\"\x86\x02\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12.\n\x0bspeculation\x18\x03 \x01(\x0b\x32\x19.draftmesh.v1.Speculation\x12-\n\x0e\x64\x65\x63ode_timings\x18\x04 \x01(\x0b\x32\x15.draftmesh.v1.Timings\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12(\n\x08handoffs\x18\x06 \x01(\x0b\x32\x16.draftmesh.v1.Handoffs\x12\x11\n\tfailovers\x18\x07 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x08 \x01(\x05\"\x81\x02\n\x08Handoffs\x12\x36\n\x08outcomes\x18\x01 \x03(\x0b\x32$.draftmesh.v1.Handoffs.OutcomesEntry\x12=\n\x0cmoved_blocks\x18\x02 \x03(\x0b\x32\'.draftmesh.v1.Handoffs.MovedBlocksEntry\x12\x19\n\x11recomputed_tokens\x18\x03 \x01(\x05\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x32\n\x10MovedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x90\x03\n\x0bSpeculation\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0f\n\x07\x64rafted\x18\x02 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x05\x12I\n\x11\x64rafted_by_source\x18\x04 \x03(\x0b\x32..draftmesh.v1.Speculation.DraftedBySourceEntry\x12K\n\x12\x61\x63\x63\x65pted_by_source\x18\x05 \x03(\x0b\x32/.draftmesh.v1.Speculation.AcceptedBySourceEntry\x12\x16\n\x0esteps_by_depth\x18\x06 \x03(\x05\x12\x19\n\x11\x61\x63\x63\x65pted_by_depth\x18\x07 \x03(\x05\x12\x13\n\x0blate_drafts\x18\x08 \x01(\x05\x1a\x36\n\x14\x44raftedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x37\n\x15\x41\x63\x63\x65ptedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xcf\x02\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.draftmesh.v1.ChatMessage\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.draftmesh.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x04 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x1e \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x1f \x01(\x08\x12\x18\n\x10reasoning_effort\x18  \x01(\tB\t\n\x07_promptB\x15\n\x13_add_special_tokensB\x18\n\x16_add_generation_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x7f\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x19\n\x11has_chat_template\x18\x04 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t2\xd0\x02\n\x0eGatewayService\x12K\n\x08Generate\x12\x1d.draftmesh.v1.GenerateRequest\x1a\x1e.draftmesh.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.draftmesh.v1.TokenizeRequest\x1a\x1e.draftmesh.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.draftmesh.v1.DetokenizeRequest\x1a .draftmesh.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.draftmesh.v1.GetModelInfoRequest\x1a\".draftmesh.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,39 +45,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOL']._serialized_start=217
   _globals['_TOOL']._serialized_end=294
   _globals['_TOOLCALL']._serialized_start=296
-  _globals['_TOOLCALL']._serialized_end=366
-  _globals['_STRUCTUREDOUTPUT']._serialized_start=368
-  _globals['_STRUCTUREDOUTPUT']._serialized_end=459
-  _globals['_GENERATEREQUEST']._serialized_start=462
-  _globals['_GENERATEREQUEST']._serialized_end=947
-  _globals['_GENERATERESPONSE']._serialized_start=950
-  _globals['_GENERATERESPONSE']._serialized_end=1327
-  _globals['_USAGE']._serialized_start=1330
-  _globals['_USAGE']._serialized_end=1566
-  _globals['_HANDOFFS']._serialized_start=1569
-  _globals['_HANDOFFS']._serialized_end=1826
-  _globals['_HANDOFFS_OUTCOMESENTRY']._serialized_start=1727
-  _globals['_HANDOFFS_OUTCOMESENTRY']._serialized_end=1774
-  _globals['_HANDOFFS_MOVEDBLOCKSENTRY']._serialized_start=1776
-  _globals['_HANDOFFS_MOVEDBLOCKSENTRY']._serialized_end=1826
-  _globals['_SPECULATION']._serialized_start=1829
-  _globals['_SPECULATION']._serialized_end=2229
-  _globals['_SPECULATION_DRAFTEDBYSOURCEENTRY']._serialized_start=2118
-  _globals['_SPECULATION_DRAFTEDBYSOURCEENTRY']._serialized_end=2172
-  _globals['_SPECULATION_ACCEPTEDBYSOURCEENTRY']._serialized_start=2174
-  _globals['_SPECULATION_ACCEPTEDBYSOURCEENTRY']._serialized_end=2229
-  _globals['_TOKENIZEREQUEST']._serialized_start=2232
-  _globals['_TOKENIZEREQUEST']._serialized_end=2447
-  _globals['_TOKENIZERESPONSE']._serialized_start=2449
-  _globals['_TOKENIZERESPONSE']._serialized_end=2486
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2488
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2526
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2528
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2562
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2564
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2585
-  _globals['_GETMODELINFORESPONSE']._serialized_start=2587
-  _globals['_GETMODELINFORESPONSE']._serialized_end=2714
-  _globals['_GATEWAYSERVICE']._serialized_start=2717
-  _globals['_GATEWAYSERVICE']._serialized_end=3053
+  _globals['_TOOLCALL']._serialized_end=385
+  _globals['_STRUCTUREDOUTPUT']._serialized_start=387
+  _globals['_STRUCTUREDOUTPUT']._serialized_end=495
+  _globals['_GENERATEREQUEST']._serialized_start=498
+  _globals['_GENERATEREQUEST']._serialized_end=1126
+  _globals['_GENERATERESPONSE']._serialized_start=1129
+  _globals['_GENERATERESPONSE']._serialized_end=1506
+  _globals['_USAGE']._serialized_start=1509
+  _globals['_USAGE']._serialized_end=1771
+  _globals['_HANDOFFS']._serialized_start=1774
+  _globals['_HANDOFFS']._serialized_end=2031
+  _globals['_HANDOFFS_OUTCOMESENTRY']._serialized_start=1932
+  _globals['_HANDOFFS_OUTCOMESENTRY']._serialized_end=1979
+  _globals['_HANDOFFS_MOVEDBLOCKSENTRY']._serialized_start=1981
+  _globals['_HANDOFFS_MOVEDBLOCKSENTRY']._serialized_end=2031
+  _globals['_SPECULATION']._serialized_start=2034
+  _globals['_SPECULATION']._serialized_end=2434
+  _globals['_SPECULATION_DRAFTEDBYSOURCEENTRY']._serialized_start=2323
+  _globals['_SPECULATION_DRAFTEDBYSOURCEENTRY']._serialized_end=2377
+  _globals['_SPECULATION_ACCEPTEDBYSOURCEENTRY']._serialized_start=2379
+  _globals['_SPECULATION_ACCEPTEDBYSOURCEENTRY']._serialized_end=2434
+  _globals['_TOKENIZEREQUEST']._serialized_start=2437
+  _globals['_TOKENIZEREQUEST']._serialized_end=2772
+  _globals['_TOKENIZERESPONSE']._serialized_start=2774
+  _globals['_TOKENIZERESPONSE']._serialized_end=2811
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2813
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2851
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2853
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2887
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2889
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2910
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2912
+  _globals['_GETMODELINFORESPONSE']._serialized_end=3039
+  _globals['_GATEWAYSERVICE']._serialized_start=3042
+  _globals['_GATEWAYSERVICE']._serialized_end=3378
 # @@protoc_insertion_point(module_scope)
