@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.loading import private_cache
+from draftmesh.model.layers.passes import ModelCache
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import Weights
 from draftmesh_kernels import Span
@@ -126,13 +126,15 @@ def report_steps(folder, device, weight_bytes, limit, context, repeats):
     settings = Settings(back_ends["eager"], "bfloat16", "bfloat16")
     model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files, None), settings))
     blocks = max(BATCHES)[0] * (context // BLOCK_SIZE + 2)
+    [(spec, sample)] = model.passes.private_cache(1, BLOCK_SIZE).items()
     for name, kernels in back_ends.items():
-        cache = private_cache(kernels, model.passes, blocks, BLOCK_SIZE)
+        memory = torch.zeros(blocks, sample.shape.block_bytes, dtype=torch.uint8, device=device)
+        cache = ModelCache({spec: (group := kernels.cache(memory, sample.shape))})
         for batch, drafted in BATCHES:
             seconds = step_seconds(model, cache, batch, drafted, context, repeats)
-            read = weight_bytes + batch * context * cache.shape.block_bytes / BLOCK_SIZE
+            read = weight_bytes + batch * context * group.shape.block_bytes / BLOCK_SIZE
             print(
-                f"{name} ({type(cache).__name__}), batch {batch:2}, {drafted} drafted: "
+                f"{name} ({type(group).__name__}), batch {batch:2}, {drafted} drafted: "
                 f"{seconds * 1e3:7.2f} ms a step, {read / seconds / limit:4.0%} of bandwidth",
                 flush=True,
             )

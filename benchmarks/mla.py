@@ -18,10 +18,9 @@ from transformers import DeepseekV2Config, DynamicCache
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as theirs
 
 import draftmesh_kernels
-from draftmesh.model.checkpoint.config import parse_config
+from draftmesh.model.families import parse_config
 from draftmesh.model.layers import latent
 from draftmesh.model.layers.passes import Passes
-from draftmesh.model.loading import private_cache
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import HeldWeights
 from draftmesh.runtime import host
@@ -45,13 +44,13 @@ class Layer:
         config = parse_config(CONFIG.to_dict(), "the layer")
         kernels = draftmesh_kernels.load(draftmesh_kernels.available()[0], host.cores())
         settings = Settings(kernels, "bfloat16", "bfloat16")
-        weights = HeldWeights("the layer", self.theirs.state_dict(prefix="attention."))
+        weights = HeldWeights("the layer", self.theirs.state_dict(prefix="self_attn."))
         ours = latent.LatentAttention(
-            config, Loader(weights, settings), 0, "attention", torch.ones(2048)
+            config.layers[0].attention, Loader(weights, settings), 0, None
         )
-        self.passes = Passes(config, settings, lambda parts, x: ours(x, parts, torch.zeros_like(x)))
+        self.passes = Passes(config, settings, lambda segments, x: ours(x, None, segments))
         self.blocks = range(tokens // 16 + 1)
-        self.cache = private_cache(kernels, self.passes, len(self.blocks), 16)
+        self.cache = self.passes.private_cache(len(self.blocks), 16)
 
     def __call__(self, x, start):
         return self.passes([Span(self.blocks, start, start + len(x))], self.cache, x)
@@ -73,7 +72,8 @@ def working_bytes(cached, piece_tokens):
     """Of one chunk, in a process of its own."""
     latent.PIECE_TOKENS = piece_tokens
     layer, x = Layer(cached + CHUNK), torch.randn(CHUNK, 2048)
-    layer.cache.attention([Span(layer.blocks, 0, cached + 1)]).store_latents(
+    [cache] = layer.cache.values()
+    cache.attention([Span(layer.blocks, 0, cached + 1)]).store_latents(
         0, torch.randn(cached + 1, 576)
     )
     layer(x[:1], cached + CHUNK - 1)  # builds the rotary table

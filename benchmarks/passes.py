@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.loading import LoadedModel, private_cache, settings_for
+from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.runtime.options import ServeOptions
 from draftmesh_kernels import Span
 
@@ -32,7 +32,7 @@ def measure(name, **settings):
     model = LoadedModel(checkpoint, settings_for(options, checkpoint)).model
     passes = dict(cases(CONTEXT))
     blocks = max(spans[-1].blocks.stop for spans, _ in passes.values())
-    cache, seconds = private_cache(model.kernels, model.passes, blocks, BLOCK), defaultdict(list)
+    cache, seconds = model.passes.private_cache(blocks, BLOCK), defaultdict(list)
     for _ in range(TURNS):
         for case, (spans, samples) in passes.items():
             rows = sum(span.end - span.start for span in spans)

@@ -19,6 +19,7 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.decoder import Decoder
+from draftmesh.model.layers.passes import ModelCache
 from draftmesh.model.loading import LoadedModel, attached, longest_sequence, settings_for
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import DRAFT_POOL, DrafterOptions
@@ -26,7 +27,7 @@ from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, Samplers, sampler_factory
 from draftmesh.v1.common_pb2 import Budget, Open
-from draftmesh_kernels import KVCache, Span
+from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 
 # A round that arrives during a chunk waits for it, so chunks are small.
@@ -49,7 +50,7 @@ class DraftModelProposer:
         self,
         model: Decoder,
         pool: WorkerPool,
-        cache: KVCache,
+        cache: ModelCache,
         max_length: int,
         target_vocab_size: int,
         make_sampler: Callable[[Open], Sampler],
@@ -233,11 +234,11 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     with attached(
         options, DRAFT_POOL, sharding.block_bytes(parallelism, regions), 1, devices
     ) as service:
-        shape = loaded.model.passes.cache_shape(options.block_size)
+        memory = map_slice(service.slices[0])[:, regions[0]]
         yield DraftModelProposer(
             loaded.model,
             WorkerPool(service, loaded.fingerprint, options.block_size),
-            settings.kernels.cache(map_slice(service.slices[0])[:, regions[0]], shape),
+            loaded.model.passes.cache(memory, options.block_size),
             longest_sequence(options, checkpoint, service.total_blocks),
             target.size,
             sampler_factory(target, settings.kernels),

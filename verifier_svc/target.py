@@ -13,7 +13,7 @@ from draftmesh.kv.slices import Slice
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
-from draftmesh.model.loading import LoadedModel, settings_for, trial
+from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import Move, Span
@@ -68,7 +68,7 @@ class Target(LoadedModel):
     @_together
     def pass_ns(self, rows: int) -> float:
         """Outside the pool. On a GPU the first passes also capture a graph."""
-        run = trial(self.model, rows)
+        run = probe_pass(self.model, rows)
         tries = 4 if self.kernels.device.type == "cuda" else 2 if rows == 1 else 1
         return 1e9 * min(timeit.repeat(lambda: run()[0, 0].item(), number=1, repeat=tries))
 
@@ -77,11 +77,10 @@ class Target(LoadedModel):
         """Takes one for each rank."""
         memory = map_slice(slices[self._group.rank])
         own, *heads = (memory[:, region] for region in self._regions)
-        self._cache = self.kernels.cache(own, self.model.passes.cache_shape(self.block_size))
+        self._cache = self.model.passes.cache(own, self.block_size)
         self.trees = self._cache.trees
         if self.head:
-            shape = self.head.passes.cache_shape(self.block_size)
-            self._head_cache = self.kernels.cache(heads[0], shape)
+            self._head_cache = self.head.passes.cache(heads[0], self.block_size)
             self._states = heads[1].view(torch.float32)
             self.trees &= self._head_cache.trees
 

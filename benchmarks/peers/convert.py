@@ -36,28 +36,29 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
     import torch
 
     config = checkpoint.config
-    extras = (config.qkv_bias, config.output_bias, config.mlp_bias, config.qk_norm, *config.windows)
-    if config.rope.kind != "default" or any(extras):
+    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    is_llama = checkpoint.files.json("config.json").get("model_type") == "llama"
+    if not is_llama or attention.rope.kind != "default" or attention.query.bias or mlp.up.bias:
         raise SystemExit(f"{checkpoint.name} is not a plain Llama, which is all that is converted")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_tokenizer_model("none")  # every engine is given the same token ids
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_length)
-    writer.add_block_count(config.layers)
+    writer.add_block_count(len(config.layers))
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope.theta)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_feed_forward_length(mlp.up.outputs)
+    writer.add_head_count(attention.cache.heads)
+    writer.add_head_count_kv(attention.cache.kv_heads)
+    writer.add_key_length(attention.cache.head_dim)
+    writer.add_value_length(attention.cache.head_dim)
+    writer.add_rope_dimension_count(attention.cache.head_dim)
+    writer.add_rope_freq_base(attention.rope.theta)
+    writer.add_layer_norm_rms_eps(config.last_norm.eps)
 
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.layers)
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, len(config.layers))
     # llama.cpp's rope turns neighbouring rows together; the checkpoint's, rows half a head apart.
-    paired = torch.arange(config.head_dim).view(2, -1).T.flatten()
+    paired = torch.arange(attention.cache.head_dim).view(2, -1).T.flatten()
     for name, stored in checkpoint.tensors().items():
         renamed = names.get_name(name, try_suffixes=[".weight"])
         if renamed is None or (config.tied_embeddings and renamed == "output.weight"):
@@ -65,7 +66,9 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
         with safe_open(stored.path, "pt") as file:
             tensor = file.get_tensor(name).bfloat16()
         if renamed.endswith(("attn_q.weight", "attn_k.weight")):
-            tensor = tensor.view(-1, config.head_dim, config.hidden_size)[:, paired].flatten(0, 1)
+            tensor = tensor.view(-1, attention.cache.head_dim, config.hidden_size)[
+                :, paired
+            ].flatten(0, 1)
         if tensor.ndim == 1:
             writer.add_tensor(renamed, tensor.float().numpy())
         else:

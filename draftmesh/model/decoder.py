@@ -1,17 +1,14 @@
-"""The decoder. All supported families are this one, with other settings in ModelConfig."""
+"""A whole model: embeddings, the layers that its family describes, and the output layer."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.config import ModelConfig
-from draftmesh.model.layers.attention import GroupedAttention
-from draftmesh.model.layers.latent import LatentAttention
-from draftmesh.model.layers.mlp import Dense, Experts
-from draftmesh.model.layers.passes import Part, Passes
+from draftmesh.model.layers.layer import Layer
+from draftmesh.model.layers.passes import ModelCache, Passes, Segment
+from draftmesh.model.spec import LinearSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import KVCache, Span
+from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices
 
 
@@ -22,7 +19,7 @@ class TokenMatrix:
         self._group, self._tokens = load.group, tokens
         own = load.group.share(tokens)
         self._own = range(tokens)[own]
-        self._matrix = load.linear(load.projection(name, tokens, size, rows=own)).matrix
+        self._matrix = load.linear(load.projection(LinearSpec(name, tokens, size), own)).matrix
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         if self._group.size == 1:
@@ -35,41 +32,9 @@ class TokenMatrix:
         return self._group.gather(self._matrix.linear(x), self._tokens)
 
 
-class Layer:
-    def __init__(
-        self,
-        config: ModelConfig,
-        load: Loader,
-        name: str,
-        number: int,
-        place: int,
-        norm: Tensor | None = None,
-    ) -> None:
-        """`number` is its number in the checkpoint, and `place` that in the cache."""
-        self._eps, self._kernels, self._group = config.norm_eps, load.kernels, load.group
-        hidden = config.hidden_size
-        self._norm = load.vector(f"{name}.input_layernorm.weight", hidden) if norm is None else norm
-        kind = LatentAttention if config.latent else GroupedAttention
-        self._attention = kind(config, load, place, f"{name}.self_attn", self._norm)
-        self._mlp_norm = load.vector(f"{name}.post_attention_layernorm.weight", hidden)
-        self._mlp = (
-            Experts(config, load, f"{name}.mlp", experts)
-            if (experts := config.experts_of(number))
-            else Dense(config, load, f"{name}.mlp", config.intermediate_size)
-        )
-
-    def __call__(self, x: Tensor, parts: list[Part]) -> Tensor:
-        return self.after_norm(self._kernels.rms_norm(x, self._norm, self._eps), parts, x)
-
-    def after_norm(self, normed: Tensor, parts: list[Part], residual: Tensor) -> Tensor:
-        x = self._attention(normed, parts, residual)
-        normed = self._kernels.rms_norm(x, self._mlp_norm, self._eps)
-        return self._group.sum(self._mlp(normed, self._group.once(x)))
-
-
 class Decoder:
     def __init__(self, config: ModelConfig, load: Loader, taps: Sequence[int] = ()) -> None:
-        """`taps` are layers whose inputs a head reads; `config.layers` stands for the output."""
+        """`taps` are layers whose inputs a head reads; their count stands for the output."""
         self.config, self.settings, self.kernels = config, load.settings, load.kernels
         self.progress = 0  # grows with each layer, so that a long pass can be told from a hang
         shape = (config.vocab_size, config.hidden_size)
@@ -77,13 +42,13 @@ class Decoder:
         if not config.tied_embeddings:
             self.output = TokenMatrix(load, "lm_head", *shape)
         self._layers = [
-            Layer(config, load, f"model.layers.{n}", n, n) for n in range(config.layers)
+            Layer(config, n, load.within(f"model.layers.{n}")) for n in range(len(config.layers))
         ]
-        self.last_norm = load.vector("model.norm.weight", config.hidden_size)
+        self.last_norm = load.norm(config.last_norm)
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
 
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], cache: KVCache) -> Tensor:
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span], cache: ModelCache) -> Tensor:
         """Computes the spans' slots from `tokens`, one a row.
 
         Returns each row's features: the last hidden state, then the tapped ones.
@@ -92,17 +57,29 @@ class Decoder:
         return self.passes(spans, cache, self.embeddings.embed(tokens))
 
     def normed(self, features: Tensor) -> Tensor:
-        last = features[:, : self.config.hidden_size].contiguous()
-        return self.kernels.rms_norm(last, self.last_norm, self.config.norm_eps)
+        return self.last_norm(features[:, : self.config.hidden_size].contiguous())
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.output.logits(self.normed(features))
+        return self.output_logits(self.normed(features))
 
-    def _through_layers(self, parts: list[Part], x: Tensor) -> Tensor:
+    def output_logits(self, normed: Tensor) -> Tensor:
+        logits, config = self.output.logits(normed), self.config
+        if config.logit_scale != 1:
+            logits = self.kernels.scale_add(logits, config.logit_scale)
+        return self.kernels.soft_cap(logits, config.logit_cap) if config.logit_cap else logits
+
+    def output_rows(self, tokens: Sequence[int]) -> Tensor:
+        """Those of the output layer, with its multiplier."""
+        return self.output.embed(tokens) * self.config.logit_scale
+
+    def _through_layers(self, segments: list[Segment], x: Tensor) -> Tensor:
+        if self.config.embedding_scale != 1:
+            x = self.kernels.scale_add(x, self.config.embedding_scale)
         inputs = {}
         for number, layer in enumerate(self._layers):
             if number in self._taps:
                 inputs[number] = x
-            x = layer(x, parts)
+            x = layer(x, segments)
             self.progress += 1
-        return torch.cat([x, *(inputs.get(tap, x) for tap in self._taps)], 1) if self._taps else x
+        tapped = [inputs.get(tap, x) for tap in self._taps]
+        return self.kernels.concat([x, *tapped]) if tapped else x

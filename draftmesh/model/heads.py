@@ -6,20 +6,23 @@ same tokens as the target's slot `i` and can share its block. Slot 0 does not ex
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.decoder import Decoder, Layer, TokenMatrix
-from draftmesh.model.layers.passes import Part, Passes
-from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import KVCache, Span
+from draftmesh.model.decoder import Decoder, TokenMatrix
+from draftmesh.model.layers.layer import Layer
+from draftmesh.model.layers.passes import ModelCache, Passes, Segment
+from draftmesh.model.spec import LinearSpec
+from draftmesh.model.weights.loader import Loader, Norm
+from draftmesh_kernels import Span
 
 
 class Head(ABC):
-    last_norm: Tensor
+    last_norm: Norm
 
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         self.config, self._target, self._kernels = config, target, load.kernels
@@ -27,7 +30,7 @@ class Head(ABC):
         self.passes = Passes(config.block, load.settings, self.step, first_slot=1)
 
     def forward(
-        self, tokens: Sequence[int], states: Tensor, spans: Sequence[Span], cache: KVCache
+        self, tokens: Sequence[int], states: Tensor, spans: Sequence[Span], cache: ModelCache
     ) -> Tensor:
         """From the states before the tokens to those after them, for deeper guesses."""
         return self.passes(spans, cache, self.embeddings.embed(tokens), states)
@@ -37,7 +40,7 @@ class Head(ABC):
         """Of committed positions, from what the target's pass gave for them."""
 
     @abstractmethod
-    def step(self, parts: list[Part], embedded: Tensor, states: Tensor) -> Tensor: ...
+    def step(self, segments: list[Segment], embedded: Tensor, states: Tensor) -> Tensor: ...
 
     @abstractmethod
     def normed(self, states: Tensor) -> Tensor:
@@ -47,8 +50,9 @@ class Head(ABC):
     def logits(self, states: Tensor) -> Tensor:
         """Over the target's vocabulary."""
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, weight, self.config.block.norm_eps)
+    def _norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        like = self.config.block.last_norm
+        return load.norm(replace(like, name=name, size=size or like.size))
 
 
 class Mtp(Head):
@@ -56,26 +60,25 @@ class Mtp(Head):
 
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         super().__init__(config, load, target)
-        name, size = f"model.layers.{config.first_layer}", config.block.hidden_size
+        load, size = load.within(f"model.layers.{config.first_layer}"), config.block.hidden_size
         self._token_norm, self._state_norm, self.last_norm = (
-            load.vector(f"{name}.{norm}.weight", size)
-            for norm in ("enorm", "hnorm", "shared_head.norm")
+            self._norm(load, name) for name in ("enorm", "hnorm", "shared_head.norm")
         )
-        self._join = load.linear(load.projection(f"{name}.eh_proj", size, 2 * size))
-        self._layer = Layer(config.block, load, name, config.first_layer, 0)
+        self._join = load.linear(load.projection(LinearSpec("eh_proj", size, 2 * size)))
+        self._layer = Layer(config.block, 0, load)
 
     def states(self, features: Tensor) -> Tensor:
         return self._target.normed(features)
 
-    def step(self, parts: list[Part], embedded: Tensor, states: Tensor) -> Tensor:
-        both = [self._norm(embedded, self._token_norm), self._norm(states, self._state_norm)]
-        return self._norm(self._layer(self._join(torch.cat(both, 1)), parts), self.last_norm)
+    def step(self, segments: list[Segment], embedded: Tensor, states: Tensor) -> Tensor:
+        both = self._kernels.concat([self._token_norm(embedded), self._state_norm(states)])
+        return self.last_norm(self._layer(self._join(both), segments))
 
     def normed(self, states: Tensor) -> Tensor:
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._target.output.logits(states)
+        return self._target.output_logits(states)
 
 
 class Eagle3(Head):
@@ -83,24 +86,28 @@ class Eagle3(Head):
         super().__init__(config, load, target)
         block, size, tapped = config.block, config.block.hidden_size, target.config.hidden_size
         width = tapped * len(config.taps)
-        self._tap_norms = [load.vector("input_norm.weight", width)] if config.norm_before_fc else []
+        self._tap_norms = [self._norm(load, "input_norm", width)] if config.norm_before_fc else []
         if config.fc_norm:
             self._tap_norms = [
-                load.vector(f"fc_norm.{n}.weight", tapped) for n in range(len(config.taps))
+                self._norm(load, f"fc_norm.{n}", tapped) for n in range(len(config.taps))
             ]
-        self._fc = load.linear(load.projection("fc", size, width))
-        name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
-        self._token_norm = load.vector(f"{name}.input_layernorm.weight", size)
-        self._state_norm = load.vector(f"{name}.hidden_norm.weight", size)
-        self._first = Layer(
-            block, load, name, 0, 0, torch.cat([self._token_norm, self._state_norm])
+        self._fc = load.linear(load.projection(LinearSpec("fc", size, width)))
+        first = load.within(
+            "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
         )
-        self._others = [Layer(block, load, f"layers.{n}", n, n) for n in range(1, block.layers)]
-        self.last_norm = load.vector("norm.weight", size)
+        self._token_norm = self._norm(first, "input_layernorm")
+        self._state_norm = self._norm(first, "hidden_norm")
+        both = torch.cat([self._token_norm.weight, self._state_norm.weight])
+        self._first = Layer(block, 0, first, both)
+        self._others = [
+            Layer(block, n, load.within(f"layers.{n}")) for n in range(1, len(block.layers))
+        ]
+        self.last_norm = self._norm(load, "norm")
         if "embed_tokens.weight" in load.weights or size != tapped:
             self.embeddings = TokenMatrix(load, "embed_tokens", target.config.vocab_size, size)
-        self._output = TokenMatrix(load, "lm_head", config.draft_vocab_size, size)
-        tokens = torch.arange(config.draft_vocab_size)
+        stored = (*load.weights.shape("lm_head.weight"), block.vocab_size)[0]
+        tokens = torch.arange(config.draft_vocab_size or stored)
+        self._output = TokenMatrix(load, "lm_head", len(tokens), size)
         if "d2t" in load.weights or len(tokens) != target.config.vocab_size:
             tokens += load.weights.integers("d2t", len(tokens))  # it holds differences
         if tokens.min() < 0 or tokens.max() >= target.config.vocab_size:
@@ -113,21 +120,19 @@ class Eagle3(Head):
         tapped = features[:, self._target.config.hidden_size :].contiguous()
         if norms := self._tap_norms:
             pieces = (piece.contiguous() for piece in tapped.chunk(len(norms), 1))
-            tapped = torch.cat(list(map(self._norm, pieces, norms)), 1)
+            tapped = torch.cat([norm(each) for norm, each in zip(norms, pieces, strict=True)], 1)
         return self._fc(tapped)
 
-    def step(self, parts: list[Part], embedded: Tensor, states: Tensor) -> Tensor:
-        normed = self._norm(states, self._state_norm)
-        both = torch.cat([self._norm(embedded, self._token_norm), normed], 1)
-        x = self._first.after_norm(
-            both, parts, normed if self.config.norm_before_residual else states
-        )
+    def step(self, segments: list[Segment], embedded: Tensor, states: Tensor) -> Tensor:
+        normed = self._state_norm(states)
+        both = self._kernels.concat([self._token_norm(embedded), normed])
+        x = self._first(both, segments, normed if self.config.norm_before_residual else states)
         for layer in self._others:
-            x = layer(x, parts)
-        return self._norm(x, self.last_norm) if self.config.norm_output else x
+            x = layer(x, segments)
+        return self.last_norm(x) if self.config.norm_output else x
 
     def normed(self, states: Tensor) -> Tensor:
-        return states if self.config.norm_output else self._norm(states, self.last_norm)
+        return states if self.config.norm_output else self.last_norm(states)
 
     def logits(self, states: Tensor) -> Tensor:
         logits = states.new_full((len(states), self._target.config.vocab_size), -torch.inf)

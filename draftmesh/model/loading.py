@@ -14,7 +14,6 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.heads import HEADS, Head
-from draftmesh.model.layers.passes import Passes
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import Weights, head_weights
@@ -22,7 +21,7 @@ from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
 from draftmesh.runtime.rpc.network import Network
-from draftmesh_kernels import Kernels, KVCache, Span
+from draftmesh_kernels import Kernels, Span
 
 log = logging.getLogger(__name__)
 
@@ -58,19 +57,13 @@ def settings_for(
         options.quantization == "int8",
         options.mla_prefill,
         group,
+        options.max_model_len,
     )
 
 
-def private_cache(kernels: Kernels, passes: Passes, blocks: int, block_size: int) -> KVCache:
-    """Outside any pool."""
-    shape = passes.cache_shape(block_size)
-    memory = torch.zeros(blocks, shape.block_bytes, dtype=torch.uint8, device=kernels.device)
-    return kernels.cache(memory, shape)
-
-
-def trial(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
-    """What runs a decoding pass outside the pool, and gives its logits."""
-    cache = private_cache(model.kernels, model.passes, rows, block_size=2)
+def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
+    """Returns a function that runs a decoding pass outside the pool and gives its logits."""
+    cache = model.passes.private_cache(rows, block_size=2)
     spans = [Span([row], 1, 2) for row in range(rows)]
     return lambda: model.logits(model.forward([0] * rows, spans, cache))
 
@@ -91,12 +84,7 @@ class LoadedModel:
             raise another_model(head, checkpoint)
         self.head: Head | None = None
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.int8]
-        facts += [
-            settings.kernels.name,
-            draftmesh_kernels.ARITHMETIC_VERSION,
-            settings.group.parallelism,
-            config.latent and settings.mla_prefill,
-        ]
+        facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
         with _enough_memory(checkpoint.name):
             self.model = Decoder(
                 config, Loader(weights, settings), head.config.taps if head else taps
@@ -104,8 +92,8 @@ class LoadedModel:
             if head:
                 its = head_weights(head)
                 self.head = HEADS[head.config.kind](head.config, Loader(its, settings), self.model)
-                facts += [head.config, settings.group.texts(its.digest())]
-        if not trial(self.model, rows=1)().isfinite().all():
+                facts += [head.config, self.head.passes.variant, settings.group.texts(its.digest())]
+        if not probe_pass(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
                 f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
                 "download or copy the checkpoint again"
@@ -113,6 +101,7 @@ class LoadedModel:
         log.info(
             "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name
         )
+        facts += [self.model.passes.variant, settings.group.parallelism]
         facts.append(settings.group.texts(weights.digest()))
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
@@ -121,8 +110,8 @@ class LoadedModel:
         model, head, kernels = self.model, self.head, self.model.kernels
         end = 2 * chunk_rows + 1
         blocks = range((end + 3) // block_size + 1)
-        cache = private_cache(kernels, model.passes, len(blocks), block_size)
-        head_cache = head and private_cache(kernels, head.passes, len(blocks), block_size)
+        cache = model.passes.private_cache(len(blocks), block_size)
+        head_cache = head and head.passes.private_cache(len(blocks), block_size)
         tree = [-1, -1] if cache.trees and (not head_cache or head_cache.trees) else [-1, 0]
         # The large ones last: recording a graph has torch give back the memory that it holds.
         small = [(end, end + 1, []), (end, end + 3, tree)]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.config import ModelConfig
 from draftmesh.model.checkpoint.heads import HeadConfig
+from draftmesh.model.spec import ExpertsSpec, ModelConfig
 from draftmesh.runtime.parallelism import Parallelism
 
 _ALIGNMENT = 256  # of a slice's regions, in bytes, for a GPU's wide loads
@@ -13,10 +13,10 @@ _MOST_RANKS = 64
 
 def divides(parallelism: Parallelism, config: ModelConfig) -> bool:
     parts = parallelism.slices
-    return (
-        config.heads % parts == 0
-        and (config.kv_heads % parts == 0 or parts % config.kv_heads == 0)
-        and (not config.experts or config.experts.count % parallelism.ranks == 0)
+    experts = (layer.mlp for layer in config.layers if isinstance(layer.mlp, ExpertsSpec))
+    return all(each.count % parallelism.ranks == 0 for each in experts) and all(
+        cache.heads % parts == 0 and (cache.kv_heads % parts == 0 or parts % cache.kv_heads == 0)
+        for cache in config.cache_groups()
     )
 
 
@@ -35,12 +35,6 @@ def require_dividing(
         )
 
 
-def of_rank(parallelism: Parallelism, config: ModelConfig) -> ModelConfig:
-    """With one rank's heads. Ranks that outnumber the kv heads each have a copy of one."""
-    kv_heads = max(1, config.kv_heads // parallelism.slices)
-    return replace(config, heads=config.heads // parallelism.slices, kv_heads=kv_heads)
-
-
 def regions(
     parallelism: Parallelism,
     config: ModelConfig,
@@ -49,9 +43,9 @@ def regions(
     block_size: int,
 ) -> list[slice]:
     """A slice's bytes: the model's cache; then a head's, and the state of the last token."""
-    sizes = [of_rank(parallelism, config).kv_bytes_per_token(cache_dtype) * block_size]
+    sizes = [config.kv_bytes_per_token(cache_dtype, parallelism.slices) * block_size]
     if head:
-        sizes.append(of_rank(parallelism, head.block).kv_bytes_per_token(cache_dtype) * block_size)
+        sizes.append(head.block.kv_bytes_per_token(cache_dtype, parallelism.slices) * block_size)
         sizes.append(4 * head.block.hidden_size)
     regions = [slice(0, 0)]
     for size in sizes:

@@ -11,6 +11,6 @@
 namespace draftmesh {
 
 const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, linear, attention,
-                 latent_attention, attend_piece, rms_norm, gated_silu};
+                 latent_attention, attend_piece, rms_norm, gated, soft_cap};
 
 }  // namespace draftmesh

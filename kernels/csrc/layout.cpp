@@ -6,7 +6,7 @@ namespace draftmesh {
 namespace {
 
 // rotation is [cos, sin], each of head_dim / 2; element i turns with element i + head_dim / 2.
-template <class Put> void rotate(const float *x, const float *rotation, int head_dim, Put put) {
+template <class Put> void rotate_with(const float *x, const float *rotation, int head_dim, Put put) {
     const int half = head_dim / 2;
     for (int i = 0; i < half; i++) put(i, x[i] * rotation[i] - x[i + half] * rotation[i + half]);
     for (int i = 0; i < half; i++) put(i + half, x[i + half] * rotation[i] + x[i] * rotation[i + half]);
@@ -59,6 +59,10 @@ void embed(const Matrix &m, int64_t output, float *y) {
     });
 }
 
+void rotate(const float *x, const float *rotation, int size, float *y) {
+    rotate_with(x, rotation, size, [&](int i, float value) { y[i] = value; });
+}
+
 void rope_and_store(const Cache &c, const Batch &batch, int layer, const float *qkv,
                     const float *rotations, float *queries) {
     const int64_t dim = c.head_dim, group = c.heads / c.kv_heads;
@@ -70,13 +74,11 @@ void rope_and_store(const Cache &c, const Batch &batch, int layer, const float *
                 const int64_t row = span.first_row + s - span.start;
                 const float *in = qkv + row * (c.heads + 2 * c.kv_heads) * dim;
                 const float *rotation = rotations + row * dim;
-                for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
-                    float *query = queries + (row * c.heads + head) * dim;
-                    rotate(in + head * dim, rotation, dim, [&](int i, float x) { query[i] = x; });
-                }
+                for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+                    rotate(in + head * dim, rotation, dim, queries + (row * c.heads + head) * dim);
                 const float *key = in + (c.heads + kv_head) * dim, *value = key + c.kv_heads * dim;
                 const Slot<T> slot(c, span.blocks, s, layer, kv_head);
-                rotate(key, rotation, dim, [&](int i, float x) { narrow(x, slot.key(i)); });
+                rotate_with(key, rotation, dim, [&](int i, float x) { narrow(x, slot.key(i)); });
                 for (int i = 0; i < dim; i++) narrow(value[i], slot.value(i));
             }
         });

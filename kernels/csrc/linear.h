@@ -11,8 +11,8 @@ namespace {
 // that their inputs stay in cache.
 constexpr int SWEEP_ROWS = 8 * TILE_ROWS;
 
-// The unit in which a row is counted against int8 weights: as fine as int32 sums allow.
-float integer_unit(const float *x, int64_t inputs) {
+// The activation scale for one row: the smallest that cannot overflow an int32 sum.
+float activation_scale(const float *x, int64_t inputs) {
     Vec tops = splat(1e-30f);
     for (int64_t k = 0; k < inputs; k += LANES) {
         const Vec v = load(x + k, inputs - k);
@@ -21,21 +21,21 @@ float integer_unit(const float *x, int64_t inputs) {
     return greatest(tops) / lesser(INT16_MAX, INT32_MAX / (128 * inputs));
 }
 
-// Makes x one row of a tile of `count`. Returns its unit.
+// Writes x as one row of a tile of `count` rows, rounded to X. Returns its activation scale.
 template <class X> float interleave(const float *x, int count, int64_t inputs, X *to) {
     constexpr bool INTEGER = __is_same(X, int16_t);
-    const float unit = INTEGER ? integer_unit(x, inputs) : 1, per_unit = 1 / unit;
+    const float scale = INTEGER ? activation_scale(x, inputs) : 1, inverse = 1 / scale;
     for (int64_t k = 0; k < round_up(inputs, RUN); k += LANES) {
         alignas(64) float wide[LANES];
         X *out = to + k / RUN * count * RUN + k % RUN;
         store(wide, k < inputs ? load(x + k, inputs - k) : splat(0));
         _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) {  // left whole, it is vectorised
             // Adding ROUNDER leaves the nearest integer in the low bits.
-            if constexpr (INTEGER) out[i] = __builtin_bit_cast(uint32_t, wide[i] * per_unit + ROUNDER);
+            if constexpr (INTEGER) out[i] = __builtin_bit_cast(uint32_t, wide[i] * inverse + ROUNDER);
             else narrow(wide[i], out[i]);
         }
     }
-    return unit;
+    return scale;
 }
 
 // Weights that only one tile reads are best kept out of the outer caches, where they evict the
@@ -49,8 +49,9 @@ bool streams_past_cache() {
 #endif
 }
 
-// The stretches of a panel that are read side by side. On Zen 3, two are a fifth faster than one
-// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing.
+// How many stretches of a panel are read side by side. On Zen 3, two are a fifth faster than one
+// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing, and neither do
+// other prefetch distances.
 template <class W> constexpr int STRETCHES = WIDTH == 8 && sizeof(W) == 2 ? 2 : 1;
 
 // Adds COUNT stretches of `pairs` pairs each, which are whole runs unless there is only one.
@@ -100,12 +101,13 @@ INLINE void prefetch_panel_row(const float *row) {
     UNROLLED for (int v = 0; v < PANEL_VECS; v++) __builtin_prefetch((const void *)(uintptr_t(row) + 64 * v), 0, 2);
 }
 
-// Rows that meet a panel together. A sweep is a run of tiles with one matrix.
+// The rows that one call of the inner loop multiplies with a panel.
 struct Tile {
     const Matrix *matrix;
     int32_t first, count;
 };
 
+// Consecutive row tiles that share a weight matrix, so that each panel is read once for all of them.
 struct Sweep {
     int32_t first, end;
 };
@@ -116,14 +118,14 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
     const Matrix &shape = *in.groups[0].matrix;
     const int64_t pairs = ceil_div(shape.inputs, 2), panels = panel_count(shape);
     const int64_t rows = in.groups[in.count - 1].first + in.groups[in.count - 1].count;
-    const auto row_at = [&](int64_t place) { return in.order ? in.order[place] : place; };
+    const auto row_at = [&](int64_t i) { return in.order ? in.order[i] : i; };
 
     const int64_t padded = round_up(shape.inputs, RUN);
     X *inputs = static_cast<X *>(
         scratch(rows * (padded * sizeof(X) + sizeof(Tile) + sizeof(Sweep) + sizeof(float))));
     Tile *tiles = reinterpret_cast<Tile *>(inputs + rows * padded);
     Sweep *sweeps = reinterpret_cast<Sweep *>(tiles + rows);
-    float *units = reinterpret_cast<float *>(sweeps + rows);
+    float *row_scales = reinterpret_cast<float *>(sweeps + rows);
     int32_t tile_count = 0, sweep_count = 0;
     for (const Group *group = in.groups; group < in.groups + in.count; group++) {
         const int64_t count = ceil_div(group->count, TALLEST<W>), parts = ceil_div(group->count, SWEEP_ROWS);
@@ -139,7 +141,7 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
     parallel_for(tile_count * tallest, [&](int64_t task) {
         const Tile &tile = tiles[task / tallest];
         if (const int r = task % tallest; r < tile.count)
-            units[tile.first + r] = interleave(x + row_at(tile.first + r) * shape.inputs, tile.count,
+            row_scales[tile.first + r] = interleave(x + row_at(tile.first + r) * shape.inputs, tile.count,
                                                shape.inputs, inputs + tile.first * padded + r * RUN);
     });
 
@@ -169,7 +171,7 @@ void linear_as(const Groups &in, const float *x, const float *bias, const float 
                     Vec sum = load(sums + r * PANEL_WIDTH + n);
                     if constexpr (sizeof(W) == 1) {
                         sum = each([&](int i) { return __builtin_convertvector((Ints)sum.part[i], Floats); });
-                        sum = sum * splat(units[tile->first + r]) * load(m.scales + column + n, width - n);
+                        sum = sum * splat(row_scales[tile->first + r]) * load(m.scales + column + n, width - n);
                     }
                     if (bias) sum = sum + load(bias + column + n, width - n);
                     if (residual) sum = sum + load(residual + at, width - n);

@@ -1,5 +1,7 @@
 // The Python bindings.
-#include "checked.h"
+#include "checked_cache.h"
+#include "checked_matrices.h"
+#include "checked_rows.h"
 #include "processor.h"
 #include "tape.h"
 
@@ -11,43 +13,35 @@ NB_MODULE(_cpu, m) {
 
     m.def("supported", &supported, nb::rv_policy::reference);
     m.def("set_threads", &set_threads);
-    m.def("sample", &checked_sample);
-    m.def("route", &checked_route);
 
-    nb::class_<Ops>(m, "Ops")
-        .def_ro("name", &Ops::name)
-        .def("attend_piece", &checked_attend_piece)
-        .def("rms_norm", &checked_rms_norm)
-        .def("gated_silu", &checked_gated_silu);
-
+    nb::class_<Ops>(m, "Ops").def_ro("name", &Ops::name);
     nb::class_<PackedMatrix>(m, "PackedMatrix")
-        .def(nb::init<const Ops &, Array<nb::ro, nb::ndim<2>>, std::optional<Row>, nb::callable>(),
-             "ops"_a, "weight"_a, "scales"_a.none(), "allocate"_a)
-        .def("linear", &PackedMatrix::linear, "x"_a, "bias"_a.none(), "residual"_a.none(), "y"_a.noconvert())
-        .def("embed", &PackedMatrix::embed, "ids"_a, "y"_a.noconvert());
-
-    nb::class_<PackedStack>(m, "PackedStack")
-        .def(nb::init<std::vector<PackedMatrix>>())
-        .def("chosen", &PackedStack::chosen, "x"_a, "which"_a, "y"_a.noconvert());
-
+        .def(nb::init<const Ops &, Array<nb::ro, nb::ndim<2>>, std::optional<PackedMatrix::Scales>, nb::callable>(),
+             "ops"_a, "weight"_a, "scales"_a.none(), "allocate"_a);
+    nb::class_<PackedStack>(m, "PackedStack").def(nb::init<std::vector<PackedMatrix>>());
     nb::class_<PagedCache>(m, "PagedCache")
         .def(nb::init<const Ops &, PagedCache::Blocks, int, int, int, int, int, int, int, int>())
-        .def("latents", &PagedCache::latents)
         .def("move", &PagedCache::move);
-
     nb::class_<PagedAttention>(m, "PagedAttention")
-        .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>())
-        .def("rope_and_store", &PagedAttention::rope_and_store)
-        .def("store_latents", &PagedAttention::store_latents)
-        .def("attend", &PagedAttention::attend, "layer"_a, "queries"_a, "scale"_a, "window"_a.none(),
-             "y"_a.noconvert());
+        .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>());
+    nb::class_<Tape>(m, "Tape").def(nb::init<int64_t>()).def("play", &Tape::play);
 
-    nb::class_<Tape>(m, "Tape")
-        .def(nb::init<>())
-        .def("linear", &Tape::linear, "matrix"_a, "x"_a, "bias"_a.none(), "residual"_a.none(), "y"_a)
-        .def("rms_norm", &Tape::rms_norm)
-        .def("gated_silu", &Tape::gated_silu)
-        .def("rope_and_store", &Tape::rope_and_store)
-        .def("attend", &Tape::attend, "layer"_a, "queries"_a, "scale"_a, "window"_a.none(), "y"_a)
-        .def("play", &Tape::play, "attention"_a, "buffers"_a.noconvert());
+    def_kernel(m, "linear", &checked_linear);
+    def_kernel(m, "embed", &checked_embed);
+    def_kernel(m, "chosen", &checked_chosen);
+    def_kernel(m, "rope_and_store", &checked_rope_and_store);
+    def_kernel(m, "store_latents", &checked_store_latents);
+    def_kernel(m, "load_latents", &checked_load_latents);
+    def_kernel(m, "attend", &checked_attend);
+    def_kernel(m, "attend_piece", &checked_attend_piece);
+    def_kernel(m, "rms_norm", &checked_rms_norm);
+    def_kernel(m, "soft_cap", &checked_soft_cap);
+    def_kernel(m, "rotate", &checked_rotate);
+    def_kernel(m, "route", &checked_route);
+    def_kernel(m, "sample", &checked_sample);
+    def_kernel(m, "gated_silu", &checked_gated<Activation::silu>);
+    def_kernel(m, "gated_gelu", &checked_gated<Activation::gelu>);
+    def_kernel(m, "scale_add", &scale_add);
+    def_kernel(m, "copy_columns", &copy_columns);
+    def_kernel(m, "weighted_sum", &weighted_sum);
 }

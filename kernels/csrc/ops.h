@@ -10,6 +10,8 @@ namespace draftmesh {
 
 enum class DType { float32, bfloat16, fp8, int8 };
 
+enum class Activation { silu, gelu };
+
 struct bf16 {
     uint16_t bits;
 };
@@ -97,7 +99,8 @@ struct Ops {
     void (*attend_piece)(const Piece &, float scale);
     void (*rms_norm)(const float *x, int64_t rows, int64_t size, const float *weight, float eps,
                      float *y);
-    void (*gated_silu)(const float *x, int64_t rows, int64_t size, float *y);
+    void (*gated)(Activation, const float *x, int64_t rows, int64_t size, float *y);
+    void (*soft_cap)(const float *x, int64_t rows, int64_t size, float cap, float *y);
 };
 
 extern const Ops portable, avx2, avx512, avx512_bf16, amx;
@@ -106,6 +109,7 @@ extern const Ops portable, avx2, avx512, avx512_bf16, amx;
 int64_t packed_bytes(const Matrix &);
 void pack(const Matrix &, const void *weight);
 void embed(const Matrix &, int64_t output, float *y);
+void rotate(const float *x, const float *rotation, int size, float *y);
 void rope_and_store(const Cache &, const Batch &, int layer, const float *qkv,
                     const float *rotations, float *queries);
 void move_slot(const Cache &, const int32_t *blocks, int from, int to);

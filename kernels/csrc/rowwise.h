@@ -21,14 +21,27 @@ void rms_norm(const float *x, int64_t rows, int64_t size, const float *weight, f
     });
 }
 
-// x is [rows][gate, up], each of `size`.
-void gated_silu(const float *x, int64_t rows, int64_t size, float *y) {
+// x is [rows][gate, up], each of `size`. SiLU is g * sigmoid(g), and GELU's tanh form is
+// g * sigmoid(sqrt(8 / pi) * (g + 0.044715 g^3)).
+void gated(Activation activation, const float *x, int64_t rows, int64_t size, float *y) {
     parallel_for(rows, [&](int64_t row) {
         const float *gates = x + row * 2 * size, *ups = gates + size;
         for (int64_t i = 0; i < size; i += LANES) {
             const Vec gate = load(gates + i, size - i);
-            const Vec silu = gate / (splat(1) + exp(splat(0) - gate));
-            store(y + row * size + i, silu * load(ups + i, size - i), size - i);
+            const Vec z = activation == Activation::silu
+                              ? gate
+                              : gate * fma(gate * gate, splat(0.0713548163f), splat(1.59576912f));
+            store(y + row * size + i, gate / (splat(1) + exp(splat(0) - z)) * load(ups + i, size - i), size - i);
+        }
+    });
+}
+
+// cap * tanh(x / cap), where tanh(z) = 1 - 2 / (e^2z + 1).
+void soft_cap(const float *x, int64_t rows, int64_t size, float cap, float *y) {
+    parallel_for(rows, [&](int64_t row) {
+        for (int64_t i = 0; i < size; i += LANES) {
+            const Vec grown = exp(load(x + row * size + i, size - i) * splat(2 / cap));
+            store(y + row * size + i, splat(cap) - splat(2 * cap) / (grown + splat(1)), size - i);
         }
     });
 }

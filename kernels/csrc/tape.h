@@ -1,54 +1,54 @@
-// Kernel calls on numbered buffers, played with no Python in between; see draftmesh_kernels/tape.py.
+// Kernel calls that are recorded once and played with no Python in between; see tape.py.
 #pragma once
 
 #include <functional>
 
-#include "checked.h"
+#include "checked_cache.h"
 
 namespace draftmesh {
 namespace {
 
+// Calls are recorded on buffers for `capacity` rows. A pass with fewer uses the start of each.
+// Python keeps the arguments alive.
 class Tape {
   public:
-    using Buffers = std::vector<Output>;
+    explicit Tape(int64_t capacity) : capacity(capacity) { require(capacity > 0, "capacity must be positive"); }
 
-    void linear(PackedMatrix matrix, int x, std::optional<Row> bias, std::optional<int> residual, int y) {
-        calls.push_back([=](const PagedAttention &, const Buffers &b) {
-            matrix.linear(Rows(b.at(x)), bias, residual ? std::optional(Rows(b.at(*residual))) : std::nullopt, b.at(y));
-        });
+    template <class... Args> void record(void (*kernel)(Args...), Args... args) {
+        calls.push_back([=](const Pass &pass) { kernel(pass.adapt(args)...); });
     }
 
-    void rms_norm(const Ops *ops, int x, Row weight, float eps, int y) {
-        calls.push_back([=](const PagedAttention &, const Buffers &b) {
-            checked_rms_norm(*ops, Rows(b.at(x)), weight, eps, b.at(y));
-        });
-    }
-
-    void gated_silu(const Ops *ops, int x, int y) {
-        calls.push_back([=](const PagedAttention &, const Buffers &b) {
-            checked_gated_silu(*ops, Rows(b.at(x)), b.at(y));
-        });
-    }
-
-    void rope_and_store(int layer, int qkv, int rotations, int queries) {
-        calls.push_back([=](const PagedAttention &attention, const Buffers &b) {
-            attention.rope_and_store(layer, Rows(b.at(qkv)), Rows(b.at(rotations)), b.at(queries));
-        });
-    }
-
-    void attend(int layer, int queries, float scale, std::optional<int> window, int y) {
-        calls.push_back([=](const PagedAttention &attention, const Buffers &b) {
-            attention.attend(layer, Rows(b.at(queries)), scale, window, b.at(y));
-        });
-    }
-
-    void play(const PagedAttention &attention, const Buffers &buffers) const {
-        for (const auto &call : calls) call(attention, buffers);
+    void play(const PagedAttention *attention, int64_t rows) const {
+        require(0 <= rows && rows <= capacity, "the pass has more rows than the tape");
+        nb::gil_scoped_release unlocked;
+        for (const auto &call : calls) call({attention, rows, capacity});
     }
 
   private:
-    std::vector<std::function<void(const PagedAttention &, const Buffers &)>> calls;
+    struct Pass {
+        const PagedAttention *attention;
+        int64_t rows, capacity;
+
+        template <class T> T adapt(T value) const { return value; }
+        template <class T> RowsOf<T> adapt(RowsOf<T> all) const {
+            return {all.data, all.count / capacity * rows, all.width};
+        }
+        std::optional<Rows> adapt(std::optional<Rows> all) const { return all ? adapt(*all) : all; }
+        const PagedAttention *adapt(const PagedAttention *) const { return attention; }
+    };
+
+    int64_t capacity;
+    std::vector<std::function<void(const Pass &)>> calls;
 };
+
+// Binds a kernel as `name(tape, *arguments)`, which runs it at once if there is no tape.
+template <class... Args> void def_kernel(nb::module_ &m, const char *name, void (*kernel)(Args...)) {
+    m.def(name, [kernel](std::optional<Tape *> tape, typename Argument<Args>::Python... args) {
+        if (tape) return (*tape)->record(kernel, Argument<Args>::view(args)...);
+        nb::gil_scoped_release unlocked;
+        kernel(Argument<Args>::view(args)...);
+    });
+}
 
 }  // namespace
 }  // namespace draftmesh

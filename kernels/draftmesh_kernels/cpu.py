@@ -4,6 +4,9 @@ import contextlib
 import mmap
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,7 +15,7 @@ from draftmesh_kernels import _cpu
 from draftmesh_kernels.interface import CacheShape, Layers, Move, Partial, Routing, Span
 from draftmesh_kernels.quantize import to_int8
 from draftmesh_kernels.reference import ReferenceKernels
-from draftmesh_kernels.tape import Tape, Traced, share, trace
+from draftmesh_kernels.tape import Tape, call, result_of, share
 
 # A longer pass gains nothing from a tape, and must show its progress layer by layer.
 _MAX_TAPED_ROWS = 32
@@ -57,21 +60,10 @@ class CpuMatrix:
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if isinstance(x, Traced):
-            return x.then(_cpu.Tape.linear, self.outputs, self.packed, x, bias, residual)
-        y = torch.empty(x.shape[0], self.outputs)
-        self.packed.linear(
-            share(x),
-            None if bias is None else share(bias),
-            None if residual is None else share(residual),
-            share(y),
-        )
-        return y
+        return call(_cpu.linear, self.packed, x, bias, residual, result_of(x, len(x), self.outputs))
 
     def embed(self, ids: Sequence[int]) -> Tensor:
-        y = torch.empty(len(ids), self._inputs)
-        self.packed.embed(ids, share(y))
-        return y
+        return call(_cpu.embed, self.packed, ids, torch.empty(len(ids), self._inputs))
 
 
 class CpuStack:
@@ -81,13 +73,11 @@ class CpuStack:
         self._all = torch.arange(len(matrices), dtype=torch.int32)
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        y = torch.empty(len(x), self._outputs)
-        self._packed.chosen(share(x), share(which), share(y))
-        return y
+        y = result_of(x, *x.shape[:-1], self._outputs)
+        return call(_cpu.chosen, self._packed, x, which, y)
 
     def each(self, x: Tensor) -> Tensor:
-        y = self.chosen(x.contiguous().flatten(0, 1), self._all.repeat(len(x)))
-        return y.view(*x.shape[:2], self._outputs)
+        return self.chosen(x.contiguous(), self._all.repeat(len(x), 1))
 
 
 class CpuAttention:
@@ -99,17 +89,15 @@ class CpuAttention:
         self._result_size = shape.heads * shape.value_dim
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
-        queries = torch.empty(qkv.shape[0], self._query_size)
-        self.paged.rope_and_store(layer, share(qkv), share(rotations), share(queries))
-        return queries
+        queries = result_of(qkv, len(qkv), self._query_size)
+        return call(_cpu.rope_and_store, self.paged, layer, qkv, rotations, queries)
 
     def store_latents(self, layer: int, keys: Tensor) -> None:
-        self.paged.store_latents(layer, share(keys))
+        call(_cpu.store_latents, self.paged, layer, keys)
 
     def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
-        y = torch.empty(queries.shape[0], self._result_size)
-        self.paged.attend(layer, share(queries), scale, window, share(y))
-        return y
+        y = result_of(queries, len(queries), self._result_size)
+        return call(_cpu.attend, self.paged, layer, queries, scale, window, y)
 
 
 class CpuCache:
@@ -117,7 +105,7 @@ class CpuCache:
 
     def __init__(self, ops: "_cpu.Ops", memory: Tensor, shape: CacheShape) -> None:
         self.shape = shape
-        self._tapes: dict[Layers, Tape | None] = {}
+        self._tapes: dict[Layers, Tape] = {}
         self._paged = _cpu.PagedCache(
             ops,
             share(memory),
@@ -135,12 +123,12 @@ class CpuCache:
         return CpuAttention(self._paged, spans, self.shape)
 
     def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
+        attention = self.attention(spans)
+        if len(inputs[0]) > _MAX_TAPED_ROWS:
+            return layers(attention, *inputs)
         if layers not in self._tapes:
-            self._tapes[layers] = trace(layers, self.shape, inputs)
-        attention, tape = self.attention(spans), self._tapes[layers]
-        if tape and len(inputs[0]) <= _MAX_TAPED_ROWS:
-            return tape.play(attention.paged, inputs)
-        return layers(attention, *inputs)
+            self._tapes[layers] = Tape(partial(layers, attention), inputs, _MAX_TAPED_ROWS)
+        return self._tapes[layers].play(attention.paged, inputs)
 
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:
@@ -148,8 +136,7 @@ class CpuCache:
 
     def latents(self, layer: int, blocks: Sequence[int], start: int, end: int) -> Tensor:
         y = torch.empty(end - start, self.shape.head_dim)
-        self._paged.latents(layer, blocks, start, end, share(y))
-        return y
+        return call(_cpu.load_latents, self._paged, layer, blocks, start, end, y)
 
 
 class CpuKernels(ReferenceKernels):
@@ -174,36 +161,44 @@ class CpuKernels(ReferenceKernels):
         return CpuCache(self._ops, memory, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if isinstance(x, Traced):
-            return x.then(_cpu.Tape.rms_norm, x.width, self._ops, x, weight, eps)
-        y = torch.empty_like(x)
-        self._ops.rms_norm(share(x), share(weight), eps, share(y))
-        return y
+        return call(_cpu.rms_norm, self._ops, x, weight, eps, result_of(x, *x.shape))
 
     def gated_silu(self, x: Tensor) -> Tensor:
-        if isinstance(x, Traced):
-            return x.then(_cpu.Tape.gated_silu, x.width // 2, self._ops, x)
-        rows, size = x.shape
-        y = torch.empty(rows, size // 2)
-        self._ops.gated_silu(share(x), share(y))
+        return call(_cpu.gated_silu, self._ops, x, result_of(x, *x.shape[:-1], x.shape[-1] // 2))
+
+    def gated_gelu(self, x: Tensor) -> Tensor:
+        return call(_cpu.gated_gelu, self._ops, x, result_of(x, *x.shape[:-1], x.shape[-1] // 2))
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return call(_cpu.soft_cap, self._ops, x, cap, result_of(x, *x.shape))
+
+    def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return call(_cpu.scale_add, x, factor, residual, result_of(x, *x.shape))
+
+    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        return [
+            call(_cpu.copy_columns, x, end - size, size, 0, result_of(x, *x.shape[:-1], size))
+            for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        sizes = [part.shape[-1] for part in parts]
+        y = result_of(parts[0], *parts[0].shape[:-1], sum(sizes))
+        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
+            call(_cpu.copy_columns, part, 0, size, end - size, y)
         return y
 
+    def rotate(self, heads: Tensor, rotations: Tensor) -> Tensor:
+        return call(_cpu.rotate, heads, rotations, result_of(heads, *heads.shape))
+
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        weights = torch.empty(len(logits), routing.top_k)
-        experts = torch.empty_like(weights, dtype=torch.int32)
-        _cpu.route(
-            share(logits),
-            share(bias),
-            routing.top_k,
-            routing.groups,
-            routing.top_groups,
-            routing.sigmoid,
-            routing.normalize,
-            routing.scale,
-            share(experts),
-            share(weights),
-        )
+        shape = (len(logits), routing.top_k)
+        experts, weights = result_of(logits, *shape, dtype=torch.int32), result_of(logits, *shape)
+        call(_cpu.route, logits, bias, *astuple(routing), experts, weights)
         return experts, weights
+
+    def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        return call(_cpu.weighted_sum, x, weights, residual, result_of(x, len(x), x.shape[-1]))
 
     def attend_piece(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
@@ -211,15 +206,8 @@ class CpuKernels(ReferenceKernels):
         if not len(keys):
             return super().attend_piece(queries, keys, values, scale, causal)
         y, lse = torch.empty(*queries.shape[:2], values.shape[2]), torch.empty(queries.shape[:2])
-        self._ops.attend_piece(
-            share(queries.contiguous()),
-            share(keys.transpose(0, 1).contiguous()),
-            share(values.transpose(0, 1).contiguous()),
-            scale,
-            causal,
-            share(y.flatten(1)),
-            share(lse),
-        )
+        by_head = [each.transpose(0, 1).contiguous() for each in (keys, values)]
+        call(_cpu.attend_piece, self._ops, queries.contiguous(), *by_head, scale, causal, y, lse)
         return y, lse
 
     def sample(
@@ -227,5 +215,5 @@ class CpuKernels(ReferenceKernels):
     ) -> tuple[Tensor, Tensor]:
         scores = torch.empty(logits.shape[0], count)
         ids = torch.empty_like(scores, dtype=torch.long)
-        _cpu.sample(share(logits), temperatures, keys, share(ids), share(scores))
+        call(_cpu.sample, logits, temperatures, keys, ids, scores)
         return ids, scores

@@ -12,7 +12,7 @@ FP8_MAX = 448.0
 
 @dataclass(frozen=True)
 class CacheShape:
-    """An fp8 cache is e4m3 and saturates. Its scales are in the weights: see `models.scales`."""
+    """Of a group of layers. An fp8 cache is e4m3 and saturates; its scales are in the weights."""
 
     layers: int
     heads: int
@@ -96,7 +96,10 @@ class Stack(Protocol):
     """Matrices of one shape: a layer's experts, or one for each head."""
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        """Row i through matrix `which[i]` (int32). Where there is no such matrix, zeros."""
+        """Row `x[i]` through matrix `which[i]` (int32), or zeros if there is no such matrix.
+
+        `which` has any shape, and x has one more dimension.
+        """
 
     def each(self, x: Tensor) -> Tensor:
         """`[rows, matrices, inputs]` to `[rows, matrices, outputs]`."""
@@ -133,7 +136,7 @@ class KVCache(Protocol):
     def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
         """`layers(self.attention(spans), *inputs)`, or a replay of an earlier such call.
 
-        So `layers` has no effect but on the cache, and never waits for the device.
+        So `layers` may only call these kernels and `view`, and never waits for the device.
         """
 
     def move(self, moves: Sequence[Move]) -> None:
@@ -161,10 +164,32 @@ class Kernels(Protocol):
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         """Computes in place in `memory`: bytes `[blocks, shape.block_bytes]`, with any stride."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last dimension."""
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """`silu(gate) * up`, where x is `[rows, (gate, up)]`."""
+
+    def gated_gelu(self, x: Tensor) -> Tensor:
+        """The same with GELU, in its tanh form."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`."""
+
+    def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        """`x * factor + residual`."""
+
+    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Along the last dimension."""
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Along the last dimension."""
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> Tensor:
+        """Rope on `[rows, heads, size]`, as `Attention.rope_and_store` applies it."""
+
+    def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        """Of `[rows, k, size]` by `[rows, k]`, in order, and then the residual."""
 
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's experts (int32, best first) and their weights, which have no `bias`."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 from draftmesh_kernels import noise
 from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Routing, Stack
 from draftmesh_kernels.quantize import to_int8
-from draftmesh_kernels.reference_cache import ReferenceCache
+from draftmesh_kernels.reference_cache import ReferenceCache, rotate
 
 
 class ReferenceMatrix:
@@ -32,7 +32,7 @@ class ReferenceStack:
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
         products = [matrix.linear(x[which == i]) for i, matrix in enumerate(self._matrices)]
-        y = x.new_zeros(len(x), products[0].shape[1])
+        y = x.new_zeros(*which.shape, products[0].shape[1])
         for index, product in enumerate(products):
             y[which == index] = product
         return y
@@ -66,6 +66,29 @@ class ReferenceKernels:
     def gated_silu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1)
         return functional.silu(gate) * up
+
+    def gated_gelu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return functional.gelu(gate, approximate="tanh") * up
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return x * factor if residual is None else x * factor + residual
+
+    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(sizes), -1)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> Tensor:
+        return rotate(heads, rotations)
+
+    def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        total = (x * weights[..., None]).sum(1)
+        return total if residual is None else total + residual
 
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)

@@ -10,7 +10,7 @@ from draftmesh_kernels.interface import FP8_MAX, Attention, CacheShape, Layers, 
 
 
 def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
-    """`[rows, heads, size]`. Each step is one IEEE operation, so on a CPU this is row-invariant."""
+    """`[rows, heads, size]`. Element i of a head turns with element i + size / 2."""
     cos, sin = rotations[:, None].chunk(2, -1)
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -1,70 +1,83 @@
-"""Traces a model's layers once, so that later passes on the CPU run no Python between kernels."""
+"""Calls the C++ kernels, or records the calls, so that later passes run no Python between them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from draftmesh_kernels import _cpu
-from draftmesh_kernels.interface import CacheShape, Layers
 
 # A bare DLPack capsule costs a tenth of what passing the tensor itself does.
 share: Callable[[Tensor], object] = torch._C._to_dlpack
 
 
-class Traced:
-    """Stands for `[rows, width]`. Once the layers drop it, its buffer serves a later result."""
+class _Buffer:
+    """Goes back to its free list once the layers have dropped every view of it."""
 
-    def __init__(self, tape: "Tape", width: int) -> None:
-        self.width, self._tape, self._free = width, tape, tape.free[width]
-        if not self._free:
-            self._free.append(len(tape.widths))
-            tape.widths.append(width)
-        self.buffer = self._free.pop()
+    def __init__(self, free: list[Tensor], size: int, dtype: torch.dtype) -> None:
+        self._free, self.tensor = free, free.pop() if free else torch.empty(size, dtype=dtype)
 
     def __del__(self) -> None:
-        self._free.append(self.buffer)
-
-    def then(self, kernel: Callable[..., None], width: int, *arguments: object) -> Tensor:
-        """Notes a call of one of `_cpu.Tape`'s kernels, and stands for its result."""
-        result = Traced(self._tape, width)
-        numbered = (a.buffer if isinstance(a, Traced) else a for a in arguments)
-        kernel(self._tape.calls, *numbered, result.buffer)
-        return cast(Tensor, result)
+        self._free.append(self.tensor)
 
 
-class _TracedAttention:
-    def __init__(self, shape: CacheShape) -> None:
-        self._width = shape.heads * shape.head_dim
+class Traced:
+    """An activation while layers are traced. It has a shape and can be reshaped, but no values.
 
-    def rope_and_store(self, layer: int, qkv: Traced, rotations: Traced) -> Tensor:
-        return qkv.then(_cpu.Tape.rope_and_store, self._width, layer, qkv, rotations)
+    Any torch operation refuses it, so nothing can fall off the tape unnoticed.
+    """
 
-    def attend(self, layer: int, queries: Traced, scale: float, window: int | None) -> Tensor:
-        return queries.then(_cpu.Tape.attend, self._width, layer, queries, scale, window)
+    def __init__(self, tape: "Tape", buffer: _Buffer, shape: Sequence[int]) -> None:
+        self.tape, self._buffer, self.tensor = tape, buffer, buffer.tensor.view(*shape)
+        self.shape = self.tensor.shape
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def view(self, *shape: int) -> "Traced":
+        return Traced(self.tape, self._buffer, shape)
+
+    def contiguous(self) -> "Traced":
+        return self
 
 
 class Tape:
-    def __init__(self, layers: Layers, shape: CacheShape, inputs: Sequence[Tensor]) -> None:
-        self.calls = _cpu.Tape()
-        self.widths: list[int] = []  # of the buffers; the inputs are the first
-        self.free: dict[int, list[int]] = defaultdict(list)  # buffers, by width
-        held = [Traced(self, x.shape[1]) for x in inputs]  # so that no call overwrites them
-        result: Any = layers(_TracedAttention(shape), *held)
-        self._result: int = result.buffer
+    def __init__(self, layers: Callable[..., Tensor], inputs: Sequence[Tensor], rows: int) -> None:
+        """Traces `layers` for inputs like these, of up to `rows` rows."""
+        self.calls = _cpu.Tape(rows)
+        self.kept: list[object] = []  # the calls' arguments, to which C++ holds bare pointers
+        self._free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        traced = [self.empty((rows, x.shape[1]), x.dtype) for x in inputs]
+        self._inputs = [x.tensor for x in traced]
+        self._result = cast(Traced, layers(*traced)).tensor
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Traced:
+        return Traced(self, _Buffer(self._free[prod(shape), dtype], prod(shape), dtype), shape)
 
     def play(self, attention: "_cpu.PagedAttention", inputs: Sequence[Tensor]) -> Tensor:
         rows = len(inputs[0])
-        buffers = [*inputs, *(torch.empty(rows, width) for width in self.widths[len(inputs) :])]
-        self.calls.play(attention, list(map(share, buffers)))
-        return buffers[self._result]
+        for buffer, x in zip(self._inputs, inputs, strict=True):
+            buffer[:rows] = x
+        self.calls.play(attention, rows)
+        return self._result[:rows].clone()
 
 
-def trace(layers: Layers, shape: CacheShape, inputs: Sequence[Tensor]) -> Tape | None:
-    """None if the layers call anything but a tape's kernels: all else refuses a `Traced`."""
-    try:
-        return Tape(layers, shape, inputs)
-    except (AttributeError, TypeError):
-        return None
+def result_of(x: Any, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Room for the result of a kernel that takes x."""
+    if isinstance(x, Traced):
+        return cast(Tensor, x.tape.empty(shape, dtype))
+    return torch.empty(shape, dtype=dtype)
+
+
+def call(kernel: Callable[..., None], *arguments: Any) -> Tensor:
+    """Runs one of `_cpu`'s kernels, or records it if its last argument is traced. Returns that."""
+    last, calls = arguments[-1], None
+    if isinstance(last, Traced):
+        arguments = tuple(each.tensor if isinstance(each, Traced) else each for each in arguments)
+        last.tape.kept.append(arguments)
+        calls = last.tape.calls
+    kernel(calls, *[share(each) if isinstance(each, Tensor) else each for each in arguments])
+    return cast(Tensor, last)

@@ -27,12 +27,12 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill):
     stages = [model]
     if head := find_head((), checkpoint):
         stages.append(Mtp(head.config, Loader(head_weights(head), settings), model))
-    shapes = [stage.passes.cache_shape(4) for stage in stages]
-    sizes = [shape.block_bytes for shape in shapes]
+    sizes = [stage.passes.block_bytes(4) for stage in stages]
     memory = torch.full((18, sum(sizes)), NAN, dtype=torch.uint8, device=kernels.device)
-    caches = [*map(kernels.cache, memory.split(sizes, 1), shapes)]
+    caches = [s.passes.cache(own, 4) for s, own in zip(stages, memory.split(sizes, 1), strict=True)]
+    [(spec, cache)] = caches[0].items()
 
-    draft = [-1, 0, 1] if checkpoint.config.latent else [-1, -1, 1]
+    draft = [-1, 0, 1] if spec.latent else [-1, -1, 1]
     passes = [[(3, []), (5, []), (2, [])], [(6, []), (1, []), (4, [])]]
     passes += 3 * [[(1, []), (1, []), (1, [])], [(1, draft), (1, []), (1, draft[:1])]]
     lengths, logits, replays = [0, 0, 0], [], 0
@@ -44,14 +44,14 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill):
         lengths, progress = [span.trunk for span in spans], model.progress
         tokens = rng.choices(range(VOCAB_SIZE), k=sum(span.end - span.start for span in spans))
         features = model.forward(tokens, spans, caches[0])
-        replays += model.progress - progress < checkpoint.config.layers
+        replays += model.progress - progress < len(checkpoint.config.layers)
         logits.append(model.logits(features))
         for head in stages[1:]:
             later = [Span(s.blocks, s.start + 1, s.end + 1, s.parents) for s in spans]
             logits.append(
                 head.logits(head.forward(tokens, head.states(features), later, caches[1]))
             )
-    return torch.cat(logits).cpu(), replays, type(caches[0]).__name__
+    return torch.cat(logits).cpu(), replays, type(cache).__name__
 
 
 @pytest.mark.parametrize("cache_dtype", ["bfloat16", "fp8"])

@@ -25,7 +25,7 @@ def make(draft, target):
     def make(blocks=32, max_length=256):
         model = load(draft, dtype="bfloat16").model
         cache, samplers = (
-            cache_for(model, model.kernels, 16 * blocks),
+            cache_for(model, 16 * blocks),
             sampler_factory(vocabulary, model.kernels),
         )
         return DraftModelProposer(

@@ -14,3 +14,36 @@ def test_rms_norm_matches_the_reference_to_rounding(native, reference, size):
 def test_gated_silu_matches_the_reference_to_rounding(native, reference, size, scale):
     x = torch.randn(7, 2 * size) * scale
     assert_close(native.gated_silu(x), reference.gated_silu(x), atol=1e-12, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 50, 576])
+@pytest.mark.parametrize("scale", [1, 200])
+def test_the_other_operations_on_rows_match_the_reference(native, reference, size, scale):
+    x, rows, weights = torch.randn(7, 3, size) * scale, torch.randn(7, size), torch.rand(7, 3)
+    for name, *arguments in [
+        ("gated_gelu", x),
+        ("soft_cap", x, 30),
+        ("scale_add", x, 0.22),
+        ("scale_add", rows, 0.22, rows * scale),
+        ("split", x, [1, size - 1]),
+        ("concat", [rows, weights, rows]),
+        ("rotate", x, rows),
+        ("rms_norm", x, rows[0], 1e-5),
+        ("weighted_sum", x, weights, None),
+        ("weighted_sum", x, weights, rows),
+    ]:
+        results = (getattr(kernels, name)(*arguments) for kernels in (native, reference))
+        assert_close(*results, atol=1e-5 * scale, rtol=1e-5, msg=name)
+
+
+def test_wrong_shapes_are_refused(native):
+    x = torch.randn(4, 6)
+    for name, *arguments in [
+        ("split", x, [4, 3]),
+        ("concat", [x, x[:3]]),
+        ("scale_add", x, 1, x[:3]),
+        ("rotate", x[:, None], x[:3]),
+        ("weighted_sum", x[:, None], x, None),
+    ]:
+        with pytest.raises(ValueError):
+            getattr(native, name)(*arguments)

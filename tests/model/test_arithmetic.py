@@ -42,9 +42,8 @@ def invent(tensors):
 
 def digest(folder, kernels, settings):
     model = load(folder, kernels, **settings).model
-    shape = model.passes.cache_shape(16)
-    memory = torch.zeros(4, shape.block_bytes, dtype=torch.uint8)
-    cache, hashed = model.kernels.cache(memory, shape), hashlib.sha256()
+    memory = torch.zeros(4, model.passes.block_bytes(16), dtype=torch.uint8)
+    cache, hashed = model.passes.cache(memory, 16), hashlib.sha256()
     for span in (Span(range(4), 0, 40), Span(range(4), 40, 44, [-1, -1, 0])):
         logits = model.logits(model.forward(range(span.start, span.end), [span], cache))
         hashed.update(logits.numpy().tobytes() + memory.numpy().tobytes())

@@ -116,6 +116,6 @@ def test_a_draft_vocabulary_may_be_longer_but_not_different(copy, target):
 def test_a_draft_model_is_suggested_for_a_large_member_of_its_family(target):
     small, other = Checkpoint(SMOL), Checkpoint(str(target))
     assert suggest_draft_model(small, Vocabulary(small)) is None
-    small.config = other.config = replace(small.config, layers=300)
+    small.config = other.config = replace(small.config, layers=small.config.layers * 10)
     assert suggest_draft_model(small, Vocabulary(small)) == SMOL
     assert suggest_draft_model(other, Vocabulary(other)) is None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,71 +12,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.layers import latent
+from draftmesh.model.loading import LoadedModel
 from support.checkpoints import (
     SMOL,
-    V2,
     V3,
     VOCAB_SIZE,
+    edit_json,
     edit_weights,
     store_as_fp8,
     write_checkpoint,
 )
+from support.families import VARIANTS
 from support.models import BEST, load, logits_of
 
 TOKENS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_seed(0)).tolist()
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e3,
-    "factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-DEEPSEEK_YARN = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
-MOE = {
-    "family": "Qwen3Moe",
-    "num_experts": 6,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 24,
-}
-VARIANTS = {
-    "llama": {},
-    "llama-tied": {"tie_word_embeddings": True},
-    "llama-sharded": {"shard_size": "40KB"},
-    "llama-float16": {"dtype": torch.float16},
-    "llama-biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
-    "llama-small-heads": {"num_attention_heads": 8, "num_key_value_heads": 8},
-    "llama3-rope": {"rope_parameters": LLAMA3},
-    "linear-rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-    "mistral": {"family": "Mistral", "sliding_window": None, "head_dim": 24},
-    "mistral-sliding": {"family": "Mistral", "sliding_window": 20},
-    "qwen2": {"family": "Qwen2"},
-    "qwen2-sliding": {"family": "Qwen2", **SLIDING},
-    "qwen2-yarn": {"family": "Qwen2", "rope_parameters": YARN},
-    "qwen3": {"family": "Qwen3", "head_dim": 32, "tie_word_embeddings": True},
-    "qwen3-yarn": {
-        "family": "Qwen3",
-        "rope_parameters": YARN
-        | {"beta_fast": 8, "beta_slow": 2, "mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False},
-    },
-    "qwen3-moe": MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]},
-    "qwen3-moe-every-other": MOE | {"decoder_sparse_step": 2, "attention_bias": True},
-    "deepseek-v2-lite": V2 | {"q_lora_rank": None, "rope_parameters": DEEPSEEK_YARN},
-    "deepseek-v2": V2
-    | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
-    | {"routed_scaling_factor": 3.0, "attention_bias": True, "rms_norm_eps": 1e-3},
-    "deepseek-v3": V3 | {"rope_parameters": DEEPSEEK_YARN},
-    "deepseek-v3-plain": V3
-    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
-    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
-}
 DEEPSEEK = [variant for variant in VARIANTS if variant.startswith("deepseek")]
 
 
@@ -128,7 +78,9 @@ def test_block_scaled_fp8_weights_are_widened(tmp_path):
     assert_close(actual, their_logits(wide, TOKENS), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", ["llama-biases", "qwen3", "deepseek-v2", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "variant", ["llama-biases", "qwen3", "deepseek-v2", "deepseek-v3", "glm4.5"]
+)
 @pytest.mark.parametrize("size", [1e-4, 1, 1e4])
 def test_an_fp8_cache_is_scaled_to_its_values_and_is_the_same_in_any_chunks(
     variant, size, tmp_path
@@ -154,7 +106,7 @@ def test_an_fp8_cache_is_scaled_to_its_values_and_is_the_same_in_any_chunks(
         assert 0 < divergence(expected, actual).median() < 0.01
 
 
-@pytest.mark.parametrize("variant", ["llama3-rope", "qwen2-yarn", "qwen2-sliding"])
+@pytest.mark.parametrize("variant", ["llama3-rope", "qwen2-yarn", "qwen2-sliding", "phi4-mini"])
 def test_a_config_from_before_transformers_5_means_the_same(variant, tmp_path):
     write_checkpoint(tmp_path, **VARIANTS[variant])
     expected = Checkpoint(str(tmp_path)).config
@@ -166,6 +118,42 @@ def test_a_config_from_before_transformers_5_means_the_same(variant, tmp_path):
     config.pop("layer_types", None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert Checkpoint(str(tmp_path)).config == expected
+
+
+@pytest.mark.parametrize("variant", ["olmo3", "gemma3"])
+def test_an_older_config_scales_only_the_rope_of_layers_without_a_window(variant, tmp_path):
+    write_checkpoint(tmp_path, **VARIANTS[variant])
+    older = {"rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_local_base_freq=300, **older)
+    actual = our_logits(tmp_path, TOKENS, BEST, "float32")
+    assert_close(actual, their_logits(tmp_path, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
+    write_checkpoint(tmp_path, **VARIANTS["phi4-mini"])
+    short = load(tmp_path, max_model_len=64)
+    expected = their_logits(tmp_path, TOKENS[:60])
+    assert_close(logits_of(short.model, TOKENS[:60]), expected, atol=1e-4, rtol=0)
+    longer = [load(tmp_path, max_model_len=length).fingerprint for length in (65, None)]
+    assert short.fingerprint != longer[0] == longer[1]
+
+
+def test_layers_with_other_caches_share_a_block(tmp_path):
+    """One layer gets a copy of its kv heads for each head, which changes only what it caches."""
+    same = load(write_checkpoint(tmp_path, num_hidden_layers=3)).model
+
+    def repeat(tensors):
+        for name in (f"model.layers.1.self_attn.{n}_proj.weight" for n in "kv"):
+            tensors[name] = tensors[name].view(2, 16, 64).repeat_interleave(2, 0).flatten(0, 1)
+
+    edit_weights(tmp_path, repeat)
+    edit_json(tmp_path / "config.json", num_key_value_heads=4)
+    checkpoint, layer = Checkpoint(str(tmp_path)), same.config.layers[0]
+    checkpoint.config = replace(same.config, layers=(layer, checkpoint.config.layers[1], layer))
+    mixed = LoadedModel(checkpoint, same.settings).model
+    assert [cache.shape.layers for cache in mixed.passes.private_cache(1, 16).values()] == [2, 1]
+    assert mixed.passes.block_bytes(16) == 16 * checkpoint.config.kv_bytes_per_token("float32")
+    assert torch.equal(logits_of(mixed, TOKENS, [40, 41]), logits_of(same, TOKENS))
 
 
 def test_smollm2_matches_transformers():

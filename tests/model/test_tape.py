@@ -1,12 +1,26 @@
 import pytest
 import torch
+import transformers
 
+from draftmesh.model.families import FAMILIES
 from draftmesh_kernels import cpu
 from draftmesh_kernels.tape import Tape
 from support.checkpoints import V3, write_checkpoint
+from support.families import VARIANTS
 from support.models import features_of, load
 
 TOKENS, ENDS = list(range(3, 63)), [40, 41, 50]  # the first chunk is too long for a tape
+OF_EACH_FAMILY = list({each.get("family", "Llama"): each for each in VARIANTS.values()}.values())
+
+
+def test_every_family_has_a_variant():
+    configs = [getattr(transformers, f"{v.get('family', 'Llama')}Config") for v in OF_EACH_FAMILY]
+    assert {config.model_type for config in configs} == FAMILIES.keys()
+
+
+def test_an_operation_that_no_tape_takes_is_an_error():
+    with pytest.raises(TypeError):
+        Tape(torch.relu, [torch.ones(1, 4)], rows=2)
 
 
 @pytest.mark.parametrize(
@@ -16,8 +30,9 @@ TOKENS, ENDS = list(range(3, 63)), [40, 41, 50]  # the first chunk is too long f
         ({}, {"dtype": "bfloat16", "int8": True}, [1, 9, 10]),
         ({"attention_bias": True, "mlp_bias": True}, {}, [1, 9, 10]),
         ({"family": "Mistral", "sliding_window": 20}, {"cache_dtype": "fp8"}, [1, 9, 10]),
-        ({"family": "Qwen3", "head_dim": 32}, {}, []),
-        (V3, {}, []),
+        ({"family": "Qwen3", "head_dim": 32}, {}, [1, 9, 10]),
+        (V3, {}, [1, 9, 10]),
+        *((variant, {}, [1, 9, 10]) for variant in OF_EACH_FAMILY),
     ],
 )
 def test_a_tape_gives_the_bits_of_the_layers_that_it_traced(
@@ -38,3 +53,4 @@ def test_a_tape_gives_the_bits_of_the_layers_that_it_traced(
     monkeypatch.setattr(cpu, "_MAX_TAPED_ROWS", 0)
     assert torch.equal(features_of(model, TOKENS, ENDS), taped)
     assert played == taped_rows
+    assert torch.equal(features_of(model, TOKENS), taped)

@@ -77,7 +77,7 @@ def write_tokenizer(folder, corpus=CORPUS):
 def write_checkpoint(folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**SIZES | settings)
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.state_dict(keep_vars=True).values():
             if parameter.dim() == 2 and not parameter.any():  # a router

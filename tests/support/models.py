@@ -7,7 +7,7 @@ import torch
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
-from draftmesh.model.loading import LoadedModel, private_cache
+from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.loader import Settings
 from draftmesh.sampling.sampler import sample_rows
 from draftmesh_kernels import Span
@@ -21,13 +21,13 @@ def load(folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none"
     return LoadedModel(checkpoint, settings, find_head((drafter,), checkpoint))
 
 
-def cache_for(model_or_head, kernels, slots):
-    return private_cache(kernels, model_or_head.passes, slots // 16 + 1, 16)
+def cache_for(model_or_head, slots):
+    return model_or_head.passes.private_cache(slots // 16 + 1, 16)
 
 
 def features_of(model, tokens, ends=()):
     """In chunks that end at `ends`, and one for the rest."""
-    cache, blocks = cache_for(model, model.kernels, len(tokens)), range(len(tokens) // 16 + 1)
+    cache, blocks = cache_for(model, len(tokens)), range(len(tokens) // 16 + 1)
     chunks = pairwise(sorted({0, *ends, len(tokens)}))
     return torch.cat([model.forward(tokens[a:b], [Span(blocks, a, b)], cache) for a, b in chunks])
 
@@ -39,7 +39,7 @@ def logits_of(model, tokens, ends=()):
 def head_logits(loaded, tokens, guesses=()):
     """From slot 1 on; then after each of a chain of guesses."""
     head, blocks = loaded.head, range((len(tokens) + len(guesses)) // 16 + 1)
-    cache = cache_for(head, loaded.model.kernels, len(tokens) + len(guesses))
+    cache = cache_for(head, len(tokens) + len(guesses))
     states = head.states(features_of(loaded.model, tokens[:-1]))
     states = [head.forward(tokens[1:], states, [Span(blocks, 1, len(tokens))], cache)]
     for slot, guess in enumerate(guesses, len(tokens)):

@@ -67,7 +67,7 @@ def test_training_computes_what_drafting_does(trained, heads, kind):
     exact = answers.Answer(
         answer.tokens, features_of(model, tokens[:-1]), answer.choices, answer.logits
     )
-    rotations = Rotations(head.config.block.rope, head.config.block.head_dim, "cpu")
+    rotations = Rotations(head.config.block.layers[0].attention.rope, "cpu", len(tokens))
     unrolled = [
         head.logits(states)[root] for states in unroll(head, rotations, [exact, exact], 3, "cpu")
     ]

@@ -44,7 +44,7 @@ class Waits(TorchFunctionMode):
 def decode(target, settings, asynchronous, answers=None):
     """Each sequence's tokens and logprobs, and each step's waits. `answers` are drafted."""
     model = load(target).model
-    model.kernels.asynchronous, cache = asynchronous, cache_for(model, model.kernels, 512)
+    model.kernels.asynchronous, cache = asynchronous, cache_for(model, 512)
     stand_in = SimpleNamespace(
         head=None,
         kernels=model.kernels,

@@ -69,7 +69,7 @@ def test_any_schedule_gives_the_plain_answers_and_returns_every_block(seed):
             sequence.draft = Tree()
             for node in range(rng.randrange(8)):
                 sequence.draft.add(rng.randrange(ROOT, node), rng.randrange(3), rng.random(), "toy")
-        oldest = min(live, key=lambda sequence: sequence.rank, default=None)
+        oldest = min(live, key=lambda sequence: sequence.priority, default=None)
         held = list(oldest.table.blocks[:1]) if oldest else []
         chunks = scheduler.plan()
         assert bool(chunks) == bool(live)

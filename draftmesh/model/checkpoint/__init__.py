@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.config import ModelConfig, parse_config
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import TensorInfo, index_tensors
+from draftmesh.model.families import parse_config
+from draftmesh.model.spec import ModelConfig
 
 __all__ = ["Checkpoint"]
 

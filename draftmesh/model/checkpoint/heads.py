@@ -6,10 +6,11 @@ from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.config import ModelConfig, parse_config
-from draftmesh.model.checkpoint.fields import Fields
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
+from draftmesh.model.families import common, parse_config
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.spec import AttentionSpec, ModelConfig
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ class HeadConfig:
     first_layer: int = 0  # the number in its tensors' names
     # EAGLE-3's:
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
-    draft_vocab_size: int = 0
+    draft_vocab_size: int = 0  # 0: as many tokens as its output layer has
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -57,10 +58,10 @@ def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint |
         return _open(kind, Files(name, None), target)
     if drafters and not spec:
         return None
-    config = target.config
-    if config.mtp_layers and has_tensor(target.files, f"model.layers.{config.layers}.enorm.weight"):
-        block = replace(config, layers=1, windows=config.windows[-1:])
-        return HeadCheckpoint(target.files, HeadConfig("mtp", block, config.layers))
+    config, number = target.config, len(target.config.layers)
+    if config.mtp_layer and has_tensor(target.files, f"model.layers.{number}.enorm.weight"):
+        block = replace(config, layers=(config.mtp_layer,))
+        return HeadCheckpoint(target.files, HeadConfig("mtp", block, number))
     if spec:
         raise DraftmeshError(
             f"{target.name} has no MTP layer; train one with `draftmesh train-head`, "
@@ -69,18 +70,51 @@ def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint |
     return None
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
+def default_taps(target: ModelConfig) -> tuple[int, ...]:
     """Low, middle and high, as EAGLE-3 takes them."""
+    layers = len(target.layers)
     return (2, layers // 2, layers - 3) if layers > 6 else (0, layers // 2, layers)
+
+
+def _is_eagle3(raw: dict[str, Any]) -> bool:
+    """The authors' own configs may say no more than that there is one layer."""
+    return (
+        "draft_vocab_size" in raw
+        or raw.get("speculators_model_type") == "eagle3"
+        or "eagle3" in str(raw.get("architectures")).lower()
+        or (raw.get("num_hidden_layers") == 1 and RECORD not in raw)
+    )
+
+
+def _eagle3_block(fields: Fields) -> ModelConfig:
+    # speculators nests the layers' config. The authors' is flat, under many architectures' names.
+    nested = fields.get("transformer_layer_config", dict)
+    fields = Fields(nested or fields.values, fields.model)
+    family = "qwen3" if nested and nested.get("model_type") == "qwen3" else "llama"
+    block = parse_config(fields.values | {"architectures": [family]}, fields.model)
+    # speculators goes by layer_types alone.
+    sliding = not nested and fields.flag("use_sliding_window", True)
+    layers = []
+    for number, layer in enumerate(block.layers):
+        attention = layer.attention
+        assert isinstance(attention, AttentionSpec)
+        window = common.window_of(fields, common.layer_type(fields, number, sliding))
+        attention = replace(attention, cache=replace(attention.cache, window=window))
+        if number == 0:  # it reads the token's embedding beside the state, each with its own norm
+            query, key, value = (
+                replace(each, inputs=2 * block.hidden_size)
+                for each in (attention.query, attention.key, attention.value)
+            )
+            attention = replace(attention, query=query, key=key, value=value)
+            layer = replace(layer, before_attention=None)
+        layers.append(replace(layer, attention=attention))
+    return replace(block, layers=tuple(layers))
 
 
 def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfig:
     fields = Fields(raw, name)
-    if not ("draft_vocab_size" in raw or raw.get("speculators_model_type") == "eagle3"):
+    if not _is_eagle3(raw):
         return HeadConfig("mtp", parse_config(raw, name))
-    # speculators nests the layer's config. The authors' is flat, under many architectures' names.
-    block = fields.get("transformer_layer_config", dict, raw)
-    family = "qwen3" if block.get("model_type") == "qwen3" and block is not raw else "llama"
     key = "eagle_aux_hidden_state_layer_ids"
     # SpecForge's numbers, under eagle_config, are those of the layers whose outputs it reads.
     outputs = Fields(fields.get("eagle_config", dict, {}), name).integers(key)
@@ -88,9 +122,9 @@ def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfi
     switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return HeadConfig(
         "eagle3",
-        parse_config(block | {"architectures": [family]}, name),
-        taps=taps or default_taps(target.layers),
-        draft_vocab_size=fields.size("draft_vocab_size", 32000),
+        _eagle3_block(fields),
+        taps=taps or default_taps(target),
+        draft_vocab_size=fields.count("draft_vocab_size"),
         **{switch: fields.flag(switch) for switch in switches},
     )
 
@@ -119,7 +153,7 @@ def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     if (
         reads != ours.hidden_size
         or padding > _MOST_PADDING
-        or not all(0 <= tap <= ours.layers for tap in config.taps)
+        or not all(0 <= tap <= len(ours.layers) for tap in config.taps)
     ):
         raise another_model(head, target)
     return head

@@ -15,9 +15,14 @@ from draftmesh_kernels import FP8_MAX
 ROTATED = 2.0  # how much rope, with YaRN's magnitude, can enlarge an element
 
 
-def scale_for(load: Loader, norm: Tensor, projection: Projection | None, gain: float = 1) -> float:
-    """For the output of an RMS norm, or of a projection that follows it."""
-    if load.settings.cache_dtype != "fp8":
+def scale_for(
+    load: Loader, norm: Tensor | None, projection: Projection | None, gain: float = 1
+) -> float:
+    """For the output of an RMS norm, or of a projection that follows it.
+
+    With no norm, as before OLMo's values, the weights give no bound, and the scale is 1.
+    """
+    if load.settings.cache_dtype != "fp8" or norm is None:
         return 1.0
     norm = norm.cpu()
     rows = norm.abs() if projection is None else (projection.weight * norm).norm(dim=1)

@@ -1,77 +1,56 @@
-"""A layer's second half. Each returns its rank's term of the sum, the residual included."""
+"""A layer's second block. Each returns its rank's term of the sum, the residual included."""
 
 import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.config import ExpertsConfig, ModelConfig
+from draftmesh.model.spec import ExpertsSpec, LinearSpec, MlpSpec
 from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import Routing
+from draftmesh_kernels import Kernels, Routing, Stack
 
 
-class Dense:
-    def __init__(self, config: ModelConfig, load: Loader, name: str, size: int) -> None:
-        hidden, bias, own = config.hidden_size, config.mlp_bias, load.group.share(size)
-        self._kernels = load.kernels
-        self._gate_up = load.linear(
-            *(load.projection(f"{name}.{n}_proj", size, hidden, bias, own) for n in ("gate", "up"))
-        )
-        self._down = load.linear(
-            load.projection(f"{name}.down_proj", hidden, size, bias, columns=own)
-        )
+def _gated(kernels: Kernels, spec: MlpSpec, x: Tensor) -> Tensor:
+    return kernels.gated_gelu(x) if spec.activation == "gelu" else kernels.gated_silu(x)
+
+
+class Mlp:
+    def __init__(self, spec: MlpSpec, load: Loader) -> None:
+        self._spec, self._kernels, own = spec, load.kernels, load.group.share(spec.gate.outputs)
+        self._gate_up = load.linear(load.projection(spec.gate, own), load.projection(spec.up, own))
+        self._down = load.linear(load.projection(spec.down, columns=own))
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._down(self._kernels.gated_silu(self._gate_up(x)), residual)
+        return self._down(_gated(self._kernels, self._spec, self._gate_up(x)), residual)
 
 
 class Experts:
     """Each rank holds some of the routed experts whole, and a share of the shared ones."""
 
-    def __init__(
-        self, config: ModelConfig, load: Loader, name: str, experts: ExpertsConfig
-    ) -> None:
-        hidden, kernels = config.hidden_size, load.kernels
-        self._kernels = kernels
+    def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
+        self._expert, self._kernels = spec.expert, load.kernels
         self._routing = Routing(
-            experts.top_k,
-            experts.groups,
-            experts.top_groups,
-            experts.sigmoid,
-            experts.normalize,
-            experts.scale,
+            spec.top_k, spec.groups, spec.top_groups, spec.sigmoid, spec.normalize, spec.scale
         )
-        self._router = kernels.matrix(
-            load.projection(f"{name}.gate", experts.count, hidden).weight.float()
-        )
+        # In float32 whatever the others are: a rounded score would choose other experts.
+        self._router = load.kernels.matrix(load.projection(spec.router).weight.float())
         self._bias = (
-            load.vector(f"{name}.gate.e_score_correction_bias", experts.count)
-            if experts.sigmoid
-            else torch.zeros(experts.count, device=kernels.device)
+            load.vector(spec.router_bias, spec.count)
+            if spec.router_bias
+            else torch.zeros(spec.count, device=load.kernels.device)
         )
-        own = range(experts.count)[load.group.share(experts.count)]
+        own = range(spec.count)[load.group.share(spec.count)]
         self._first = own.start
 
-        def weights(expert: int, parts: list[str], *shape: int) -> list[Tensor]:
-            return [
-                load.weights.read(f"{name}.experts.{expert}.{n}_proj.weight", shape) for n in parts
-            ]
+        def stack(*parts: LinearSpec) -> Stack:
+            return load.stack(([load.expert(part, n) for part in parts] for n in own), len(own))
 
-        self._gate_up = load.stack(
-            (weights(e, ["gate", "up"], experts.size, hidden) for e in own), len(own)
-        )
-        self._down = load.stack((weights(e, ["down"], hidden, experts.size) for e in own), len(own))
-        self._shared = (
-            Dense(config, load, f"{name}.shared_experts", experts.shared_size)
-            if experts.shared_size
-            else None
-        )
+        self._gate_up, self._down = stack(spec.expert.gate, spec.expert.up), stack(spec.expert.down)
+        self._shared = Mlp(spec.shared, load) if spec.shared else None
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        experts, weights = self._kernels.route(self._router.linear(x), self._bias, self._routing)
-        which = (experts - self._first).flatten()
-        copies = x[:, None].expand(-1, experts.shape[1], -1).contiguous().flatten(0, 1)
-        y = self._down.chosen(self._kernels.gated_silu(self._gate_up.chosen(copies, which)), which)
-        total, *terms = (y.view(*weights.shape, -1) * weights[..., None]).unbind(1)
+        kernels, top_k = self._kernels, self._routing.top_k
+        experts, weights = kernels.route(self._router.linear(x), self._bias, self._routing)
+        which = experts - self._first if self._first else experts
+        copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
+        inner = _gated(kernels, self._expert, self._gate_up.chosen(copies, which))
         base = self._shared(x, residual) if self._shared else residual
-        for term in terms if base is None else [*terms, base]:  # `sum` would choose its own order
-            total = total + term
-        return total.contiguous()
+        return kernels.weighted_sum(self._down.chosen(inner, which), weights, base)

@@ -1,33 +1,46 @@
-"""Prepares a pass over some spans: positions, and which rows attend in which way."""
+"""Prepares a pass over some spans: their positions, and which rows attend in which way."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
-from draftmesh.model import sharding
-from draftmesh.model.checkpoint.config import ModelConfig
 from draftmesh.model.layers.rope import Rotations
+from draftmesh.model.spec import CacheSpec, ModelConfig, RopeSpec
 from draftmesh.model.weights.loader import DTYPES, Settings
-from draftmesh_kernels import Attention, CacheShape, KVCache, Span
+from draftmesh_kernels import Attention, CacheShape, KVCache, Move, Span
 
 # Expanding costs a projection of the whole context, and saves two thirds of each row's attention.
 _ROWS_WORTH_EXPANDING = 160
 
 
+class ModelCache(dict[CacheSpec, KVCache]):
+    """A model's view of a pool: a cache for each group of layers, side by side in each block."""
+
+    @property
+    def trees(self) -> bool:
+        return all(cache.trees for cache in self.values())
+
+    def move(self, moves: Sequence[Move]) -> None:
+        for cache in self.values():
+            cache.move(moves)
+
+
 @dataclass(frozen=True)
-class Part:
+class Segment:
     """Consecutive rows of a pass."""
 
-    rotations: Tensor
-    attention: Attention | None  # None: they are another rank's
-    expanded: tuple[KVCache, Span] | None = None  # one span, in MLA's expanded form
+    rows: int
+    rotations: Mapping[RopeSpec, Tensor]
+    attentions: Mapping[CacheSpec, Attention]  # none if the rows are another rank's
+    expanded: tuple[ModelCache, Span] | None = None  # one span, in MLA's expanded form
 
 
 class Passes:
-    """Runs `layers(parts, *inputs)` for a model or a head."""
+    """Runs `layers(segments, *inputs)` for a model or a head."""
 
     def __init__(
         self,
@@ -36,37 +49,64 @@ class Passes:
         layers: Callable[..., Tensor],
         first_slot: int = 0,
     ) -> None:
-        self._config, self._settings, self._layers = config, settings, layers
-        self._first_slot = first_slot
-        self._rotations = Rotations(config.rope, config.rope_dim, settings.kernels.device)
+        self._settings, self._layers, self._first_slot = settings, layers, first_slot
+        self._groups = config.cache_groups()
+        context, device = settings.max_model_len or config.max_length, settings.kernels.device
+        ropes = dict.fromkeys(layer.attention.rope for layer in config.layers)
+        self._rotations = {rope: Rotations(rope, device, context) for rope in ropes}
         # The two forms differ in rounding, which an fp8 cache would magnify to whole steps.
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING
         least = {"auto": by_default, "expanded": 2, "absorbed": math.inf}[settings.mla_prefill]
-        self._least_expanded = least if config.latent else math.inf
+        self._least_expanded = least if any(group.latent for group in self._groups) else math.inf
+        # What the settings change in this model's bits.
+        self.variant = (self._least_expanded, [rope.factors(context) for rope in ropes])
 
-    def cache_shape(self, block_size: int) -> CacheShape:
-        own = sharding.of_rank(self._settings.group.parallelism, self._config)
-        sizes = (own.layers, own.heads, own.kv_heads, own.head_dim, block_size)
-        dtype = DTYPES[self._settings.cache_dtype]
-        return CacheShape(*sizes, dtype, own.latent.rank if own.latent else 0, self._first_slot)
+    def block_bytes(self, block_size: int) -> int:
+        return sum(shape.block_bytes for shape in self._shapes(block_size))
 
-    def __call__(self, spans: Sequence[Span], cache: KVCache, *inputs: Tensor) -> Tensor:
-        group, parts = self._settings.group, []
-        if group.size == 1 and not any(map(self._expanded, spans)):
-            return cache.run(spans, self._whole, self._rotations_of(spans), *inputs)
+    def cache(self, memory: Tensor, block_size: int) -> ModelCache:
+        """Computes in place in `memory`, which is bytes `[blocks, block_bytes]`."""
+        shapes = self._shapes(block_size)
+        regions = torch.split(memory, [shape.block_bytes for shape in shapes], 1)
+        caches = map(self._settings.kernels.cache, regions, shapes)
+        return ModelCache(zip(self._groups, caches, strict=True))
+
+    def private_cache(self, blocks: int, block_size: int) -> ModelCache:
+        """Outside any pool."""
+        shape, device = (blocks, self.block_bytes(block_size)), self._settings.kernels.device
+        return self.cache(torch.zeros(shape, dtype=torch.uint8, device=device), block_size)
+
+    def __call__(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
+        group, segments = self._settings.group, []
+        if group.size == len(cache) == 1 and not any(map(self._expanded, spans)):
+            [only] = cache.values()  # which can replay the pass from a tape or a CUDA graph
+            return only.run(spans, self._whole, *self._rotations_of(spans).values(), *inputs)
         for (own, alone), run in groupby(spans, lambda s: (group.owns(s.rank), self._expanded(s))):
             for its in [[span] for span in run] if alone else [list(run)]:
-                attention = cache.attention(its) if own else None
-                parts.append(
-                    Part(self._rotations_of(its), attention, (cache, its[0]) if alone else None)
-                )
-        return self._layers(parts, *inputs)
+                rows = sum(span.end - span.start for span in its)
+                attentions = {spec: each.attention(its) for spec, each in cache.items() if own}
+                expanded = (cache, its[0]) if alone else None
+                segments.append(Segment(rows, self._rotations_of(its), attentions, expanded))
+        return self._layers(segments, *inputs)
 
-    def _whole(self, attention: Attention, rotations: Tensor, *inputs: Tensor) -> Tensor:
-        return self._layers([Part(rotations, attention)], *inputs)
+    def _whole(self, attention: Attention, *inputs: Tensor) -> Tensor:
+        """The first inputs are the rotations."""
+        rotations = dict(zip(self._rotations, inputs, strict=False))
+        segment = Segment(len(inputs[0]), rotations, dict.fromkeys(self._groups, attention))
+        return self._layers([segment], *inputs[len(rotations) :])
+
+    def _shapes(self, block_size: int) -> list[CacheShape]:
+        dtype, ranks = DTYPES[self._settings.cache_dtype], self._settings.group.parallelism.slices
+        shapes = []
+        for spec, layers in self._groups.items():
+            own = spec.of_rank(ranks)
+            sizes = (layers, own.heads, own.kv_heads, own.head_dim, block_size)
+            shapes.append(CacheShape(*sizes, dtype, own.latent, self._first_slot))
+        return shapes
 
     def _expanded(self, span: Span) -> bool:
         return not span.parents and span.end - span.start >= self._least_expanded
 
-    def _rotations_of(self, spans: Sequence[Span]) -> Tensor:
-        return self._rotations.at([position for span in spans for position in span.positions()])
+    def _rotations_of(self, spans: Sequence[Span]) -> dict[RopeSpec, Tensor]:
+        positions = [position for span in spans for position in span.positions()]
+        return {rope: table.at(positions) for rope, table in self._rotations.items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.config import RopeConfig
+from draftmesh.model.spec import RopeSpec
 from draftmesh_kernels.indexing import take
 
 _PAGE = 1024  # positions
@@ -13,16 +13,19 @@ _PAGE = 1024  # positions
 class Rotations:
     """Grows by fixed pages, so that a position's bits do not depend on how far it has grown."""
 
-    def __init__(self, rope: RopeConfig, size: int, device: torch.device) -> None:
+    def __init__(self, rope: RopeSpec, device: torch.device, context: int) -> None:
         # Frequencies and angles are rounded to float32, as they were when the models were trained.
-        frequencies = 1.0 / rope.theta ** (torch.arange(0, size, 2).float() / size)
-        kept = _share_kept(rope, frequencies)
-        self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
-        self._magnitude = _magnitude(rope)
-        self._table = torch.empty(0, size, device=device)
+        periods = rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.size)
+        if factors := rope.factors(context):
+            self._frequencies = 1.0 / (torch.tensor(factors) * periods)
+        else:
+            kept = _share_kept(rope, frequencies := 1.0 / periods)
+            self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
+        self._magnitude, self._unturned = _magnitude(rope), (rope.head_dim - rope.size) // 2
+        self._table = torch.empty(0, rope.head_dim, device=device)
 
     def at(self, positions: Sequence[int]) -> Tensor:
-        """`[positions, size]`: cosines, then sines."""
+        """`[positions, head_dim]`: cosines, then sines. Pairs that do not turn get 1 and 0."""
         if (last := max(positions)) >= len(self._table):
             pages = map(self._page, range(len(self._table), last * 5 // 4 + 1, _PAGE))
             self._table = torch.cat([self._table, *pages])
@@ -30,17 +33,23 @@ class Rotations:
 
     def _page(self, start: int) -> Tensor:
         angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies).double()
-        return (torch.cat([angles.cos(), angles.sin()], 1) * self._magnitude).to(self._table)
+        cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
+        ones = angles.new_ones(_PAGE, self._unturned)
+        return torch.cat([cos, ones, sin, 0 * ones], 1).to(self._table)
 
 
-def score_gain(rope: RopeConfig) -> float:
-    """What DeepSeek's YaRN multiplies all attention scores by."""
-    if rope.kind == "default" or not rope.mscale_all_dim:
-        return 1.0
-    return (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
+def head_order(rope: RopeSpec) -> Tensor:
+    """The order in which a head's elements turn as the kernels turn them: i with i + head_dim / 2.
+
+    Queries and keys both get it on load, which leaves their products as they were.
+    """
+    turned, rest = torch.arange(rope.size), torch.arange(rope.size, rope.head_dim)
+    pairs = rope.size // 2
+    halves = turned.view(pairs, 2).T if rope.interleaved else turned.view(2, pairs)
+    return torch.cat([halves, rest.view(2, len(rest) // 2)], 1).flatten()
 
 
-def _share_kept(rope: RopeConfig, frequencies: Tensor) -> Tensor:
+def _share_kept(rope: RopeSpec, frequencies: Tensor) -> Tensor:
     """For each frequency, from 0 (slowed by the whole factor) to 1 (left as trained)."""
     if rope.kind == "llama3":
         turns = rope.original_length / (2 * math.pi / frequencies)
@@ -60,11 +69,13 @@ def _share_kept(rope: RopeConfig, frequencies: Tensor) -> Tensor:
     return torch.zeros_like(frequencies)
 
 
-def _magnitude(rope: RopeConfig) -> float:
-    if rope.kind != "yarn":
+def _magnitude(rope: RopeSpec) -> float:
+    if rope.kind not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor:
         return rope.attention_factor
+    if rope.kind == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_length, 2)))
     growth = 0.1 * math.log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)

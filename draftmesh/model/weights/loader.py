@@ -1,12 +1,15 @@
 """Turns named tensors into what the kernels compute with."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.ranks import RankGroup
+from draftmesh.model.spec import LinearSpec, NormSpec
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.runtime import host
 from draftmesh_kernels import Kernels, Matrix, Stack
@@ -24,6 +27,17 @@ class Settings:
     int8: bool = False
     mla_prefill: str = "auto"
     group: RankGroup = field(default_factory=RankGroup)
+    max_model_len: int | None = None  # LongRoPE has other frequencies for a long context
+
+
+@dataclass(frozen=True)
+class Norm:
+    kernels: Kernels
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,14 @@ class Projection:
     def reordered(self, outputs: Tensor) -> "Projection":
         return Projection(self.weight[outputs], None if self.bias is None else self.bias[outputs])
 
+    def with_heads_in(self, order: Tensor) -> "Projection":
+        """Puts each head's outputs in that order."""
+        if torch.equal(order, torch.arange(len(order))):
+            return self
+        return self.reordered(
+            torch.arange(len(self.weight)).view(-1, len(order))[:, order].flatten()
+        )
+
 
 class Loader:
     def __init__(self, weights: Weights, settings: Settings) -> None:
@@ -64,24 +86,36 @@ class Loader:
         self.kernels, self.group = settings.kernels, settings.group
         # One buffer for all matrices: malloc would keep much of a fresh one for each.
         self._staging = torch.empty(0, dtype=DTYPES[settings.dtype])
+        self.prefix = ""
+
+    def within(self, name: str) -> Self:
+        """A loader for the names under that one."""
+        inner = copy.copy(self)
+        inner.prefix += f"{name}."
+        return inner
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.weights.read(name, (size,)).to(self.kernels.device, torch.float32, copy=True)
+        stored = self.weights.read(self.prefix + name, (size,))
+        return stored.to(self.kernels.device, torch.float32, copy=True)
 
-    def projection(
-        self,
-        name: str,
-        outputs: int,
-        inputs: int,
-        bias: bool = False,
-        rows: slice = ALL,
-        columns: slice = ALL,
-    ) -> Projection:
+    def norm(self, spec: NormSpec) -> Norm:
+        weight = self.vector(f"{spec.name}.weight", spec.size)
+        return Norm(self.kernels, weight + 1 if spec.plus_one else weight, spec.eps)
+
+    def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
         """Of ranks that share the columns, and so add up their results, the first has the bias."""
-        weight = self.weights.read(f"{name}.weight", (outputs, inputs), rows, columns)
-        if not bias or columns.start:
+        name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
+        weight = self.weights.read(f"{name}.weight", (outputs, spec.inputs), rows, columns)
+        if not spec.bias or columns.start:
             return Projection(weight)
         return Projection(weight, self.weights.read(f"{name}.bias", (outputs,), rows).float())
+
+    def expert(self, spec: LinearSpec, number: int) -> Tensor:
+        name, (outputs, rows) = f"{self.prefix}{spec.name}.weight", _stored_rows(spec, ALL)
+        if not spec.stacked:
+            return self.weights.read(name.format(number), (outputs, spec.inputs), rows)
+        shape = (spec.stacked, outputs, spec.inputs)
+        return self.weights.read(name, shape, slice(number, number + 1), rows)[0]
 
     def linear(self, *parts: Projection) -> Linear:
         """One layer that computes all the parts, side by side."""
@@ -101,6 +135,12 @@ class Loader:
             return parts[0]
         sizes = [len(part) for part in parts]
         weight = self._staging.resize_(sum(sizes), parts[0].shape[1])
-        for place, part in zip(torch.split(weight, sizes), parts, strict=True):
-            place.copy_(part)
+        for rows, part in zip(torch.split(weight, sizes), parts, strict=True):
+            rows.copy_(part)
         return weight
+
+
+def _stored_rows(spec: LinearSpec, rows: slice) -> tuple[int, slice]:
+    """How many rows the stored tensor has, and where some of the matrix's lie among them."""
+    stored = range(spec.first_output, spec.first_output + spec.outputs)[rows]
+    return spec.fused_outputs or spec.outputs, slice(stored.start, stored.stop)

@@ -28,6 +28,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._index
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._get(name).shape) if name in self else ()
+
     def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
         """Only the part is read. It may map its file until it is dropped: copy what is kept."""
         tensor = self._checked(name, shape)

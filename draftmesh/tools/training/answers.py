@@ -20,7 +20,6 @@ from tqdm import tqdm
 
 from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.loading import private_cache
 from draftmesh.runtime import host
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
@@ -105,11 +104,11 @@ def _answer(
     model: Decoder, prompts: dict[int, list[int]], ends: set[int], max_tokens: int
 ) -> Iterator[tuple[int, Answer]]:
     blocks = (max(map(len, prompts.values())) + max_tokens) // _BLOCK_SIZE + 1
-    slot_bytes = blocks * model.passes.cache_shape(_BLOCK_SIZE).block_bytes
+    slot_bytes = blocks * model.passes.block_bytes(_BLOCK_SIZE)
     device = model.kernels.device
     free = host.free_memory_bytes() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
     slots = max(1, min(_MAX_SEQS, len(prompts), free // 3 // slot_bytes))
-    cache = private_cache(model.kernels, model.passes, slots * blocks, _BLOCK_SIZE)
+    cache = model.passes.private_cache(slots * blocks, _BLOCK_SIZE)
     waiting, running = list(prompts)[::-1], dict[int, _Running]()
     while waiting or running:
         for slot in set(range(slots)) - running.keys():

@@ -31,7 +31,7 @@ def new_head(
         "t2d": torch.zeros(config.vocab_size, dtype=torch.bool).index_fill(0, tokens, True),
         # Without them, `speculators` may run on uninitialised memory instead of the target's.
         "embed_tokens.weight": model.embeddings.embed(range(config.vocab_size)).cpu(),
-        "lm_head.weight": model.output.embed(tokens.tolist()).cpu(),
+        "lm_head.weight": model.output_rows(tokens.tolist()).cpu(),
     }
     architectures = target.files.json("config.json").get("architectures", [])
     return record | {
@@ -45,7 +45,7 @@ def new_head(
         },
         "transformer_layer_config": block,
         "draft_vocab_size": len(tokens),
-        "eagle_aux_hidden_state_layer_ids": default_taps(config.layers),
+        "eagle_aux_hidden_state_layer_ids": default_taps(config),
         # The tapped states differ in size by orders of magnitude, which a short run cannot learn.
         "fc_norm": True,
         "norm_before_residual": False,
@@ -55,17 +55,18 @@ def new_head(
 
 def _block(target: Checkpoint) -> dict[str, Any]:
     """One Llama layer of the target's width, whatever the target's own layers are."""
-    config = target.config
+    config, attention = target.config, target.config.layers[0].attention
+    cache, inner = attention.cache, target.files.json("config.json")["intermediate_size"]
     return {
         "model_type": "llama",
         "num_hidden_layers": 1,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "intermediate_size": min(config.intermediate_size, 4 * config.hidden_size),
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": math.gcd(2, config.heads) if config.latent else config.kv_heads,
-        "head_dim": 2 * config.latent.rope_dim if config.latent else config.head_dim,
+        "intermediate_size": min(inner, 4 * config.hidden_size),
+        "num_attention_heads": cache.heads,
+        "num_key_value_heads": math.gcd(2, cache.heads) if cache.latent else cache.kv_heads,
+        "head_dim": 2 * attention.rope.size if cache.latent else cache.head_dim,
         "max_position_embeddings": config.max_length,
-        "rms_norm_eps": config.norm_eps,
-        "rope_theta": config.rope.theta,
+        "rms_norm_eps": config.last_norm.eps,
+        "rope_theta": attention.rope.theta,
     }

@@ -74,7 +74,7 @@ def _train(options: TrainOptions) -> None:
     tapped = options.kind == "eagle3" or options.answers
     settings = settings_for(narrow(options, ComputeFlags), checkpoint)
     model = LoadedModel(
-        checkpoint, settings, taps=default_taps(checkpoint.config.layers) if tapped else ()
+        checkpoint, settings, taps=default_taps(checkpoint.config) if tapped else ()
     ).model
     write_answers(kept, model, prompts, vocabulary.end_tokens, options.max_tokens)
     answers = [answer for answer in read_answers(kept).values() if len(answer.choices) > DEPTHS]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftmesh.model.spec import LinearSpec
 from draftmesh.model.weights.loader import Linear, Loader, Projection, Settings
 from draftmesh.model.weights.reader import ALL, HeldWeights
 from draftmesh_kernels.reference import ReferenceKernels
@@ -41,20 +42,13 @@ class TrainableLoader(Loader):
         self.fixed = fixed
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._parameter(name, torch.ones(size))
+        return self._parameter(self.prefix + name, torch.ones(size))
 
-    def projection(
-        self,
-        name: str,
-        outputs: int,
-        inputs: int,
-        bias: bool = False,
-        rows: slice = ALL,
-        columns: slice = ALL,
-    ) -> Projection:
-        if (given := self.fixed.get(f"{name}.weight")) is not None:
+    def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
+        name = f"{self.prefix}{spec.name}.weight"
+        if (given := self.fixed.get(name)) is not None:
             return Projection(given.to(self.kernels.device))
-        return Projection(self._parameter(f"{name}.weight", _SPREAD * torch.randn(outputs, inputs)))
+        return Projection(self._parameter(name, _SPREAD * torch.randn(spec.outputs, spec.inputs)))
 
     def linear(self, *parts: Projection) -> Linear:
         return Linear(_Matrix([part.weight for part in parts]), None)

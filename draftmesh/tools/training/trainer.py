@@ -38,11 +38,13 @@ class Trainer:
         self._model, self._device = model, model.kernels.device
         self._load = TrainableLoader(fixed, self._device)
         self._head = HEADS[config.kind](config, self._load, model)
-        self._rotations = Rotations(config.block.rope, config.block.head_dim, self._device)
+        rope = config.block.layers[0].attention.rope
+        self._rotations = Rotations(rope, self._device, config.block.max_length)
         fast = self._device.type == "cuda" or model.kernels.name in ("amx", "avx512_bf16")
         self._dtype = torch.bfloat16 if fast else torch.float32
         self._optimizer = Optimizer(self._load.parameters, self._dtype)
-        self._head.last_norm.data.copy_(model.last_norm)  # the output layer is the target's
+        # The output layer is the target's, so it starts from the target's last norm.
+        self._head.last_norm.weight.data.copy_(model.last_norm.weight)
 
     def tensors(self) -> dict[str, Tensor]:
         exact = DTYPES[self._model.settings.dtype]  # the fixed tensors are the target's
@@ -111,7 +113,7 @@ class Trainer:
         # The output layer would cost more than the head, so only the batch's choices compete.
         # Drawing the head's state toward the target's keeps the other tokens' logits sensible.
         tokens, columns = torch.cat([a.choices for a in batch]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
-        output = self._model.output.embed(tokens.tolist())
+        output = self._model.output_rows(tokens.tolist())
         chances = (_SHARPNESS * torch.cat([a.logits for a in batch])).softmax(1)
         features = torch.cat([a.features[a.start - 1 :] for a in batch])
         wanted = self._model.normed(features.to(self._device).float())

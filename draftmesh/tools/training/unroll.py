@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh.model.checkpoint.config import ModelConfig
 from draftmesh.model.heads import Head
-from draftmesh.model.layers.passes import Part
+from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import Rotations
+from draftmesh.model.spec import CacheSpec
 from draftmesh.tools.training.answers import Answer
 from draftmesh_kernels import rotate
 
@@ -21,15 +21,15 @@ from draftmesh_kernels import rotate
 class _Attention:
     """For a head of one layer. `roots` has, for each answer and depth so far, the rows' roots."""
 
-    def __init__(self, config: ModelConfig, answers: int) -> None:
-        self._config = config
+    def __init__(self, cache: CacheSpec, answers: int) -> None:
+        self._cache = cache
         self.roots: list[list[Tensor]] = [[] for _ in range(answers)]
         self._pairs: list[list[Tensor]] = [[] for _ in range(answers)]  # keys and values
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
-        config = self._config
-        sizes = [config.heads, config.kv_heads, config.kv_heads]
-        queries, keys, values = torch.split(qkv.view(len(qkv), -1, config.head_dim), sizes, 1)
+        cache = self._cache
+        sizes = [cache.heads, cache.kv_heads, cache.kv_heads]
+        queries, keys, values = torch.split(qkv.view(len(qkv), -1, cache.head_dim), sizes, 1)
         pairs = torch.stack([rotate(keys, rotations), values], 1)
         for held, new in zip(self._pairs, self._by_answer(pairs), strict=True):
             held.append(new)
@@ -63,7 +63,8 @@ def unroll(
 
     Every answer must have more than `depths` tokens.
     """
-    attention = _Attention(head.config.block, len(answers))
+    spec = head.config.block.layers[0].attention
+    attention = _Attention(spec.cache, len(answers))
     states = head.states(torch.cat([answer.features[:-1] for answer in answers]).to(device).float())
     for depth in range(depths):
         slots = [range(a.start + depth if depth else 1, len(a.tokens) - 1) for a in answers]
@@ -72,8 +73,9 @@ def unroll(
         tokens = torch.cat(
             [a.tokens[own.start : own.stop] for a, own in zip(answers, slots, strict=True)]
         )
-        part = Part(rotations.at([slot for own in slots for slot in own]), attention)
-        after = head.step([part], head.embeddings.embed(tokens.tolist()), states)
+        rotated = rotations.at([slot for own in slots for slot in own])
+        segment = Segment(len(tokens), {spec.rope: rotated}, {spec.cache.group: attention})
+        after = head.step([segment], head.embeddings.embed(tokens.tolist()), states)
         guessing = [
             rows[a.start + depth - own.start :]
             for rows, a, own in zip(

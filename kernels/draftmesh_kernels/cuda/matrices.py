@@ -38,7 +38,9 @@ class CudaStack:
             self._weights[index].copy_(weight)
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        return grouped_product(x.to(self._weights.dtype), which, self._weights)
+        rows = x.to(self._weights.dtype).flatten(0, -2)
+        y = grouped_product(rows, which.flatten(), self._weights)
+        return y.view(*which.shape, y.shape[1])
 
     def each(self, x: Tensor) -> Tensor:
         x, weights = x.to(self._weights.dtype).transpose(0, 1), self._weights.mT

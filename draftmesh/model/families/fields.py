@@ -48,3 +48,21 @@ class Fields:
         if not all(isinstance(value, int) for value in values):
             raise self.invalid(f"{key} is {values!r}")
         return tuple(values)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        return tuple(Fields({key: v}, self.model).number(key) for v in self.get(key, list, []))
+
+    def of_layer(self, key: str, number: int, default: object) -> object:
+        """From a list with an entry for each layer. An MTP layer takes the last."""
+        if not (values := self.get(key, list)):
+            return default
+        if len(values) != (layers := self.size("num_hidden_layers")):
+            raise self.invalid(f"{key} has {len(values)} entries for {layers} layers")
+        return values[min(number, layers - 1)]
+
+    def with_defaults(self, **defaults: object) -> "Fields":
+        """For the keys that config.json leaves out. A null there stays."""
+        return Fields(defaults | self.values, self.model)
+
+    def overriding(self, **values: object) -> "Fields":
+        return Fields(self.values | values, self.model)

@@ -1,0 +1,56 @@
+"""Model families. Each reads its config.json into a ModelConfig; see docs/adding-a-model.md."""
+
+from collections.abc import Callable
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.families import (
+    deepseek,
+    gemma3,
+    glm4_moe,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    smollm3,
+)
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.spec import ModelConfig
+
+# By `model_type`: the name in `architectures`, and what reads the config.
+FAMILIES: dict[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
+    "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.v2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.v3),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma3.gemma3),
+    "glm4_moe": ("Glm4MoeForCausalLM", glm4_moe.glm4_moe),
+    "granite": ("GraniteForCausalLM", granite.granite),
+    "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "mistral": ("MistralForCausalLM", mistral.mistral),
+    "mixtral": ("MixtralForCausalLM", mixtral.mixtral),
+    "olmo2": ("Olmo2ForCausalLM", olmo.olmo2),
+    "olmo3": ("Olmo3ForCausalLM", olmo.olmo3),
+    "phi3": ("Phi3ForCausalLM", phi3.phi3),
+    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "smollm3": ("SmolLM3ForCausalLM", smollm3.smollm3),
+}
+
+
+def parse_config(raw: dict[str, Any], model: str) -> ModelConfig:
+    """`architectures` decides if it is there: a classifier has a language model's `model_type`."""
+    fields = Fields(raw, model)
+    name = (fields.get("architectures", list) or [fields.get("model_type", str)])[0]
+    if name is None:
+        raise fields.invalid("it names no architecture")
+    for model_type, (architecture, read) in FAMILIES.items():
+        if name in (model_type, architecture):
+            return read(fields)
+    raise DraftmeshError(
+        f"{model} has the unsupported architecture {name}; "
+        f"use a checkpoint whose model_type is one of {', '.join(FAMILIES)}"
+    )

@@ -1,0 +1,54 @@
+"""Gemma 3, text only: GELU, `1 + weight` norms around each block, and mixed windows."""
+
+from dataclasses import replace
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.families import common
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.families.rope import of_layer_type
+from draftmesh.model.spec import (
+    LayerSpec,
+    ModelConfig,
+    NormSpec,
+)
+
+
+def gemma3(fields: Fields) -> ModelConfig:
+    if fields.flag("use_bidirectional_attention"):
+        raise DraftmeshError(f"{fields.model} is an encoder; use a model that generates text")
+    fields = fields.with_defaults(
+        head_dim=256, sliding_window=4096, tie_word_embeddings=True, rope_theta=1e6
+    )
+    fields = fields.overriding(hidden_act=fields.get("hidden_activation", str, "gelu_pytorch_tanh"))
+    local = fields.overriding(rope_theta=fields.number("rope_local_base_freq", 10000))
+    pattern, size = fields.size("sliding_window_pattern", 6), common.head_dim(fields)
+
+    def norm(name: str, size: int | None = None) -> NormSpec:
+        return replace(common.norm(fields, name, size), plus_one=True)
+
+    def layer(number: int) -> LayerSpec:
+        kind = common.layer_type(fields, number, (number + 1) % pattern != 0)
+        attention = common.attention(
+            of_layer_type(fields if kind == "full_attention" else local, kind),
+            fields.flag("attention_bias"),
+            common.window_of(fields, kind),
+            scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
+            qk_norms=(norm("self_attn.q_norm", size), norm("self_attn.k_norm", size)),
+        )
+        return LayerSpec(
+            attention,
+            common.mlp(fields),
+            before_attention=norm("input_layernorm"),
+            after_attention=norm("post_attention_layernorm"),
+            before_mlp=norm("pre_feedforward_layernorm"),
+            after_mlp=norm("post_feedforward_layernorm"),
+        )
+
+    capped = fields.values.get("final_logit_softcapping")
+    return common.decoder(
+        fields,
+        layer,
+        last_norm=norm("model.norm"),
+        embedding_scale=fields.size("hidden_size") ** 0.5,
+        logit_cap=fields.number("final_logit_softcapping") if capped else None,
+    )

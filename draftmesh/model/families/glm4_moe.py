@@ -1,0 +1,30 @@
+"""GLM-4.5: attention with rope on half of each head, and DeepSeek-V3's experts and MTP layer."""
+
+from draftmesh.model.families import common, deepseek
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.families.rope import read_rope
+from draftmesh.model.spec import (
+    ModelConfig,
+)
+
+
+def glm4_moe(fields: Fields) -> ModelConfig:
+    fields = fields.with_defaults(
+        rms_norm_eps=1e-5,
+        partial_rotary_factor=0.5,
+        first_k_dense_replace=1,
+        n_shared_experts=1,
+        n_group=1,
+        topk_group=1,
+    )
+    attention = common.attention(
+        fields,
+        fields.flag("attention_bias"),
+        rope=read_rope(fields, common.head_dim(fields), partial=True),
+        qk_norms=common.head_norms(fields) if fields.flag("use_qk_norm") else None,
+    )
+    attention = common.without_output_bias(attention)
+    return common.decoder(
+        fields,
+        lambda number: common.pre_norm_layer(fields, attention, deepseek.v3_mlp(fields, number)),
+    )

@@ -1,0 +1,65 @@
+"""Reads the rotary embedding's settings, as any release of transformers wrote them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.spec import RopeSpec
+
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": (),
+    "yarn": ("factor",),
+}
+_OPTIONAL = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rope(
+    fields: Fields, head_dim: int, partial: bool = False, aliases: Mapping[str, str] | None = None
+) -> RopeSpec:
+    """`partial` is for families that follow `partial_rotary_factor`; `aliases` rename types."""
+    # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
+    values = {key: fields.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    values |= fields.get("rope_parameters", dict, {})
+    scaling = fields.get("rope_scaling", dict, {})
+    kind = str((scaling or values).get("rope_type") or (scaling or values).get("type") or "default")
+    kind, rope = (aliases or {}).get(kind, kind), Fields(values | scaling, fields.model)
+    share = rope.number("partial_rotary_factor", 1)
+    if share != 1 and not partial:
+        kind = "partial"
+    if kind not in _REQUIRED:
+        raise DraftmeshError(
+            f"{fields.model} has the unsupported rope type {kind}; "
+            f"use a model with one of {', '.join(_REQUIRED)}"
+        )
+    if (size := int(head_dim * share)) % 2 or size > head_dim:
+        raise fields.invalid(f"rope cannot turn {size} of a head's {head_dim} elements")
+    length = fields.size("max_position_embeddings")
+    given = [*_REQUIRED[kind], *(key for key in _OPTIONAL if rope.values.get(key))]
+    spec = RopeSpec(
+        head_dim,
+        size,
+        kind,
+        theta=rope.number("rope_theta", 10000),
+        original_length=fields.size(_ORIGINAL, rope.size(_ORIGINAL, length)),
+        truncate=rope.flag("truncate", True),
+    )
+    spec = replace(spec, **{key: rope.number(key) for key in given})  # type: ignore[arg-type]
+    if kind != "longrope":
+        return spec
+    short, long = rope.numbers("short_factor"), rope.numbers("long_factor")
+    if not len(short) == len(long) == size // 2:
+        raise fields.invalid(f"rope type longrope needs {size // 2} short and long factors")
+    factor = rope.number("factor", length / spec.original_length)
+    return replace(spec, factor=factor, short_factor=short, long_factor=long)
+
+
+def of_layer_type(fields: Fields, layer_type: str) -> Fields:
+    """For a family with a rope for each type of layer. Older configs scale only the global one."""
+    parameters = fields.get("rope_parameters", dict, {})
+    scaling = fields.values.get("rope_scaling") if layer_type == "full_attention" else None
+    return fields.overriding(rope_parameters=parameters.get(layer_type), rope_scaling=scaling)

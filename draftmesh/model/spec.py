@@ -1,0 +1,234 @@
+"""A model as plain data: its layers, their tensors' names and what each caches. Needs no torch.
+
+A family writes these from config.json, and `layers/` builds what computes them. Names within a
+layer are relative to it, and lack the `.weight` or `.bias` at their end.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+DTYPE_BYTES = {"bfloat16": 2, "float32": 4, "fp8": 1}
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMS norm over each run of `size` elements."""
+
+    name: str
+    size: int
+    eps: float
+    plus_one: bool = False  # it multiplies by `1 + weight`
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool = False
+    # Set where one stored tensor holds several matrices:
+    fused_outputs: int = 0  # the tensor's rows, of which ours start at `first_output`
+    first_output: int = 0
+    stacked: int = 0  # the tensor has a first dimension of this size, with an entry an expert
+
+    @property
+    def weights(self) -> int:
+        return self.outputs * self.inputs
+
+    def split(self, *sizes: int) -> list["LinearSpec"]:
+        """The matrices that lie one above the other in this one."""
+        return [
+            replace(self, outputs=size, fused_outputs=self.outputs, first_output=end - size)
+            for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    head_dim: int
+    size: int  # how many of a head's first elements turn; 0 for a layer without rope
+    kind: str = "default"
+    theta: float = 10000.0
+    original_length: int = 0
+    factor: float = 1.0
+    interleaved: bool = False  # neighbouring elements turn together, and not the two halves
+    # Llama 3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    # YaRN
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    # LongRoPE
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def factors(self, context: int) -> tuple[float, ...]:
+        """LongRoPE's, by the server's context: switching in mid-answer would void the cache."""
+        return self.long_factor if context > self.original_length else self.short_factor
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a layer keeps for each token."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    latent: int = 0  # MLA: there are only keys, and this many of a key's elements are its value
+    window: int | None = None  # in tokens
+
+    @property
+    def group(self) -> "CacheSpec":
+        """Equal for layers that store alike. Blocks behind a window are kept, so it is left out."""
+        return replace(self, window=None)
+
+    @property
+    def values_per_token(self) -> int:
+        return self.kv_heads * self.head_dim * (1 if self.latent else 2)
+
+    def of_rank(self, ranks: int) -> "CacheSpec":
+        """With one rank's heads. Ranks that outnumber the kv heads each have a copy of one."""
+        return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Grouped-query attention."""
+
+    cache: CacheSpec
+    rope: RopeSpec
+    scale: float
+    query: LinearSpec
+    key: LinearSpec
+    value: LinearSpec
+    output: LinearSpec
+    qk_norms: tuple[NormSpec, NormSpec] | None = None  # of each head, or of all heads together
+
+    @property
+    def weights(self) -> int:
+        return sum(each.weights for each in (self.query, self.key, self.value, self.output))
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    """Multi-head latent attention. A head's key is `nope_dim` from the latent, then rope's part."""
+
+    cache: CacheSpec
+    rope: RopeSpec
+    scale: float
+    nope_dim: int
+    value_dim: int
+    query_down: tuple[LinearSpec, NormSpec] | None  # None: `query` reads the hidden state
+    query: LinearSpec
+    kv_down: LinearSpec
+    kv_norm: NormSpec
+    kv_up: LinearSpec
+    output: LinearSpec
+
+    @property
+    def weights(self) -> int:
+        """`kv_up` counts twice, as it is held in the absorbed form too."""
+        parts = (self.query, self.kv_down, self.kv_up, self.kv_up, self.output)
+        return sum(each.weights for each in (*parts, *(self.query_down or ())[:1]))
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """`down(activation(gate(x)) * up(x))`."""
+
+    activation: str  # silu or gelu
+    gate: LinearSpec
+    up: LinearSpec
+    down: LinearSpec
+
+    def weights_read(self, rows: float) -> float:
+        return self.gate.weights + self.up.weights + self.down.weights
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """Routed experts. In the names of `expert`, `{}` stands for an expert's number."""
+
+    router: LinearSpec
+    expert: MlpSpec
+    top_k: int
+    shared: MlpSpec | None = None
+    router_bias: str | None = None  # the whole name of a tensor that biases the choice alone
+    # As in draftmesh_kernels.Routing:
+    normalize: bool = True
+    groups: int = 1
+    top_groups: int = 1
+    sigmoid: bool = False
+    scale: float = 1.0
+
+    @property
+    def count(self) -> int:
+        return self.router.outputs
+
+    def weights_read(self, rows: float) -> float:
+        """If each row chose its experts at random."""
+        active = self.count * (1 - (1 - self.top_k / self.count) ** rows)
+        shared = self.shared.weights_read(rows) if self.shared else 0
+        return float(active * self.expert.weights_read(rows) + shared)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Attention, then an MLP. Each adds `residual_scale * after(block(before(x)))` to x."""
+
+    attention: AttentionSpec | LatentAttentionSpec
+    mlp: MlpSpec | ExpertsSpec
+    before_attention: NormSpec | None = None
+    after_attention: NormSpec | None = None
+    before_mlp: NormSpec | None = None
+    after_mlp: NormSpec | None = None
+    residual_scale: float = 1.0
+
+    def weights_read(self, rows: float = float("inf")) -> float:
+        """By a pass over that many rows. By default, all that it has."""
+        return self.attention.weights + self.mlp.weights_read(rows)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    max_length: int
+    layers: tuple[LayerSpec, ...]
+    last_norm: NormSpec
+    tied_embeddings: bool
+    stored_as_float32: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
+    mtp_layer: LayerSpec | None = None  # one that config.json claims to follow the last
+    fp8_block: tuple[int, ...] = ()  # the rows and columns of fp8 weights that share a scale
+
+    def resolve_dtype(self, dtype: str) -> str:
+        if dtype != "auto":
+            return dtype
+        return "float32" if self.stored_as_float32 else "bfloat16"
+
+    def weights_read(self, rows: float) -> float:
+        """How many weights a pass over that many rows is expected to read."""
+        layers = sum(layer.weights_read(rows) for layer in self.layers)
+        return layers + self.vocab_size * self.hidden_size
+
+    def weight_bytes(self, dtype: str) -> int:
+        embeddings = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
+        count = round(self.weights_read(float("inf"))) + embeddings
+        return count * DTYPE_BYTES[self.resolve_dtype(dtype)]
+
+    def cache_groups(self) -> Counter[CacheSpec]:
+        """Each group's number of layers, in the order in which they lie in a block."""
+        return Counter(layer.attention.cache.group for layer in self.layers)
+
+    def kv_bytes_per_token(self, dtype: str, ranks: int = 1) -> int:
+        """On each of the ranks that split the heads."""
+        values = sum(layer.attention.cache.of_rank(ranks).values_per_token for layer in self.layers)
+        return values * DTYPE_BYTES[self.resolve_dtype(dtype)]

@@ -1,0 +1,100 @@
+"""Small configs of every family, for `write_checkpoint`."""
+
+import torch
+
+from support.checkpoints import V2, V3
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+DEEPSEEK_YARN = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
+MOE = {
+    "family": "Qwen3Moe",
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+PHI = {"family": "Phi3", "pad_token_id": 0}
+PHI4_MINI = PHI | {
+    "tie_word_embeddings": True,
+    "original_max_position_embeddings": 64,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.0, 1.1, 1.2, 1.4, 1.5],
+        "long_factor": [1.0, 1.5, 2.0, 3.0, 3.5, 4.0],
+    },
+}
+MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+GLM = {
+    "family": "Glm4Moe",
+    "head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+}
+VARIANTS = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-sharded": {"shard_size": "40KB"},
+    "llama-float16": {"dtype": torch.float16},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
+    "llama-small-heads": {"num_attention_heads": 8, "num_key_value_heads": 8},
+    "llama3-rope": {"rope_parameters": LLAMA3},
+    "linear-rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    "mistral": {"family": "Mistral", "sliding_window": None, "head_dim": 24},
+    "mistral-sliding": {"family": "Mistral", "sliding_window": 20},
+    "qwen2": {"family": "Qwen2"},
+    "qwen2-sliding": {"family": "Qwen2", **SLIDING},
+    "qwen2-yarn": {"family": "Qwen2", "rope_parameters": YARN},
+    "qwen3": {"family": "Qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "qwen3-yarn": {
+        "family": "Qwen3",
+        "rope_parameters": YARN
+        | {"beta_fast": 8, "beta_slow": 2, "mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False},
+    },
+    "qwen3-moe": MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3-moe-every-other": MOE | {"decoder_sparse_step": 2, "attention_bias": True},
+    "deepseek-v2-lite": V2 | {"q_lora_rank": None, "rope_parameters": DEEPSEEK_YARN},
+    "deepseek-v2": V2
+    | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+    | {"routed_scaling_factor": 3.0, "attention_bias": True, "rms_norm_eps": 1e-3},
+    "deepseek-v3": V3 | {"rope_parameters": DEEPSEEK_YARN},
+    "deepseek-v3-plain": V3
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+    "smollm3": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layer_interval": 2},
+    "smollm3-sliding": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layers": [0, 1]}
+    | {"use_sliding_window": True, "sliding_window": 20},
+    "granite": {"family": "Granite", **GRANITE, "attention_bias": True, "mlp_bias": True},
+    "granite-moe": {"family": "GraniteMoe", **GRANITE, "tie_word_embeddings": True},
+    "phi3": PHI | {"sliding_window": 20},
+    "phi4-mini": PHI4_MINI,
+    "olmo2": {"family": "Olmo2"},
+    "olmo3": {"family": "Olmo3", **MIXED}
+    | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default"}}},
+    "mixtral": {"family": "Mixtral", "sliding_window": 20},
+    "glm4.5": GLM | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
+    "glm4.5-air": GLM | {"n_group": 4, "topk_group": 2},
+    "gemma3": {"family": "Gemma3Text", **MIXED, "head_dim": 24, "query_pre_attn_scalar": 32}
+    | {"final_logit_softcapping": 3.0},
+}
