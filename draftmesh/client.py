@@ -55,7 +55,7 @@ def _request(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
 
 
 def join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
-    """One answer's responses as one, with each tool call whole."""
+    """One answer's responses as one, with each tool call whole and the withdrawn ones left out."""
     pieces, whole = list(responses), pb.GenerateResponse()
     for piece in pieces:
         whole.MergeFrom(piece)
@@ -64,9 +64,11 @@ def join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
     del whole.tool_calls[:]
     for call in (call for piece in pieces for call in piece.tool_calls):
         if call.id:
-            whole.tool_calls.append(call)
-        else:
-            whole.tool_calls[call.index].arguments += call.arguments
+            whole.tool_calls.add(id=call.id, name=call.name, index=len(whole.tool_calls))
+        # One call ends before the next begins.
+        whole.tool_calls[-1].arguments += call.arguments
+        if call.withdrawn:
+            del whole.tool_calls[-1]
     return whole
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
 from draftmesh.v1.verifier_pb2 import Update
-from gateway.chat_formats.markup import Markup
 from gateway.chat_formats.parser import ChatParser
 from gateway.errors import InvalidRequest, Unavailable
 from gateway.request.job import Job
@@ -29,6 +28,7 @@ class UsageCounter:
     answers: int = 0
     finish_reasons: list[str] = field(default_factory=list)
     tokens: int = 0
+    reasoning_tokens: int = 0
     steps: int = 0
     drafted: Counter[str] = field(default_factory=Counter)
     accepted: Counter[str] = field(default_factory=Counter)
@@ -43,6 +43,7 @@ class UsageCounter:
         usage = Usage(
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.tokens,
+            reasoning_tokens=self.reasoning_tokens,
             speculation=Speculation(
                 steps=self.steps,
                 drafted=self.drafted.total(),
@@ -69,13 +70,13 @@ class Answer:
         self.finished = False
         self._index = index
         self._counter = counter
-        self._count = 0
+        self._count = self._reasoning_tokens = 0
         self._min_tokens = sampling.min_tokens
         self._has_logprobs = sampling.HasField("logprobs")
         self._by_token = job.request.return_sources
-        self._detokenizer = Detokenizer(token_bytes)
+        self._detokenizer = Detokenizer(token_bytes, markers=job.markup.markers)
         self._stops = StopStrings(list(sampling.stop))
-        self._parser = None if job.markup == Markup() else ChatParser(job.markup)
+        self._parser = None if job.markup.is_plain else ChatParser(job.markup)
         self._sealed: list[GenerateResponse] = []
         # The response in the making. Its tokens and text are cheaper to gather outside it.
         self._next = GenerateResponse(seed=sampling.seed)
@@ -132,16 +133,26 @@ class Answer:
         if self._parser is None:
             self._text += text
             return self._stops.stopped
+        was_reasoning = self._parser.is_reasoning
         self._parser.add(text, self._next)
+        if was_reasoning or self._parser.is_reasoning:
+            self._count_reasoning()
         return self._stops.stopped or self._parser.done
+
+    def _count_reasoning(self) -> None:
+        """Reasoning opens an answer, so all tokens so far belong to it."""
+        self._counter.reasoning_tokens += self._count - self._reasoning_tokens
+        self._reasoning_tokens = self._count
 
     def _finish(self, reason: FinishReason.ValueType) -> None:
         rest = "" if self._stops.stopped else self._stops.finish() + self._detokenizer.finish()
         if self._parser is None:
             self._text += rest
         else:
-            self._parser.add(rest, self._next, last=True)
-            if self._parser.calls and reason == _STOP:
+            self._parser.finish(rest, self._next, at_limit=reason != _STOP)
+            if self._parser.is_reasoning:
+                self._count_reasoning()
+            if self._parser.called and reason == _STOP:
                 reason = FinishReason.FINISH_REASON_TOOL_CALLS
         self._next.finish_reason = reason
         self._counter.finish_reasons.append(FinishReason.Name(reason).lower().split("_", 2)[2])

@@ -49,7 +49,7 @@ def run(options: GatewayOptions) -> None:
     generator = Generator(
         options.served_model_name or options.model,
         vocabulary,
-        Prompts(vocabulary, chat, checkpoint.config.max_length),
+        Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
         SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
         relay,
     )

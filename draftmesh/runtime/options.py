@@ -105,6 +105,12 @@ class ModelFlags(LogFlags):
     revision: str | None = flag(None, "the model's branch, tag or commit on the Hub")
 
 
+TOOL_CALL_PARSERS = (
+    *("deepseek_v3", "deepseek_v31", "glm45", "glm47", "granite", "hermes", "kimi_k2"),
+    *("llama3_json", "mistral", "qwen3_coder", "smollm3"),
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FrontFlags:
     host: str = flag("127.0.0.1", "where the gateway listens")
@@ -116,13 +122,14 @@ class FrontFlags:
     tool_call_parser: str = flag(
         "auto",
         "how the model writes tool calls; auto goes by the chat template",
-        one_of("auto", "hermes", "llama3_json"),
+        one_of("auto", *TOOL_CALL_PARSERS),
     )
     reasoning_parser: str = flag(
         "auto",
         "qwen3 and deepseek_r1 both read <think>; auto does if the chat template has it",
         one_of("auto", "none", "qwen3", "deepseek_r1"),
     )
+    trust_control_tokens: bool = flag(False, "let control tokens spelt in messages act as such")
     served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
     max_logprobs: int = flag(20, "most alternatives a token; -1 for no limit", integer(-1))
     api_key: tuple[str, ...] = flag(

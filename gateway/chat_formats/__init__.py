@@ -1,1 +1,38 @@
-"""How models write reasoning and tool calls."""
+"""How model families write reasoning and tool calls: a file for each, and the table of them."""
+
+from gateway.chat_formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31
+from gateway.chat_formats.format import ChatFormat
+from gateway.chat_formats.glm import GLM45, GLM47
+from gateway.chat_formats.granite import GRANITE
+from gateway.chat_formats.hermes import HERMES
+from gateway.chat_formats.kimi import KIMI
+from gateway.chat_formats.llama3 import LLAMA3
+from gateway.chat_formats.mistral import MISTRAL, MISTRAL_LIST
+from gateway.chat_formats.qwen3_coder import QWEN3_CODER
+from gateway.chat_formats.smollm3 import SMOLLM3
+
+# The name for --tool-call-parser, the texts that its templates contain, and the format.
+# The first row that fits is taken, so the more specific ones come first.
+FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
+    ("deepseek_v3", (DEEPSEEK_V3.call_begin, "```json"), DEEPSEEK_V3),
+    ("deepseek_v31", (DEEPSEEK_V31.call_begin,), DEEPSEEK_V31),
+    ("kimi_k2", (KIMI.calls_begin,), KIMI),
+    ("mistral", ("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
+    ("mistral", ("[TOOL_CALLS]",), MISTRAL_LIST),
+    ("granite", ("<|tool_call|>", "<|start_of_role|>"), GRANITE),
+    ("qwen3_coder", ("<tool_call>", "<function="), QWEN3_CODER),
+    ("glm47", ("</arg_key><arg_value>",), GLM47),
+    ("glm45", ("<arg_key>",), GLM45),
+    ("smollm3", ("<tool_call>", "xml_tools"), SMOLLM3),
+    ("hermes", ("<tool_call>",), HERMES),
+    ("llama3_json", ("ipython",), LLAMA3),
+]
+
+
+def choose_format(template_source: str, name: str = "auto") -> ChatFormat | None:
+    """A name that has several rows is narrowed by the template, and otherwise gets its last."""
+    rows = [row for row in FORMATS if name in ("auto", row[0])]
+    for _, texts, chat_format in rows:
+        if all(text in template_source for text in texts):
+            return chat_format
+    return None if name == "auto" else rows[-1][2]

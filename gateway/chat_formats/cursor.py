@@ -1,55 +1,94 @@
 """Lets a parser be written as if it had all its text: it yields wherever it must wait for more."""
 
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from gateway.text.stop_strings import partial_match
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
+Put = Callable[[str], None]
+
+SPACE = " \t\r\n"
+MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # such as <tool_call> or [ARGS]
+_SPACES = re.compile(f"[{SPACE}]*")
+
+
+class Malformed(Exception):
+    """The text does not go on as its format demands."""
 
 
 class Cursor:
     def __init__(self) -> None:
-        self.text = ""  # arrived, and not yet taken
+        self.text = ""
+        self.at = 0  # a parser may set it back, to read something else there
         self.ended = False
 
-    def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
-        return taken
-
     def has(self, count: int) -> Reading[bool]:
-        while len(self.text) < count and not self.ended:
+        while len(self.text) < self.at + count and not self.ended:
             yield
-        return len(self.text) >= count
+        return len(self.text) >= self.at + count
 
-    def span(self, characters: str) -> Reading[int]:
-        """How many of `characters` the text starts with."""
-        count = 0
-        while (yield from self.has(count + 1)) and self.text[count] in characters:
-            count += 1
-        return count
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        return self.text[self.at] if (yield from self.has(1)) else ""
 
-    def sees(self, marker: str, after: str) -> Reading[int]:
-        """Where `marker` ends, if only characters of `after` come before it; else 0."""
-        start = yield from self.span(after)
-        for end, char in enumerate(marker, start + 1):
-            if not (yield from self.has(end)) or self.text[end - 1] != char:
-                return 0
-        return start + len(marker)
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Reads as far as `characters`, a pattern like [a-z]*, matches."""
+        start = self.at
+        while (yield from self.has(1)) and (match := characters.match(self.text, self.at)):
+            self.at = match.end()
+            if self.at < len(self.text):
+                break
+        return self.text[start : self.at]
 
-    def copy(self, put: Callable[[str], None]) -> Reading[None]:
-        while (yield from self.has(1)):
-            put(self.take(len(self.text)))
+    def skip_space(self) -> Reading[None]:
+        yield from self.run(_SPACES)
 
-    def copy_until(self, marker: str, put: Callable[[str], None]) -> Reading[str]:
-        """Takes and returns the marker with the white space before it; "" if it never comes."""
-        while (start := self.text.find(marker)) < 0:
-            if self.ended:
-                put(self.take(len(self.text)))
-                return ""
-            put(self.take(len(self.text[: partial_match(self.text, marker)].rstrip())))
+    def accept_exactly(self, text: str) -> Reading[bool]:
+        """Reads `text` if it comes next."""
+        for offset, char in enumerate(text):
+            if not (yield from self.has(offset + 1)) or self.text[self.at + offset] != char:
+                return False
+        self.at += len(text)
+        return True
+
+    def accept(self, text: str) -> Reading[bool]:
+        """Reads `text` if it comes next, with any white space before its markers and words."""
+        start = self.at
+        for part in " ".join(MARKER.split(text)).split():
+            yield from self.skip_space()
+            if not (yield from self.accept_exactly(part)):
+                self.at = start
+                return False
+        return True
+
+    def expect(self, text: str) -> Reading[None]:
+        if not (yield from self.accept(text)):
+            raise Malformed
+
+    def until(self, markers: Sequence[str], put: Put) -> Reading[str]:
+        """Hands `put` the text before the first marker, and returns that marker; "" if none comes.
+
+        The marker, and the white space before it, stay unread.
+        """
+        while True:
+            rest = self.text[self.at :]
+            start, marker = min(((rest.find(m), m) for m in markers if m in rest), default=(0, ""))
+            if not marker and (self.ended or not markers):
+                certain = rest
+            else:
+                end = start if marker else min(partial_match(rest, m) for m in markers)
+                certain = rest[:end].rstrip(SPACE)
+            self.at += len(certain)
+            put(certain)
+            if marker or self.ended:
+                return marker
             yield
-        before = self.take(len(self.text[:start].rstrip()))
-        put(before)
-        return self.take(start - len(before) + len(marker))
+
+    def through(self, marker: str) -> Reading[str]:
+        """After `until`: reads the marker, and returns it with the white space before it."""
+        start = self.at
+        yield from self.expect(marker)
+        return self.text[start : self.at]

@@ -1,26 +1,20 @@
-"""How models mark their reasoning and tool calls."""
+"""What the parser and the grammar must know about one answer."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-MARKERS = (THINK, END_THINK, CALL, END_CALL)
+from gateway.chat_formats.calls import Schema
+from gateway.chat_formats.format import ChatFormat, ReasoningTags
+
+# Special tokens that are never hidden from an answer's text, since clients parse them too.
+MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Thinking(enum.Enum):
     NEVER = enum.auto()
-    MAYBE = enum.auto()  # the answer may open with <think>
+    MAYBE = enum.auto()  # the answer may open with reasoning
     BEGUN = enum.auto()  # the prompt has opened it
-
-
-class CallFormat(enum.Enum):
-    HERMES = "hermes"  # <tool_call>{"name": ..., "arguments": {...}}</tool_call>, anywhere
-    LLAMA3 = "llama3_json"  # {"name": ..., "parameters": {...}}, as the whole answer
-
-    @property
-    def arguments_key(self) -> str:
-        return "arguments" if self is CallFormat.HERMES else "parameters"
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,17 @@ class Markup:
     """What one answer can hold besides plain text."""
 
     thinking: Thinking = Thinking.NEVER
-    calls: CallFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    calls: ChatFormat | None = None
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # those that may be called, by name
     parallel_calls: bool = True
+    tags: ReasoningTags = field(default_factory=ReasoningTags)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.thinking is Thinking.NEVER and self.calls is None
+
+    @property
+    def markers(self) -> frozenset[str]:
+        """What the parser looks for, and so must see even if it is a special token."""
+        tags = () if self.thinking is Thinking.NEVER else (self.tags.begin, self.tags.end)
+        return frozenset(tags) | (self.calls.markers if self.calls else frozenset())

@@ -1,155 +1,135 @@
 """Splits an answer into reasoning, text and tool calls, the same however it arrives in pieces."""
 
-import json
 import re
-import secrets
-from collections.abc import Callable
 
 from draftmesh.v1.gateway_pb2 import GenerateResponse
-from gateway.chat_formats.cursor import Cursor, Reading
-from gateway.chat_formats.markup import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    THINK,
-    CallFormat,
-    Markup,
-    Thinking,
-)
+from gateway.chat_formats.calls import Calls
+from gateway.chat_formats.cursor import SPACE, Cursor, Malformed, Reading
+from gateway.chat_formats.markup import Markup, Thinking
 
-_SPACE = " \t\r\n"
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = {"type", "id", "name", *_ARGUMENT_KEYS}
-_CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
-
-
-class _Nesting:
-    """Follows the braces of a JSON text, a character at a time."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = self._escaped = False
-
-    def add(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif char == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._escaped = char == "\\"
-        else:
-            self.depth += (char == "{") - (char == "}")
+_LINE_BREAKS = re.compile("\n*")
+_BETWEEN_CALLS = re.compile(f"[{SPACE},;]*")
 
 
 class ChatParser:
-    """Whatever looks like a call but is none, or calls an unknown tool, stays text."""
+    """Whatever looks like a call but is none, or calls an unknown tool, stays text.
+
+    A call streams as soon as its name is known. If it then turns out malformed, it is withdrawn.
+    """
 
     def __init__(self, markup: Markup) -> None:
-        self.calls = 0
+        self.is_reasoning = markup.thinking is Thinking.BEGUN
         self.done = False  # the one call that was allowed is complete
         self._markup = markup
+        self._openings = markup.calls.opening_markers if markup.calls else []
         self._cursor = Cursor()
-        self._out = GenerateResponse()
+        self._calls = Calls(markup.tools)
+        self._at_limit = False
         self._reading = self._answer()
 
-    def add(self, piece: str, out: GenerateResponse, last: bool = False) -> None:
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, and all of them are whole."""
+        return 0 < self._calls.finished == self._calls.begun
+
+    def add(self, piece: str, out: GenerateResponse) -> None:
         """Adds to `out` all that is now certain."""
-        self._out = out
+        self._calls.out = out
         self._cursor.text += piece
-        self._cursor.ended = last
         next(self._reading, None)
 
+    def finish(self, piece: str, out: GenerateResponse, at_limit: bool = False) -> None:
+        """A call that the token limit cuts stays unfinished, as it does in OpenAI's API."""
+        self._cursor.ended, self._at_limit = True, at_limit
+        self.add(piece, out)
+
     def _answer(self) -> Reading[None]:
-        cursor, markup = self._cursor, self._markup
-        thinks = markup.thinking is Thinking.BEGUN
-        if markup.thinking is not Thinking.NEVER and (
-            end := (yield from cursor.sees(THINK, _SPACE))
-        ):
-            cursor.take(end)
-            thinks = True
-        if thinks:
-            cursor.take((yield from cursor.span("\n")))
-            yield from cursor.copy_until(END_THINK, self._put_reasoning)
-            cursor.take((yield from cursor.span("\n")))
-        if markup.calls is CallFormat.HERMES:
-            yield from self._hermes_calls()
-        elif markup.calls is CallFormat.LLAMA3:
-            yield from self._llama_calls()
-        if not self.done:
-            yield from cursor.copy(self._put_text)
+        cursor, tags = self._cursor, self._markup.tags
+        markers = self._openings
+        if self._markup.thinking is not Thinking.NEVER:
+            if (yield from cursor.accept(tags.begin)) or self.is_reasoning:
+                yield from self._reasoning()
+            if tags.answer_begin and (yield from cursor.accept(tags.answer_begin)):
+                markers = [*markers, tags.answer_end]
+        yield from self._read_calls()
+        while not self.done and (marker := (yield from cursor.until(markers, self._put_text))):
+            if marker == tags.answer_end:
+                yield from cursor.through(marker)
+            elif not (yield from self._read_calls()):
+                self._put_text((yield from cursor.through(marker)))
 
-    def _hermes_calls(self) -> Reading[None]:
-        cursor = self._cursor
-        while not self.done and (opening := (yield from cursor.copy_until(CALL, self._put_text))):
-            if (yield from self._call()):
-                cursor.take((yield from cursor.sees(END_CALL, _SPACE)))
-                cursor.take((yield from cursor.span(_SPACE)))
-            else:
-                self._put_text(opening)
-
-    def _llama_calls(self) -> Reading[None]:
-        while not self.done and (yield from self._call()):
-            self._cursor.take((yield from self._cursor.span(_SPACE + ";,")))
-
-    def _call(self) -> Reading[bool]:
-        """Reads a call if one comes next, and takes nothing otherwise."""
-        cursor, nesting = self._cursor, _Nesting()
-        end = yield from cursor.sees("{", _SPACE)
-        if not end:
-            return False
-        start = end - 1
-        nesting.add("{")
-        while nesting.depth and (yield from cursor.has(end + 1)):
-            char = cursor.text[end]
-            head = char == "{" and _CALL_HEAD.fullmatch(cursor.text, start, end)
-            if head and head[1] in self._markup.tool_names:  # the usual order, which can stream
-                cursor.take(end)
-                self._begin_call(head[1])
-                yield from self._copy_object(_Nesting(), self._put_arguments)
-                yield from self._copy_object(nesting, lambda rest: None)
-                break
-            nesting.add(char)
-            end += 1
-        else:
-            if not self._whole_call(cursor.text[start:end]):
-                return False
-            cursor.take(end)
-        self.done = not self._markup.parallel_calls
-        return True
-
-    def _copy_object(self, nesting: _Nesting, put: Callable[[str], None]) -> Reading[None]:
-        while (yield from self._cursor.has(1)):
-            char = self._cursor.take(1)
-            nesting.add(char)
-            put(char)
-            if not nesting.depth:
+    def _reasoning(self) -> Reading[None]:
+        cursor, end = self._cursor, self._markup.tags.end
+        self.is_reasoning = True
+        yield from cursor.run(_LINE_BREAKS)
+        while marker := (yield from cursor.until([end, *self._openings], self._put_reasoning)):
+            if marker == end:
+                yield from cursor.through(end)
+                self.is_reasoning = False
+                yield from cursor.run(_LINE_BREAKS)
                 return
+            self.is_reasoning = False
+            if (yield from self._sees_call_in_unclosed_reasoning()):
+                return
+            self.is_reasoning = True
+            self._put_reasoning((yield from cursor.through(marker)))
 
-    def _whole_call(self, text: str) -> bool:
+    def _sees_call_in_unclosed_reasoning(self) -> Reading[bool]:
+        """Models forget to close their reasoning before a call. But they also draft calls there,
+        so only the end of the answer can tell."""
+        cursor, start = self._cursor, self._cursor.at
         try:
-            call = json.loads(text)
-            arguments: object = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
+            yield from self._read_opening()
+            yield from self._read_call(Calls(self._markup.tools))
+            closed = yield from cursor.until([self._markup.tags.end], lambda skipped: None)
+            return not (closed or self._at_limit)
+        except Malformed:
             return False
-        named = str(call.get("name")) in self._markup.tool_names
-        if not named or call.keys() - _CALL_KEYS or not isinstance(arguments, dict):
+        finally:
+            cursor.at = start
+
+    def _read_calls(self) -> Reading[bool]:
+        """Reads the calls that come next. If none does, it reads nothing and returns False."""
+        cursor, calls, chat_format = self._cursor, self._calls, self._markup.calls
+        if chat_format is None:
             return False
-        self._begin_call(str(call["name"]))
-        self._put_arguments(json.dumps(arguments))
-        return True
+        start = unread = cursor.at
+        try:
+            yield from self._read_opening()
+            while True:
+                yield from self._read_call(calls)
+                if not self._markup.parallel_calls:
+                    self.done = True
+                    return True
+                yield from cursor.accept(chat_format.call_end)
+                yield from cursor.run(_BETWEEN_CALLS)
+                if chat_format.calls_end and (yield from cursor.accept(chat_format.calls_end)):
+                    yield from cursor.skip_space()
+                    return True
+                unread = cursor.at
+                yield from cursor.expect(chat_format.call_begin)
+        except Malformed:
+            if calls.is_open and self._at_limit:
+                unread = len(cursor.text)
+            elif calls.is_open:
+                calls.withdraw()
+            cursor.at = unread
+            return unread > start
 
-    def _begin_call(self, name: str) -> None:
-        self._out.tool_calls.add(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=name)
-        self.calls += 1
+    def _read_opening(self) -> Reading[None]:
+        assert self._markup.calls
+        for opening in self._markup.calls.openings:
+            if (yield from self._cursor.accept(opening)):
+                return
+        raise Malformed
 
-    def _put_arguments(self, text: str) -> None:
-        if not self._out.tool_calls:
-            self._out.tool_calls.add(index=self.calls - 1)
-        self._out.tool_calls[-1].arguments += text
+    def _read_call(self, calls: Calls) -> Reading[None]:
+        assert self._markup.calls
+        yield from self._markup.calls.read_call(self._cursor, calls)
+        calls.finish()
 
     def _put_text(self, text: str) -> None:
-        self._out.text += text
+        self._calls.out.text += text
 
     def _put_reasoning(self, text: str) -> None:
-        self._out.reasoning += text
+        self._calls.out.reasoning += text

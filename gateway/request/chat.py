@@ -1,17 +1,27 @@
 """Turns chat messages into a prompt, and works out the markup that the answer will use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from draftmesh.model.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
-from gateway.chat_formats.markup import CALL, END_THINK, THINK, CallFormat, Markup, Thinking
+from gateway.chat_formats import FORMATS, choose_format
+from gateway.chat_formats.calls import Schema
+from gateway.chat_formats.format import Message, ReasoningTags
+from gateway.chat_formats.hermes import HERMES
+from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import tools
+from gateway.request.control_tokens import Masking
+
+ChatRequest = GenerateRequest | TokenizeRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_MESSAGES = 16_384
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know it by one name or the other
+_CUT = "THE-ANSWER-GOES-ON-FROM-HERE"
 
 
 class Chat:
@@ -22,56 +32,119 @@ class Chat:
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
     ) -> None:
+        self.source = template.source + tool_template.source
         self._template, self._tool_template = template, tool_template
-        source = tool_template.source
-        self._knows_tools = "tools" in tool_template.variables
-        self._format = None
-        if tool_call_parser != "auto":
-            self._format = CallFormat(tool_call_parser)
-        elif not self._knows_tools or (CALL in source and "<function=" not in source):
-            self._format = CallFormat.HERMES
-        elif "ipython" in source:
-            self._format = CallFormat.LLAMA3
+        self._knows_calls = _knows_calls(tool_template)
+        source = tool_template.source if self._knows_calls else ""
+        self._format = choose_format(source, tool_call_parser)
+        if self._format is None and "tools" not in tool_template.variables:
+            self._format = HERMES  # which is then described to the model in words
+        self._tags = (self._format or HERMES).reasoning
+        if not _mentions(template, self._tags):
+            self._tags = ReasoningTags()
         self._thinks = reasoning_parser != "none" and (
-            reasoning_parser != "auto" or THINK in template.source or END_THINK in template.source
+            reasoning_parser != "auto" or _mentions(template, self._tags)
         )
 
-    def render(self, request: GenerateRequest | TokenizeRequest) -> str:
+    @property
+    def markers(self) -> frozenset[str]:
+        """What the model itself may write in a turn, for reasoning and calls."""
+        return Markup(Thinking.MAYBE, self._format, tags=self._tags).markers
+
+    def render(self, request: ChatRequest, masking: Masking | None = None) -> str:
         template = self._tool_template if request.tools else self._template
-        variables = tools.json_object("chat_template_kwargs", request.chat_template_kwargs)
-        if reserved := sorted(variables.keys() & {"messages", "tools"}):
-            raise invalid("chat_template_kwargs", f"{reserved[0]} is a field of the request itself")
+        variables = _variables(request)
         messages = _messages(request.messages, "developer" in template.source)
         described = tools.describe(request.tools)
-        if "tools" not in template.variables:
-            messages, described = tools.spell_out(messages, described), []
-        elif self._format is CallFormat.LLAMA3:  # its templates refuse a turn of several calls
-            messages = [turn for message in messages for turn in _one_call_each(message)]
+        if masking:
+            messages = [masking.message(message) for message in messages]
+            variables, described = masking.value(variables), masking.value(described)
+        if request.continue_final_message:
+            messages[-1]["content"] += _CUT
+        chat_format = self._format or HERMES
+        messages = chat_format.history(messages)
+        if "tool_calls" not in template.source:
+            messages = [chat_format.calls_in_content(message) for message in messages]
+        if not _knows_calls(template):
+            messages = [tools.result_in_user_turn(message) for message in messages]
+        if described and "tools" not in template.variables:
+            messages, described = tools.in_system_turn(messages, described, chat_format), []
         try:
-            return template.render(messages, variables | {"tools": described or None})
+            text = template.render(messages, variables | {"tools": described or None})
         except Refused as error:
             raise invalid("messages", str(error)) from None
+        if request.continue_final_message:
+            text, cut, _ = text.rpartition(_CUT)
+            if not cut:
+                raise invalid("continue_final_message", "the chat template drops the last message")
+        return text
 
-    def markup(self, request: GenerateRequest, prompt: str, tool_names: frozenset[str]) -> Markup:
-        if tool_names and self._format is None:
+    def markup(
+        self, request: GenerateRequest, prompt: str, schemas: Mapping[str, Schema]
+    ) -> Markup:
+        """`schemas` are those of the tools that may be called, by name."""
+        if schemas and self._format is None:
+            names = ", ".join(sorted({name for name, _, _ in FORMATS}))
             raise invalid(
                 "tools",
                 "this model's template asks for calls in a format that is not supported; serve it "
-                "with a --chat-template in the Hermes or Llama 3 format",
+                f"with a --chat-template in one of these formats: {names}",
             )
-        ending = prompt.rstrip()
-        thinking = Thinking.BEGUN if ending.endswith(THINK) else Thinking.MAYBE
-        if not self._thinks or ending.endswith(END_THINK):
-            thinking = Thinking.NEVER
         # A model that was not trained on tools does not know when to stop calling.
-        parallel = self._knows_tools
+        parallel = self._knows_calls
         if request.HasField("parallel_tool_calls"):
             parallel = request.parallel_tool_calls
-        calls = self._format if tool_names else None
-        return Markup(thinking, calls, tool_names, parallel and not request.required_tool)
+        return Markup(
+            self._thinking(request, prompt.rstrip()),
+            self._format if schemas else None,
+            schemas,
+            parallel and not request.required_tool,
+            self._tags,
+        )
+
+    def _thinking(self, request: GenerateRequest, prompt: str) -> Thinking:
+        tags = self._tags
+        if not self._thinks or prompt.endswith(tags.end):
+            return Thinking.NEVER
+        if request.continue_final_message and (begun := request.messages[-1].content):
+            is_open = begun.rfind(tags.begin) > begun.rfind(tags.end)
+            return Thinking.BEGUN if is_open else Thinking.NEVER
+        return Thinking.BEGUN if prompt.endswith(tags.begin) else Thinking.MAYBE
 
 
-def _messages(messages: Sequence[ChatMessage], knows_developer: bool) -> list[tools.Message]:
+def _knows_calls(template: ChatTemplate) -> bool:
+    return "tools" in template.variables or "tool_calls" in template.source
+
+
+def _mentions(template: ChatTemplate, tags: ReasoningTags) -> bool:
+    return tags.begin in template.source or tags.end in template.source
+
+
+def _variables(request: ChatRequest) -> dict[str, Any]:
+    given = tools.json_object("chat_template_kwargs", request.chat_template_kwargs)
+    if reserved := sorted(given.keys() & {"messages", "tools"}):
+        raise invalid("chat_template_kwargs", f"{reserved[0]} is a field of the request itself")
+    variables: dict[str, Any] = {}
+    switches = [given[name] for name in _THINKING_SWITCHES if name in given]
+    if effort := request.reasoning_effort:
+        if effort not in _EFFORTS:
+            raise invalid("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
+        variables["reasoning_effort"] = effort
+        switches.append(effort != "none")
+    if switches:
+        variables |= dict.fromkeys(_THINKING_SWITCHES, switches[0])
+    variables |= given
+    if request.continue_final_message:
+        if request.add_generation_prompt:
+            raise invalid("continue_final_message", "needs add_generation_prompt to be false")
+        if request.messages[-1].tool_calls:
+            raise invalid("continue_final_message", "the last message must have no tool calls")
+    if request.continue_final_message or request.HasField("add_generation_prompt"):
+        variables["add_generation_prompt"] = request.add_generation_prompt
+    return variables
+
+
+def _messages(messages: Sequence[ChatMessage], knows_developer: bool) -> list[Message]:
     if len(messages) > _MAX_MESSAGES:
         raise invalid("messages", f"must be {_MAX_MESSAGES} at most")
     converted = []
@@ -96,10 +169,6 @@ def _messages(messages: Sequence[ChatMessage], knows_developer: bool) -> list[to
         present = {name: value for name, value in optional.items() if value}
         converted.append({"role": role, "content": given.content} | present)
     return converted
-
-
-def _one_call_each(message: tools.Message) -> list[tools.Message]:
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 
 def _arguments(text: str) -> Any:

@@ -6,8 +6,9 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
 from gateway.errors import InvalidRequest, invalid
-from gateway.request.chat import Chat
-from gateway.request.tools import callable_tools
+from gateway.request.chat import Chat, ChatRequest
+from gateway.request.control_tokens import ControlTokens
+from gateway.request.tools import callable_tools, parameters
 
 # Tokenizing takes far more memory than the text, so a hopeless one is refused by its length.
 _MAX_CHARACTERS_A_TOKEN = 64
@@ -21,15 +22,30 @@ class Prompt:
     markup: Markup = field(default_factory=Markup)
 
 
+def _refuse_chat_fields(request: GenerateRequest) -> None:
+    for name in ("chat_template_kwargs", "continue_final_message", "reasoning_effort"):
+        if getattr(request, name):
+            raise invalid(name, "needs messages, not a prompt")
+
+
 class Prompts:
     """Its methods can take long: call them off the event loop."""
 
-    def __init__(self, vocabulary: Vocabulary, chat: Chat | None, max_length: int) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chat: Chat | None,
+        max_length: int,
+        trust_control_tokens: bool = False,
+    ) -> None:
         self.max_characters = max(_MIN_CHARACTER_LIMIT, max_length * _MAX_CHARACTERS_A_TOKEN)
         self.has_chat_template = chat is not None
         self._tokenizer = vocabulary.tokenizer
         self._chat = chat
         self._max_length = max_length
+        self._control_tokens = None
+        if chat and not trust_control_tokens:
+            self._control_tokens = ControlTokens(self._tokenizer, chat.source, chat.markers)
 
     def read(self, request: GenerateRequest) -> Prompt:
         if (
@@ -37,18 +53,18 @@ class Prompts:
             != 1
         ):
             raise InvalidRequest("give exactly one of prompt, prompt_token_ids and messages")
-        names = frozenset(tool.name for tool in callable_tools(request))
+        tools = callable_tools(request)
         if request.messages:
             text = self._require_chat().render(request)
-            markup = self._require_chat().markup(request, text, names)
+            schemas = {tool.name: parameters(tool) for tool in tools}
+            markup = self._require_chat().markup(request, text, schemas)
+            self._refuse_hopeless(text)
             # The template writes the start token itself, if the model wants one.
-            prompt = Prompt(self._encode_prompt(text, False), markup)
-        elif request.chat_template_kwargs:
-            raise invalid("chat_template_kwargs", "they need messages, not a prompt")
+            prompt = Prompt(self._encode_chat(request, text, False), markup)
         else:
-            prompt = Prompt(
-                list(request.prompt_token_ids) or self._encode_prompt(request.prompt, True)
-            )
+            _refuse_chat_fields(request)
+            self._refuse_hopeless(request.prompt)
+            prompt = Prompt(list(request.prompt_token_ids) or self.encode(request.prompt, True))
         if not prompt.token_ids:
             raise InvalidRequest("the prompt is empty; give it at least one token", "prompt")
         return prompt
@@ -56,16 +72,14 @@ class Prompts:
     def tokenize(self, request: TokenizeRequest) -> list[int]:
         if request.HasField("prompt") == bool(request.messages):
             raise InvalidRequest("give exactly one of prompt and messages")
-        text = self._require_chat().render(request) if request.messages else request.prompt
+        if request.messages:
+            text = self._require_chat().render(request)
+            return self._encode_chat(request, text, request.add_special_tokens)
         given = request.HasField("add_special_tokens")
-        return self.encode(text, request.add_special_tokens if given else not request.messages)
+        return self.encode(request.prompt, request.add_special_tokens or not given)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self.max_characters:
-            raise InvalidRequest(
-                f"the prompt is too long: it has over {self.max_characters} characters; shorten it",
-                "prompt",
-            )
+        self._require_short(text)
         # Unlike encode, the batch call lets go of the GIL.
         [encoding] = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
@@ -73,7 +87,22 @@ class Prompts:
         ids: list[int] = encoding.ids
         return ids
 
-    def _encode_prompt(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode_chat(self, request: ChatRequest, text: str, add_special_tokens: bool) -> list[int]:
+        self._require_short(text)
+        if control_tokens := self._control_tokens:
+            masked = self._require_chat().render(request, control_tokens.masking)
+            if control_tokens.are_spelt(text, masked):
+                return control_tokens.encode(text, masked, add_special_tokens)
+        return self.encode(text, add_special_tokens)
+
+    def _require_short(self, text: str) -> None:
+        if len(text) > self.max_characters:
+            raise InvalidRequest(
+                f"the prompt is too long: it has over {self.max_characters} characters; shorten it",
+                "prompt",
+            )
+
+    def _refuse_hopeless(self, text: str) -> None:
         """A megabyte takes a second, so a text whose start is far too long is refused by that."""
         start, most = text[: _SAMPLE_CHARACTERS_A_TOKEN * self._max_length], 2 * self._max_length
         if len(text) > 2 * len(start) and len(self.encode(start, False)) > most:
@@ -82,7 +111,6 @@ class Prompts:
                 f"holds {self._max_length}; shorten it",
                 "prompt",
             )
-        return self.encode(text, add_special_tokens)
 
     def _require_chat(self) -> Chat:
         if self._chat is None:

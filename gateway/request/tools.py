@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest, Tool
-from gateway.chat_formats.markup import CALL, END_CALL
+from gateway.chat_formats.format import ChatFormat, Message, to_json
 from gateway.errors import invalid
-
-Message = dict[str, Any]
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 MAX_SCHEMA_CHARACTERS, _MAX_DEPTH, _MAX_TOOLS = 512 << 10, 100, 1024
@@ -66,8 +64,12 @@ def callable_tools(request: GenerateRequest) -> list[Tool]:
         raise invalid("tools", f"must be {_MAX_TOOLS} at most")
     if request.tools and not request.messages:
         raise invalid("tools", "they need messages, not a prompt")
+    names = set(request.allowed_tools)
+    if unknown := names - {tool.name for tool in request.tools}:
+        raise invalid("allowed_tools", f"{min(unknown)[:128]!r} is not one of the tools")
+    allowed = [tool for tool in request.tools if not names or tool.name in names]
     if request.required_tool:
-        named = [tool for tool in request.tools if tool.name == request.required_tool]
+        named = [tool for tool in allowed if tool.name == request.required_tool]
         if not named or request.tool_choice == "none":
             raise invalid(
                 "tool_choice", f"{request.required_tool!r} is not a tool that may be called"
@@ -75,32 +77,27 @@ def callable_tools(request: GenerateRequest) -> list[Tool]:
         return named
     if request.tool_choice == "required" and not request.tools:
         raise invalid("tool_choice", "required needs tools")
-    return [] if request.tool_choice == "none" else list(request.tools)
+    return [] if request.tool_choice == "none" else allowed
 
 
-def spell_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """The same conversation in plain messages, with calls in the Hermes format."""
+def result_in_user_turn(message: Message) -> Message:
+    """For a template that knows nothing of tools."""
+    if message["role"] != "tool":
+        return message
+    lines = ["<tool_response>", message["content"], "</tool_response>"]
+    return message | {"role": "user", "content": "\n".join(filter(None, lines))}
 
-    def dumps(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
 
-    plain = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        if role == "tool":
-            role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
-        for call in message.get("tool_calls", []):
-            parts += [CALL, dumps(call["function"]), END_CALL]
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append(others | {"role": role, "content": "\n".join(filter(None, parts))})
-    if tools:
-        if plain[0]["role"] != "system":
-            plain.insert(0, {"role": "system", "content": ""})
-        lines = [
-            f"{plain[0]['content']}\n\nYou can call these functions:\n<tools>".lstrip(),
-            *map(dumps, tools),
-            "</tools>\nTo call one, write:",
-            f'{CALL}\n{{"name": NAME, "arguments": ARGUMENTS}}\n{END_CALL}',
-        ]
-        plain[0]["content"] = "\n".join(lines)
-    return plain
+def in_system_turn(
+    messages: list[Message], tools: list[dict[str, Any]], chat_format: ChatFormat
+) -> list[Message]:
+    """Describes the tools in words, for a template that has no place for them."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    lines = [
+        f"{messages[0]['content']}\n\nYou can call these functions:\n<tools>".lstrip(),
+        *map(to_json, tools),
+        "</tools>\nTo call one, write:",
+        chat_format.example(),
+    ]
+    return [messages[0] | {"content": "\n".join(lines)}, *messages[1:]]

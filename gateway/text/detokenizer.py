@@ -56,13 +56,19 @@ class TokenBytes(dict[int, bytes]):
 class Detokenizer:
     """One answer's text, in whole characters."""
 
-    def __init__(self, token_bytes: TokenBytes, hide_special: bool = True) -> None:
+    def __init__(
+        self, token_bytes: TokenBytes, hide_special: bool = True, markers: Collection[str] = ()
+    ) -> None:
+        """`markers` are further special tokens that stay in the text."""
         self._hidden = token_bytes.special if hide_special else frozenset()
+        self._markers = markers
         self._bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:
-        return "" if token in self._hidden else self._utf8.decode(self._bytes[token])
+        if token in self._hidden and self._bytes[token].decode() not in self._markers:
+            return ""
+        return self._utf8.decode(self._bytes[token])
 
     def finish(self) -> str:
         """What was held back: bytes that never became a character."""

@@ -5,16 +5,18 @@ import pytest
 
 from draftmesh import join
 from draftmesh.v1.gateway_pb2 import GenerateResponse
-from gateway.chat_formats.markup import CallFormat, Markup, Thinking
+from gateway.chat_formats import hermes, llama3
+from gateway.chat_formats.markup import Markup, Thinking
 from gateway.chat_formats.parser import ChatParser
 
-NAMES = frozenset({"f", "g"})
-HERMES = Markup(Thinking.MAYBE, CallFormat.HERMES, NAMES)
-LLAMA = Markup(Thinking.NEVER, CallFormat.LLAMA3, NAMES)
+NAMES = {"f": {}, "g": {}}
+HERMES = Markup(Thinking.MAYBE, hermes.HERMES, NAMES)
+LLAMA = Markup(Thinking.NEVER, llama3.LLAMA3, NAMES)
 HARD = r'{"a": {"b": "} \" </tool_call> \\"}, "c": ["é"]}'
 CALL_F = f'<tool_call>\n{{"name": "f", "arguments": {HARD}}}\n</tool_call>'
 CALL_G = '<tool_call>{"arguments": {"x": 1}, "name": "g"}</tool_call>'
 F, G = ("f", HARD), ("g", '{"x": 1}')
+BROKEN = '<tool_call>{"name": "f", "arguments": {"a": "open}}</tool_call>'
 UNCHANGED = None
 
 # markup, the model's text; then reasoning, text and calls
@@ -29,9 +31,23 @@ CASES = [
     (HERMES, f"{CALL_G} Done.", "", "Done.", [G]),
     (HERMES, '<tool_call>{"name": "f"}', "", "", [("f", "{}")]),
     (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}', "", "", [("f", G[1])]),
-    (HERMES, '<tool_call>{"name":"f","arguments":{"a": 1', "", "", [("f", '{"a": 1')]),
+    (HERMES, '<tool_call>{"name":"f","arguments":{"a": 1', "", UNCHANGED, []),
     (HERMES, 'a <tool_call>{"name": "other", "arguments": {}}</tool_call>', "", UNCHANGED, []),
     (HERMES, "<tool_call> nothing </tool_call> <tool_call>{oops}", "", UNCHANGED, []),
+    (
+        HERMES,
+        '<tool_call>{"name": "f", "arguments": {"city": Oslo}}</tool_call>',
+        "",
+        UNCHANGED,
+        [],
+    ),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}', "", UNCHANGED, []),
+    (HERMES, '<tool_call>{"arguments": {"a": 1e999}, "name": "f"}', "", UNCHANGED, []),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1}, "b": 2}}', "", UNCHANGED, []),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": ' + "[" * 200, "", UNCHANGED, []),
+    (HERMES, f'<tool_call>{{"name": "g", "arguments": {G[1]}</tool_call>{CALL_F}', "", "", [G, F]),
+    (HERMES, BROKEN + CALL_G, "", BROKEN, [G]),
+    (HERMES, f"<think>I use <tool_call>.\n{CALL_F}\n{CALL_G}", "I use <tool_call>.", "", [F, G]),
     (replace(HERMES, parallel_calls=False), f"{CALL_F}\n{CALL_G}", "", "", [F]),
     (LLAMA, f'{{"name": "f", "parameters": {HARD}}}', "", "", [F]),
     (
@@ -51,9 +67,11 @@ CASES = [
 
 def parse(markup, pieces):
     parser, responses = ChatParser(markup), []
-    for index, piece in enumerate([*pieces, ""]):
+    for piece in pieces:
         responses.append(GenerateResponse())
-        parser.add(piece, responses[-1], last=index == len(pieces))
+        parser.add(piece, responses[-1])
+    responses.append(GenerateResponse())
+    parser.finish("", responses[-1])
     return responses
 
 

@@ -2,15 +2,16 @@ import json
 from dataclasses import replace
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
 
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.grammar import Grammars
 from draftmesh.v1.gateway_pb2 import GenerateRequest
-from gateway.chat_formats.markup import MARKERS, CallFormat, Markup, Thinking
+from gateway.chat_formats import hermes, llama3
+from gateway.chat_formats.markup import MARKERS, Markup, Thinking
 from gateway.errors import InvalidRequest
 from gateway.request.grammar import write_grammar
+from support.chat_templates import vocabulary_with
 
 SCHEMA = json.dumps(
     {
@@ -26,7 +27,7 @@ TOOLS = {
 }
 STRICT = TOOLS | {"tools": [{"name": "f", "parameters": SCHEMA, "strict": True}, {"name": "g"}]}
 YES = {"structured_output": {"choice": ["yes"]}}
-HERMES, LLAMA = Markup(calls=CallFormat.HERMES), Markup(calls=CallFormat.LLAMA3)
+HERMES, LLAMA = Markup(calls=hermes.HERMES), Markup(calls=llama3.LLAMA3)
 F = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
 G = '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
 LLAMA_F = '{"name": "f", "parameters": {"n": 1}}'
@@ -48,6 +49,8 @@ CASES = [
     (TOOLS | {"tool_choice": "required"}, HERMES, [F, f"{G}\n{F}"], ["", "Hi", BAD_F]),
     (TOOLS | {"required_tool": "f"}, replace(HERMES, parallel_calls=False), [F], [G, f"{F}\n{F}"]),
     (TOOLS | {"tool_choice": "required"}, LLAMA, [LLAMA_F, f"{LLAMA_F}; {LLAMA_F}"], [BAD_LLAMA_F]),
+    (TOOLS | {"allowed_tools": ["f"]}, HERMES, ["Hi", F, BAD_F], [G]),
+    (TOOLS | {"allowed_tools": ["g"], "tool_choice": "required"}, HERMES, [G], ["Hi", F]),
     (STRICT | YES, HERMES, ["yes", F], ["no", BAD_F]),
     (TOOLS | YES, HERMES, ["yes", F, BAD_F], ["no"]),  # under auto, only a strict tool is held
     (
@@ -64,14 +67,7 @@ CASES = [
 @pytest.fixture(scope="module", params=["spelled", "added", "special"])
 def vocabulary(request, target):
     """Markers are ordinary text to some tokenizers, and single tokens to others."""
-    vocabulary = Vocabulary(Checkpoint(str(target)))
-    bare = json.loads(vocabulary.tokenizer.to_str())
-    bare["added_tokens"] = [token for token in bare["added_tokens"] if token["special"]]
-    vocabulary.tokenizer = Tokenizer.from_str(json.dumps(bare))
-    if request.param != "spelled":
-        special = request.param == "special"
-        vocabulary.tokenizer.add_tokens([AddedToken(m, special=special) for m in MARKERS])
-    return vocabulary
+    return vocabulary_with(target, MARKERS, request.param)
 
 
 @pytest.mark.parametrize(("fields", "markup", "good", "bad"), CASES)

@@ -10,7 +10,9 @@ from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
-from gateway.chat_formats.markup import CallFormat, Thinking
+from gateway.chat_formats.hermes import HERMES
+from gateway.chat_formats.llama3 import LLAMA3
+from gateway.chat_formats.markup import Thinking
 from gateway.errors import InvalidRequest
 from gateway.request.chat import Chat
 from gateway.request.prompts import Prompts
@@ -50,7 +52,7 @@ def render(chat, messages=CHAT, **fields):
 
 
 def markup(chat, **fields):
-    return chat.markup(GenerateRequest(), render(chat, tools=TOOLS, **fields), frozenset("f"))
+    return chat.markup(GenerateRequest(), render(chat, tools=TOOLS, **fields), {"f": {}})
 
 
 def test_a_template_file_renders_as_in_transformers(copy, target):
@@ -97,10 +99,10 @@ def test_named_templates_are_chosen_by_whether_there_are_tools(copy, target):
 
 
 def test_the_template_tells_the_format_of_calls(target):
-    assert markup(load_chat(target, AGENT_TEMPLATE)).calls is CallFormat.HERMES
-    assert markup(load_chat(target, "{{ tools }} ipython")).calls is CallFormat.LLAMA3
-    unknown = "{{ tools }} [TOOL_CALLS]"
-    assert markup(load_chat(target, unknown, tool_call_parser="hermes")).calls is CallFormat.HERMES
+    assert markup(load_chat(target, AGENT_TEMPLATE)).calls is HERMES
+    assert markup(load_chat(target, "{{ tools }} ipython")).calls is LLAMA3
+    unknown = "{{ tools }} <|START_ACTION|>"
+    assert markup(load_chat(target, unknown, tool_call_parser="hermes")).calls is HERMES
     with pytest.raises(InvalidRequest, match="format that is not supported"):
         markup(load_chat(target, unknown))
 
@@ -168,3 +170,32 @@ def test_llama_templates_get_one_call_a_turn(target):
     assert render(load_chat(target, source), [{"role": "assistant", "tool_calls": calls}]).endswith(
         " 11"
     )
+
+
+@pytest.mark.parametrize("content", ["one, two,", "Hi", ""])
+def test_the_last_message_can_stay_open(target, content):
+    chat, messages = load_chat(target), [*CHAT, {"role": "assistant", "content": content}]
+    assert render(chat, messages, continue_final_message=True) == render(chat) + content
+    closed = render(chat, messages, add_generation_prompt=False)
+    assert closed == f"{render(chat)}{content}<|end|>\n"
+    with pytest.raises(InvalidRequest, match="add_generation_prompt"):
+        render(chat, messages, continue_final_message=True, add_generation_prompt=True)
+
+
+def test_an_open_message_tells_whether_the_model_is_thinking(target):
+    chat, states = load_chat(target, AGENT_TEMPLATE), []
+    for content in ("", "<think>Hm,", "<think>Hm.</think>It is", "It is"):
+        messages = [{"role": "assistant", "content": content}]
+        request = GenerateRequest(messages=messages, continue_final_message=True)
+        states.append(chat.markup(request, chat.render(request), {}).thinking)
+    assert states == [Thinking.MAYBE, Thinking.BEGUN, Thinking.NEVER, Thinking.NEVER]
+
+
+def test_reasoning_effort_and_either_switch_reach_the_template(target):
+    chat = load_chat(target, "{{ reasoning_effort }} {{ enable_thinking }} {{ thinking }}")
+    assert render(chat, reasoning_effort="low") == "low True True"
+    assert render(chat, reasoning_effort="none") == "none False False"
+    off = '{"enable_thinking": false}'
+    assert render(chat, reasoning_effort="low", chat_template_kwargs=off) == "low False False"
+    with pytest.raises(InvalidRequest, match="reasoning_effort: must be one of"):
+        render(chat, reasoning_effort="some")

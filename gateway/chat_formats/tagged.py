@@ -1,0 +1,161 @@
+"""The base of the formats that put each argument between tags.
+
+A string is written bare and any other value as JSON, so only the schema tells "1" from 1.
+"""
+
+import json
+import re
+
+from llguidance import regex_to_lark
+
+from draftmesh.sampling.grammar import GrammarError
+from gateway.chat_formats import schemas
+from gateway.chat_formats.calls import NAME, Calls, Schema
+from gateway.chat_formats.cursor import Cursor, Malformed, Put, Reading
+from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
+from gateway.chat_formats.json_calls import is_json
+from gateway.chat_formats.rules import ANY, Rules, literal
+
+_KEY = re.compile(r"[^<>\n]*")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
+
+
+class TaggedFormat(ChatFormat):
+    """A CALL is
+
+    before_name NAME after_name  ARGUMENT ...  after_arguments
+
+    and an ARGUMENT is
+
+    before_key KEY after_key  padding VALUE padding  value_end after_value
+    """
+
+    before_name = after_name = after_arguments = ""
+    before_key = after_key = padding = value_end = after_value = ""
+
+    def write_call(self, call: Message) -> str:
+        function = call["function"]
+        text = self.before_name + function["name"] + self.after_name
+        for key, value in function["arguments"].items():
+            written = value if isinstance(value, str) else to_json(value)
+            text += f"{self.before_key}{key}{self.after_key}{self.padding}{written}"
+            text += self.padding + self.value_end + self.after_value
+        return str(text + self.after_arguments)
+
+    def history(self, messages: list[Message]) -> list[Message]:
+        """Its templates iterate over the arguments, so those that are no object get a key."""
+        turns = [dict(message) for message in messages]
+        for turn in turns:
+            if "tool_calls" in turn:
+                turn["tool_calls"] = [_with_object(call) for call in turn["tool_calls"]]
+        return turns
+
+    def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
+        yield from cursor.expect(self.before_name)
+        yield from cursor.skip_space()
+        name = yield from cursor.run(NAME)
+        yield from cursor.expect(self.after_name)
+        schema, separator = calls.begin(name), ""
+        calls.put("{")
+        while (yield from cursor.accept(self.before_key)):
+            key = yield from cursor.run(_KEY)
+            yield from cursor.expect(self.after_key)
+            calls.put(f"{separator}{to_json(key)}: ")
+            separator, choices = ", ", schemas.of_property(schema, key)
+            if schemas.types(choices) == {"string"}:
+                calls.put('"')
+                yield from self._read_value(cursor, lambda text: calls.put(to_json(text)[1:-1]))
+                calls.put('"')
+            else:
+                pieces: list[str] = []
+                yield from self._read_value(cursor, pieces.append)
+                calls.put(_as_json("".join(pieces), choices))
+        yield from cursor.expect(self.after_arguments)
+
+    def _read_value(self, cursor: Cursor, put: Put) -> Reading[None]:
+        yield from cursor.accept_exactly(self.padding)
+        # A value that lacks its end tag must not run on into the next argument or call.
+        endings = [self.value_end, self.before_key, self.after_arguments]
+        if (yield from cursor.until(endings, put)) != self.value_end:
+            raise Malformed
+        space = (yield from cursor.through(self.value_end)).removesuffix(self.value_end)
+        put(space.removesuffix(self.padding))
+
+    def call_grammar(self, rules: Rules, function: Function) -> str:
+        [schema, *others] = schemas.alternatives(function.schema, function.schema) or [{}]
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if function.strict:
+            _require_only(_OBJECT_KEYWORDS, function.schema if others else schema)
+        arguments = []
+        for key in dict.fromkeys([*properties, *required]):
+            described = properties.get(key, schema.get("additionalProperties", {}))
+            value = self._value_grammar(rules, function, described)
+            argument = f"{rules.text(self.before_key + key + self.after_key)} {value}"
+            arguments.append(argument if key in required else f"({argument})?")
+        if not arguments and schema.get("additionalProperties") is not False:
+            value = self._value_grammar(rules, function, schema.get("additionalProperties", {}))
+            key = f"{rules.text(self.before_key)} /[^<>\\n]+/ {rules.text(self.after_key)}"
+            arguments.append(f"({key} {value})*")
+        head = rules.text(self.before_name + function.name + self.after_name)
+        return " ".join([head, *arguments, rules.text(self.after_arguments)])
+
+    def _value_grammar(self, rules: Rules, function: Function, schema: object) -> str:
+        ending = self.padding + self.value_end
+        bodies: list[str] = []
+        texts: list[str] = []
+        for each in schemas.alternatives(schema, function.schema):
+            if "enum" in each:
+                values = [v if isinstance(v, str) else to_json(v) for v in each["enum"]]
+                texts += map(literal, values)
+            elif each.get("type", "string") == "string":
+                if function.strict:
+                    _require_only(_STRING_KEYWORDS, each)
+                texts.append(rules.terminal(_string(each)))
+            else:
+                whole = schemas.detached(each, function.schema)
+                bodies.append(f"{rules.json(whole)} {rules.text(ending)}")
+        if texts:
+            choices = rules.terminal(" | ".join(texts))
+            text = rules.without(self.before_key, self.after_arguments, text=choices)
+            bodies.append(rules.through(ending, text))
+        if not bodies:
+            raise GrammarError("a property allows no value")
+        value = rules.rule(" | ".join(bodies))
+        return f"{rules.text(self.padding)} {value} {rules.text(self.after_value)}"
+
+
+def _with_object(call: Message) -> Message:
+    function = call["function"]
+    if isinstance(function["arguments"], dict):
+        return call
+    return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+
+
+def _as_json(text: str, choices: list[Schema]) -> str:
+    """The text as a value of a type that the schemas allow, or else as a string."""
+    value = _PYTHON_WORDS.get(text.strip(), text.strip())
+    types = schemas.types(choices)
+    if is_json(value) and text not in schemas.listed_values(choices):
+        # An integer's digits are not parsed: Python refuses too many of them.
+        kind = schemas.type_of(json.loads(value, parse_int=float))
+        if kind != "string" and (kind in types or "string" not in types):
+            return value
+    return to_json(text)
+
+
+def _string(schema: Schema) -> str:
+    parts = [ANY]
+    if "minLength" in schema or "maxLength" in schema:
+        parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if pattern := schema.get("pattern"):
+        # A schema's pattern matches anywhere, unless it is anchored.
+        before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
+        parts.append(f"({before} /{regex_to_lark(pattern)}/ {after})")
+    return " & ".join(parts)
+
+
+def _require_only(keywords: set[str], schema: Schema) -> None:
+    if others := sorted(schema.keys() & schemas.CONSTRAINTS - keywords):
+        raise GrammarError(f"this model's format for calls cannot express {others[0]} there")
