@@ -1,23 +1,37 @@
 """A running estimate of what a pass costs, by its number of rows."""
 
+from collections.abc import Callable
+from functools import cache
+
 _KNEE = 4  # how sharply the cost turns from one limit to the other
 _LEARNING_RATE = 0.1
 
 
 class CostModel:
-    """The greater of two limits, smoothed: reading the weights, and arithmetic for each row."""
+    """The greater of two limits, smoothed: reading the weights, and arithmetic for each row.
 
-    def __init__(self, weights_ns: float, row_ns: float) -> None:
-        self._weights_ns = weights_ns
+    With experts, each further row has more weights read. `weights_read` gives their number for
+    rows that choose at random. Rows of one text often choose alike, so their price is learnt.
+    """
+
+    def __init__(
+        self, weights_ns: float, row_ns: float, weights_read: Callable[[int], float] = lambda _: 1
+    ) -> None:
+        self._weights_ns = self._experts_ns = weights_ns
         self._row_ns = row_ns
+        self._further = cache(lambda rows: weights_read(rows) / weights_read(1) - 1)
 
     def ns(self, rows: int) -> float:
-        return float((self._weights_ns**_KNEE + (rows * self._row_ns) ** _KNEE) ** (1 / _KNEE))
+        return float((self._read_ns(rows) ** _KNEE + (rows * self._row_ns) ** _KNEE) ** (1 / _KNEE))
 
     def record(self, rows: int, measured_ns: int) -> None:
-        """Moves each limit toward the measurement, by its share in the estimate."""
-        expected = self.ns(rows)
-        share = (self._weights_ns / expected) ** _KNEE
+        """Moves each term toward the measurement, by its share in the estimate."""
+        expected, read_ns = self.ns(rows), self._read_ns(rows)
+        reading, first_row = (read_ns / expected) ** _KNEE, self._weights_ns / read_ns
         error = min(2, max(0.5, measured_ns / expected))  # one stall must not count for much
-        self._weights_ns *= error ** (_LEARNING_RATE * share)
-        self._row_ns *= error ** (_LEARNING_RATE * (1 - share))
+        self._weights_ns *= error ** (_LEARNING_RATE * reading * first_row)
+        self._experts_ns *= error ** (_LEARNING_RATE * reading * (1 - first_row))
+        self._row_ns *= error ** (_LEARNING_RATE * (1 - reading))
+
+    def _read_ns(self, rows: int) -> float:
+        return self._weights_ns + self._experts_ns * self._further(rows)

@@ -76,7 +76,7 @@ def run(options: VerifierOptions) -> None:
     with leading(options) as target, ExitStack() as stack:
         if devices:
             target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
-        cost = CostModel(weights_ns=target.pass_ns(1), row_ns=target.pass_ns(24) / 24)
+        cost = CostModel(target.pass_ns(1), target.pass_ns(24) / 24, checkpoint.config.weights_read)
         services = [stack.enter_context(each) for each in _attach(options, target, devices)]
         target.map([each for service in services for each in service.slices])
         max_length = longest_sequence(options, checkpoint, min(s.total_blocks for s in services))

@@ -4,10 +4,12 @@ from functools import partial
 import pytest
 
 from draftmesh.drafting.tree import Tree
+from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Hello, Timings
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
+from support.checkpoints import write_checkpoint
 from support.fakes import local_pool, opening
 from verifier_svc.cost_model import CostModel
 from verifier_svc.draft_policy import DraftPolicy
@@ -97,3 +99,23 @@ def test_sure_drafts_that_miss_twice_are_paused_and_then_probed():
     assert {step(0.3, hit=False) for _ in range(10)} == {step(0.3, hit=True)} == {12}
     assert [step(1, hit=False) for _ in range(12)] == [12, 12, 0, 1, 0, 0, 1, 0, 0, 0, 0, 1]
     assert [step(1, hit=True) for _ in range(10)] == [*[0] * 8, 1, 12]
+
+
+def test_each_further_row_is_priced_for_the_experts_that_it_wakes(tmp_path):
+    settings = {"family": "GraniteMoe", "num_local_experts": 32, "num_experts_per_tok": 8}
+    read = Checkpoint(str(write_checkpoint(tmp_path, **settings))).config.weights_read
+    expert = 2 * 3 * 64 * 104  # in both layers
+    assert read(2) - read(1) == pytest.approx(6 * expert)  # a quarter of its 8 are awake already
+    assert read(500) - read(1) == pytest.approx(24 * expert)
+
+    dense, sparse = CostModel(40e6, 2e6), CostModel(40e6, 2e6, read)
+    prices = [
+        DraftPolicy(None, "auto", cost).budget(Sequence(opening([1]))).min_acceptance[0]
+        for cost in (dense, sparse)
+    ]
+    assert prices[0] < 0.01 and prices[1] == pytest.approx(read(2) / read(1) - 1, rel=0.01)
+
+    truth, rng = CostModel(40e6, 2e6, lambda rows: (read(rows) + read(1)) / 2), random.Random(0)
+    for rows in rng.choices([1, 2, 4, 8], k=1000):  # rows that choose alike
+        sparse.record(rows, truth.ns(rows))
+    assert [*map(sparse.ns, (1, 3, 6))] == pytest.approx([*map(truth.ns, (1, 3, 6))], rel=0.02)
