@@ -26,7 +26,8 @@ USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
 
 
 def stream(*chunks):
-    return 200, ": ping\n\n" + "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
+    events = (f"data: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n" for chunk in chunks)
+    return 200, ": ping\n\n" + "".join(events)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -40,6 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, text):
         self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream" if text[0] == ":" else "text/plain")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -95,6 +97,11 @@ def test_what_a_server_does_not_report_is_left_out(server, run):
         "first_token_ms_p50",
         "first_token_ms_p95",
     }
+
+
+def test_unicodes_own_line_ends_do_not_split_an_event(server, run):
+    server.answer = stream({"choices": [{"delta": {"content": "a\u2028b\x85c"}}]}, END, USAGE)
+    assert run()["requests"] == 2
 
 
 @pytest.mark.parametrize(

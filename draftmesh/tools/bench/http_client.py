@@ -1,15 +1,15 @@
 """Measures any server of OpenAI's API."""
 
-import http.client
 import json
 import re
 import ssl
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx2
 
 from draftmesh.client import Prompt
 from draftmesh.errors import DraftmeshError
@@ -57,23 +57,23 @@ def _usage(reported: dict[str, Any]) -> Usage:
 
 
 class HttpClient:
-    """Each request has a connection of its own, with no proxy and no redirects."""
+    """Uses no proxy and follows no redirects, which would be measured too."""
 
     def __init__(self, url: str, api_key: str | None, ca_certs: str | None) -> None:
-        self._url, parts = url, urlsplit(url)
-        self._path = parts.path
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        self._connection = partial(http.client.HTTPConnection, parts.netloc)
-        if parts.scheme == "https":
-            trusted = read_authority(ca_certs).decode("ascii", "ignore") if ca_certs else None
-            context = ssl.create_default_context(cadata=trusted)
-            self._connection = partial(http.client.HTTPSConnection, parts.netloc, context=context)
+        self._url = url
+        trusted = read_authority(ca_certs).decode("ascii", "ignore") if ca_certs else None
+        self._client = httpx2.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            verify=ssl.create_default_context(cadata=trusted),
+            # Under load, a request may queue for long; but never in this client.
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
 
     def first_model(self) -> str:
         with self._request("/models") as response:
-            models = json.load(response)["data"]
+            models = json.loads(response.read())["data"]
             if not models:
                 raise DraftmeshError(f"{self._url} lists no model; give --served-model-name")
             return str(models[0]["id"])
@@ -87,9 +87,9 @@ class HttpClient:
         body["stream_options"] = {"include_usage": True}
         measurement, finished = Measurement(), False
         with self._request(route, body) as response:
-            for line in response:
+            for event in httpx2.EventSource(response):
                 now = time.perf_counter()
-                if not line.startswith(b"data:") or not (data := line[5:].decode().strip()):
+                if not (data := event.data.strip()):
                     continue
                 if data == "[DONE]":
                     finished = True
@@ -113,28 +113,21 @@ class HttpClient:
         return measurement
 
     @contextmanager
-    def _request(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+    def _request(self, route: str, body: object = None) -> Iterator[httpx2.Response]:
         """Also reports what goes wrong in reading the response."""
         url = self._url + route
         try:
-            with closing(self._connection(timeout=_CONNECT_SECONDS)) as connection:
-                connection.connect()
-                connection.sock.settimeout(None)  # under load, a request may queue for long
-                method, data = ("POST", json.dumps(body).encode()) if body else ("GET", None)
-                connection.request(method, self._path + route, data, self._headers)
-                with connection.getresponse() as response:
-                    if response.status != 200:
-                        said = _complaint(response.read(65536).decode(errors="replace"))
-                        hint = "; check --api-key" if response.status in (401, 403) else ""
-                        raise DraftmeshError(
-                            f"{url} answered {response.status}: {said or response.reason}{hint}"
-                        )
-                    yield response
-        except (OSError, http.client.HTTPException) as error:
-            raise DraftmeshError(
-                f"the connection to {url} failed ({str(error)[:200]}); is the server running there?"
-            ) from None
-        except (ValueError, LookupError, TypeError, AttributeError):
+            with self._client.stream("POST" if body else "GET", url, json=body) as response:
+                if (status := response.status_code) != 200:
+                    said = _complaint(next(response.iter_text(65536), "")) or response.reason_phrase
+                    hint = "; check --api-key" if status in (401, 403) else ""
+                    raise DraftmeshError(f"{url} answered {status}: {said}{hint}")
+                yield response
+        except (httpx2.SSEError, ValueError, LookupError, TypeError, AttributeError):
             raise DraftmeshError(
                 f"{url} did not answer as OpenAI's API does; check --base-url"
+            ) from None
+        except httpx2.HTTPError as error:
+            raise DraftmeshError(
+                f"the connection to {url} failed ({str(error)[:200]}); is the server running there?"
             ) from None
