@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
@@ -119,3 +120,26 @@ def test_a_draft_model_is_suggested_for_a_large_member_of_its_family(target):
     small.config = other.config = replace(small.config, layers=small.config.layers * 10)
     assert suggest_draft_model(small, Vocabulary(small)) == SMOL
     assert suggest_draft_model(other, Vocabulary(other)) is None
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("configured", [None, False, True])
+def test_add_bos_token_decides_over_the_tokenizers_own_habit(copy, adds, configured):
+    tokenizer = Vocabulary(Checkpoint(str(copy))).tokenizer
+    text = tokenizer.encode("the drafter").ids
+    template = f"{'<|start|> ' * adds}$A <|end|>"
+    specials = [("<|start|>", 1), ("<|end|>", END)]
+    tokenizer.post_processor = TemplateProcessing(template, None, specials)
+    tokenizer.save(str(copy / "tokenizer.json"))
+    edit_json(copy / "tokenizer_config.json", add_bos_token=configured)
+    tokenizer = Vocabulary(Checkpoint(str(copy))).tokenizer
+    start = [1] * (adds if configured is None else configured)
+    assert tokenizer.encode("the drafter").ids == [*start, *text, END]
+    assert tokenizer.encode("the drafter", add_special_tokens=False).ids == text
+
+
+def test_a_lora_adapter_is_refused_with_or_without_its_base(copy):
+    (copy / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    refused(copy, "LoRA adapter.*merge_and_unload")
+    (copy / "config.json").unlink()
+    refused(copy, "LoRA adapter.*merge_and_unload")

@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 
 
 @torch.no_grad()
-def assert_same_logits(speculators, model, folder):
+def assert_same_logits(speculators, model, folder, depths=3):
     config = speculators.Eagle3SpeculatorConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
     theirs = speculators.Eagle3DraftModel.from_pretrained(
@@ -49,11 +49,13 @@ def assert_same_logits(speculators, model, folder):
         theirs(
             features[:, :-1], TOKENS[None, 1:], torch.zeros(1, 39, dtype=torch.long), ttt_steps=3
         )
-    expected = torch.cat([by_depth[0][:30], by_depth[1][29:30], by_depth[2][29:30]])
+    expected = torch.cat([by_depth[0][:30], by_depth[1][29:30], by_depth[2][29:30]])[: 29 + depths]
     tokens = torch.arange(expected.shape[1]) + (0 if theirs.d2t is None else theirs.d2t)
 
     ours = head_logits(
-        load(model, drafter=f"eagle3:{folder}"), TOKENS[:31].tolist(), TOKENS[31:33].tolist()
+        load(model, drafter=f"eagle3:{folder}"),
+        TOKENS[:31].tolist(),
+        TOKENS[31 : 30 + depths].tolist(),
     )
     assert_close(ours[:, tokens], expected, atol=1e-4, rtol=0)
     assert (ours > -torch.inf).sum() == expected.numel()
@@ -66,12 +68,15 @@ def assert_same_logits(speculators, model, folder):
         ("Llama", 1, {"norm_before_residual": True, "draft_vocab_size": VOCAB_SIZE}),
         ("Qwen3", 1, {"norm_before_fc": True, "eagle_aux_hidden_state_layer_ids": [1, 3, 4, 7]}),
         ("Llama", 2, {"fc_norm": True, "norm_output": True}),
+        ("Llama", 2, {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("Llama", 1, {"sliding_window": 7}),  # which speculators ignores without layer_types
     ],
 )
 def test_a_head_that_speculators_wrote(speculators, model, tmp_path, family, layers, settings):
     torch.manual_seed(0)
+    windows, settings = (settings, {}) if "sliding_window" in settings else ({}, settings)
     block = getattr(transformers, f"{family}Config")(
-        **SIZES | {"num_hidden_layers": layers, "head_dim": 16}
+        **SIZES | windows | {"num_hidden_layers": layers, "head_dim": 16}
     )
     about = speculators.SpeculatorsConfig(
         algorithm="eagle3",
@@ -95,7 +100,8 @@ def test_a_head_that_speculators_wrote(speculators, model, tmp_path, family, lay
     for parameter in head.parameters():
         parameter.data = 0.15 * torch.randn_like(parameter) + (parameter.dim() == 1)
     head.save_pretrained(tmp_path)
-    assert_same_logits(speculators, model, tmp_path)
+    # In training, speculators keeps a deeper guess's window where its root had it. Ours slides on.
+    assert_same_logits(speculators, model, tmp_path, depths=1 if "layer_types" in windows else 3)
 
 
 def test_a_head_that_we_trained(speculators, model, tmp_path):

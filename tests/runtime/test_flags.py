@@ -5,6 +5,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime import flags, host
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher.memory import plan_pools
+from support.checkpoints import edit_json
 
 
 def serve(*arguments):
@@ -90,3 +91,12 @@ def test_pools_hold_equal_tokens_and_fit_the_shared_memory(target):
     pools = plan_pools(serve(), checkpoint, checkpoint, free_memory=2**34, free_shm=2**20)
     assert pools[0].size_bytes == pools[1].size_bytes
     assert 2**19 < sum(pool.size_bytes for pool in pools) <= 2**20
+
+
+def test_a_long_default_context_is_cut_to_what_a_small_machine_holds(copy):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 40}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
+    edit_json(copy / "config.json", **sizes, max_position_embeddings=1 << 20)
+    checkpoint = Checkpoint(str(copy))
+    [pool] = plan_pools(serve(), checkpoint, None, free_memory=7 << 30, free_shm=4 << 30)
+    assert 8192 < pool.size_bytes / checkpoint.config.kv_bytes_per_token("auto") < 16384

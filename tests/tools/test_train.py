@@ -168,3 +168,34 @@ def test_a_head_in_the_eagle_authors_format_is_the_same_head(trained, heads, tmp
     torch.save({"fc.weight": shutil.which}, tmp_path / "pytorch_model.bin")
     with pytest.raises(DraftmeshError, match="not a file of named tensors alone"):
         load(trained, drafter=f"eagle3:{tmp_path}")
+
+
+def as_flat(head, folder, **changes):
+    """With a config as EAGLE's authors write it."""
+    ours = json.loads((head / "config.json").read_text())
+    shutil.copytree(head, folder)
+    flat = ours["transformer_layer_config"] | {"fc_norm": True, "norm_output": True}
+    (folder / "config.json").write_text(json.dumps(flat | changes))
+    return folder
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "LlamaForCausalLMEagle3"])
+def test_a_head_need_not_say_how_many_tokens_it_has(trained, heads, tmp_path, architecture):
+    flat = as_flat(heads["eagle3"], tmp_path / "flat", architectures=[architecture])
+    nested = shutil.copytree(heads["eagle3"], tmp_path / "nested")
+    edit_json(nested / "config.json", draft_vocab_size=None)
+    expected, *others = (
+        head_logits(load(trained, drafter=f"eagle3:{folder}"), [5, 6, 7], [8])
+        for folder in (heads["eagle3"], flat, nested)
+    )
+    assert all(torch.equal(logits, expected) for logits in others)
+
+
+@pytest.mark.parametrize("used", [None, True, False])
+def test_a_flat_config_gives_a_head_its_window(trained, heads, tmp_path, used):
+    flat = as_flat(heads["eagle3"], tmp_path / "flat", sliding_window=4, use_sliding_window=used)
+    whole, windowed = (
+        head_logits(load(trained, drafter=f"eagle3:{folder}"), list(range(5, 15)))
+        for folder in (heads["eagle3"], flat)
+    )
+    assert list(map(torch.equal, whole, windowed)) == [True] * 4 + [used is False] * 5

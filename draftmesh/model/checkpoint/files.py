@@ -10,6 +10,8 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text, unreadable
 
+_ADAPTER = "adapter_config.json"
+
 
 def damaged(path: Path, reason: object) -> DraftmeshError:
     return DraftmeshError(f"{path} is damaged ({reason}); delete it and download or copy it again")
@@ -19,6 +21,13 @@ def _is_gguf(model: str) -> DraftmeshError:
     return DraftmeshError(
         f"{model} holds GGUF weights, which are not supported; "
         "use the original safetensors checkpoint"
+    )
+
+
+def _is_adapter(model: str) -> DraftmeshError:
+    return DraftmeshError(
+        f"{model} holds a LoRA adapter, which would not be applied; merge it into its base with "
+        f"PEFT's merge_and_unload, or move {_ADAPTER} away to serve the base alone"
     )
 
 
@@ -41,6 +50,8 @@ class Files:
         self.folder = config.parent
         if self._on_hub:
             self._revision = self.folder.name  # the commit, so that all files are of one version
+        if self.find(_ADAPTER):
+            raise _is_adapter(model)
 
     def find(self, name: str) -> Path | None:
         if self._on_hub:
@@ -75,7 +86,10 @@ class Files:
 
     def wrong_format(self, missing: str) -> DraftmeshError:
         """Explains a missing file by what the checkpoint has in its place."""
-        suffixes = {Path(name).suffix.lower() for name in self._names()}
+        names = self._names()
+        suffixes = {Path(name).suffix.lower() for name in names}
+        if _ADAPTER in names:
+            return _is_adapter(self.model)
         if ".gguf" in suffixes:
             return _is_gguf(self.model)
         if suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:

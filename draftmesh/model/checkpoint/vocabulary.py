@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from itertools import groupby
 
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
@@ -18,6 +20,22 @@ def _named_tokens(files: Files) -> dict[str, str]:
         for name, token in entries.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
+
+
+def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
+    """Has a prompt begin with the token, or not. Whatever else the tokenizer adds stays."""
+    sample = tokenizer.encode("a")
+    added = zip(sample.ids, sample.special_tokens_mask, strict=True)
+    pieces = [piece for piece, _ in groupby(token if special else "$A" for token, special in added)]
+    if wanted != (pieces[:1] == [start]):
+        pieces = [start, *pieces] if wanted else pieces[1:]
+        # A template names its tokens, and would misread a name with a space or a colon.
+        tokens = [
+            {"id": f"t{n}", "ids": [n], "tokens": [tokenizer.id_to_token(n)]}
+            for n in set(pieces) - {"$A"}
+        ]
+        names = [piece if piece == "$A" else f"t{piece}" for piece in pieces]
+        tokenizer.post_processor = TemplateProcessing(names, None, tokens)
 
 
 class Vocabulary:
@@ -38,6 +56,10 @@ class Vocabulary:
         self.tokenizer.no_padding()
         self.size = checkpoint.config.vocab_size  # the model's, which may be padded
         self.named_tokens = _named_tokens(checkpoint.files)
+        start = self.tokenizer.token_to_id(self.named_tokens.get("bos_token", ""))
+        wanted = checkpoint.files.json("tokenizer_config.json").get("add_bos_token")
+        if start is not None and isinstance(wanted, bool):
+            _set_start_token(self.tokenizer, start, wanted)
         ends = {self.tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
         for name in ("config.json", "generation_config.json"):
             named = checkpoint.files.json(name).get("eos_token_id")
