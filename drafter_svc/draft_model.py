@@ -30,19 +30,19 @@ from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 
-# A round that arrives during a chunk waits for it, so chunks are small.
+# Prefill chunks are small, because a draft request that arrives during one must wait for it.
 _CHUNK_TOKENS = 32
 _WARM_UP_ROWS = 256
-_HOPEFUL = 0.5  # a first node that must be likelier than this does not repay the model's passes
-_READ_AHEAD = 4  # prompts that are read before they are asked for, with no sign that drafts pay
+_HOPEFUL = 0.5  # skip the model when the first node needs a higher acceptance to break even
+_READ_AHEAD = 4  # prompts prefilled in advance without evidence that drafting pays
 
 
 @dataclass
 class _Cached:
     table: BlockTable
-    builder: TreeBuilder | None = None  # the last round's, whose nodes follow the sequence's slots
-    wanted: bool = True  # worth catching up on between rounds
-    paying: bool = False  # by its latest budget
+    builder: TreeBuilder | None = None  # last round's tree, whose KV follows the sequence's
+    wanted: bool = True  # prefill it between rounds
+    paying: bool = False  # its latest budget made drafting worthwhile
 
 
 class DraftModelProposer:
@@ -61,11 +61,12 @@ class DraftModelProposer:
         # The verifier's settings and noise, so that the two tend to sample the same token.
         self._sampler = Samplers(make_sampler)
         self._calibration = Calibration()
-        self._cached: dict[Sequence, _Cached] = {}  # the one asked for longest ago first
+        self._cached: dict[Sequence, _Cached] = {}  # least recently drafted first
 
     def open(self, sequence: Sequence) -> None:
         self._cached[sequence] = _Cached(BlockTable(sequence.request, sequence.tokens))
-        # Under a load at which drafts do not pay, reading would only take cores from the verifier.
+        # Under heavy load drafts do not pay, and prefilling would only take cores from the
+        # verifier.
         unproven = [cached for cached in self._cached.values() if not cached.paying]
         paying = len(self._cached) - len(unproven)
         if len(unproven) > paying + _READ_AHEAD:
@@ -73,7 +74,7 @@ class DraftModelProposer:
                 cached.wanted = False
 
     def close(self, sequence: Sequence) -> None:
-        self._backlog(sequence)  # publishes the guesses that came true
+        self._backlog(sequence)  # publishes the KV of accepted draft tokens
         self._pool.release(self._cached.pop(sequence).table)
         if not self._cached:
             self._pool.rest()
@@ -123,7 +124,7 @@ class DraftModelProposer:
     def _prepare(
         self, sequence: Sequence, asks: dict[Sequence, Budget], deadline: float | None
     ) -> int | None:
-        """How many slots its guesses have in this round. None if it must sit the round out."""
+        """Returns the slots available for its draft tokens, or None to skip it this round."""
         cached = self._cached[sequence] = self._cached.pop(sequence)
         cached.wanted = False
         slots = min(slots_wanted(asks[sequence]), self._max_length - len(sequence.tokens))
@@ -141,7 +142,7 @@ class DraftModelProposer:
     def _logits_after(
         self, builders: list[TreeBuilder], owners: dict[TreeBuilder, Sequence]
     ) -> Tensor:
-        """Computes what each sequence and its guesses have that the cache has not."""
+        """One batched pass over each builder's uncomputed tokens. Returns its frontier's logits."""
         tokens: list[int] = []
         wanted: list[int] = []
         spans = []
@@ -155,7 +156,7 @@ class DraftModelProposer:
         hidden = self._forward(tokens, spans)
         for builder in builders:
             cached = self._cached[owners[builder]]
-            # The last token's slot stays open, so that its logits can be had again.
+            # The last token is left uncommitted, so that its logits can be recomputed.
             self._pool.commit(cached.table, builder.length - 1)
             cached.builder = builder
         logits = self._model.logits(take(hidden, wanted))
@@ -168,7 +169,7 @@ class DraftModelProposer:
         table = self._cached[sequence].table
         start = table.computed
         end = min(start + _CHUNK_TOKENS, len(sequence.tokens) - 1)
-        if end > start:  # or the cache had it all
+        if end > start:  # else the prefix cache covered it all
             self._forward(sequence.tokens[start:end], [Span(table.blocks, start, end)])
             self._pool.commit(table, end)
 
@@ -177,7 +178,7 @@ class DraftModelProposer:
         return self._model.forward(known, spans, self._cache)
 
     def _backlog(self, sequence: Sequence) -> int:
-        """Tokens left to compute, at least the last, once guesses that came true are counted."""
+        """Commits the KV of accepted draft tokens. Returns the tokens left to compute (>= 1)."""
         cached, tokens = self._cached[sequence], sequence.tokens
         builder, cached.builder = cached.builder, None
         if builder and len(tokens) > builder.length:
@@ -188,7 +189,7 @@ class DraftModelProposer:
         return len(tokens) - cached.table.computed
 
     def _prefix_in_flight(self, sequence: Sequence) -> bool:
-        """Whether it had better wait for a prefix that another sequence is reading."""
+        """Whether another sequence is prefilling a prefix that this one should wait to reuse."""
         table = self._cached[sequence].table
         reading = (
             other.table
@@ -222,7 +223,8 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     checkpoint = Checkpoint(name)
     target.require_compatible(Vocabulary(checkpoint))
     settings = settings_for(options, checkpoint)
-    # The target drafts for itself only as a check, which needs the weights that it has.
+    # Using the target as its own draft model is a correctness check, so `auto` does not quantize
+    # it.
     if options.draft_quantization != "auto" or not checkpoint.folder.samefile(target.folder):
         settings = replace(settings, int8=options.draft_quantization != "none")
     loaded, parallelism = LoadedModel(checkpoint, settings), Parallelism()

@@ -9,7 +9,7 @@ from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import ROOT, Tree, pays
 from draftmesh.v1.common_pb2 import Budget
 
-_PIECE_TOKENS = 256  # indexed between two looks at the clock
+_PIECE_TOKENS = 256  # tokens indexed between deadline checks
 # How often the next token is among the continuations of a match of 1, 2, ... tokens, as measured
 # on SmolLM2-1.7B's answers.
 _CHANCE_BY_MATCH = (0.3, 0.55, 0.68, 0.72)

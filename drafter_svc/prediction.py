@@ -1,4 +1,4 @@
-"""Drafts from the text that the client expects, and finds its place in it again after an edit."""
+"""Drafts from the request's predicted output, and realigns with it after the answer deviates."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import Tree, pays
 from draftmesh.v1.common_pb2 import Budget
 
-_SURE_RUN = 4  # after this many matching tokens, the place is trusted
+_SURE_RUN = 4  # after this many matching tokens, the alignment is trusted
 _MAX_LOOK_BACK = 32
 
 
@@ -16,7 +16,7 @@ def _acceptance(run: int) -> float:
 
 
 class _Assignment:
-    """Where an answer has got to in its prediction."""
+    """An answer's alignment with its predicted output."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.expected = list(sequence.request.prediction_token_ids)
@@ -41,7 +41,7 @@ class _Assignment:
             self._search(tokens[max(self._answer_start, len(tokens) - _MAX_LOOK_BACK) :])
 
     def _search(self, tail: list[int]) -> None:
-        """Moves to the longest match of the answer's end; of equals, the next one onward."""
+        """Moves the cursor to the longest match of `tail`; on a tie, to the nearest one ahead."""
 
         def rank(cursor: int) -> tuple[int, bool, int]:
             run = 0

@@ -1,4 +1,4 @@
-"""Drafts by asking another server of the drafter proto, which is trusted with nothing."""
+"""Gets drafts from another DrafterService server. Its replies are untrusted, and validated."""
 
 import contextlib
 import itertools
@@ -35,7 +35,7 @@ class _Conversation:
 
 
 class RemoteProposer:
-    """Keeps one round in flight, so a slow server is skipped and not queued for."""
+    """Keeps one request in flight. While a late reply is outstanding, rounds get no draft here."""
 
     def __init__(self, network: Network, address: str, hello: Hello, vocab_size: int) -> None:
         self.connected = threading.Event()

@@ -1,4 +1,4 @@
-"""Gives each pool its memory when its first worker says where, and sizes the `auto` ones."""
+"""Allocates a pool's memory when its first worker attaches, and sizes the `auto` pools."""
 
 import logging
 import threading
@@ -61,7 +61,7 @@ class Allocator:
     def _join(self, pool: Pool, waiter: _Waiter) -> None:
         if not waiter.devices:
             raise DraftmeshError(AUTO_ON_HOST.format(pool.name))
-        # A worker that has died has given back its weights' memory, which its successor needs.
+        # Ignore dead workers: the memory that their weights freed is needed by their replacements.
         waiting = {p: w for p, w in self._waiting.items() if not w.gone.is_set()} | {pool: waiter}
         self._waiting = waiting
         if absent := [other.name for other in self._auto if other not in waiting]:

@@ -23,10 +23,10 @@ class Blocks:
         self.policy = ReusePolicy()
         self._reserve = reserve
         self._untouched = 0  # this block and all after it have never been handed out
-        self._empty: list[int] = []  # used first, so that few pages are ever touched
+        self._empty: list[int] = []  # free and uncached; used first, so that few pages are touched
         self._references: Counter[int] = Counter()
         self._keys: dict[int, bytes] = {}  # of the held blocks that are published
-        self._depths = array("l")  # of a published block: how many come before it
+        self._depths = array("l")  # a published block's index in its sequence
         self._held: dict[Hashable, Counter[int]] = defaultdict(Counter)
 
     @property
@@ -36,7 +36,7 @@ class Blocks:
     def acquire(
         self, holder: Hashable, count: int, keys: Sequence[bytes] = ()
     ) -> tuple[list[int], int]:
-        """`count` blocks, and how many of them, from the first on, are the keys' cached ones."""
+        """Returns `count` blocks, and how many of the leading ones are cache hits for `keys`."""
         if count < len(keys):
             raise ValueError("count must be at least the number of keys")
         hits = self.policy.match(keys)
@@ -84,7 +84,7 @@ class Blocks:
                     self._empty.append(block)
 
     def drop(self, holder: Hashable) -> None:
-        """Releases all that it holds."""
+        """Releases all of a holder's blocks, deepest first."""
         self.release(holder, sorted(self._held[holder].elements(), key=self._depths.__getitem__))
         del self._held[holder]
 

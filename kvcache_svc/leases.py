@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvcache_svc.blocks import Blocks
 
-_SHARE = 0.5  # of a pool; the rest stays with its writer whatever the borrowers do
+_SHARE = 0.5  # the most of a pool that leases may pin, so that its writer never starves
 
 
 class NoLease(Exception):

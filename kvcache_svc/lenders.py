@@ -27,7 +27,7 @@ class Lender:
 
 
 class Lenders:
-    """By default, those like this service: in its socket's folder, or on a private network."""
+    """An allow-list of peers. By default: sockets beside this service's, or private networks."""
 
     def __init__(self, network: Network, listen: str, pull_from: Sequence[str]) -> None:
         unix = listen.startswith("unix:")
@@ -39,7 +39,7 @@ class Lenders:
         return self._connect(self.check(address))
 
     def check(self, address: str) -> str:
-        """What to dial: a name is resolved here, so that what is checked is what is dialed."""
+        """Returns the address to dial. Names resolve here, so DNS cannot change it afterwards."""
         if address.startswith("unix:"):
             path = Path(address.removeprefix("unix:")).resolve()
             if path.parent != self._folder or not path.is_socket():

@@ -40,7 +40,7 @@ class Memory(Protocol[Span]):
     handles: Sequence[bytes]  # for CUDA IPC, one a slice; none for host memory
 
     def reserve(self, offset: int, size_bytes: int) -> None:
-        """Backs bytes before their first use, or raises Exhausted."""
+        """Commits physical memory before its first use, or raises Exhausted."""
 
     def spans(self, block: int, block_bytes: int) -> list[Span]:
         """A block's bytes, in order."""
@@ -49,7 +49,7 @@ class Memory(Protocol[Span]):
         """From memory of the same kind."""
 
     def gathered(self, spans: Sequence[Span]) -> AbstractContextManager[Bytes]:
-        """A piece's bytes at most, laid end to end in host memory."""
+        """The spans' bytes, concatenated in host memory. At most `pieces.PIECE_BYTES`."""
 
     def scatter(self, spans: Sequence[Span], data: Bytes) -> None:
         """The reverse of `gathered`."""

@@ -18,14 +18,14 @@ class OutOfReach(Exception):
 
 
 class Neighbours:
-    """Keeps its mappings, because a new one is slow."""
+    """Caches mappings of other pools, because mapping is slow."""
 
     def __init__(self, own: Iterable[Pool]) -> None:
         self._own = {pool.file.path: pool for pool in own}
         self._mapped: dict[tuple[Path, tuple[str, ...], tuple[bytes, ...]], Memory[Any]] = {}
 
     def prune(self) -> None:
-        """A mapping would keep a dead service's memory from its successor."""
+        """Unmaps dead services' pools, whose memory their replacements need."""
         for key in list(self._mapped):
             if not is_served(key[0]):
                 del self._mapped[key]

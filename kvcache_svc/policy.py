@@ -5,10 +5,10 @@ from kvcache_svc.tables import Index, Line
 
 
 class ReusePolicy:
-    """Which block is reused for a key, and which is evicted: the least recently used leaf.
+    """The prefix cache's index and eviction order: the least recently used leaf goes first.
 
-    Whoever uses a block uses all before it, and lets go of them last to first. So among idle
-    blocks each comes before its parent, and the order of use is all that needs keeping.
+    A sequence holds a whole prefix and releases it last block first, so an idle block always
+    precedes its parent in the LRU list, and no radix tree is needed.
     """
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class ReusePolicy:
         self.idle.remove(blocks)
 
     def rest(self, block: int, key: bytes) -> bool:
-        """A published block's last holder has let go. False if it is not worth keeping."""
+        """Call when a block's last holder releases it. False if it duplicates a cached block."""
         kept = self.cached.setdefault(key, block)
         if kept == block or self.idle.remove([kept]):
             self.idle.append(kept, key)

@@ -18,7 +18,7 @@ _HANDOVER_SECONDS = 5
 
 
 class Pool:
-    """The allocator sets `memory` and `devices`, once. What changes is for use in `locked()`."""
+    """The allocator sets `memory` and `devices`, once. Use mutable state only in `locked()`."""
 
     def __init__(self, file: PoolFile, size_bytes: int | None, lease_seconds: float) -> None:
         self.file, self.name = file, file.path.name
@@ -29,7 +29,7 @@ class Pool:
         self.writer: int | None = None
         self.connected = False  # the writer's Attach call is open
         self.incoming: set[bytes] = set()  # keys whose blocks a transfer is writing
-        self.queried = self.hits = 0  # blocks, in the writer's acquires
+        self.queried = self.hits = 0  # prefix-cache lookups and hits, in blocks
         self._lease_seconds = lease_seconds
         self._divide(BlockLayout(0), Blocks(0, lambda first, count: None))
 
@@ -58,7 +58,7 @@ class Pool:
         return self.writer
 
     def plan_services(self, layout: BlockLayout) -> None:
-        """What is cached stays if the layout does."""
+        """Divides the memory into blocks. The cache survives if the layout is unchanged."""
         memory, size = self.allocated, layout.block_bytes
         if layout.devices != self.devices:
             raise ValueError(

@@ -50,7 +50,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
 
     def add_to(self, server: grpc.Server) -> None:
         kvcache_pb2_grpc.add_KVCacheServiceServicer_to_server(self, server)
-        # Its responses are framed already.
+        # ReadLease yields serialized bytes (see `pieces`), so it has no serializer.
         read: Any = grpc.unary_stream_rpc_method_handler(
             self.ReadLease, pb.ReadLeaseRequest.FromString
         )

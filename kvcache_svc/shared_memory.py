@@ -30,7 +30,7 @@ def pool_folder(directory: str, epoch: int) -> Iterator[Path]:
         with suppress(OSError), _locked(other):
             if other.stat().st_uid == os.getuid():
                 shutil.rmtree(other)
-    unnamed = Path(tempfile.mkdtemp(dir=directory))  # no one looks at it until it is locked
+    unnamed = Path(tempfile.mkdtemp(dir=directory))  # cleanup ignores it until it is locked
     with _locked(unnamed):
         folder = unnamed.rename(Path(directory, _folder_name(epoch))).absolute()
         try:
@@ -68,7 +68,7 @@ class SharedMemory:
         self.handles: Sequence[bytes] = []
 
     def reserve(self, offset: int, size_bytes: int) -> None:
-        """Without this, a full file system would be a bus error in the worker."""
+        """Allocates the pages now, so a full file system is an error, not SIGBUS in a worker."""
         if sys.platform == "linux":
             try:
                 os.posix_fallocate(self._fd, offset, size_bytes)

@@ -42,10 +42,10 @@ class Index(Mapping[bytes, int]):
 
 
 class Line(Mapping[int, bytes]):
-    """Blocks and their keys, in the order in which they joined."""
+    """An LRU list of blocks and their keys, oldest first."""
 
     def __init__(self) -> None:
-        # A ring, by block id + 1. Entry 0 joins its ends.
+        # A circular doubly linked list, indexed by block id + 1. Entry 0 is the sentinel.
         self._next, self._previous = array("l", [0]), array("l", [0])
         self._keys: list[bytes | None] = [None]
         self._length = 0

@@ -114,7 +114,7 @@ class Transfers:
 def _receiving(
     pool: Pool, layout: BlockLayout, keys: Sequence[bytes], timeout: float
 ) -> Iterator[list[int]]:
-    """Gives room for the last keys, which the pool lacks, and publishes it if the body succeeds."""
+    """Allocates blocks for the keys that are not cached, and publishes them on success."""
     holder = object()
     with pool.locked():
         # Answers to one prompt arrive together, and their blocks should move once.

@@ -1,18 +1,18 @@
 from draftmesh.drafting.tree import ROOT, Tree
 
-_SUREST = 0.9  # so that no single miss loses it
-_IMPLAUSIBLE = 0.011  # two misses of the surest
+_SUREST = 0.9  # cap on a draft's claimed hit probability, so one miss never starts a pause
+_IMPLAUSIBLE = 0.011  # two misses in a row at the cap (0.1 * 0.1) fall below this
 _LONGEST_PAUSE = 8
 
 
 class DraftBackoff:
-    """Stops a sequence's drafts when they miss far more often than they say that they will.
+    """Pauses a sequence's drafting when drafts are rejected far more often than they predict.
 
-    It then takes one node after each pause, until one is right.
+    After each pause it allows a one-token draft. A miss doubles the pause, and a hit ends it.
     """
 
     def __init__(self) -> None:
-        self._chance = 1.0  # by the drafts' own account, of all the misses since the last hit
+        self._chance = 1.0  # of the current run of misses, by the drafts' own estimates
         self._pause = self._steps_left = 0
 
     def limit(self, tokens: int) -> int:

@@ -7,9 +7,9 @@ from verifier_svc.sequence import Sequence
 
 _MAX_AUTO_TOKENS = 12
 _AUTO_BRANCHES = 4
-_HOPELESS = 0.7  # a node that must be likelier than this saves less than asking for it costs
+_HOPELESS = 0.7  # a node that needs a higher acceptance to break even is not worth drafting
 _MIN_TIMEOUT_NS = 25_000_000
-_MEMORY = 0.95  # the weight of earlier steps in the speed-up
+_MEMORY = 0.95  # decay per step of the moving estimate of the speed-up
 
 
 class DraftPolicy:
@@ -30,11 +30,11 @@ class DraftPolicy:
         self._batch = 1
 
     def record_step(self, chunks: list[Chunk], timings: Timings, pending_prefills: int) -> None:
-        """Call after the walks. The timings are those that led to them, the last head's too."""
+        """Updates the estimates. Call after verification; `head_ns` is the previous step's."""
         self._cost.record(sum(chunk.rows for chunk in chunks), timings.execute_ns)
         for chunk in chunks:
             chunk.sequence.backoff.record(chunk.tree, len(chunk.sequence.tokens) > chunk.end + 1)
-        # Pending prefills count: a token is worth what it would cost in the batch that they join.
+        # Count pending prefills, so that the budget suits the batch that is about to form.
         decoding = sum(c.samples and not c.sequence.ended for c in chunks)
         self._batch = max(1, decoding + pending_prefills)
         if all(chunk.end - chunk.start == 1 for chunk in chunks):
@@ -47,8 +47,12 @@ class DraftPolicy:
             self._spent_ns = _MEMORY * self._spent_ns + drafting_ns + timings.execute_ns
 
     def budget(self, sequence: Sequence) -> Budget:
-        """A number from a user is taken as it stands. Otherwise each node must pay for its row."""
-        # The step gives a token of its own, so the last one is never worth guessing.
+        """The limits for the sequence's next draft.
+
+        A `draft_tokens` from the flag or the request is used as given. In auto mode, each node gets
+        the acceptance probability at which the time it saves equals the cost of its row.
+        """
+        # Every step yields a bonus token, so the answer's last token is never drafted.
         room = sequence.max_length - len(sequence.tokens) - 1
         sampling = sequence.request.sampling
         limits = [sampling.draft_tokens] if sampling.HasField("draft_tokens") else []

@@ -22,8 +22,8 @@ from verifier_svc.session import Session
 log = logging.getLogger(__name__)
 
 Gateway = Stream[VerifyResponse]
-FLUSH_SECONDS = 0.05  # for a message to go out before a step that may be fatal
-_IDLE_SECONDS = 0.1  # between looks at what no message announces: a signal, or a lease's end
+FLUSH_SECONDS = 0.05  # lets a message be sent before a step that may crash the process
+_IDLE_SECONDS = 0.1  # polling interval for events with no message: SIGTERM, lease expiry
 
 
 class Engine:
@@ -51,7 +51,7 @@ class Engine:
         self._head_ns = 0  # in the last step
 
     def run(self, drain_seconds: float) -> None:
-        """Returns when it has drained."""
+        """Steps until SIGTERM, then until no sequence is open or `drain_seconds` have passed."""
         while (terminated := self._liveness.terminated()) is None or (
             self._owners and time.monotonic() < terminated + drain_seconds
         ):
@@ -64,7 +64,8 @@ class Engine:
         if self._step(self._await_drafts()):
             self._last_step = time.monotonic()
             return
-        if any(sequence.deferred for sequence in self._owners):  # and the other half has ended
+        # The next turn runs the deferred ones.
+        if any(sequence.deferred for sequence in self._owners):
             return
         if not self._liveness.working:
             self._last_step = time.monotonic()
@@ -98,7 +99,7 @@ class Engine:
             self._schedulers[sequence.dp_rank].add(sequence)
 
     def _step(self, draft_wait_ns: int) -> bool:
-        """False if none could be made."""
+        """Plans, executes and commits one step. False if nothing could be scheduled."""
         started = time.monotonic_ns()
         self._liveness.working = any(each.running or each.waiting for each in self._schedulers)
         chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
@@ -142,7 +143,7 @@ class Engine:
             scheduler.pool.keep_spare(len(scheduler.running))
         elif not any(sequence.deferred for sequence in scheduler.running):
             scheduler.pool.rest()
-            if scheduler.running:  # and has no block to go on with
+            if scheduler.running:  # out of blocks: free those that incoming transfers hold
                 self._handoffs.cancel_pulls()
         return chunks
 
@@ -155,7 +156,7 @@ class Engine:
             sequence.started_ns, sequence.stepped_ns = sequence.started_ns or now, now
 
     def _pending_prefills(self) -> int:
-        """Prompts about to join the batch. Most of a burst comes during its first step."""
+        """Counts prompts about to join the batch, including those still unread in the inbox."""
         coming = sum(len(request.opens) for request in self._inbox.peek())
         return sum(
             each.pending_prefills(coming // len(self._schedulers)) for each in self._schedulers
@@ -174,10 +175,13 @@ class Engine:
         return time.monotonic_ns() - started
 
     def _choose_half(self) -> None:
-        """Of those whose drafts have not come, the ones that were asked for last sit out."""
+        """Overlaps drafting with verification by deferring up to half of the decoding batch.
+
+        It defers the sequences whose drafts were requested most recently and have not arrived.
+        """
         decoding = [s for each in self._schedulers for s in each.running if s.backlog == 1]
         asked = (s for s in decoding if self._sessions[self._owners[s]].is_drafting(s))
-        drafting = [s for s in asked if not s.deferred]  # twice in a row, it would have no deadline
+        drafting = [s for s in asked if not s.deferred]  # never twice in a row
         resting = set(sorted(drafting, key=lambda s: -s.stepped_ns)[: len(decoding) // 2])
         for sequence in self._owners:
             sequence.deferred = sequence in resting
@@ -206,14 +210,14 @@ class Engine:
         except ValueError as error:
             update.refusal = str(error)
             return update
-        wanted, self._liveness.working = request.min_cached_tokens, True  # the lookup may hang
+        wanted, self._liveness.working = request.min_cached_tokens, True  # a hung lookup is a stall
         sequence.dp_rank, cached = self._choose_dp_rank(sequence)
         if cached < wanted:
             session.close(request.sequence_id)
             update.declined = True
             return update
         self._owners[sequence] = gateway
-        if len(session.sequences) == 1:  # it was not waiting for anything until now
+        if len(session.sequences) == 1:  # the session was idle, which is not waiting time
             session.stepped_ns = time.monotonic_ns()
         if request.HasField("lease"):
             self._handoffs.pull(sequence)
@@ -221,13 +225,16 @@ class Engine:
             self._schedulers[sequence.dp_rank].add(sequence)
         if not request.generated_token_ids:
             return None
-        budget = self._policy.budget(sequence)  # as the step that gave the token would
+        budget = self._policy.budget(sequence)  # a resumed sequence drafts at once
         sequence.draft = sequence.draft.within(budget)
         self._ask_for_draft(session, sequence, budget, update)
         return update
 
     def _choose_dp_rank(self, sequence: Sequence) -> tuple[int, int]:
-        """The least loaded of the ranks that have much of it cached, or of all; and its hit."""
+        """Returns a data-parallel rank for the sequence, and its cached tokens there.
+
+        It takes the least loaded rank, preferring those with a large prefix-cache hit.
+        """
         wanted = sequence.request.min_cached_tokens
         if len(self._schedulers) == 1 and not wanted:
             return 0, 0
@@ -254,7 +261,10 @@ class Engine:
             self._schedulers[sequence.dp_rank].remove(sequence)
 
     def _refuse_oldest(self) -> None:
-        """Every sequence fits the pool and leases are short, so the pool must have shrunk."""
+        """Fails one sequence when no step has been possible for a long time.
+
+        Any sequence fits the pool and leases expire, so the host must be out of shared memory.
+        """
         sequence = next(s for each in self._schedulers for s in each.running + each.waiting)
         sequence.refused = True
         refusal = "the host's shared memory is too full for this request; try again"

@@ -1,4 +1,4 @@
-"""Sequences that are open but not scheduled, because their blocks are between two pools."""
+"""Disaggregated prefill: tracks sequences whose KV blocks are being lent or pulled."""
 
 import time
 from collections import deque
@@ -14,7 +14,7 @@ class Handoffs:
         self._pools = pools
         self._wake = wake
         self._lent: dict[Sequence, Lease] = {}
-        self._pulling: dict[Sequence, Callable[[], object]] = {}  # with what cancels the pull
+        self._pulling: dict[Sequence, Callable[[], object]] = {}  # values cancel the pull
         self._pulled: deque[tuple[Sequence, Transfer]] = deque()  # filled from other threads
 
     def lend(self, sequence: Sequence) -> Lease:
@@ -33,7 +33,7 @@ class Handoffs:
         )
 
     def arrivals(self) -> Iterator[Sequence]:
-        """Those whose pull has ended. After a failure, they merely find less in the cache."""
+        """Yields the sequences whose pull has ended. A failed pull is only a cache miss."""
         while self._pulled:
             sequence, transfer = self._pulled.popleft()
             if self._pulling.pop(sequence, None):
@@ -42,7 +42,7 @@ class Handoffs:
                 yield sequence
 
     def cancel_pulls(self) -> None:
-        """Has the pulls fail, and so free their blocks."""
+        """Cancels all pulls to free their blocks. Their sequences recompute their prompts."""
         for cancel in self._pulling.values():
             cancel()
 

@@ -1,4 +1,4 @@
-"""Keeps the head's cache in step with the target's, and drafts with it."""
+"""Drafts with an EAGLE-3 or MTP head, and keeps its KV cache in step with the target's."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,14 +26,16 @@ class HeadDrafter:
     ) -> None:
         self._target, self._source, self._sampler_of = target, source, sampler_of
         self._calibration = Calibration()
-        self._builders: WeakKeyDictionary[Sequence, TreeBuilder] = (
-            WeakKeyDictionary()
-        )  # the last round's
+        # The last round's trees, kept to calibrate on what was accepted.
+        self._builders: WeakKeyDictionary[Sequence, TreeBuilder] = WeakKeyDictionary()
 
     def step(
         self, features: dict[Sequence, tuple[Chunk, Tensor]], budgets: dict[Sequence, Budget]
     ) -> dict[Sequence, Tree]:
-        """Takes the target's features of each chunk's committed slots, and drafts."""
+        """Updates the head's cache, and drafts a tree for each sequence that has a budget.
+
+        `features` has the target's hidden states for each chunk's committed tokens.
+        """
         builders = {}
         for sequence in features:
             if last := self._builders.pop(sequence, None):
@@ -60,15 +62,16 @@ class HeadDrafter:
     def _catch_up(
         self, features: dict[Sequence, tuple[Chunk, Tensor]], drafting: dict[Sequence, TreeBuilder]
     ) -> list[Tensor]:
-        """Writes the committed slots, and those of the last tokens of sequences that draft.
+        """Runs the head over the newly committed tokens, which writes their KV.
 
-        Returns the states after these last tokens.
+        For sequences in `drafting` it also runs the token just sampled, and returns the head's
+        hidden state after it: the root of the draft.
         """
         size, row = self._target.block_size, 0
         recalled: list[PoolBlock] = []
         kept: dict[PoolBlock, int] = {}
         tokens: list[int] = []
-        inputs: list[int] = []  # rows of the swapped states
+        inputs: list[int] = []  # indices into the result of `swap_states`
         spans, lasts = [], []
         for index, (sequence, (chunk, _)) in enumerate(features.items()):
             blocks, start, end = sequence.table.blocks, chunk.start, chunk.committed

@@ -3,7 +3,7 @@ from collections.abc import Callable
 
 
 class Liveness:
-    """What other threads may know of the engine, for heartbeats and health checks."""
+    """The engine's state as heartbeat and health-check threads read it."""
 
     def __init__(
         self,
@@ -11,7 +11,7 @@ class Liveness:
         stall_seconds: float,
         terminated: Callable[[], float | None],
     ) -> None:
-        """`progress` counts something that grows many times in even the longest step."""
+        """`progress` is a counter that advances within a step, so a long step is not a stall."""
         self.stall_seconds = stall_seconds
         self.working = False  # set by the engine
         self.terminated = terminated  # when SIGTERM came

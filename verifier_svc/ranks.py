@@ -56,7 +56,7 @@ def leading(options: VerifierOptions) -> Iterator[Target]:
     def watch(rank: int, connection: Connection) -> None:
         reason = f"lost rank {rank}; restart the verifier"
         with suppress(EOFError, OSError):
-            reason = connection.recv()  # a follower says nothing but its last words
+            reason = connection.recv()  # a follower sends only its fatal error
         if not leaving.is_set():
             process.abort(reason)
 
@@ -101,7 +101,8 @@ def leading(options: VerifierOptions) -> Iterator[Target]:
 
 
 def _follow(connection: Connection) -> NoReturn:
-    if sys.platform == "linux":  # even frozen, it must not outlive the lock on the pool
+    # Die with rank 0, whose lock protects the pool that this rank writes.
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         options, rank, store_fd = connection.recv()

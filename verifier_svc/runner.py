@@ -1,4 +1,4 @@
-"""The arithmetic of a step: one pass over all chunks, each sequence's walk, then the head."""
+"""Executes a step: one forward pass over all chunks, draft verification, then the head."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,11 +29,9 @@ class Output:
     """What a pass gave for one chunk."""
 
     chunk: Chunk
-    features: Tensor  # a row for each of the chunk's
+    features: Tensor  # the target's hidden states, one per row of the chunk
     logits: Tensor  # if the chunk samples: after its last token, then after each node
-    samples: list[Sample] = field(
-        default_factory=list
-    )  # from all of those, if they were made ahead
+    samples: list[Sample] = field(default_factory=list)  # one per row of logits, if sampled ahead
     path: list[int] = field(default_factory=list)  # the accepted nodes
 
 
@@ -67,7 +65,7 @@ class Runner:
         return outputs
 
     def advance(self, chunk: Chunk, output: Output) -> Update | None:
-        """Takes the sequence as far as the pass allows. None if there is nothing to tell."""
+        """Samples and appends the chunk's new tokens. None if the gateway needs no update."""
         sequence = chunk.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
         self._score_prompt(chunk, output.features, update)
@@ -83,7 +81,7 @@ class Runner:
         return update
 
     def keep_paths(self, outputs: list[Output]) -> None:
-        """Moves the accepted nodes' slots up behind their chunks."""
+        """Compacts the KV cache: moves accepted nodes' slots to directly after their sequence."""
         moves = [
             (output.chunk.sequence.dp_rank, move)
             for output in outputs
@@ -95,7 +93,7 @@ class Runner:
             self._target.move(moves)
 
     def draft(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> dict[Sequence, Tree]:
-        """Runs the head. With a budget or without, it must before the blocks are published."""
+        """Runs the head. Needed even with no budgets, as published blocks must hold its KV."""
         assert self._head
         features = {}
         for output in outputs:
@@ -115,10 +113,13 @@ class Runner:
         return Rows(self._sampler(sequence), logits, depths, alternatives)
 
     def _sample_ahead(self, outputs: list[Output]) -> None:
-        """Samples after every node at once, for the sequences whose samples need no earlier one."""
+        """Samples at all tree nodes in one batch, so that a GPU is synchronized only once.
+
+        Sequences whose sampler depends on earlier tokens are left to the walk.
+        """
         batch = []
         for output in outputs:
-            with suppress(GrammarError):  # the walk meets it again
+            with suppress(GrammarError):  # `advance` hits the same error, and reports it
                 rows = self._rows(
                     output.chunk.sequence, output.logits, [0, *output.chunk.tree.depths()]
                 )

@@ -18,12 +18,12 @@ class Rows:
 
     sampler: Sampler
     logits: Tensor
-    depths: list[int]  # how many tokens each row is ahead of the sampler; none for a walk's row
+    depths: list[int]  # each row's depth in the draft tree; empty for one row during the walk
     alternatives: int | None  # None asks for no logprobs
 
 
 class Report:
-    """Starts to fetch some rows' logprobs. They are there once the device has been waited for."""
+    """Starts an asynchronous copy of logprobs to the host. Synchronize before `read`."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int, raw: bool) -> None:
         values = logits if raw else logits.log_softmax(1)

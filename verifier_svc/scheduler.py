@@ -14,7 +14,7 @@ _BACKLOG = attrgetter("backlog")
 
 @dataclass
 class Chunk:
-    """A sequence's part in a step: its tokens `[start, end)`, then a tree of guesses."""
+    """A sequence's part in a step: its tokens `[start, end)`, then its draft tree."""
 
     sequence: Sequence
     start: int
@@ -28,7 +28,7 @@ class Chunk:
 
     @property
     def committed(self) -> int:
-        """After the walk: how many of the sequence's slots are written for good."""
+        """The sequence's computed-token count after this step. Valid after the walk."""
         return len(self.sequence.tokens) - 1 if self.samples else self.end
 
     @property
@@ -51,7 +51,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
-        """The one way out, for a sequence that ended, is handed off or is preempted."""
+        """Removes a finished, handed-off or preempted sequence, and frees its blocks."""
         if sequence in self.running:
             self.running.remove(sequence)
             self.pool.release(sequence.table)
@@ -59,9 +59,9 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def pending_prefills(self, coming: int = 0) -> int:
-        """How many sequences are in the batch, or have room in it, and have no token here yet.
+        """Counts the sequences that fit in the batch and have not yet sampled a token here.
 
-        `coming` more are about to be added.
+        `coming` is the number of new sequences that the engine has not added yet.
         """
         admitted = [*self.running, *self.waiting[: max(0, self._max_seqs - len(self.running))]]
         fresh = sum(len(sequence.tokens) == sequence.opening_length for sequence in admitted)
@@ -73,8 +73,8 @@ class Scheduler:
             return []
         self._admit()
         active = [sequence for sequence in self.running if sequence.on_trial][:1] or self.running
-        # Rows go to sequences that are decoding. Prompts are sure of half of the rest, so that
-        # drafts cannot starve them, and get what the drafts leave.
+        # Decoding sequences get a row each first. Half of the remaining token budget is reserved
+        # for prefill, so that drafts cannot starve it. Prefill also gets what the drafts leave.
         decoding = [sequence for sequence in active if sequence.backlog == 1]
         decoding = [sequence for sequence in decoding if not sequence.deferred][: self._max_rows]
         prefilling = [sequence for sequence in active if sequence.backlog > 1]
@@ -94,17 +94,17 @@ class Scheduler:
     def commit(self, chunk: Chunk) -> None:
         """Call once the chunk's new tokens are appended and the accepted ones' slots are kept."""
         sequence = chunk.sequence
-        if not sequence.refused:  # its walk broke off before the slots were moved
+        if not sequence.refused:  # its accepted slots were never compacted
             self.pool.commit(sequence.table, chunk.committed)
         if sequence.ended:
             self.remove(sequence)
 
     def reserve(self, sequence: Sequence, guesses: int) -> None:
-        """Slots after its tokens, if the pool has them: a guess is never worth a preemption."""
+        """Allocates slots for draft tokens if blocks are free. It never preempts for them."""
         self.pool.grow(sequence.table, len(sequence.tokens) + guesses)
 
     def _keep_running(self) -> bool:
-        """Gives every known token a slot, at the cost of the youngest sequences."""
+        """Allocates a slot for every known token, preempting the youngest sequences if needed."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -143,7 +143,7 @@ class Scheduler:
 
 
 def _share(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
-    """Half for the oldest prompt, then the shortest first, so that neither kind starves."""
+    """Splits prefill rows: half to the oldest prompt, then shortest first, so neither starves."""
     shares = {sequence: min(sequence.backlog, (rows + 1) // 2) for sequence in prefilling[:1]}
     rows -= sum(shares.values())
     for sequence in sorted(prefilling, key=_BACKLOG):

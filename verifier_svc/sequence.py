@@ -14,7 +14,7 @@ _arrivals = itertools.count()
 
 @dataclass(eq=False)
 class Sequence:
-    """One answer in the making."""
+    """The verifier's state for one answer."""
 
     request: Open
     tokens: list[int] = field(init=False)  # prompt and answer; only `append` adds to it
@@ -23,7 +23,7 @@ class Sequence:
     in_transit: bool = False  # its blocks are being pulled
     # Set by the engine:
     dp_rank: int = 0  # the rank whose pool and scheduler have it
-    deferred: bool = False  # of this step, while its draft is being made
+    deferred: bool = False  # skips this step while its draft is being made
     started_ns: int = 0  # when its first step began
     stepped_ns: int = 0  # and its last
     # Set by the head and the session, and cleared by the next token:
@@ -38,11 +38,8 @@ class Sequence:
         self.max_length = len(prompt) + sampling.max_tokens
         self.opening_length = len(self.tokens)
         self.admission = Admission()
-        self.priority = (
-            not request.alone,
-            not request.resumptions,
-            next(_arrivals),
-        )  # lowest first
+        # Lowest first: trials, then sequences resumed after a failover, then by arrival.
+        self.priority = (not request.alone, not request.resumptions, next(_arrivals))
         self.backoff = DraftBackoff()
         self.trace = Trace(request.traceparent)
         self.queued_ns = time.monotonic_ns()
@@ -62,15 +59,16 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """The first position whose logits are still owed, past which no cache hit may reach."""
+        """The most tokens that a prefix-cache hit may cover: logits are needed from here on."""
         return self._owed.start if self._owed else len(self.tokens) - 1
 
     @property
     def on_trial(self) -> bool:
+        """The gateway suspects it of crashing verifiers, so it runs alone until its next token."""
         return len(self.tokens) == self.opening_length and self.request.alone
 
     def note_hit(self) -> None:
-        """Only the first admission counts: after a preemption, it finds its own blocks."""
+        """Records the prefix-cache hit, once: after a preemption it would hit its own blocks."""
         if not self._admitted:
             self._admitted, self.admission.cached_tokens = True, self.table.computed
 
@@ -86,7 +84,7 @@ class Sequence:
         return bool(self.finish_reason)
 
     def take_owed(self, end: int) -> range:
-        """The positions before `end` whose logits are owed for prompt logprobs, each given once."""
+        """Pops the positions before `end` whose prompt logprobs have not been computed yet."""
         count = max(0, end - self._owed.start)
         taken, self._owed = self._owed[:count], self._owed[count:]
         return taken

@@ -1,4 +1,4 @@
-"""What the verifier knows of one gateway's stream: its sequences and the drafts that it owes."""
+"""The state of one gateway's stream: its sequences, and the drafts requested from it."""
 
 from collections.abc import Iterator
 
@@ -21,6 +21,7 @@ class Session:
 
     @property
     def awaited(self) -> bool:
+        """Whether to wait for a draft. False after two missed deadlines, until any draft comes."""
         return self._misses < _MAX_MISSES and any(True for _ in self._due())
 
     def open(self, request: Open) -> Sequence:
@@ -49,12 +50,12 @@ class Session:
             self._budgets[sequence_id] = budget
 
     def accept(self, draft: Draft) -> None:
-        """Drops a draft that is late, repeated or unasked; it still shows that drafts come."""
+        """Takes a draft. A late, repeated or unrequested one only resets the miss count."""
         self._misses = 0
         sequence = self.sequences.get(draft.sequence_id)
         if sequence and draft.length == len(sequence.tokens) and draft.sequence_id in self._budgets:
             budget = self._budgets.pop(draft.sequence_id)
-            # It joins the head's. The one that is surer of its next token is the more trusted.
+            # Merge it with the head's draft. The tree with the likelier first token goes first.
             trees = [sequence.draft, Tree.from_draft(draft, budget.tokens, self._vocab_size)]
             merged = Tree()
             for tree in sorted(trees, key=lambda tree: -max(tree.reach(), default=0)):

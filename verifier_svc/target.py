@@ -1,4 +1,4 @@
-"""The target model and its head over the pool: all the arithmetic that ranks do together."""
+"""The target model, its head and their KV cache: every computation that all ranks take part in."""
 
 import timeit
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ PoolBlock = tuple[int, int]  # a pool's rank, and one of its blocks
 def _together(
     method: Callable[Concatenate["Target", Arguments], Result],
 ) -> Callable[Concatenate["Target", Arguments], Result]:
-    """Has the other ranks make the same call. Arguments go by position."""
+    """Broadcasts the call to the other ranks, which repeat it. Positional arguments only."""
 
     @wraps(method)
     def call(self: "Target", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
@@ -39,7 +39,7 @@ def _together(
 
 
 class Target(LoadedModel):
-    """Every rank has all rows of every result."""
+    """Results are replicated: every rank gets all rows."""
 
     def __init__(self, options: VerifierOptions, group: RankGroup, announce: Announce) -> None:
         checkpoint = Checkpoint(options.model, options.revision)
@@ -67,14 +67,14 @@ class Target(LoadedModel):
 
     @_together
     def pass_ns(self, rows: int) -> float:
-        """Outside the pool. On a GPU the first passes also capture a graph."""
+        """Times a pass on a scratch cache. On a GPU the first tries also capture a graph."""
         run = probe_pass(self.model, rows)
         tries = 4 if self.kernels.device.type == "cuda" else 2 if rows == 1 else 1
         return 1e9 * min(timeit.repeat(lambda: run()[0, 0].item(), number=1, repeat=tries))
 
     @_together
     def map(self, slices: list[Slice]) -> None:
-        """Takes one for each rank."""
+        """Maps this rank's part of the pool. `slices` has one entry per rank."""
         memory = map_slice(slices[self._group.rank])
         own, *heads = (memory[:, region] for region in self._regions)
         self._cache = self.model.passes.cache(own, self.block_size)
@@ -101,9 +101,10 @@ class Target(LoadedModel):
     def swap_states(
         self, features: Tensor, recalled: list[PoolBlock], kept: dict[PoolBlock, int]
     ) -> Tensor:
-        """The head's states: first those that blocks hold, then one for each row of features.
+        """Returns the head's input states: those stored in `recalled`, then one per feature row.
 
-        A block holds the state of its last committed token. `kept` names the rows that now are.
+        Each block stores the state of its last committed token, so the head can resume after a
+        prefix-cache hit. `kept` maps blocks to the rows that are stored in them now.
         """
         assert self.head
         device, owns = features.device, self._group.owns

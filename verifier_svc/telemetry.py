@@ -3,7 +3,7 @@ from draftmesh.v1.verifier_pb2 import Update
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 
-_MAX_SOURCES = 16  # a drafter names them, and each costs a scraper memory
+_MAX_SOURCES = 16  # caps label cardinality, since drafters choose the names
 _sources: set[str] = set()
 _DRAFTED = metrics.counter("draftmesh_drafted_tokens_total", "Nodes checked.", "source", "depth")
 _ACCEPTED = metrics.counter("draftmesh_accepted_tokens_total", "Nodes right.", "source", "depth")
@@ -46,7 +46,7 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
         for node, depth in enumerate(tree.depths()):
             labels = (_label(tree.sources[node]), depth)
             _DRAFTED.labels(*labels).inc()
-            _ACCEPTED.labels(*labels)  # a rate of 0 is an answer too
+            _ACCEPTED.labels(*labels)  # creates the series, so that a rate of 0 shows
         for depth, source in enumerate(accepted, 1):
             _ACCEPTED.labels(_label(source), depth).inc()
         if sequence.started_ns == start:

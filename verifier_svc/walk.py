@@ -5,7 +5,7 @@ from verifier_svc.sequence import Sequence
 
 
 def walk(sequence: Sequence, tree: Tree, sample_after: Callable[[int], int]) -> list[int]:
-    """Decodes as plain decoding does, for as long as the tree has the logits for it.
+    """Verifies a draft: samples a token, and continues from the child that matches it, if any.
 
     `sample_after(node)` samples from the logits that follow a node. Returns the accepted nodes.
     """

@@ -1,11 +1,11 @@
 from collections import defaultdict
 
-_PRIOR = 0.9  # how far a model's own confidence is believed at first
+_PRIOR = 0.9  # initial ratio of actual to predicted acceptance
 _PRIOR_WEIGHT = 4  # in expected hits
-_MEMORY = 0.998  # the weight of a kind's earlier guesses
+_MEMORY = 0.998  # decay of a kind's counts, per observation
 _SUREST = 0.98
 
-Kind = tuple[bool, bool, int]  # sampled; the model's first choice; the fifth that its share is in
+Kind = tuple[bool, bool, int]  # temperature > 0; is the top choice; the share's quintile
 
 
 def kind_of(sampled: bool, first: bool, share: float) -> Kind:
@@ -13,13 +13,14 @@ def kind_of(sampled: bool, first: bool, share: float) -> Kind:
 
 
 class Calibration:
-    """Learns how often a model's guesses come true, by how sure the model is of them.
+    """Maps a draft model's confidence to an acceptance probability, learned from outcomes.
 
-    A share is a guess's probability among the model's leading choices, under the request's noise.
+    A `share` is a token's probability among the model's top choices, with the request's Gumbel
+    noise added. Outcomes are counted separately for each `Kind` of guess.
     """
 
     def __init__(self) -> None:
-        self.first_choice = 0.7  # how often that is right, whatever its share
+        self.first_choice = 0.7  # moving acceptance rate of the model's top choice
         self._hits: dict[Kind, float] = defaultdict(float)
         self._expected: dict[Kind, float] = defaultdict(float)
 

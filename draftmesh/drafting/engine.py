@@ -1,4 +1,4 @@
-"""The drafter's loop: answers rounds, and lets proposers catch up on prompts in between."""
+"""The drafter's loop: answers draft requests, and lets proposers prefill prompts in between."""
 
 import contextlib
 import time
@@ -12,8 +12,8 @@ from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 
-_TIMEOUT_SHARE = 0.8  # the rest is for the way here and back
-_SURE = 0.75  # of a tree's weakest node; then the proposers after it have little to add
+_TIMEOUT_SHARE = 0.8  # the rest of the verifier's deadline is left for transport
+_SURE = 0.75  # later proposers are skipped if every node's reach exceeds this
 _PROPOSING = metrics.histogram("draftmesh_proposer_seconds", "In a round.", "proposer")
 
 
@@ -37,7 +37,7 @@ class Engine:
             busy = bool(messages) or any(proposer.catch_up() for proposer in self._proposers)
 
     def round(self, sequences: dict[int, Sequence], request: ProposeRequest) -> ProposeResponse:
-        """Applies a request to its stream's sequences. Entries that make no sense are skipped."""
+        """Applies a request to its stream's sequences, and drafts. Invalid entries are skipped."""
         started, deadline = time.monotonic_ns(), None
         if request.HasField("timeout_ns"):
             deadline = time.monotonic() + request.timeout_ns / 1e9 * _TIMEOUT_SHARE

@@ -23,13 +23,13 @@ _LEARNING_RATE = 0.02
 
 
 class FunctionProposer:
-    """Learns how often the function is right, which tells the verifier how much to check."""
+    """Wraps a user's function, and tracks its acceptance rate so that budgets can trim drafts."""
 
     def __init__(self, propose: Propose, source: str) -> None:
         self._propose = propose
         self._source = source
         self._acceptance = 0.7
-        self._guessed: dict[Sequence, tuple[int, list[int]]] = {}  # from this position on
+        self._guessed: dict[Sequence, tuple[int, list[int]]] = {}  # start position, draft tokens
 
     def open(self, sequence: Sequence) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The interface behind which every way of drafting sits."""
+"""The interface that every drafting method implements."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -24,7 +24,7 @@ class Proposer(Protocol):
     def close(self, sequence: Sequence) -> None: ...
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
-        """What it has by the deadline, on `time.monotonic()`'s clock. None means no hurry."""
+        """Returns the drafts that are ready by `deadline` (`time.monotonic()`; None: no limit)."""
 
     def catch_up(self) -> bool:
-        """Does a little of the work that prompts leave, between rounds. False if there was none."""
+        """Does one short piece of background work, such as prefill. False if there was none."""

@@ -10,18 +10,18 @@ MAX_SOURCE_CHARACTERS = 64
 
 
 def pays(budget: Budget, node: int, reach: float) -> bool:
-    """Whether a tree's node number `node` is within the budget and worth what it costs."""
+    """Whether the `node`th best node fits the budget, and its `reach` covers its row's cost."""
     return node < budget.tokens and reach >= price(budget, node)
 
 
 def price(budget: Budget, node: int) -> float:
-    """The chance of being reached that pays for its row."""
+    """The acceptance probability at which the `node`th row breaks even; 0 for a fixed budget."""
     priced = budget.token_ns > 0 and node < len(budget.min_acceptance)
     return budget.min_acceptance[node] if priced else 0
 
 
 def moves_along(path: list[int], blocks: list[int], trunk: int) -> list[tuple[list[int], int, int]]:
-    """What brings the slots of a path's nodes up behind the `trunk` slots before the tree."""
+    """The KV slot moves that put an accepted path directly after the first `trunk` slots."""
     return [
         (blocks, trunk + node, trunk + depth) for depth, node in enumerate(path) if node != depth
     ]
@@ -65,7 +65,7 @@ class Tree:
         return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
 
     def reach(self) -> list[float]:
-        """The chance that the walk gets to each node."""
+        """Each node's probability of being accepted together with all its ancestors."""
         chances: list[float] = []
         for parent, acceptance in zip(self.parents, self.acceptance, strict=True):
             chances.append(acceptance * (1 if parent == ROOT else chances[parent]))
@@ -78,7 +78,7 @@ class Tree:
         return depths
 
     def within(self, budget: Budget) -> "Tree":
-        """The nodes that pay."""
+        """The subtree that fits the budget and whose nodes are worth their rows."""
         tree = self._likeliest_path() if budget.chain else self
         chances = enumerate(sorted(tree.reach(), reverse=True))
         return tree.best(len(list(takewhile(lambda entry: pays(budget, *entry), chances))))
@@ -106,9 +106,10 @@ class Tree:
         return path
 
     def absorb(self, other: "Tree") -> None:
-        """Adds the paths of a less trusted tree.
+        """Merges in the tree of a lower-priority proposer.
 
-        Siblings exclude each other, so it shares out only the chance that this tree leaves.
+        At most one sibling is accepted, so the other tree's estimates are scaled by the probability
+        that this tree's siblings are all rejected.
         """
         left = dict.fromkeys(range(ROOT, len(self)), 1.0)
         for parent, acceptance in zip(self.parents, self.acceptance, strict=True):

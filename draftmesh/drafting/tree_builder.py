@@ -1,4 +1,4 @@
-"""Grows trees best first with a draft model or a head, all sequences' in the same passes."""
+"""Builds draft trees best-first with a draft model or a head, batched across sequences."""
 
 import time
 from collections.abc import Callable
@@ -22,12 +22,12 @@ def branches(budget: Budget) -> int:
 
 
 def slots_wanted(budget: Budget) -> int:
-    """For the nodes that get children. A chain's last needs none; a tree drops some of its."""
+    """KV slots that drafting needs. Only expanded nodes take one, but a tree prunes some later."""
     return budget.tokens - 1 if branches(budget) == 1 else 2 * budget.tokens
 
 
 class TreeBuilder:
-    """One sequence's guesses in one round. `slots` is the room in the cache after its tokens."""
+    """Builds one sequence's tree for one round. `slots` is the free KV slots after its tokens."""
 
     def __init__(
         self,
@@ -38,13 +38,13 @@ class TreeBuilder:
         source: str,
         calibration: Calibration,
     ) -> None:
-        self.tree = Tree()  # more nodes than the budget takes
-        self.computed = Tree()  # those that have a slot, in the slots' order
+        self.tree = Tree()  # all candidates; the caller prunes it to the budget
+        self.computed = Tree()  # the expanded nodes, in KV slot order
         self.length = sampler.length  # of the sequence
         self.budget = budget
         self.frontier = [ROOT]  # the nodes that the latest pass computes
         self._request, self._slots, self._source = request, slots, source
-        # A fixed budget gives the same draft for the same text, and so learns nothing.
+        # A fixed budget must give the same draft for the same text, so it uses no learned state.
         self._calibration = calibration if budget.token_ns else Calibration()
         self._samplers = {ROOT: sampler}  # after each computed node
         self._slot_of = {ROOT: ROOT}
@@ -52,7 +52,7 @@ class TreeBuilder:
 
     @property
     def new(self) -> range:
-        """The nodes of `computed` that the frontier has become."""
+        """The frontier's indices in `computed`."""
         return range(len(self.computed) - len(self.frontier), len(self.computed))
 
     def sampler(self, node: int) -> Sampler:
@@ -75,7 +75,7 @@ class TreeBuilder:
         kept = [node for place, node in enumerate(ranked) if pays(budget, place, reach[node])]
         if not kept:
             return False
-        # What a further node must beat: the price of another row, or else the weakest of these.
+        # The reach that a new node must beat: the cost of one more row, or the weakest kept node.
         bar = reach[kept[-1]]
         if len(kept) < budget.tokens:
             bar = min(bar, price(budget, len(kept)))
@@ -94,7 +94,7 @@ class TreeBuilder:
         return True
 
     def learn(self, tokens: list[int]) -> None:
-        """From the sequence as it has gone on since."""
+        """Updates the calibration from the tokens that the verifier went on to commit."""
         following = tokens[self.length :]
         for node, token in zip([ROOT, *self.tree.path(following)], following, strict=False):
             for child in self.tree.children(node):
@@ -107,7 +107,11 @@ def grow(
     kernels: Kernels,
     deadline: float | None = None,
 ) -> None:
-    """`logits_after` computes each one's frontier, which at first is the sequence's last token."""
+    """Expands all trees, one model pass per iteration, until none pays or the deadline nears.
+
+    `logits_after` returns the logits of each builder's frontier, which starts as the sequence's
+    last token.
+    """
     if deadline is not None and time.monotonic() >= deadline:
         return
     while builders:

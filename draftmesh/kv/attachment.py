@@ -1,4 +1,4 @@
-"""A worker's hold on its pool: the mapping, the writer's lock and the calls to the service."""
+"""A worker's connection to its pool: the memory, the writer's lock and the service's RPCs."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-_LOCK_SECONDS = 1  # the service takes the lock for a moment to see whether anyone has it
+_LOCK_SECONDS = 1  # retry this long: the service briefly takes the lock to test for a writer
 _PULL_GRACE_SECONDS = 1  # for the service to report that the lease's time is up
 _ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # no room, no lease
 
@@ -158,7 +158,7 @@ class Attachment:
     def _after_device(
         self, method: Callable[[Request], Response], request: Request
     ) -> Future[Response | None]:
-        """Kernels that are still queued may write or read the blocks. The call thread waits."""
+        """Queues an RPC behind pending GPU work, which may still read or write the blocks."""
         if not self._gpu:
             return self._calls.submit(self._call, method, request)
         from draftmesh.kv.mapping import current_stream  # a pool on the host needs no torch
@@ -179,7 +179,7 @@ class Attachment:
         try:
             return method(request)
         except grpc.RpcError as error:
-            if error.code() not in _ORDINARY:  # the two no longer agree on who holds what
+            if error.code() not in _ORDINARY:  # worker and service may now disagree on ownership
                 self._lose(f" ({error.details()})")
             return None
 

@@ -11,7 +11,7 @@ Acquired = tuple[list[int], int]  # the blocks, none if there is no room; how ma
 
 
 class Service(Protocol):
-    """The KV-cache service. Calls take effect in order, and only a result is waited for."""
+    """The KV-cache service. Calls apply in order, and block only if they return a result."""
 
     def lookup(self, keys: Sequence[bytes]) -> int: ...
 
@@ -34,11 +34,11 @@ class Service(Protocol):
         on_done: Callable[[Transfer], None],
         traceparent: str = "",
     ) -> Callable[[], object]:
-        """Runs beside the other calls, and reports from any thread. Returns what cancels it."""
+        """Starts a transfer, and returns its cancel function. `on_done` may run on any thread."""
 
 
 class WorkerPool:
-    """For use by one thread. `reusable` is the first position that must be computed anyway."""
+    """A worker's block manager, for one thread. `reusable` caps a prefix-cache hit, in tokens."""
 
     def __init__(self, service: Service, fingerprint: str, block_size: int) -> None:
         self.block_size = block_size
@@ -46,7 +46,7 @@ class WorkerPool:
         self._keys = Keys(fingerprint, block_size)
         self._spare: list[int] = []
         self._ordered: Future[Acquired] | None = None
-        # What a full pool has refused is not asked for again until blocks have come back.
+        # Allocations that failed for lack of blocks. They are not retried until some are freed.
         self._refused: set[tuple[BlockTable, int]] = set()
 
     def lookup(self, table: BlockTable, reusable: int) -> int:
@@ -79,7 +79,7 @@ class WorkerPool:
         return bool(blocks)
 
     def grow(self, table: BlockTable, slots: int) -> bool:
-        """Adds all the blocks that `slots` tokens lack, or none. Blocks only if spares run out."""
+        """Extends the table to `slots` tokens, all or nothing. Waits only if spares run out."""
         count = self._blocks_for(slots) - len(table.blocks)
         if count > len(self._spare):
             self._collect()
@@ -93,9 +93,9 @@ class WorkerPool:
         return True
 
     def commit(self, table: BlockTable, computed: int) -> None:
-        """Records that the slots before `computed` are written for good."""
+        """Marks the first `computed` slots as final, and publishes the full blocks among them."""
         table.computed = computed
-        if not table.request.cache_nonce:  # or no one could find them
+        if not table.request.cache_nonce:  # with a nonce, no other request can hit these blocks
             self._publish(table)
 
     def trim(self, table: BlockTable) -> bool:
@@ -116,7 +116,7 @@ class WorkerPool:
             self._ordered = self._service.acquire(count - len(self._spare), ())
 
     def rest(self) -> None:
-        """Call when no step can be made: returns the spares, and forgets the refusals."""
+        """Call when no step can run: returns the spare blocks, and forgets failed allocations."""
         self._return_spares()
         self._refused.clear()
 
@@ -131,7 +131,7 @@ class WorkerPool:
     def pull(
         self, table: BlockTable, reusable: int, on_done: Callable[[Transfer], None]
     ) -> Callable[[], object]:
-        """Has the blocks of the request's lease cached here. See `Service.pull`."""
+        """Copies the request's leased blocks into this pool's cache. See `Service.pull`."""
 
         def done(transfer: Transfer) -> None:
             self._refused.clear()

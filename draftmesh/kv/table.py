@@ -15,11 +15,11 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in `blocks`
     published: int = 0  # leading blocks that others can find, and so no one may write
-    keys: list[bytes] = field(default_factory=list)  # as far as they have been needed
+    keys: list[bytes] = field(default_factory=list)  # block hashes, computed lazily
 
 
 class Keys:
-    """A key stands for the model, the tenant, and all tokens up to its block's end."""
+    """Block hashes for prefix caching, over the model, the salt and all tokens to a block's end."""
 
     def __init__(self, fingerprint: str, block_size: int) -> None:
         self._model = sha256(f"{fingerprint} {block_size}".encode()).digest()

@@ -93,7 +93,7 @@ class Device:
         self.uuid = f"GPU-{UUID(bytes=_call('cuDeviceGetUuid', self._device)[0].bytes)}"
 
     def memory_bytes(self) -> tuple[int, int]:
-        """Free, and in all."""
+        """Free and total device memory."""
         free, total = self._call("cuMemGetInfo")
         return free, total
 
@@ -130,7 +130,7 @@ class Device:
         self._call("cuIpcCloseMemHandle", address)
 
     def record(self, stream: int) -> Callable[[], None]:
-        """Returns what sleeps until the stream has done its work so far. Call that once."""
+        """Records an event on the stream. Returns a function, for one call, that waits for it."""
         flags = _driver().CUevent_flags
         [event] = self._call(
             "cuEventCreate", int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
@@ -145,7 +145,7 @@ class Device:
 
     @contextmanager
     def copying(self) -> Iterator[Callable[[int, int, int], object]]:
-        """Gives `copy(target, source, size_bytes)`. The copies have ended when the block has."""
+        """Yields `copy(target, source, size_bytes)`. Leaving the block waits for the copies."""
         stream = self._stream
         try:
             yield lambda *arguments: self._call("cuMemcpyAsync", *arguments, stream)

@@ -4,7 +4,7 @@ from draftmesh.runtime import cuda
 
 
 def gpus(device: str, ranks: int = 1) -> list[int]:
-    """The CUDA ordinals of a worker's ranks, which follow one another. None for the CPU."""
+    """The consecutive CUDA ordinals of a worker's ranks. Empty for the CPU."""
     if device == "cpu" or (device == "auto" and not cuda.device_count()):
         return []
     first = int(device.partition(":")[2] or 0)

@@ -110,7 +110,7 @@ def to_arguments(options: Any) -> list[str]:
 
 
 def to_environment(options: Any) -> dict[str, str]:
-    """Ours, without the flags that it sets, and with the options' secrets."""
+    """A child's environment: ours without the flags' variables, plus the options' secrets."""
     others = {name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
     return others | {
         ENV_PREFIX + field.name.upper(): ",".join(getattr(options, field.name))

@@ -235,7 +235,7 @@ class StepFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterFlag:
-    """A verifier takes the heads from it, and a drafter the rest."""
+    """`--drafter`, which two services share: the verifier runs heads, the drafter the rest."""
 
     drafter: tuple[str, ...] = flag(
         (),

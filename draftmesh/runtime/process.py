@@ -52,7 +52,7 @@ def catch_sigterm() -> Callable[[], float | None]:
 
 
 def exit_with_supervisor(run_dir: str) -> None:
-    """Ends this process on a byte from its parent. If the parent dies instead, also clears up."""
+    """Exits when the parent writes to stdin. If the parent dies, also removes `run_dir`."""
 
     def watch() -> None:
         if not os.read(sys.stdin.fileno(), 1):
@@ -68,7 +68,7 @@ def exit_with_supervisor(run_dir: str) -> None:
 def abort(error: object) -> NoReturn:
     """Ends the process from any thread."""
     if _watcher and select.select([sys.stdin], [], [], 0)[0]:
-        _watcher.join()  # the error comes of the parent's death
+        _watcher.join()  # the parent died: let the watcher clean up and exit
     report(error)
     finish(REPORTED)
 

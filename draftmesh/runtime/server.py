@@ -14,7 +14,7 @@ from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.telemetry import admin
 
 _MAX_CALLS = 8192  # each open stream or transfer holds a thread
-_LAST_BYTES_SECONDS = 1  # after a drain
+_LAST_BYTES_SECONDS = 1  # grace period for final responses after a drain
 
 
 @contextmanager

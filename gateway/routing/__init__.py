@@ -1,4 +1,4 @@
-"""Carries each round: the verifiers' tokens to their requests, and drafts to the verifiers."""
+"""Relays each round: tokens from verifiers to their requests, and drafts to the verifiers."""
 
 import asyncio
 import itertools
@@ -62,14 +62,14 @@ class Relay:
             raise Overloaded("the queue is full (--max-num-queued-seqs); try again in a second")
 
     def verifier_hello(self) -> Hello:
-        """Of the ready verifier with the shortest context."""
+        """The handshake of the ready verifier with the shortest context."""
         hellos = [link.peer_hello for link in self.decoders.ready()]
         if not hellos:
             raise no_verifier()
         return min(hellos, key=lambda hello: hello.max_model_len)
 
     def require_one_layout(self) -> None:
-        """Blocks could not move otherwise. For the start; later, such a node is only not used."""
+        """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
         layouts = {link.peer_hello.layout for link in self.decoders.ready()}
         for link in self.prefills.ready() if layouts else ():
             if link.peer_hello.layout not in layouts:
@@ -104,7 +104,7 @@ class Relay:
         return [sequence.id for sequence in sequences]
 
     def close(self, sequence_id: int) -> None:
-        """The one way out. Stops the work, if there is any left."""
+        """Ends a sequence, finished or not, on all its workers. Every exit goes through here."""
         if sequence := self._sequences.pop(sequence_id, None):
             self._placement.remove(sequence)
             for drafter in self.drafters.links.values():
@@ -140,7 +140,7 @@ class Relay:
             if not sequence.generated:
                 sequence.scored += len(update.prompt_logprobs)
             sequence.generated += update.token_ids[:]
-            if update.budget.tokens:  # before the reader is woken, since the verifier waits
+            if update.budget.tokens:  # before waking the client's task: the verifier is waiting
                 link.rounds.asked()
                 self._ask_drafter(sequence, update, timeout_ns)
             sequence.steps.put((sequence.id, update, stage_ns))

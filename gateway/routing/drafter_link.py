@@ -14,10 +14,10 @@ _MAX_DRAFT_BYTES = 16 << 10
 
 
 class DrafterLink(Link[ProposeRequest, ProposeResponse]):
-    """Keeps one round in flight, so a slow drafter is only ever asked about the present.
+    """The stream to a drafter. One request is in flight, so stale rounds never queue up.
 
-    Whatever the drafter says or fails to say in a round, each ask gets one draft, if only an empty
-    one, so that the verifier need not wait out its deadline.
+    When the reply comes or the stream breaks, every sequence that was asked for gets a draft, empty
+    if need be, so that the verifier need not wait out its deadline.
     """
 
     peer = "drafter"
@@ -34,10 +34,10 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
         self._told: dict[Sequence, int] = {}  # generated tokens that the drafter has been sent
         self._news: dict[Sequence, Budget] = {}
         self._timeout_ns: int | None = None
-        self._asked: dict[Sequence, int] | None = None  # in the round in flight, at this length
+        self._asked: dict[Sequence, int] | None = None  # in-flight sequences, with their lengths
 
     def open(self, sequence: Sequence) -> None:
-        """Lets the drafter read the prompt while the verifier does."""
+        """Lets the drafter prefill the prompt while the verifier does."""
         self.sequences[sequence.id] = sequence
         self.ask(sequence, Budget(), self._timeout_ns)
 
@@ -49,7 +49,7 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
     def close(self, sequence: Sequence) -> None:
         self._news.pop(sequence, None)
         if self.sequences.pop(sequence.id, None) and sequence in self._told:
-            self.ask(sequence, Budget(), self._timeout_ns)  # others may reuse its last tokens
+            self.ask(sequence, Budget(), self._timeout_ns)  # sends the last tokens, for the cache
 
     def next_request(self) -> ProposeRequest | None:
         if self._asked is not None or not self._news:

@@ -43,11 +43,11 @@ class Link(ABC, Generic[Request, Response]):
         self._has_news = asyncio.Event()
         self._hang_up: Callable[[], object] = lambda: None
         self._silence = 0.0
-        self._failures = 0  # in a row, though something listens there
+        self._failures = 0  # consecutive connection errors, other than "not started"
 
     @property
     def ready(self) -> bool:
-        """It wants new sequences."""
+        """Whether it accepts new sequences."""
         return self.up
 
     @property
@@ -60,7 +60,7 @@ class Link(ABC, Generic[Request, Response]):
 
     @abstractmethod
     def _may_be_silent(self) -> float:
-        """For how many seconds, before the timeout starts."""
+        """Seconds of silence that are expected, on top of the heartbeat timeout."""
 
     @abstractmethod
     def next_request(self) -> Request | None: ...
@@ -80,7 +80,7 @@ class Link(ABC, Generic[Request, Response]):
     def _lost(self) -> None: ...
 
     def tick(self, seconds: float, timeout: float) -> None:
-        """Silence is counted in ticks, so that a pause of our own is not held against the peer."""
+        """Hangs up on a silent peer. Counting ticks keeps a gateway pause from timing it out."""
         self._silence += seconds * self.up
         if self._silence > timeout + self._may_be_silent():
             self._hang_up()

@@ -12,19 +12,20 @@ from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence
 from gateway.routing.verifier_link import VerifierLink
 
-# Verifiers lost in a row with no token between them. Chance explains the first two; after them a
-# sequence is tried on its own, so that only the one that is to blame fails its trials.
+# Guards against a request that crashes verifiers. After _SUSPECT verifiers are lost with no token
+# in between, a sequence runs alone (a "trial"), so that its batch is not blamed with it. It fails
+# after _FAILED_TRIALS lost trials.
 _SUSPECT, _FAILED_TRIALS = 2, 2
-_MOST_LOSSES = 20  # should no verifier live to say that a trial has begun
+_MOST_LOSSES = 20  # a backstop, in case verifiers die before they report a trial
 
 
 @dataclass
 class _Assignment:
     decoder: VerifierLink | None = None
-    prefill: VerifierLink | None = None  # until the decoder has what it lends
-    working: VerifierLink | None = None  # the one of them whose tokens count
-    losses: int = 0  # of verifiers, since its last token
-    trials: int = 0  # failed, since its last token
+    prefill: VerifierLink | None = None  # until the decoder has pulled its blocks
+    working: VerifierLink | None = None  # whichever of the two is running it now
+    losses: int = 0  # verifiers lost since its last token
+    trials: int = 0  # trials failed since its last token
     waited: float = 0  # seconds, with no verifier that could take it
 
 
@@ -50,17 +51,18 @@ class Placement:
         self._fail = fail
         self._assignments: dict[Sequence, _Assignment] = {}
         self._unassigned: dict[Sequence, _Assignment] = {}  # those with no decoder
-        self._trials: dict[VerifierLink, Sequence] = {}  # what each is computing alone
+        self._trials: dict[VerifierLink, Sequence] = {}  # the sequence that each runs alone
 
     def working(self, sequence: Sequence) -> VerifierLink | None:
         assignment = self._assignments.get(sequence)
         return assignment.working if assignment else None
 
     def start(self, sequences: list[Sequence], decoder: VerifierLink) -> None:
-        """One prompt's answers go the same way, so that it is computed once."""
+        """Places all `n` answers of a prompt on the same verifiers, so it is prefilled once."""
         first, prefill, wanted = sequences[0], None, 0
         if self._prefills and first.length >= self._min_prefill_tokens:
-            # Only the decoder knows what it has, so it is asked to decline a prompt that is new.
+            # Only the decoder knows its prefix cache, so it gets the prompt first. It declines if
+            # fewer than `wanted` tokens are cached, and the prefill node takes over.
             wanted = min(-(-first.length // 2), first.length - self._min_prefill_tokens + 1)
             prefill = self._prefills.choose(
                 first.prefix,
@@ -89,7 +91,7 @@ class Placement:
         self._run(sequence, decoder, lease=lease, head_draft=head_draft)
 
     def refused_prefill(self, sequence: Sequence) -> bool:
-        """If it was a prefill node that had no room, the decoder computes the prompt."""
+        """Falls back to the decoder if the refusal came from a prefill node. True if it did."""
         assignment = self._assignments[sequence]
         if refused := assignment.working is assignment.prefill:
             sequence.usage.handoffs.outcomes["no_room"] += 1
@@ -101,7 +103,7 @@ class Placement:
         self._trials[link] = sequence
 
     def admitted(self, sequence: Sequence, admission: Admission) -> None:
-        """A verifier has given the sequence its first token there. Call before adding that."""
+        """Records a sequence's first token on a verifier. Call before appending that token."""
         assignment, usage, prompt = (
             self._assignments[sequence],
             sequence.usage,
@@ -150,7 +152,7 @@ class Placement:
             self._fail(sequence, RequestError(f"{problem}; see their logs"))
 
     def settle(self) -> None:
-        """Finds decoders for those that have none. Call when a replica has become ready."""
+        """Assigns decoders to sequences that lost theirs. Call when a replica becomes ready."""
         for sequence, assignment in sorted(
             self._unassigned.items(), key=lambda item: -item[1].trials
         ):
@@ -162,7 +164,7 @@ class Placement:
                     self._run(sequence, assignment.decoder)
 
     def tick(self, seconds: float, timeout: float) -> None:
-        """Gives up on those that no verifier could take for `timeout` seconds."""
+        """Fails the sequences that no verifier could take for `timeout` seconds."""
         self.settle()
         for sequence, assignment in list(self._unassigned.items()):
             assignment.waited += seconds
@@ -170,7 +172,7 @@ class Placement:
                 self._fail(sequence, Unavailable("the verifier was lost, and none came; try again"))
 
     def _blame(self, link: VerifierLink, interrupted: list[Sequence]) -> list[Sequence]:
-        """Holds the loss against those that may have been running. Returns those to give up on."""
+        """Counts the loss against sequences that may have caused it. Returns those to fail."""
         if tried := self._trials.pop(link, None):
             self._assignments[tried].trials += 1
         by_rank = sorted(

@@ -1,4 +1,4 @@
-"""Finds a kind of worker's replicas, and chooses among them."""
+"""Discovers the replicas of one kind of worker, and load-balances among them."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ class Replicas(Generic[Replica]):
     """An address is one replica's, or `dns:NAME:PORT` for all that the name has at any time."""
 
     def __init__(self, addresses: Sequence[str], connect: Callable[[str], Replica]) -> None:
-        self.in_service = False  # from then on, no replica is worth ending the gateway for
+        self.in_service = False  # once set, an incompatible replica is skipped, not fatal
         self._connect = connect
         self._found = {given: set() if dns_name(given) else {given} for given in addresses}
         self.links = {address: connect(address) for address in self._listed()}
@@ -37,9 +37,9 @@ class Replicas(Generic[Replica]):
         return [link for address in self._listed() if (link := self.links[address]).ready]
 
     def choose(self, prefix: bytes, fits: Callable[[Replica], bool]) -> Replica | None:
-        """The less loaded of the two that the prefix hashes to; another only if both are full.
+        """The less loaded of the prefix's two preferred replicas; another only if that is full.
 
-        Each replica is ranked by a hash of its own, so one that comes or goes moves few prefixes.
+        Rendezvous hashing ranks the replicas, so one that comes or goes moves few prefixes.
         """
         ranked = sorted(
             filter(fits, self.ready()),
@@ -51,7 +51,7 @@ class Replicas(Generic[Replica]):
         return next((link for link in ranked if not link.full), chosen) if chosen.full else chosen
 
     async def run(self, network: Network) -> None:
-        """Raises DraftmeshError if a replica given by address is a stranger at the start."""
+        """Raises DraftmeshError if a replica given by address fails the handshake at start-up."""
         tasks: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
@@ -60,7 +60,7 @@ class Replicas(Generic[Replica]):
                 for address in self.links.keys() - tasks.keys():
                     tasks[address] = asyncio.create_task(self._keep(self.links[address], network))
                 for address in self.links.keys() - self._listed():
-                    if not self.links[address].sequences:  # until then it only gets no new ones
+                    if not self.links[address].sequences:  # a delisted replica drains first
                         tasks.pop(address).cancel()
                         self.links.pop(address).disconnected()
                 await asyncio.sleep(RESOLVE_SECONDS)
@@ -78,10 +78,10 @@ class Replicas(Generic[Replica]):
             return
         try:
             entries = await asyncio.get_running_loop().getaddrinfo(*name, type=socket.SOCK_STREAM)
-        except OSError as error:  # the replicas that we know may well be there still
+        except OSError as error:  # keep the known replicas through a DNS outage
             log.info("cannot resolve %s: %s", given, error)
             return
-        # A replica with an address of each kind must not count twice.
+        # Prefer IPv4, so that a dual-stack replica does not count twice.
         entries = [entry for entry in entries if entry[0] == socket.AF_INET] or entries
         self._found[given] = {join_address(str(entry[4][0]), name[1]) for entry in entries}
         for address in self._found[given] - self.links.keys():

@@ -17,7 +17,7 @@ class Rounds:
     def __init__(self) -> None:
         self._began = time.monotonic_ns()
         self._awaited = False
-        self._draft_ns = self._answered_ns = 0  # the second since the round began
+        self._draft_ns = self._answered_ns = 0  # `_answered_ns` counts from the round's start
 
     def asked(self) -> None:
         self._awaited = True
@@ -31,7 +31,7 @@ class Rounds:
         timings, now = step.timings, time.monotonic_ns()
         if not timings.execute_ns:  # a reply to an Open
             return
-        # A step that only starts answers follows no round of ours.
+        # Skip a step that gave only first tokens: no draft round of this gateway preceded it.
         if any(update.token_ids and not update.HasField("admission") for update in step.updates):
             wait = timings.draft_wait_ns
             answered = wait if self._awaited else min(wait, self._answered_ns)

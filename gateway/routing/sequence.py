@@ -8,10 +8,10 @@ from gateway.routing.steps import Steps
 
 @dataclass(eq=False)
 class Sequence:
-    """An answer in the making: all that is needed to go on with it on any verifier."""
+    """The gateway's state for one answer: enough to resume it on any verifier."""
 
     request: Open
-    prefix: bytes  # what it is routed by
+    prefix: bytes  # the key for prefix-aware routing
     fingerprint: str
     steps: Steps
     usage: Usage  # its request's; the relay counts hits, hand-offs and failovers into it

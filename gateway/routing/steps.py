@@ -7,9 +7,9 @@ Step = tuple[int, Update, dict[str, int]]  # the sequence's id; the ns of each s
 
 
 class Steps:
-    """What has come for one request's sequences and not been read.
+    """The queue of verifier updates that one request has not read yet.
 
-    It holds no more than max_tokens steps a sequence, so a slow reader holds no one up.
+    It is bounded by max_tokens steps a sequence, so a slow client needs no back-pressure.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Steps:
             self._timer = self._loop.call_at(self._due, self._release)
 
     async def take(self, then_pause: float) -> list[Step | RequestError]:
-        """All that has come. For `then_pause` seconds, only an answer's end is ready at once."""
+        """Takes all unread steps. The next are batched for `then_pause` s, unless one ends."""
         await self._ready
         if self._timer:
             self._timer.cancel()

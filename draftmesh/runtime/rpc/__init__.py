@@ -6,7 +6,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.v1.common_pb2 import Hello, Lease
 
 PROTOCOL_VERSION = 1
-OPEN_BYTES = 4 << 20  # a message takes no further Open past this, so it stays under the limit
+OPEN_BYTES = 4 << 20  # no more Opens are added past this, to respect the message size limit
 Options = Sequence[tuple[str, int | str]]
 
 _MESSAGE_LIMIT = ("grpc.max_receive_message_length", 64 << 20)
@@ -20,7 +20,7 @@ _KEEPALIVE = [
 SERVER_OPTIONS = [
     _MESSAGE_LIMIT,
     *_KEEPALIVE,
-    # By default, a client that pings more than once in five minutes is sent away.
+    # By default, gRPC disconnects a client that pings more than once in five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     # By default, calls past the thousandth of a burst are dropped before we can refuse them.
@@ -60,7 +60,7 @@ def check_hello(ours: Hello, theirs: Hello, peer: str) -> None:
 
 
 def lease_seconds(lease: Lease) -> float:
-    """Within what gRPC can take as a timeout, whatever the peer says."""
+    """The lease's duration, clamped to a valid gRPC timeout, since it comes from a peer."""
     return min(3600, max(0, lease.duration_ns / 1e9))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-# The service name for "needs no restart". Under any other, it must also want new work.
+# The health-check service name for liveness. Any other name checks readiness.
 LIVENESS = "liveness"
 _Status = health_pb2.HealthCheckResponse
 

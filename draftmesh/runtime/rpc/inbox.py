@@ -1,4 +1,4 @@
-"""Joins a worker's streams to its one stepping thread, so that no peer can block a step."""
+"""Queues between a worker's gRPC streams and its engine thread, so no peer can block a step."""
 
 import contextlib
 import queue
@@ -42,7 +42,7 @@ class Stream(Generic[Response]):
             self._cancel()
 
     def end(self) -> None:
-        """After all that has been sent."""
+        """Closes the stream once its queued responses have been sent."""
         self.outbox.put(None)
 
 
@@ -67,7 +67,7 @@ class Inbox(Generic[Request, Response]):
         return [message for message in (first, *rest) if message]
 
     def peek(self) -> list[Request]:
-        """The requests that `receive` would give now. They stay for it."""
+        """The requests that `receive` would return now, without consuming them."""
         with self._queue.mutex:
             return [message[1] for message in self._queue.queue if message and message[1]]
 

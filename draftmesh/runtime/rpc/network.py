@@ -13,7 +13,7 @@ _NAMED = [("grpc.ssl_target_name_override", PEER_NAME)]
 
 
 class Network:
-    """With certificates, TCP carries mutual TLS. A Unix socket's guard is its folder."""
+    """Mutual TLS over TCP, given certificates. Unix sockets rely on folder permissions."""
 
     def __init__(self, tls_dir: str | None = None) -> None:
         self._dialing: grpc.ChannelCredentials | None = None

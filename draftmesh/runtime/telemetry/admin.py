@@ -21,7 +21,7 @@ SOCKET_SUFFIX = ".http"  # under `serve`, after the service's name
 def _bind(address: str) -> socket.socket:
     if address.startswith("unix:"):
         path = Path(address.removeprefix("unix:"))
-        if path.is_socket():  # a killed predecessor's
+        if path.is_socket():  # left by a killed process
             path.unlink()
         return socket.create_server(str(path), family=socket.AF_UNIX)
     name, _, port = address.rpartition(":")

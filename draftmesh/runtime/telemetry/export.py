@@ -44,7 +44,7 @@ def start(service: str) -> None:
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # or it warns at each retry
-    # One setting reaches all services, so it names the mesh.
+    # All services inherit OTEL_SERVICE_NAME, so it is used as a prefix.
     name = f"{os.environ.get('OTEL_SERVICE_NAME') or 'draftmesh'}-{service}"
     resource = Resource.create({"service.name": name, "service.version": version("draftmesh")})
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)

@@ -6,7 +6,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-# Not the library's own, which is the application's when a client imports us.
+# Not the default registry, which belongs to any application that imports draftmesh.
 REGISTRY = prometheus.CollectorRegistry()
 prometheus.ProcessCollector(registry=REGISTRY)
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -31,7 +31,7 @@ def histogram(
 
 
 def watch(name: str, help: str, labels: Sequence[str], read: Reading) -> None:
-    """Reports a number that its owner keeps. `read` is called from another thread."""
+    """Registers a metric whose values `read` returns at scrape time, on another thread."""
     family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
 
     class Watched(Collector):

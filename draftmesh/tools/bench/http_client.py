@@ -22,7 +22,7 @@ _OUTPUTS = ("text", "content", "reasoning", "reasoning_content", "tool_calls")
 
 
 def api_url(text: str) -> str:
-    """Parses a flag: the URL that the routes hang from."""
+    """Parses a flag into the API's base URL."""
     try:
         url = urlsplit(text)
         valid = url.scheme in ("http", "https") and url.hostname and url.port != 0

@@ -50,7 +50,7 @@ def read_prompts(path: Path) -> list[Conversation]:
 
 
 def _records(text: str, path: Path) -> list[tuple[str, Any]]:
-    """Each JSON value with its place. Values may span lines, and an array is taken apart."""
+    """Each JSON value with its location, for errors. A top-level array gives its items."""
     records: list[tuple[str, Any]] = []
     decoder, visible = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
     end, line, counted = 0, 1, 0

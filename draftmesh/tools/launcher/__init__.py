@@ -36,13 +36,13 @@ class LocalMesh:
     url: str  # and for HTTP
     addresses: dict[str, str]  # each service's private socket
     supervisor: Supervisor
-    hints: list[str]  # at what would make it faster
+    hints: list[str]  # suggestions for running faster
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
 
     def __enter__(self) -> Self:
-        # What can be refused is refused first, before the long downloads.
+        # Validate first, so that a mistake is reported before the long downloads.
         options = self._options = _with_free_ports(self._options)
         tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
         Network(options.mesh_tls_dir)

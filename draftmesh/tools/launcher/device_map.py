@@ -22,14 +22,14 @@ class DeviceMap:
 
     @property
     def shared(self) -> bool:
-        """A GPU would have pools of two KV-cache services. The draft pool is the first one's."""
+        """Whether two KV-cache services would have pools on one GPU. The first has the draft's."""
         others = [int(name[5:]) for name in self.verifiers[1:]]
         taken = {f"cuda:{first + rank}" for first in others for rank in range(self.ranks)}
         return len(set(self.verifiers)) < len(self.verifiers) or self.draft in taken
 
 
 def map_devices(options: ServeOptions) -> DeviceMap:
-    """Verifiers take the GPUs in turn, from that of `--device` on, and start over if they must."""
+    """Assigns GPUs to verifiers round-robin, starting from `--device`."""
     replicas, ranks = options.verifiers + options.prefill, options.tensor_parallel_size
     verifiers = ["cpu"] * replicas
     if first := gpus(options.device, ranks):

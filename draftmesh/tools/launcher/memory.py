@@ -11,7 +11,7 @@ from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
 
 _PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
-_LEAST_DEFAULT_TOKENS = 2048  # a default smaller than this would only puzzle
+_LEAST_DEFAULT_TOKENS = 2048  # below this, an automatic context length is too short to be useful
 
 
 def plan_pools(
@@ -67,7 +67,7 @@ def plan_pools(
                 "GPU's memory; give each its share with --kv-cache-memory-bytes"
             )
         pools = [PoolSize(name, None) for name in block_bytes]
-        if draft and device_map.draft == "cpu":  # it cannot know how many tokens the target's holds
+        if draft and device_map.draft == "cpu":  # a GPU target pool's size is not known yet
             blocks = min(spare // 2, free_shm * 9 // 10) // block_bytes[DRAFT_POOL]
             pools[-1] = PoolSize(DRAFT_POOL, max(1, blocks) * block_bytes[DRAFT_POOL])
         return tuple(pools)

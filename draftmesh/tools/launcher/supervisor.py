@@ -80,7 +80,7 @@ class Supervisor:
             self.services = {}
         for child in reversed(self.processes.values()):
             child.send_signal(signal.SIGCONT)
-            with suppress(subprocess.TimeoutExpired, ValueError):  # the second if it is reaped
+            with suppress(subprocess.TimeoutExpired, ValueError):  # ValueError: already reaped
                 child.communicate(b"\n", timeout=_STOP_SECONDS)
             child.kill()
             child.wait()
@@ -131,7 +131,7 @@ class Supervisor:
                 self._spawn(service)
 
     def _watch(self, child: "subprocess.Popen[bytes]", service: Service) -> str:
-        """Waits for its end, or brings it about. Returns how it ended."""
+        """Waits for the child to exit, killing it if it hangs. Returns how it ended."""
         silence = 0.0
         with Network().channel(service.address) as channel:
             while child.poll() is None:
@@ -142,7 +142,7 @@ class Supervisor:
                 starting = service.name in self.starting
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(_START_PROBE_SECONDS if starting else _PROBE_SECONDS)
-                # Capped, so that a pause of our own is not held against it.
+                # Capped, so that a pause of the supervisor does not count as the child's silence.
                 silence += min(time.monotonic() - asked, _PROBE_SECONDS + 1)
                 limit = self._start_seconds if starting else self._hang_seconds
                 if silence > limit + _PROBE_SECONDS + 1:

@@ -26,14 +26,14 @@ from draftmesh_kernels.indexing import take
 
 CHOICES = 8
 _BLOCK_SIZE, _MAX_SEQS, _FILE_ANSWERS = 16, 96, 32
-_PROMPT_ROWS = 512  # a pass takes no further prompt past this
+_PROMPT_ROWS = 512  # no more prompts are added to a pass beyond this many rows
 
 
 @dataclass(frozen=True)
 class Answer:
     tokens: Tensor  # the prompt's, then the answer's
     features: Tensor  # bfloat16, for all but the last token
-    # Those from which each token of the answer was sampled, `[tokens, CHOICES]`:
+    # The target's top choices at each token of the answer, `[tokens, CHOICES]`:
     choices: Tensor
     logits: Tensor
 
@@ -43,7 +43,7 @@ class Answer:
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """An interruption leaves the file as it was."""
+    """Writes a file atomically."""
     unfinished = path.with_name(f"{path.name}.partial")
     write(unfinished)
     unfinished.replace(path)
@@ -54,7 +54,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def read_answers(folder: Path) -> dict[int, Answer]:
-    """By the number of their prompt."""
+    """Loads the stored answers, keyed by prompt index."""
     parts: dict[int, dict[str, Tensor]] = {}
     for path in folder.glob("answers-*.safetensors"):
         try:
@@ -70,7 +70,7 @@ def read_answers(folder: Path) -> dict[int, Answer]:
 def write_answers(
     folder: Path, model: Decoder, prompts: dict[int, list[int]], ends: set[int], max_tokens: int
 ) -> None:
-    """Of the prompts that have none there yet."""
+    """Generates and stores answers for the prompts that have none yet."""
     done = read_answers(folder).keys() & prompts.keys()
     left = {number: prompt for number, prompt in prompts.items() if number not in done}
     tensors: dict[str, Tensor] = {}

@@ -70,7 +70,7 @@ def _train(options: TrainOptions) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / _RUN, runs[folder])
 
-    # Answers that are kept have the features for both kinds.
+    # Answers saved with --answers store the features for both kinds of head.
     tapped = options.kind == "eagle3" or options.answers
     settings = settings_for(narrow(options, ComputeFlags), checkpoint)
     model = LoadedModel(
@@ -115,7 +115,7 @@ def _train(options: TrainOptions) -> None:
 def _tokenized(
     options: TrainOptions, checkpoint: Checkpoint, vocabulary: Vocabulary
 ) -> dict[int, list[int]]:
-    """By their number in the file. One that repeats another would leak into the held-out ones."""
+    """Tokenized prompts by index, without duplicates, which would leak into the held-out set."""
     templates = load_templates(checkpoint.files, vocabulary.named_tokens, None)
     room = min(_LONGEST, checkpoint.config.max_length) - options.max_tokens
     numbers: dict[tuple[int, ...], int] = {}
@@ -144,7 +144,7 @@ def _tokenized(
 
 
 def _is_new(folder: Path, run: dict[str, Any]) -> bool:
-    """False if it is from an earlier start of this run."""
+    """False if the folder holds an interrupted run with the same settings."""
     if not (folder / _RUN).exists():
         return True
     try:

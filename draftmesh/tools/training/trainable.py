@@ -1,4 +1,4 @@
-"""Builds the heads that the verifier runs from parameters, so that the same code is trained."""
+"""Builds the verifier's heads on trainable parameters, so training and serving share code."""
 
 from collections.abc import Sequence
 

@@ -26,9 +26,9 @@ from draftmesh.tools.training.unroll import unroll
 
 DEPTHS = 3
 _BATCH_TOKENS = 1500
-_RATE, _WARM_UP = 4e-3, 0.02  # the second as a share of the run
-_DEEPER_WEIGHT = 0.7  # of a depth's loss, against the one before
-_SHARPNESS = 1.5  # of the target's choices: only its best one counts in the end
+_RATE, _WARM_UP = 4e-3, 0.02  # peak learning rate; warm-up as a share of the run
+_DEEPER_WEIGHT = 0.7  # each depth's loss weight, relative to the previous depth's
+_SHARPNESS = 1.5  # sharpens the target's distribution, as only its top choice is accepted
 _SAVE_SECONDS = 20
 
 
@@ -55,7 +55,7 @@ class Trainer:
     def train(
         self, answers: list[Answer], seconds: float, steps: int | None, saved: Path
     ) -> tuple[int, float]:
-        """Goes on from `saved`, and keeps it fresh. Returns the steps and seconds of all runs."""
+        """Resumes from `saved`, and checkpoints to it. Returns steps and seconds over all runs."""
         clock = torch.zeros(2, dtype=torch.float64)  # steps, seconds
         state = self._load.parameters | self._optimizer.state | {"clock": clock}
         if saved.exists():
@@ -88,7 +88,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, answers: list[Answer]) -> tuple[float, list[float]]:
-        """Tokens a step with greedy chains of DEPTHS, and the share of steps that accept each."""
+        """Mean tokens per step with greedy chains of DEPTHS, and each depth's acceptance rate."""
         runs = []
         for answer in answers:
             tokens = answer.tokens[answer.start + 1 :].tolist()
@@ -110,8 +110,8 @@ class Trainer:
         return unroll(self._head, self._rotations, answers, DEPTHS, self._device)
 
     def _loss(self, batch: list[Answer]) -> Tensor:
-        # The output layer would cost more than the head, so only the batch's choices compete.
-        # Drawing the head's state toward the target's keeps the other tokens' logits sensible.
+        # The full output layer would cost more than the head, so the softmax covers only the
+        # batch's top choices. A loss on the hidden state keeps the other tokens' logits sensible.
         tokens, columns = torch.cat([a.choices for a in batch]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
         output = self._model.output_rows(tokens.tolist())
         chances = (_SHARPNESS * torch.cat([a.logits for a in batch])).softmax(1)
@@ -138,7 +138,7 @@ class Trainer:
 
 
 def _batches(answers: list[Answer]) -> Iterator[list[Answer]]:
-    """For ever, and in the same order in every run."""
+    """Yields batches endlessly, in the same order in every run."""
     rng, batch = random.Random(0), []
     while True:
         for answer in rng.sample(answers, len(answers)):
