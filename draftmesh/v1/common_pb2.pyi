@@ -40,7 +40,7 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How an answer's tokens are picked and where it ends. The gateway fills in what a client leaves
+    """How an answer's tokens are sampled and where it ends. The gateway fills in what a client leaves
     out, from the checkpoint's generation_config.json where that has a value.
     """
 

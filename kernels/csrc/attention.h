@@ -19,6 +19,7 @@ template <class T> struct Keys {
     const T *values(int slot) const { return values_of<T>(cache, block(slot), layer, kv_head); }
     int block(int slot) const { return span.blocks[slot / cache.block_size]; }
     // Blocks lie far apart, so the processor's own prefetcher cannot follow them.
+    // On Zen 5 they are still read at 22 GB/s to the weights' 30; huge pages and interleaved prefetching do not help.
     int ahead(int slot) const { return lesser(slot + 2 * cache.block_size, last - 1); }
 };
 

@@ -11,7 +11,7 @@ from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
 
 _PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
-_LEAST_DEFAULT_TOKENS = 2048  # below this, an automatic context length is too short to be useful
+_LEAST_DEFAULT_TOKENS = 2048  # an automatically sized pool holds at least this many
 
 
 def plan_pools(
