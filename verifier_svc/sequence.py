@@ -38,8 +38,9 @@ class Sequence:
         self.max_length = len(prompt) + sampling.max_tokens
         self.opening_length = len(self.tokens)
         self.admission = Admission()
-        # Lowest first: trials, then sequences resumed after a failover, then by arrival.
-        self.priority = (not request.alone, not request.resumptions, next(_arrivals))
+        # Lowest first: trials, sequences resumed after a failover, the request's priority, arrival.
+        urgency = (not request.alone, not request.resumptions, request.priority)
+        self.priority = (*urgency, next(_arrivals))
         self.backoff = DraftBackoff()
         self.trace = Trace(request.traceparent)
         self.queued_ns = time.monotonic_ns()

@@ -6,15 +6,32 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from draftmesh.sampling.bad_words import BadWords
 from draftmesh.sampling.filters import apply_filters
 from draftmesh.sampling.grammar import Grammars, Vocabulary, allowed_tokens
 from draftmesh.sampling.noise import noise_key
-from draftmesh.v1.common_pb2 import Open
+from draftmesh.v1.common_pb2 import Open, Sampling
 from draftmesh_kernels import Kernels
 from draftmesh_kernels.indexing import indices
 
 Noise = tuple[float, int]  # a temperature and a key
 _COLDEST = 1e-30  # a lower temperature could overflow, and is as good as greedy
+
+
+def _bias(sampling: Sampling, vocab_size: int) -> Tensor:
+    """The request's logit_bias, and minus infinity for each token that it does not allow."""
+    bias = torch.zeros(vocab_size)
+    if sampling.allowed_token_ids:
+        bias.fill_(-torch.inf)[sampling.allowed_token_ids[:]] = 0
+    if sampling.logit_bias:
+        tokens, biases = zip(*sampling.logit_bias.items(), strict=True)
+        bias[list(tokens)] += torch.tensor(biases)
+    return bias
+
+
+def _has_a_token(logits: Tensor) -> Tensor:
+    """For each row. A ban is lifted where it would leave nothing to sample."""
+    return logits.amax(-1, keepdim=True) > -torch.inf
 
 
 class Sampler:
@@ -37,16 +54,14 @@ class Sampler:
         if self._repetition != 1:
             self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=kernels.device)
             self._in_prompt[list(set(request.prompt_token_ids))] = True
-        if sampling.logit_bias:
-            tokens, biases = zip(*sampling.logit_bias.items(), strict=True)
-            bias = torch.zeros(vocab_size)
-            bias[list(tokens)] = torch.tensor(biases)
-            self._bias = bias.to(kernels.device, non_blocking=True)
+        if sampling.logit_bias or sampling.allowed_token_ids:
+            self._bias = _bias(sampling, vocab_size).to(kernels.device, non_blocking=True)
+        self._bad_words = BadWords(request.bad_words) if request.bad_words else None
 
     @property
     def reads_tokens(self) -> bool:
         """If not, only their number matters, and it can sample at any depth without them."""
-        return self._counts is not None or self._matcher is not None
+        return any(each is not None for each in (self._counts, self._matcher, self._bad_words))
 
     def follow(self, tokens: list[int]) -> None:
         """Takes in those of the sequence's tokens that it has not seen."""
@@ -59,6 +74,8 @@ class Sampler:
             self._counts[token] += 1
         if self._matcher:
             self._matcher.consume_token(token)
+        if self._bad_words:
+            self._bad_words = self._bad_words.after(token)
 
     def fork(self) -> "Sampler":
         """A copy that guesses can be pushed to."""
@@ -68,7 +85,7 @@ class Sampler:
         return twin
 
     def process(self, logits: Tensor, depths: Sequence[int] = ()) -> Tensor:
-        """Penalties, bias, grammar and filters; `sample_rows` applies the temperature.
+        """Penalties, bias, grammar, bad words and filters; `sample_rows` applies the temperature.
 
         Unless it `reads_tokens`, it also takes several rows, each that many tokens ahead.
         Raises GrammarError if the grammar has become too costly to follow.
@@ -89,10 +106,13 @@ class Sampler:
             logits = logits.masked_fill(
                 allowed[: logits.shape[-1]].to(logits.device) == 0, -torch.inf
             )
+        if self._bad_words and (banned := self._bad_words.banned()):
+            clean = logits.index_fill(-1, indices(banned, logits.device), -torch.inf)
+            logits = torch.where(_has_a_token(clean), clean, logits)
         missing = sampling.min_tokens + len(self._request.prompt_token_ids) - self.length
         if missing > 0:
             unstopped = logits.index_fill(-1, self._stops, -torch.inf)
-            barred = unstopped.amax(-1, keepdim=True) > -torch.inf  # unless nothing else is left
+            barred = _has_a_token(unstopped)
             if depths:
                 barred &= indices(depths, logits.device)[:, None] < missing
             logits = torch.where(barred, unstopped, logits)

@@ -88,3 +88,26 @@ def test_guesses_pushed_to_a_fork_leave_the_sampler_alone(make_sampler, vocabula
 def test_the_least_temperature_is_greedy(make_sampler):
     sampler = make_sampler(opening([1], temperature=5e-324))
     assert sample_with(sampler, torch.arange(VOCAB_SIZE).float()) == VOCAB_SIZE - 1
+
+
+def test_only_allowed_tokens_are_left_whatever_their_bias(make_sampler):
+    sampler = make_sampler(opening([1], allowed_token_ids=[9, 4], logit_bias={4: -100, 5: 100}))
+    assert allowed(sampler) == [4, 9]
+
+
+def test_a_bad_words_last_token_is_banned_after_its_start_in_the_answer(make_sampler):
+    request = opening([5], allowed_token_ids=[5, 6, 7, 8])
+    for word in ([8], [5, 6], [5, 5, 7]):
+        request.bad_words.add(token_ids=word)
+    sampler = make_sampler(request)
+    for token, expected in [(5, [5, 7]), (5, [5]), (5, [5]), (7, [5, 6, 7]), (5, [5, 7])]:
+        before, fork = allowed(sampler), sampler.fork()
+        fork.push(token)
+        assert (allowed(sampler), allowed(fork)) == (before, expected)
+        sampler.push(token)
+
+
+def test_bad_words_leave_a_token_to_sample(make_sampler):
+    request = opening([5], allowed_token_ids=[8])
+    request.bad_words.add(token_ids=[8])
+    assert allowed(make_sampler(request)) == [8]
