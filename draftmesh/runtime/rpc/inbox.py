@@ -1,6 +1,7 @@
 """Queues between a worker's gRPC streams and its engine thread, so no peer can block a step."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.rpc import check_hello
+from draftmesh.runtime.rpc import OPEN_BYTES, check_hello
 from draftmesh.v1.common_pb2 import Hello
 
 _MAX_UNREAD = 1024
@@ -21,6 +22,8 @@ _HEARTBEAT_SECONDS = 0.2
 class Greeting(Protocol):
     @property
     def hello(self) -> Hello: ...
+
+    def ByteSize(self) -> int: ...
 
 
 Request = TypeVar("Request", bound=Greeting)
@@ -55,7 +58,7 @@ class Inbox(Generic[Request, Response]):
         )
 
     def receive(self, timeout: float | None) -> list[tuple[Stream[Response], Request | None]]:
-        """All that has come, after waiting up to `timeout` seconds for the first message.
+        """What has come, up to OPEN_BYTES, after waiting `timeout` seconds at most for the first.
 
         A stream's last message is None.
         """
@@ -64,10 +67,15 @@ class Inbox(Generic[Request, Response]):
         except queue.Empty:
             return []
         rest = (self._queue.get() for _ in range(self._queue.qsize()))
-        return [message for message in (first, *rest) if message]
+        messages, size = [], 0
+        for stream, request in filter(None, itertools.chain([first], rest)):
+            messages.append((stream, request))
+            if (size := size + (request.ByteSize() if request else 0)) >= OPEN_BYTES:
+                break
+        return messages
 
     def peek(self) -> list[Request]:
-        """The requests that `receive` would return now, without consuming them."""
+        """The requests that have come, without consuming them."""
         with self._queue.mutex:
             return [message[1] for message in self._queue.queue if message and message[1]]
 
