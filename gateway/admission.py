@@ -12,49 +12,76 @@ from draftmesh.runtime.options import GatewayOptions
 from gateway.errors import SlowClient, Unauthenticated
 from gateway.routing import Relay
 from gateway.telemetry import OUTCOMES, Call
+from gateway.uploads import Charge, Uploads
 
 Result = TypeVar("Result")
 Timed = Callable[[Awaitable[Any]], Awaitable[Any]]
 
 
 def _digest(key: str) -> bytes:
-    """So that a comparison's time does not tell a key's length either."""
+    """Keys are compared as digests, so that the time taken does not tell their length."""
     return sha256(key.encode(errors="replace")).digest()
 
 
 class AdmissionControl:
     def __init__(self, options: GatewayOptions, relay: Relay) -> None:
-        self.open_requests = 0
         self.needs_key = bool(options.api_key)
         self._client_seconds = options.client_timeout
         self._keys = [_digest(key) for key in options.api_key]
         self._model = options.served_model_name or options.model
         self._relay = relay
+        self._admitted: set[Call] = set()
+        self._uploads = Uploads()
 
-    def check_key(self, authorization: str) -> None:
-        scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip())
-        matches = sum(hmac.compare_digest(given, known) for known in self._keys)
-        if self.needs_key and not (matches and scheme.lower() == "bearer"):
+    @property
+    def open_requests(self) -> int:
+        return len(self._admitted)
+
+    def check_key(self, headers: Mapping[str, str]) -> int:
+        """Returns which of the server's keys the request has; 0 if the server has none."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        matches = [
+            number
+            for digest in (_digest(key.strip()) for key in given)
+            for number, known in enumerate(self._keys)
+            if hmac.compare_digest(digest, known)
+        ]
+        if self.needs_key and not matches:
             OUTCOMES["unauthenticated"].inc()
             raise Unauthenticated(
                 "the API key is missing or wrong; send `authorization: Bearer KEY`"
             )
+        return matches[0] if matches else 0
 
     @contextmanager
-    def admit(self, operation: str, headers: Mapping[str, str]) -> Iterator[Call]:
-        """Holds a request's place in the queue, from before it is read to its last byte."""
-        with Call(operation, self._model, headers) as call:
-            self._relay.require_room(self.open_requests)
-            self.open_requests += 1
+    def call(self, operation: str, headers: Mapping[str, str], id_: str) -> Iterator[Call]:
+        """Spans a request, from its headers to its reply's last byte."""
+        with Call(operation, self._model, headers, id_) as call:
             try:
                 yield call
             finally:
-                self.open_requests -= 1
+                self._admitted.discard(call)
+
+    @asynccontextmanager
+    async def receiving(
+        self, call: Call, read: Callable[[Charge], Awaitable[bytes]]
+    ) -> AsyncIterator[bytes]:
+        """Reads a request, and counts its memory while the block runs.
+
+        It gets its place in the queue only once it is whole, so stalled uploads keep no one out.
+        """
+        self._relay.require_room(self.open_requests)
+        async with self._uploads.holding() as charge:
+            async with self.waiting_for_client() as timed:
+                data = await timed(read(charge))
+            self._relay.require_room(self.open_requests)
+            self._admitted.add(call)
+            yield data
 
     @asynccontextmanager
     async def waiting_for_client(self) -> AsyncIterator[Timed]:
-        """Gives a wrapper for reads and writes. They share a timer, since one each is too dear."""
+        """Gives a wrapper for reads and writes. They share a timer, which is cheaper."""
         loop, seconds, since = asyncio.get_running_loop(), self._client_seconds, math.inf
 
         async def timed(transfer: Awaitable[Result]) -> Result:

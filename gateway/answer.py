@@ -74,8 +74,11 @@ class Answer:
         self._min_tokens = sampling.min_tokens
         self._has_logprobs = sampling.HasField("logprobs")
         self._by_token = job.request.return_sources
-        self._detokenizer = Detokenizer(token_bytes, markers=job.markup.markers)
-        self._stops = StopStrings(list(sampling.stop))
+        self._request = job.request
+        self._detokenizer = Detokenizer(
+            token_bytes, job.request.skip_special_tokens, job.markup.markers
+        )
+        self._stops = StopStrings(list(sampling.stop), job.request.include_stop_str_in_output)
         self._parser = None if job.markup.is_plain else ChatParser(job.markup)
         self._sealed: list[GenerateResponse] = []
         # The response in the making. Its tokens and text are cheaper to gather outside it.
@@ -99,7 +102,9 @@ class Answer:
                 self._next.logprobs.append(update.logprobs[offset])
             if self._by_token and offset < len(update.accepted_sources):
                 self._next.source = update.accepted_sources[offset]
-            if offset != stop_token_at and self._add_text(self._detokenizer.add(token)):
+            if offset == stop_token_at:
+                self._add_stop_token(token)
+            elif self._add_text(self._detokenizer.add(token)):
                 reason = _STOP
                 break
         counter = self._counter
@@ -126,6 +131,12 @@ class Answer:
             self._seal()
         responses, self._sealed = self._sealed, []
         return responses
+
+    def _add_stop_token(self, token: int) -> None:
+        if token in self._request.sampling.stop_token_ids:  # the client's, not the model's own
+            self._next.stop_token_id = token
+        if self._request.include_stop_str_in_output:
+            self._add_text(self._detokenizer.add(token))
 
     def _add_text(self, text: str) -> bool:
         """True if it ends the answer."""
@@ -155,6 +166,8 @@ class Answer:
             if self._parser.called and reason == _STOP:
                 reason = FinishReason.FINISH_REASON_TOOL_CALLS
         self._next.finish_reason = reason
+        if self._stops.stopped:
+            self._next.stop_string = self._stops.found
         self._counter.finish_reasons.append(FinishReason.Name(reason).lower().split("_", 2)[2])
         self.finished = True
         self._seal()
@@ -164,5 +177,9 @@ class Answer:
         response.index = self._index
         response.token_ids.extend(self._tokens)
         response.text += self._text
+        if self._request.return_running_usage:
+            response.running_usage.prompt_tokens = self._counter.prompt_tokens
+            response.running_usage.cached_tokens = self._counter.routed.cached_tokens
+            response.running_usage.completion_tokens = self._count
         self._sealed.append(response)
         self._tokens, self._text = [], ""

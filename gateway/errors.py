@@ -7,6 +7,7 @@ class RequestError(Exception):
     code = grpc.StatusCode.INTERNAL
     http_status = 500
     retry_seconds: int | None = None  # a hint, if trying again may help
+    reason: str | None = None  # OpenAI's error code, which clients act on
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -18,9 +19,26 @@ class InvalidRequest(RequestError):
     http_status = 400
 
 
+class ContextLengthExceeded(InvalidRequest):
+    reason = "context_length_exceeded"
+
+
+class TooLarge(InvalidRequest):
+    http_status = 413
+
+
+class NotFound(InvalidRequest):
+    http_status = 404
+
+
+class UnknownModel(NotFound):
+    reason = "model_not_found"
+
+
 class Unauthenticated(RequestError):
     code = grpc.StatusCode.UNAUTHENTICATED
     http_status = 401
+    reason = "invalid_api_key"
 
 
 class SlowClient(RequestError):
@@ -31,6 +49,7 @@ class SlowClient(RequestError):
 class Overloaded(RequestError):
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
     http_status = 429
+    reason = "rate_limit_exceeded"
     retry_seconds = 1
 
 

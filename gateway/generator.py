@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
-from draftmesh.runtime.limits import OutOfRange, check_token_ids
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.answer import Answer
 from gateway.chat_formats.markup import MARKERS
-from gateway.errors import InvalidRequest, RequestError
+from gateway.errors import RequestError
+from gateway.preparers import Preparers
+from gateway.prompt_scores import PromptScores
 from gateway.request.job import Job, Jobs
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
@@ -20,20 +22,21 @@ from gateway.routing.steps import Step, Steps
 from gateway.telemetry import Call
 from gateway.text.detokenizer import TokenBytes
 
-Result = TypeVar("Result")
-_MAX_ANSWERS = 2048
-_MAX_OPEN_BYTES, _MAX_REQUEST_BYTES = 8 << 20, 256 << 20
+Kept = TypeVar("Kept")
+# From a request's bytes to the native requests, and what the frontend keeps to write its reply.
+Translate = Callable[[bytes], tuple[list[pb.GenerateRequest], Kept]]
 # A message costs several times what a token does. When tokens come faster than this, all answers
 # together, a message carries more of them.
 _MESSAGES_PER_SECOND = 1000
 _MAX_GAP_SECONDS = 0.1
+_TURN_SECONDS = 0.002  # a request with a backlog lets the others run this often
 
 
-async def _off_loop(work: Callable[[], Result]) -> Result:
-    try:
-        return await asyncio.to_thread(work)
-    except OutOfRange as error:
-        raise InvalidRequest(str(error), error.field) from None
+def _prepare(
+    translate: Translate[Kept], max_model_len: int, jobs: Jobs, data: bytes
+) -> tuple[list[Job], Kept]:
+    requests, kept = translate(data)
+    return jobs.prepare(requests, max_model_len), kept
 
 
 class Generator:
@@ -46,10 +49,10 @@ class Generator:
         relay: Relay,
     ) -> None:
         self.name = name
+        self.vocabulary = vocabulary
         self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
-        self._vocabulary = vocabulary
-        self._prompts = prompts
-        self._jobs = Jobs(vocabulary, prompts, rules)
+        self.preparers = Preparers(Jobs(vocabulary, prompts, rules))
+        self._has_chat_template = prompts.has_chat_template
         self._relay = relay
 
     def model_info(self) -> pb.GetModelInfoResponse:
@@ -57,77 +60,64 @@ class Generator:
         return pb.GetModelInfoResponse(
             name=self.name,
             max_model_len=verifier.max_model_len,
-            vocab_size=self._vocabulary.size,
-            has_chat_template=self._prompts.has_chat_template,
+            vocab_size=self.vocabulary.size,
+            has_chat_template=self._has_chat_template,
             fingerprint=verifier.model_fingerprint,
         )
 
-    async def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
-        return await _off_loop(lambda: self._prompts.tokenize(request))
-
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        def decode() -> str:
-            if len(token_ids) > self._prompts.max_characters:
-                raise OutOfRange("token_ids", f"must be {self._prompts.max_characters} at most")
-            check_token_ids("token_ids", token_ids, self._vocabulary.size)
-            batch = [list(token_ids)]  # unlike decode, the batch call lets go of the GIL
-            return str(self._vocabulary.tokenizer.decode_batch(batch, skip_special_tokens=False)[0])
-
-        return await _off_loop(decode)
-
-    async def prepare(self, requests: list[pb.GenerateRequest], call: Call) -> list[Job]:
-        """Refuses all that can be refused, and starts nothing."""
+    async def prepare(
+        self, translate: Translate[Kept], data: bytes, call: Call
+    ) -> tuple[list[Job], Kept]:
+        """Refuses all that can be refused, and starts nothing. `translate` runs in a preparer."""
         started, max_model_len = time.monotonic_ns(), self._relay.verifier_hello().max_model_len
-        if len(requests) > 1 and sum(r.sampling.n or 1 for r in requests) > _MAX_ANSWERS:
-            raise InvalidRequest(f"prompts times n must be from 1 to {_MAX_ANSWERS}", "prompt")
-        jobs = await _off_loop(lambda: self._prepare(requests, max_model_len))
+        jobs, kept = await self.preparers.run(partial(_prepare, translate, max_model_len), data)
         for job in jobs:
             job.opening.request_id, job.opening.traceparent = call.id, call.traceparent
         call.tokenized(started)
-        return jobs
+        return jobs, kept
 
-    @contextmanager
-    def answering(
+    @asynccontextmanager
+    async def answering(
         self, jobs: list[Job], call: Call
-    ) -> Iterator[AsyncIterator[pb.GenerateResponse]]:
+    ) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
         """Starts the jobs' answers, numbered through. Leaving the block stops the work."""
         self._relay.require_room(self._relay.load)
         steps, counter = Steps(), call.counter
         answers: dict[int, Answer] = {}  # the unfinished ones, by sequence id
         try:
             for job in jobs:
+                if answers:
+                    await asyncio.sleep(0)  # there may be thousands
                 for sequence_id in self._relay.open(job.opening, job.prefix, steps, counter.routed):
                     answers[sequence_id] = Answer(job, len(answers), self.token_bytes, counter)
                 counter.prompt_tokens += len(job.opening.prompt_token_ids)
             counter.answers = len(answers)
-            yield self._responses(steps, answers, call)
+            sampling = jobs[0].opening.sampling
+            shared = sampling.n > 1 and sampling.HasField("prompt_logprobs")
+            yield self._responses(
+                steps, answers, PromptScores(sampling.n) if shared else None, call
+            )
         finally:
             for sequence_id in answers:
                 self._relay.close(sequence_id)
 
-    def _prepare(self, requests: list[pb.GenerateRequest], max_model_len: int) -> list[Job]:
-        jobs, total = [], 0
-        for request in requests:
-            jobs.append(job := self._jobs.prepare(request, max_model_len))
-            total += (size := job.opening.ByteSize()) * job.opening.sampling.n
-            if size > _MAX_OPEN_BYTES or total > _MAX_REQUEST_BYTES:
-                raise InvalidRequest(
-                    f"prompt, schema and other settings may take {_MAX_OPEN_BYTES >> 20} MiB an "
-                    f"answer, and {_MAX_REQUEST_BYTES >> 20} MiB for all n; make them smaller"
-                )
-        return jobs
-
     async def _responses(
-        self, steps: Steps, answers: dict[int, Answer], call: Call
+        self, steps: Steps, answers: dict[int, Answer], scores: PromptScores | None, call: Call
     ) -> AsyncIterator[pb.GenerateResponse]:
+        unfinished = len(answers)
         while answers:
             gap = min(_MAX_GAP_SECONDS, self._relay.load / _MESSAGES_PER_SECOND)
             responses = self._apply(await steps.take(then_pause=gap), answers)
             call.progressed()
-            if not answers:
-                responses[-1].usage.CopyFrom(call.counter.usage())
-            for response in responses:
+            turn_ends = time.monotonic() + _TURN_SECONDS
+            for response in scores.share(responses) if scores else responses:
+                unfinished -= bool(response.finish_reason)
+                if not unfinished:
+                    response.usage.CopyFrom(call.counter.usage())
                 yield response
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN_SECONDS
 
     def _apply(
         self, steps: list[Step | RequestError], answers: dict[int, Answer]

@@ -1,9 +1,9 @@
 import asyncio
 import contextlib
 import signal
+import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import uvloop
@@ -21,7 +21,9 @@ from draftmesh.v1.common_pb2 import Hello
 from gateway.admission import AdmissionControl
 from gateway.frontends import dashboard, http
 from gateway.frontends import grpc as grpc_frontend
-from gateway.frontends.openai import routes
+from gateway.frontends.bodies import Parser
+from gateway.frontends.exchange import Frontend
+from gateway.frontends.openai import routes as openai
 from gateway.generator import Generator
 from gateway.request.chat import Chat
 from gateway.request.prompts import Prompts
@@ -32,7 +34,7 @@ from gateway.routing import Relay
 _GRACE_SECONDS = 10
 _HUNG_SECONDS = 30
 _LAST_BYTES_SECONDS = 1  # for the errors that end a drain to go out
-_THREADS = 64  # so that a few slow grammars hold up no other request
+_GIL_SECONDS = 0.001  # how long the event loop waits for a thread that writes a long reply
 
 
 def run(options: GatewayOptions) -> None:
@@ -54,7 +56,7 @@ def run(options: GatewayOptions) -> None:
         relay,
     )
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve(options, identity, generator, relay))
+        uvloop.run(_serve(options, identity, generator, relay, templates and templates[0].source))
 
 
 async def _serve(
@@ -62,13 +64,14 @@ async def _serve(
     identity: tuple[bytes, bytes] | None,
     generator: Generator,
     relay: Relay,
+    chat_template: str | None,
 ) -> None:
     loop, admission, health = (
         asyncio.get_running_loop(),
         AdmissionControl(options, relay),
         grpc_frontend.Health(),
     )
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    sys.setswitchinterval(_GIL_SECONDS)
     await health.set(False)
     _watch(admission, relay)
     async with contextlib.AsyncExitStack() as stack:
@@ -77,7 +80,11 @@ async def _serve(
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"
             await stack.enter_async_context(grpc_frontend.serving(private, None, *parts))
-        paths = routes.make_routes(generator, admission) + dashboard.make_routes(options.run_dir)
+        frontend = Frontend(generator, admission, Parser(generator.name, options.strict_fields))
+        paths = [
+            *openai.make_routes(frontend, chat_template),
+            *dashboard.make_routes(options.run_dir),
+        ]
         web = http.Server(options, paths, admission, lambda: health.serving)
         probed = Health(
             lambda: time.monotonic() < relay.ticked + _HUNG_SECONDS, lambda: health.serving

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -73,17 +74,29 @@ def _outcome(error: BaseException | None) -> str:
     return "internal" if error else "ok"
 
 
+def request_id(headers: Mapping[str, str]) -> str:
+    """The caller's, if it is plain enough for a log line and a header; otherwise a new one."""
+    given = headers.get("x-request-id", "")
+    return given if re.fullmatch(r"[\w.:/+@-]{1,128}", given, re.A) else secrets.token_hex(12)
+
+
 class Call:
     """One request at a frontend, as a context manager."""
 
-    def __init__(self, operation: str, model: str, headers: Mapping[str, str]) -> None:
-        self.id = secrets.token_hex(12)
+    def __init__(self, operation: str, model: str, headers: Mapping[str, str], id_: str) -> None:
+        self.id = id_
         self.counter = UsageCounter()
         self._labels = (operation, model, "draftmesh")
         self._started = time.monotonic_ns()
         self._first_token = 0
         self._counted = dict.fromkeys(_TOTALS, 0)
         self._span, self.traceparent = traces.start_request(f"{operation} {model}", headers)
+
+    def set_operation(self, operation: str) -> None:
+        """For a frontend that knows it only once the request is parsed."""
+        self._labels = (operation, *self._labels[1:])
+        if self._span:
+            self._span.update_name(f"{operation} {self._labels[1]}")
 
     def tokenized(self, started: int) -> None:
         metrics.REQUEST_STAGES.labels("tokenize").observe((time.monotonic_ns() - started) / 1e9)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ipaddress
+import json
 import re
 from dataclasses import dataclass
 
@@ -50,6 +51,15 @@ def _api_key(text: str) -> str:
     if not re.fullmatch(r"[!-+\--~]{1,1024}", text.strip()):
         raise ValueError("printable ASCII with no space or comma")
     return text.strip()
+
+
+def _origins(text: str) -> str:
+    """One origin, or a JSON list of them as vLLM takes it. Gives them with spaces between."""
+    with contextlib.suppress(ValueError, TypeError):
+        origins = json.loads(text) if text.startswith("[") else text.split()
+        if all(re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]+", each, re.A) for each in origins):
+            return " ".join(origins)
+    raise ValueError("an origin such as https://example.com, or *")
 
 
 def device_name(text: str) -> str:
@@ -141,6 +151,13 @@ class FrontFlags:
         1024, "most answers that wait for a verifier; more are refused", integer(0)
     )
     client_timeout: float = flag(60, "how long a client may take to send, or to read", seconds)
+    allowed_origins: tuple[str, ...] = flag(
+        (), "web pages from here may call the HTTP API (CORS); repeatable", _origins, "ORIGIN"
+    )
+    strict_fields: bool = flag(False, "refuse a request that has unknown fields")
+    responses_store_bytes: int = flag(
+        128 << 20, "memory for the stored responses of /v1/responses", byte_size, "SIZE"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """The gRPC frontend, with health and reflection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -18,12 +19,19 @@ from draftmesh.v1 import gateway_pb2 as pb
 from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, InvalidRequest, RequestError, Unauthenticated
 from gateway.generator import Generator
-from gateway.telemetry import CHAT, COMPLETION, TOKENIZE, Call
+from gateway.preparers import Task
+from gateway.request.job import Jobs
+from gateway.telemetry import CHAT, COMPLETION, TOKENIZE, Call, request_id
+from gateway.uploads import Charge
 
+Request = TypeVar("Request", bound=Message)
+Result = TypeVar("Result")
 _GATEWAY = pb.DESCRIPTOR.services_by_name["GatewayService"]
 _SERVICE = _GATEWAY.full_name
 _Status = health_pb2.HealthCheckResponse
-_REQUEST_LIMIT = {"grpc.max_receive_message_length": 16 << 20}  # it is parsed on the event loop
+_MAX_REQUEST_BYTES = 16 << 20
+_REQUEST_LIMIT = {"grpc.max_receive_message_length": _MAX_REQUEST_BYTES}
+_SLOW_SECONDS = 2
 _MAX_DETAILS = 600  # characters; clients drop a status whose metadata is too long
 
 
@@ -34,54 +42,89 @@ async def _abort(context: Any, error: RequestError) -> None:
     )
 
 
+def _parse(kind: type[Request], data: bytes) -> Request:
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
+    request = _parse(pb.GenerateRequest, data)
+    return [request], CHAT if request.messages else COMPLETION
+
+
+def _tokenize(jobs: Jobs, data: bytes) -> pb.TokenizeResponse:
+    return pb.TokenizeResponse(token_ids=jobs.tokenize(_parse(pb.TokenizeRequest, data)))
+
+
+def _detokenize(jobs: Jobs, data: bytes) -> pb.DetokenizeResponse:
+    return pb.DetokenizeResponse(text=jobs.detokenize(_parse(pb.DetokenizeRequest, data).token_ids))
+
+
+async def _read(context: Any, charge: Charge) -> bytes:
+    """gRPC does not tell how much of a message has come, so a slow one counts as the largest."""
+    slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, charge, _MAX_REQUEST_BYTES)
+    try:
+        data = await context.read()
+    finally:
+        slow.cancel()
+    if not isinstance(data, bytes):
+        raise InvalidRequest("the call ended without a request")
+    charge(len(data))
+    return data
+
+
 class _Methods:
     def __init__(self, generator: Generator, admission: AdmissionControl) -> None:
         self._generator = generator
         self._admission = admission
 
-    # Writing, not yielding, lets a cancelled call stop its work at once.
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        with self._admit(CHAT if request.messages else COMPLETION, context) as call:
-            jobs = await self._generator.prepare([request], call)
-            with self._generator.answering(jobs, call) as responses:
+    async def Generate(self, context: Any) -> None:
+        with self._call(COMPLETION, context) as call:
+            async with self._admission.receiving(call, partial(_read, context)) as data:
+                jobs, operation = await self._generator.prepare(_generate_request, data, call)
+            del data
+            call.set_operation(operation)
+            async with self._generator.answering(jobs, call) as responses:
                 try:
                     async with self._admission.waiting_for_client() as timed:
+                        # Writing, not yielding, lets a cancelled call stop its work at once.
                         async for response in responses:
                             await timed(context.write(response))
                 except grpc.aio.InternalError:  # before the cancel has reached us
                     raise ClientGone("the client went away") from None
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        with self._admit(TOKENIZE, context):
-            return pb.TokenizeResponse(token_ids=await self._generator.tokenize(request))
+    async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
+        return await self._run(_tokenize, context)
 
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Any
-    ) -> pb.DetokenizeResponse:
-        with self._admit(TOKENIZE, context):
-            return pb.DetokenizeResponse(text=await self._generator.detokenize(request.token_ids))
+    async def Detokenize(self, context: Any) -> pb.DetokenizeResponse:
+        return await self._run(_detokenize, context)
 
-    async def GetModelInfo(
-        self, request: pb.GetModelInfoRequest, context: Any
-    ) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, context: Any) -> pb.GetModelInfoResponse:
         return self._generator.model_info()
 
-    @contextmanager
-    def _admit(self, operation: str, context: Any) -> Iterator[Call]:
-        with self._admission.admit(operation, dict(context.invocation_metadata())) as call:
-            context.set_trailing_metadata((("x-request-id", call.id),))
-            yield call
+    async def _run(self, task: Task[Jobs, Result], context: Any) -> Result:
+        with self._call(TOKENIZE, context) as call:
+            async with self._admission.receiving(call, partial(_read, context)) as data:
+                return await self._generator.preparers.run(task, data)
+
+    def _call(self, operation: str, context: Any) -> AbstractContextManager[Call]:
+        metadata = dict(context.invocation_metadata())
+        context.set_trailing_metadata((("x-request-id", id_ := request_id(metadata)),))
+        return self._admission.call(operation, metadata, id_)
 
 
 def _handler(methods: _Methods, method: MethodDescriptor) -> Any:
-    """Parses the request itself: gRPC would answer UNKNOWN to a bad one, and log a traceback."""
-    work, kind = getattr(methods, method.name), getattr(pb, method.input_type.name)
+    """Takes the one request as a stream of bytes, which is the same on the wire.
 
-    async def handle(data: bytes, context: Any) -> Any:
+    So the method can bound the wait for it, and have it parsed outside the event loop.
+    """
+    work = getattr(methods, method.name)
+
+    async def handle(requests: Any, context: Any) -> Any:
         try:
-            return await work(kind.FromString(data), context)
-        except DecodeError as error:
-            await _abort(context, InvalidRequest(str(error)))
+            return await work(context)
         except ClientGone:
             raise asyncio.CancelledError from None
         except RequestError as error:
@@ -89,8 +132,8 @@ def _handler(methods: _Methods, method: MethodDescriptor) -> Any:
 
     serialize = getattr(pb, method.output_type.name).SerializeToString
     if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(handle, response_serializer=serialize)
-    return grpc.unary_unary_rpc_method_handler(handle, response_serializer=serialize)
+        return grpc.stream_stream_rpc_method_handler(handle, response_serializer=serialize)
+    return grpc.stream_unary_rpc_method_handler(handle, response_serializer=serialize)
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
@@ -104,8 +147,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         try:
             if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                metadata = dict(handler_call_details.invocation_metadata)
-                self._admission.check_key(metadata.get("authorization", ""))
+                self._admission.check_key(dict(handler_call_details.invocation_metadata))
         except Unauthenticated as error:
 
             async def refuse(requests: Any, context: Any, error: RequestError = error) -> Any:

@@ -1,4 +1,4 @@
-"""The HTTP frontend: uvicorn in the gateway's own event loop, the key, and errors."""
+"""The HTTP server: uvicorn in the gateway's own event loop, the key, CORS, ids and errors."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,27 @@ import logging
 import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftmesh.runtime import host
 from draftmesh.runtime.options import GatewayOptions
 from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated, no_verifier
-from gateway.frontends.openai.errors import error_response
+from gateway.frontends.connection import KEEP_ALIVE_SECONDS, Connection
+from gateway.frontends.exchange import IGNORED_FIELDS, json_response
+from gateway.frontends.openai import errors as openai_errors
+from gateway.telemetry import request_id
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so they close it
 _KEYLESS = ("/health", "/dashboard")  # the page holds no data, and asks for the key itself
 
 
@@ -33,39 +35,48 @@ async def _on_error(request: Request, error: Exception) -> Response:
         status, error = error.status_code, RequestError(error.detail)
         error.http_status = status
     assert isinstance(error, RequestError)
-    return error_response(error)
+    response = json_response(openai_errors.error_body(error), error.http_status)
+    if error.retry_seconds:
+        response.headers["retry-after"] = str(error.retry_seconds)
+    if isinstance(error, Unauthenticated):
+        response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+def _guarded(app: ASGIApp, admission: AdmissionControl) -> ASGIApp:
+    """Checks a request's key and gives it its id. Both go into `request.state`."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        request.state.id = id_ = request_id(request.headers)
+
+        async def send_with_id(message: Message) -> None:
+            if "status" in message:  # the second name is Anthropic's
+                ids = [(name, id_.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
+            await send(message)
+
+        try:
+            if scope["path"] not in _KEYLESS:
+                request.state.key = admission.check_key(request.headers)
+        except Unauthenticated as error:
+            return await (await _on_error(request, error))(scope, receive, send_with_id)
+        return await app(scope, receive, send_with_id)
+
+    return guarded
+
+
+def _with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
+    exposed = ["x-request-id", "request-id", "retry-after", IGNORED_FIELDS]
+    return CORSMiddleware(
+        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+    )
 
 
 def _worth_logging(record: logging.LogRecord) -> bool:
     """Not a request that was cut off, nor a warning about a client's HTTP."""
     cut_off = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return record.levelno >= logging.ERROR and not cut_off
-
-
-def _impatient(seconds: float) -> type[H11Protocol]:
-    class Protocol(H11Protocol):
-        """uvicorn would wait for ever for a request's headers."""
-
-        def connection_made(self, transport: Any) -> None:
-            super().connection_made(transport)
-            self._check_later(seconds)
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._timer.cancel()
-            super().connection_lost(exc)
-
-        def _check_later(self, delay: float) -> None:
-            cycle, idle = self.cycle, self.cycle is None or self.cycle.response_complete
-
-            def check() -> None:
-                if idle and self.cycle is cycle:
-                    self.transport.close()
-                else:
-                    self._check_later(_KEEP_ALIVE_SECONDS)
-
-            self._timer = self.loop.call_later(delay, check)
-
-    return Protocol
 
 
 class Server(uvicorn.Server):
@@ -81,30 +92,23 @@ class Server(uvicorn.Server):
                 raise no_verifier()
             return Response()
 
-        app = Starlette(
+        app: ASGIApp = Starlette(
             routes=[*routes, Route("/health", health)],
             exception_handlers=dict.fromkeys((RequestError, HTTPException), _on_error),
         )
-
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            try:
-                if admission.needs_key and scope["path"] not in _KEYLESS:
-                    admission.check_key(Headers(scope=scope).get("authorization", ""))
-            except Unauthenticated as error:
-                return await error_response(error)(scope, receive, send)
-            return await app(scope, receive, send)
-
+        app = _guarded(app, admission)
+        if origins := " ".join(options.allowed_origins).split():
+            app = _with_cors(app, origins)  # outside the key's check: a preflight has no key
         logging.getLogger("uvicorn.error").addFilter(_worth_logging)
         config = uvicorn.Config(
-            guarded,
-            # h11, since httptools drops the body of a request that offers HTTP/2, as Java's do
-            http=_impatient(options.client_timeout),
+            app,
+            http=cast(Any, partial(Connection, options.client_timeout)),
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             ssl_certfile=options.ssl_certfile,
             ssl_keyfile=options.ssl_keyfile,
         )

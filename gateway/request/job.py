@@ -6,24 +6,45 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
-from draftmesh.runtime.limits import check_token_ids
+from draftmesh.runtime.limits import OutOfRange, check_bad_words, check_token_ids
 from draftmesh.sampling.grammar import GrammarError, Grammars
-from draftmesh.v1.common_pb2 import Open
-from draftmesh.v1.gateway_pb2 import GenerateRequest
+from draftmesh.v1.common_pb2 import Open, Sampling, TokenIds
+from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
+from gateway.errors import InvalidRequest, invalid
+from gateway.request import limits
 from gateway.request.grammar import write_grammar
+from gateway.request.infill import fill_in_the_middle
 from gateway.request.prompts import Prompts
-from gateway.request.sampling import SamplingRules, room_for_answer
+from gateway.request.sampling import SamplingRules, room_for_answer, truncated
 
 _ROUTED_TOKENS = 16
+_MAX_WORD_CHARACTERS = 1024
+_RESPONSE_FIELDS = (
+    "include_stop_str_in_output",
+    "return_prompt_token_ids",
+    "return_running_usage",
+    "return_sources",
+)
 
 
 @dataclass(frozen=True)
 class Job:
-    request: GenerateRequest
+    request: GenerateRequest  # only the fields that shape its responses
     opening: Open  # of each of its answers, but for the id and the choice
     markup: Markup
     prefix: bytes  # what it is routed by
+
+
+def _kept(request: GenerateRequest) -> GenerateRequest:
+    """What an Answer reads. The rest of a request can be large, and stays in the preparer."""
+    kept = {name: getattr(request, name) for name in _RESPONSE_FIELDS}
+    return GenerateRequest(
+        **kept,
+        skip_special_tokens=request.skip_special_tokens
+        or not request.HasField("skip_special_tokens"),
+        sampling=Sampling(stop_token_ids=request.sampling.stop_token_ids),
+    )
 
 
 def _prefix(request: GenerateRequest, token_ids: Sequence[int]) -> bytes:
@@ -39,27 +60,73 @@ def _prefix(request: GenerateRequest, token_ids: Sequence[int]) -> bytes:
 
 
 class Jobs:
+    """Its methods can take long: they run in a preparer."""
+
     def __init__(self, vocabulary: Vocabulary, prompts: Prompts, rules: SamplingRules) -> None:
-        self._vocab_size = vocabulary.size
+        self._vocabulary = vocabulary
         self._grammars = Grammars(vocabulary)
-        with suppress(GrammarError):  # now, since building it holds the GIL
+        with suppress(GrammarError):  # now, so that all preparers share it
             _ = self._grammars.tokenizer
         self._prompts = prompts
         self._rules = rules
 
-    def prepare(self, request: GenerateRequest, max_model_len: int) -> Job:
-        """Can take long: call it off the event loop."""
-        prompt = self._prompts.read(request)
-        check_token_ids("prompt_token_ids", prompt.token_ids, self._vocab_size)
-        room = room_for_answer(request.sampling, len(prompt.token_ids), max_model_len)
-        grammar = write_grammar(request, prompt.markup, self._grammars)
+    def prepare(self, requests: list[GenerateRequest], max_model_len: int) -> list[Job]:
+        """The requests are one client's, and differ only in their prompts."""
+        if len(requests) > 1 and sum(r.sampling.n or 1 for r in requests) > limits.MAX_ANSWERS:
+            raise InvalidRequest(
+                f"prompts times n must be from 1 to {limits.MAX_ANSWERS}", "prompt"
+            )
+        jobs: list[Job] = []
+        shared, totals = None, limits.Totals()
+        for request in requests:
+            limits.check_request(request, self._prompts.max_characters)
+            if request.suffix:
+                fill_in_the_middle(request, self._vocabulary.tokenizer)
+            prompt = self._prompts.read(request)
+            token_ids = truncated(prompt.token_ids, request, max_model_len)
+            check_token_ids("prompt_token_ids", token_ids, self._vocabulary.size)
+            room = room_for_answer(request, len(token_ids), max_model_len)
+            shared = shared or self._shared(request, prompt.markup, max_model_len)
+            sampling = self._rules.resolve(request.sampling, room, bool(shared.grammar))
+            opening = Open(prompt_token_ids=token_ids, sampling=sampling)
+            opening.MergeFrom(shared)
+            totals.add(opening)
+            jobs.append(Job(_kept(request), opening, prompt.markup, _prefix(request, token_ids)))
+        return jobs
+
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        limits.check_conversation(request, self._prompts.max_characters)
+        return self._prompts.tokenize(request)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        if len(token_ids) > self._prompts.max_characters:
+            raise OutOfRange("token_ids", f"must be {self._prompts.max_characters} at most")
+        check_token_ids("token_ids", token_ids, self._vocabulary.size)
+        return str(self._vocabulary.tokenizer.decode(token_ids[:], skip_special_tokens=False))
+
+    def _shared(self, request: GenerateRequest, markup: Markup, max_model_len: int) -> Open:
+        """The part of an Open that does not depend on the prompt."""
+        grammar = write_grammar(request, markup, self._grammars)
+        if grammar and request.sampling.allowed_token_ids:
+            raise invalid(
+                "allowed_token_ids", "cannot go with a structured output or a forced call"
+            )
         predicted = self._prompts.encode(request.prediction[: self._prompts.max_characters], False)
-        opening = Open(
-            prompt_token_ids=prompt.token_ids,
-            sampling=self._rules.resolve(request.sampling, room, bool(grammar)),
+        return Open(
             grammar=grammar,
-            prediction_token_ids=[t for t in predicted[:max_model_len] if t < self._vocab_size],
+            prediction_token_ids=[
+                t for t in predicted[:max_model_len] if t < self._vocabulary.size
+            ],
+            bad_words=self._bad_words(request.bad_words),
+            priority=request.priority,
             # A salt is its tenant's secret, and drafters may be anyone's.
             cache_salt=request.cache_salt and sha256(request.cache_salt.encode()).hexdigest(),
         )
-        return Job(request, opening, prompt.markup, _prefix(request, prompt.token_ids))
+
+    def _bad_words(self, words: Sequence[str]) -> list[TokenIds]:
+        if not all(0 < len(word.strip()) <= len(word) <= _MAX_WORD_CHARACTERS for word in words):
+            raise invalid("bad_words", f"each must have 1 to {_MAX_WORD_CHARACTERS} characters")
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        spelled = [TokenIds(token_ids=self._prompts.encode(text, False)) for text in texts]
+        check_bad_words(spelled, self._vocabulary.size)
+        return spelled

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
-from gateway.errors import InvalidRequest, invalid
+from gateway.errors import ContextLengthExceeded, InvalidRequest, invalid
 from gateway.request.chat import Chat, ChatRequest
 from gateway.request.control_tokens import ControlTokens
 from gateway.request.tools import callable_tools, parameters
@@ -29,7 +29,7 @@ def _refuse_chat_fields(request: GenerateRequest) -> None:
 
 
 class Prompts:
-    """Its methods can take long: call them off the event loop."""
+    """Its methods can take long: they run in a preparer."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Prompts:
 
     def _require_short(self, text: str) -> None:
         if len(text) > self.max_characters:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"the prompt is too long: it has over {self.max_characters} characters; shorten it",
                 "prompt",
             )
@@ -106,7 +106,7 @@ class Prompts:
         """A megabyte takes a second, so a text whose start is far too long is refused by that."""
         start, most = text[: _SAMPLE_CHARACTERS_A_TOKEN * self._max_length], 2 * self._max_length
         if len(text) > 2 * len(start) and len(self.encode(start, False)) > most:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"the prompt is too long: it has over {most} tokens, and the model's context "
                 f"holds {self._max_length}; shorten it",
                 "prompt",

@@ -7,7 +7,8 @@ from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.limits import check_sampling
 from draftmesh.v1.common_pb2 import Sampling
-from gateway.errors import InvalidRequest, invalid
+from draftmesh.v1.gateway_pb2 import GenerateRequest
+from gateway.errors import ContextLengthExceeded, invalid
 
 _CONFIG = "generation_config.json"
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -39,8 +40,9 @@ class SamplingRules:
         # 53 bits, so that the seed survives a client that reads numbers as doubles.
         sampling = Sampling(seed=secrets.randbits(53))
         sampling.MergeFrom(self._defaults)
-        sampling.max_tokens = min(room, max(given.min_tokens, self._defaults.max_tokens or room))
+        sampling.max_tokens = max(given.min_tokens, self._defaults.max_tokens or room)
         sampling.MergeFrom(given)
+        sampling.max_tokens = min(sampling.max_tokens, room)
         if sampling.min_tokens > sampling.max_tokens:
             raise invalid("min_tokens", f"must be from 0 to max_tokens, {sampling.max_tokens}")
         if has_grammar or not given.ignore_eos:  # nothing can follow a grammar's end
@@ -49,17 +51,30 @@ class SamplingRules:
         return sampling
 
 
-def room_for_answer(given: Sampling, prompt_tokens: int, max_model_len: int) -> int:
-    room = max_model_len - prompt_tokens
+def truncated(token_ids: list[int], request: GenerateRequest, max_model_len: int) -> list[int]:
+    if not request.HasField("truncate_prompt_tokens"):
+        return token_ids
+    keep, sampling = request.truncate_prompt_tokens, request.sampling
+    if keep == -1:
+        keep = max(
+            1, max_model_len - (sampling.max_tokens if sampling.HasField("max_tokens") else 1)
+        )
+    if keep < 1:
+        raise invalid("truncate_prompt_tokens", "must be -1, or 1 or more")
+    return token_ids[-keep:]
+
+
+def room_for_answer(request: GenerateRequest, prompt_tokens: int, max_model_len: int) -> int:
+    given, room = request.sampling, max_model_len - prompt_tokens
     scores_only = given.HasField("max_tokens") and given.max_tokens == 0
     if room < (0 if scores_only else 1):
-        raise InvalidRequest(
+        raise ContextLengthExceeded(
             f"the prompt is too long: it has {prompt_tokens} tokens, and the context holds "
             f"{max_model_len} with the answer; shorten it",
             "prompt",
         )
-    if given.max_tokens > room:
-        raise InvalidRequest(
+    if given.max_tokens > room and not request.fit_max_tokens:
+        raise ContextLengthExceeded(
             f"the prompt's {prompt_tokens} tokens and max_tokens {given.max_tokens} exceed the "
             f"context of {max_model_len}; shorten the prompt, or lower max_tokens to {room}",
             "max_tokens",

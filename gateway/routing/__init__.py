@@ -92,6 +92,8 @@ class Relay:
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)
             sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
+            if choice:  # only the first answer scores the prompt
+                sequence.scored = len(request.prompt_token_ids) - 1
             self._sequences[sequence.id] = sequence
             sequences.append(sequence)
         self._placement.start(sequences, decoder)

@@ -173,7 +173,6 @@ def test_models_health_and_tokenizing(client, mesh):
         ({"logprobs": True, "top_logprobs": 21}, "logprobs must be from 0 to 20"),
         ({"top_logprobs": 2}, "top_logprobs: needs logprobs"),
         ({"best_of": 3}, "best_of: is not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort: is not supported"),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "cat", "content": "Hi"}]}, "messages[0].role: must be one of"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not image_url"),

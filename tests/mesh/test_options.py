@@ -53,7 +53,12 @@ def random_request(rng):
         "n": rng.randint(2, 3),
         "structured_output": rng.choice(FORMATS),
     }
+    choices["bad_words"] = rng.sample(["e", "the", "in one", "k", "pass", "t"], 3)
+    choices["allowed_token_ids"] = [*tokens(6), *range(258, 300)]
+    choices["priority"] = rng.randint(-1, 1)
     options = {name: value for name, value in choices.items() if rng.random() < 0.3}
+    if "structured_output" in options:
+        options.pop("allowed_token_ids", None)
     options |= {"temperature": rng.choice([0, 0.4, 1]), "seed": rng.getrandbits(40)}
     return (tokens(8) * 9)[: rng.randint(1, 70)], options | {"max_tokens": rng.randint(10, 45)}
 

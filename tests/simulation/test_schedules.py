@@ -50,7 +50,7 @@ class Request:
             request = Open(sampling=sampling, choice=choice)
             for got, expected in [
                 (self.tokens[sequence_id], toy.continuation(request, prompt, sampling.max_tokens)),
-                (self.scores[sequence_id], [*map(toy.score, scored)]),
+                (self.scores[sequence_id], [] if choice else [*map(toy.score, scored)]),
             ]:
                 assert got == (expected[: len(got)] if self.cancelled else expected)
 

@@ -1,9 +1,14 @@
-"""Log-probabilities, in the three shapes that clients know."""
+"""Log-probabilities, in the three shapes that clients know.
 
-from collections.abc import Sequence
+The long lists are iterators, which `to_json` reads as it writes. So their millions of entries are
+never in memory together, and the thread that writes them lets go of the GIL between two.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from draftmesh.v1.common_pb2 import Logprobs
-from gateway.frontends.openai.schema import Json
+from gateway.frontends.bodies import Json
 from gateway.text.detokenizer import TokenBytes
 
 
@@ -18,16 +23,17 @@ def _alternatives(entry: Logprobs) -> list[tuple[int, float]]:
     return list(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
 
 
-def for_chat(spell: TokenBytes, tokens: Sequence[int], entries: Sequence[Logprobs]) -> Json:
+def for_chat(
+    spell: TokenBytes, tokens: Iterable[int], entries: Iterable[Logprobs]
+) -> Iterator[Json]:
     def describe(token: int, logprob: float) -> Json:
         return {"token": _spelled(spell[token]), "logprob": logprob, "bytes": list(spell[token])}
 
-    content = [
+    return (
         describe(token, entry.logprob)
         | {"top_logprobs": [describe(*a) for a in _alternatives(entry)]}
         for token, entry in zip(tokens, entries, strict=True)
-    ]
-    return {"content": content}
+    )
 
 
 def for_completion(
@@ -42,14 +48,14 @@ def for_completion(
     return {
         "tokens": [_spelled(spell[token]) for token in tokens],
         "token_logprobs": [entry and entry.logprob for entry in entries],
-        "top_logprobs": [entry and top(t, entry) for t, entry in zip(tokens, entries, strict=True)],
+        "top_logprobs": (entry and top(t, entry) for t, entry in zip(tokens, entries, strict=True)),
         "text_offset": offsets,
     }
 
 
 def for_prompt(
     spell: TokenBytes, prompt: Sequence[int], entries: Sequence[Logprobs]
-) -> list[Json | None]:
+) -> Iterator[Json | None]:
     """vLLM's `prompt_logprobs`."""
 
     def by_id(token: int, entry: Logprobs) -> Json:
@@ -62,4 +68,4 @@ def for_prompt(
             for id_, logprob, rank in ranked
         }
 
-    return [None, *map(by_id, prompt[1:], entries)]
+    return (entry for entry in chain([None], map(by_id, prompt[1:], entries)))

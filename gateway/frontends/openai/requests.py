@@ -1,110 +1,127 @@
 """From request bodies to the native requests."""
 
-import json
 from typing import Any
 
 from draftmesh.v1 import gateway_pb2 as pb
-from draftmesh.v1.common_pb2 import Sampling
 from gateway.errors import invalid
+from gateway.frontends.bodies import Json
 from gateway.frontends.openai import schema
+from gateway.frontends.openai.responses import Wanted
+from gateway.frontends.options import json_text
 
 _MAX_COPIED_BYTES = 32 << 20
 
 
-def _as_text(value: str | schema.Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _structured_output(body: schema.GenerateBody) -> pb.StructuredOutput | None:
-    wanted, given = body.response_format, body.structured_outputs
+def _format(wanted: schema.ResponseFormat | None) -> pb.StructuredOutput | None:
     if wanted is None or wanted.type == "text":
-        if given is None:
-            return None
-        return pb.StructuredOutput(
-            json_schema="" if given.json_ is None else _as_text(given.json_),
-            json_object=given.json_object,
-            regex=given.regex,
-            choice=given.choice,
-        )
-    if given:
-        raise invalid("structured_outputs", "give it or response_format, not both")
+        return None
     if wanted.type == "json_object":
         return pb.StructuredOutput(json_object=True)
     if wanted.json_schema is None:
         raise invalid("response_format.json_schema", "is required for this type")
-    return pb.StructuredOutput(json_schema=_as_text(wanted.json_schema.schema_))
+    return pb.StructuredOutput(json_schema=json_text(wanted.json_schema.schema_))
 
 
-def _generate(
-    body: schema.GenerateBody, sampling: dict[str, Any], **fields: Any
-) -> pb.GenerateRequest:
-    shared = {name: getattr(body, name) for name in schema.SamplingFields.model_fields}
-    return pb.GenerateRequest(
-        sampling=Sampling(**shared | sampling),
-        structured_output=_structured_output(body),
-        prediction=body.prediction.content if body.prediction else "",
-        cache_salt=body.cache_salt,
-        return_sources=body.return_sources,
+def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
+    return Wanted(
+        stream=body.stream,
+        usage=bool(body.stream and body.stream_options and body.stream_options.include_usage),
+        token_ids=body.return_token_ids,
+        sources=body.stream and body.return_sources,
+        prompt_logprobs=body.prompt_logprobs is not None,
         **fields,
     )
 
 
-def _conversation(body: schema.Conversation) -> dict[str, Any]:
-    messages = [
-        pb.ChatMessage(
-            role=message.role,
-            content=message.content or message.refusal,
-            name=message.name,
-            reasoning=message.reasoning or message.reasoning_content,
-            tool_call_id=message.tool_call_id,
-            tool_calls=[
-                pb.ToolCall(
-                    id=call.id, name=call.function.name, arguments=_as_text(call.function.arguments)
-                )
-                for call in message.tool_calls
-            ],
-        )
-        for message in body.messages
-    ]
+def _generate(body: schema.GenerateBody, sampling: Json, **fields: Any) -> pb.GenerateRequest:
+    streaming = body.stream_options if body.stream else None
+    return body.native(
+        _format(body.response_format),
+        {"n": body.n, "prompt_logprobs": body.prompt_logprobs} | sampling,
+        prediction=body.prediction.content if body.prediction else "",
+        return_sources=body.return_sources,
+        return_running_usage=bool(streaming and streaming.continuous_usage_stats),
+        **fields,
+    )
+
+
+def _message(message: schema.Message) -> pb.ChatMessage:
+    calls = [(call.id, call.function) for call in message.tool_calls]
+    calls += [("", message.function_call)] if message.function_call else []
+    return pb.ChatMessage(
+        role="tool" if message.role == "function" else message.role,
+        content=message.content or message.refusal,
+        name=message.name,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_call_id=message.tool_call_id,
+        tool_calls=[
+            pb.ToolCall(id=id_, name=function.name, arguments=json_text(function.arguments))
+            for id_, function in calls
+        ],
+    )
+
+
+def _conversation(body: schema.Conversation) -> Json:
+    if body.tools and body.functions:
+        raise invalid("functions", "give it or tools, not both")
     tools = [
         pb.Tool(
             name=f.name,
             description=f.description,
-            parameters=_as_text(f.parameters),
+            parameters=json_text(f.parameters),
             strict=f.strict,
         )
-        for f in (tool.function for tool in body.tools)
+        for f in body.functions or [tool.function for tool in body.tools]
     ]
-    kwargs = _as_text(body.chat_template_kwargs) if body.chat_template_kwargs else None
-    return {"messages": messages, "tools": tools, "chat_template_kwargs": kwargs}
+    kwargs = body.chat_template_kwargs
+    return {
+        "messages": [*map(_message, body.messages)],
+        "tools": tools,
+        "chat_template_kwargs": json_text(kwargs) if kwargs else None,
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+        "reasoning_effort": body.reasoning_effort,
+    }
 
 
-def chat_request(body: schema.ChatBody) -> pb.GenerateRequest:
+def _tool_choice(body: schema.ChatBody) -> Json:
+    choice = body.function_call or body.tool_choice
+    if isinstance(choice, str):
+        return {"tool_choice": choice}
+    if isinstance(choice, schema.ToolChoice) and (allowed := choice.allowed_tools):
+        names = [tool.function.name for tool in allowed.tools]
+        return {"tool_choice": allowed.mode, "allowed_tools": names}
+    function = choice.function if isinstance(choice, schema.ToolChoice) else choice
+    if not (function and function.name):
+        raise invalid("tool_choice", "must name a function")
+    return {"tool_choice": "required", "required_tool": function.name}
+
+
+def chat_request(body: schema.ChatBody) -> tuple[list[pb.GenerateRequest], Wanted]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
     sampling = {"logprobs": body.top_logprobs if body.logprobs else None}
     if body.max_completion_tokens is not None:
         sampling["max_tokens"] = body.max_completion_tokens
-    choice = body.tool_choice
-    if not isinstance(choice, str) and not choice.function.name:
-        raise invalid("tool_choice", "must name a function")
-    return _generate(
+    request = _generate(
         body,
         sampling,
-        tool_choice=choice if isinstance(choice, str) else "required",
-        required_tool=None if isinstance(choice, str) else choice.function.name,
-        parallel_tool_calls=body.parallel_tool_calls,
+        parallel_tool_calls=False if body.functions else body.parallel_tool_calls,
+        **_tool_choice(body),
         **_conversation(body),
     )
+    return [request], _wanted(body, logprobs=body.logprobs, function_call=bool(body.functions))
 
 
-def completion_requests(body: schema.CompletionBody) -> list[pb.GenerateRequest]:
+def completion_requests(body: schema.CompletionBody) -> tuple[list[pb.GenerateRequest], Wanted]:
     sampling = {"logprobs": body.logprobs}
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
     if [] in body.prompt:
         raise invalid("prompt", "is empty; give it at least one token")
-    shared = _generate(body, sampling)
+    if body.echo and body.suffix:
+        raise invalid("suffix", "cannot go with echo")
+    shared = _generate(body, sampling, suffix=body.suffix)
     if shared.ByteSize() * len(body.prompt) > _MAX_COPIED_BYTES:
         limit = f"{_MAX_COPIED_BYTES >> 20} MiB"
         raise invalid("prompt", f"the other fields, once for each prompt, may take {limit}")
@@ -116,7 +133,10 @@ def completion_requests(body: schema.CompletionBody) -> list[pb.GenerateRequest]
     ]
     for native in natives:
         native.MergeFrom(shared)
-    return natives
+    wanted = _wanted(body, logprobs=body.logprobs is not None, echo=body.echo)
+    if wanted.echo or wanted.logprobs:
+        wanted.prompts = [p if isinstance(p, str) else None for p in body.prompt]
+    return natives, wanted
 
 
 def tokenize_request(body: schema.TokenizeBody) -> pb.TokenizeRequest:

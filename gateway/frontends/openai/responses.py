@@ -1,16 +1,26 @@
 """From native responses to response bodies. An unstreamed answer is its stream's pieces, joined."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pydantic_core import to_json
 
 from draftmesh.client import join
 from draftmesh.v1.common_pb2 import FinishReason, Logprobs
-from draftmesh.v1.gateway_pb2 import GenerateResponse, Usage
-from gateway.frontends.openai import logprobs, schema
-from gateway.frontends.openai.schema import Json
+from draftmesh.v1.gateway_pb2 import GenerateResponse, ToolCall, Usage
+from gateway.errors import RequestError
+from gateway.frontends.bodies import Json
+from gateway.frontends.exchange import Writer
+from gateway.frontends.openai import logprobs
+from gateway.frontends.openai.echo import prompt_text
+from gateway.frontends.openai.errors import error_body
+from gateway.generator import Generator
 from gateway.request.job import Job
-from gateway.text.detokenizer import Detokenizer, TokenBytes
+from gateway.text.detokenizer import Detokenizer
 
+_DONE = b"data: [DONE]\n\n"
 _REASONS = {
     FinishReason.FINISH_REASON_UNSPECIFIED: None,
     FinishReason.FINISH_REASON_STOP: "stop",
@@ -19,15 +29,40 @@ _REASONS = {
 }
 
 
-def _usage(usage: Usage) -> Json:
-    speculation = usage.speculation
-    predicted = speculation.accepted_by_source.get("prediction", 0)
+@dataclass
+class Wanted:
+    """What a request asks its reply to have."""
+
+    stream: bool
+    usage: bool  # in a stream
+    token_ids: bool
+    sources: bool
+    prompt_logprobs: bool
+    logprobs: bool
+    function_call: bool = False  # the deprecated form of tool_calls
+    echo: bool = False
+    prompts: list[str | None] = field(default_factory=list)  # those that were given as text
+
+
+def _event(content: object) -> bytes:
+    return b"data: " + to_json(content) + b"\n\n"
+
+
+def _token_counts(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def _usage(usage: Usage) -> Json:
+    speculation = usage.speculation
+    predicted = speculation.accepted_by_source.get("prediction", 0)
+    return _token_counts(usage) | {
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": predicted,
             "rejected_prediction_tokens": speculation.drafted_by_source.get("prediction", 0)
             - predicted,
@@ -46,15 +81,16 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-class Writer(ABC):
-    def __init__(
-        self, body: schema.GenerateBody, jobs: list[Job], model: str, spell: TokenBytes, head: Json
-    ) -> None:
-        self.body = body
-        self.jobs = jobs
-        self._spell = spell
-        self._head = head | {"created": int(time.time()), "model": model}
-        if body.stream and body.stream_options.include_usage:
+class _ChoicesWriter(Writer):
+    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, head: Json) -> None:
+        self.streams = wanted.stream
+        self.has_long_start = wanted.prompt_logprobs or wanted.token_ids or bool(wanted.prompts)
+        self._wanted = wanted
+        self._jobs = jobs
+        self._n = jobs[0].opening.sampling.n
+        self._spell = generator.token_bytes
+        self._head = head | {"created": int(time.time()), "model": generator.name}
+        if wanted.usage:
             self._head["usage"] = None
 
     @abstractmethod
@@ -63,114 +99,120 @@ class Writer(ABC):
     @abstractmethod
     def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None: ...
 
-    def chunks(self, response: GenerateResponse) -> list[Json]:
-        chunks = [self._envelope([response])]
-        if self.body.stream_options.include_usage and response.HasField("usage"):
-            chunks.append(self._head | {"choices": [], "usage": _usage(response.usage)})
-        return chunks
+    def events(self, response: GenerateResponse) -> bytes:
+        envelope = dict(self._head)
+        envelope["choices"] = [self._choice(response, envelope)]
+        if response.HasField("running_usage"):
+            envelope["usage"] = _token_counts(response.running_usage)
+        if not response.HasField("usage"):
+            return _event(envelope)
+        last = self._head | {"choices": [], "usage": _usage(response.usage)}
+        return _event(envelope) + (_event(last) if self._wanted.usage else b"") + _DONE
 
-    def whole(self, responses: list[GenerateResponse]) -> Json:
+    def error_events(self, error: RequestError) -> bytes:
+        return _event(error_body(error)) + _DONE
+
+    def whole(self, responses: list[GenerateResponse]) -> Iterator[bytes]:
+        """A choice at a time, since with logprobs each can take megabytes."""
         by_index: dict[int, list[GenerateResponse]] = {}
         for response in responses:
             by_index.setdefault(response.index, []).append(response)
-        answers = [join(by_index[index]) for index in sorted(by_index)]
-        return self._envelope(answers) | {"usage": _usage(responses[-1].usage)}
+        rest = {"usage": _usage(responses[-1].usage)}
+        yield to_json(self._head).removesuffix(b"}") + b',"choices":['
+        for index in sorted(by_index):
+            yield b"," * bool(index) + to_json(self._choice(join(by_index[index]), rest))
+        yield b"]," + to_json(rest).removeprefix(b"{")
 
-    def _job(self, index: int) -> Job:
-        return self.jobs[index // self.jobs[0].opening.sampling.n]
-
-    def _envelope(self, responses: list[GenerateResponse]) -> Json:
-        envelope: Json = self._head | {"choices": []}
-        for response in responses:
-            first = response.HasField("seed")
-            choice = self._content(response, first)
-            choice["index"] = response.index
-            choice["finish_reason"] = _REASONS[response.finish_reason]
-            if self.body.return_token_ids:
-                choice["token_ids"] = list(response.token_ids)
-            if self.body.return_sources and self.body.stream:
-                choice["source"] = response.source
-            if first:
-                choice["seed"] = response.seed
-                self._place_prompt_fields(self._prompt_fields(response), envelope, choice)
-            envelope["choices"].append(choice)
-        return envelope
+    def _choice(self, response: GenerateResponse, envelope: Json) -> Json:
+        first = response.HasField("seed")
+        choice: Json = {"index": response.index, "finish_reason": _REASONS[response.finish_reason]}
+        choice |= self._content(response, first)
+        if response.finish_reason:
+            kind = response.WhichOneof("stop_reason")
+            choice["stop_reason"] = kind and getattr(response, kind)
+        if self._wanted.token_ids:
+            choice["token_ids"] = response.token_ids[:]
+        if self._wanted.sources:
+            choice["source"] = response.source
+        if first:
+            choice["seed"] = response.seed
+            self._place_prompt_fields(self._prompt_fields(response), envelope, choice)
+        return choice
 
     def _prompt_fields(self, response: GenerateResponse) -> Json:
-        prompt, fields = self._job(response.index).opening.prompt_token_ids, Json()
-        if self.body.return_token_ids:
-            fields["prompt_token_ids"] = list(prompt)
-        if self.body.prompt_logprobs is not None:
+        prompt, fields = self._jobs[response.index // self._n].opening.prompt_token_ids, Json()
+        if self._wanted.token_ids:
+            fields["prompt_token_ids"] = prompt[:]
+        if self._wanted.prompt_logprobs:
             fields["prompt_logprobs"] = logprobs.for_prompt(
                 self._spell, prompt, response.prompt_logprobs
             )
         return fields
 
 
-class ChatWriter(Writer):
-    body: schema.ChatBody
-
-    def __init__(
-        self, body: schema.ChatBody, jobs: list[Job], request_id: str, model: str, spell: TokenBytes
-    ) -> None:
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(body, jobs, model, spell, {"id": f"chatcmpl-{request_id}", "object": kind})
+class ChatWriter(_ChoicesWriter):
+    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, id_: str) -> None:
+        kind = "chat.completion.chunk" if wanted.stream else "chat.completion"
+        super().__init__(wanted, jobs, generator, {"id": f"chatcmpl-{id_}", "object": kind})
 
     def _content(self, response: GenerateResponse, first: bool) -> Json:
-        streamed = self.body.stream
         message: Json = {"role": "assistant", "content": ""} if first else {}
+        content: Json = {"delta" if self.streams else "message": message, "logprobs": None}
         if response.text:
             message["content"] = response.text
         if response.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = response.reasoning
-        for call in response.tool_calls:
-            entry: Json = {"function": {"arguments": call.arguments}}
-            if call.id:
-                entry |= {"id": call.id, "type": "function"}
-                entry["function"]["name"] = call.name
-            if streamed:
-                entry["index"] = call.index
-            elif not response.text:
+        if calls := [*map(self._call, response.tool_calls)]:
+            if self._wanted.function_call:
+                message["function_call"] = calls[0]["function"]
+            else:
+                message["tool_calls"] = calls
+            if not self.streams and not response.text:
                 message["content"] = None
-            message.setdefault("tool_calls", []).append(entry)
-        scores = None
-        if self.body.logprobs:
+        if self._wanted.function_call and _REASONS[response.finish_reason] == "tool_calls":
+            content["finish_reason"] = "function_call"
+        if self._wanted.logprobs:
             scores = logprobs.for_chat(self._spell, response.token_ids, response.logprobs)
-        return {"delta" if streamed else "message": message, "logprobs": scores}
+            content["logprobs"] = {"content": scores}
+        return content
+
+    def _call(self, call: ToolCall) -> Json:
+        entry: Json = {"function": {"arguments": call.arguments}}
+        if call.id:
+            entry |= {"id": call.id, "type": "function"}
+            entry["function"]["name"] = call.name
+        return entry | {"index": call.index} if self.streams else entry
 
     def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None:
         envelope |= fields
 
 
-class CompletionWriter(Writer):
-    body: schema.CompletionBody
-
-    def __init__(
-        self,
-        body: schema.CompletionBody,
-        jobs: list[Job],
-        request_id: str,
-        model: str,
-        spell: TokenBytes,
-    ) -> None:
-        head = {"id": f"cmpl-{request_id}", "object": "text_completion"}
-        super().__init__(body, jobs, model, spell, head)
+class CompletionWriter(_ChoicesWriter):
+    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, id_: str) -> None:
+        super().__init__(
+            wanted, jobs, generator, {"id": f"cmpl-{id_}", "object": "text_completion"}
+        )
+        self._tokenizer = generator.vocabulary.tokenizer
+        self._prompt_texts: dict[int, tuple[str, list[int]]] = {}  # by prompt
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # by answer; characters so far
 
     def _content(self, response: GenerateResponse, first: bool) -> Json:
-        if self.body.logprobs is None and not first:
+        wanted = self._wanted
+        if not wanted.logprobs and not (first and wanted.echo):
             return {"text": response.text, "logprobs": None}
-        text, tokens = response.text, list(response.token_ids)
+        text, tokens = response.text, response.token_ids[:]
         entries: list[Logprobs | None] = list(response.logprobs)
         offsets: list[int] = []
-        if first and (self.body.echo or self.body.logprobs is not None):
-            prompt_text, prompt_offsets = self._prompt_text(self._job(response.index))
-            self._places[response.index] = Detokenizer(self._spell), len(prompt_text)
-            if self.body.echo:
-                text, offsets = prompt_text + text, prompt_offsets
-                tokens[:0] = self._job(response.index).opening.prompt_token_ids
+        if first:
+            job = self._jobs[response.index // self._n]
+            prompt, prompt_offsets = self._prompt_text(response.index // self._n)
+            detokenizer = Detokenizer(self._spell, job.request.skip_special_tokens)
+            self._places[response.index] = detokenizer, len(prompt)
+            if wanted.echo:
+                text, offsets = prompt + text, list(prompt_offsets)
+                tokens[:0] = job.opening.prompt_token_ids
                 entries[:0] = [None, *response.prompt_logprobs]
-        if self.body.logprobs is None:
+        if not wanted.logprobs:
             return {"text": text, "logprobs": None}
         detokenizer, offset = self._places[response.index]
         for token in response.token_ids:
@@ -182,17 +224,11 @@ class CompletionWriter(Writer):
             "logprobs": logprobs.for_completion(self._spell, tokens, entries, offsets),
         }
 
-    def _prompt_text(self, job: Job) -> tuple[str, list[int]]:
-        """The prompt as the client gave it, and where each of its tokens starts."""
-        detokenizer = Detokenizer(self._spell, hide_special=False)
-        pieces = [detokenizer.add(token) for token in job.opening.prompt_token_ids]
-        text = job.request.prompt if job.request.HasField("prompt") else "".join(pieces)
-        offsets, offset = [], 0
-        for piece in pieces:
-            offsets.append(offset)
-            # The tokenizer may have added a start token, or a space, that the text lacks.
-            offset += next((len(p) for p in (piece, piece[1:]) if text.startswith(p, offset)), 0)
-        return text, offsets
+    def _prompt_text(self, number: int) -> tuple[str, list[int]]:
+        if number not in self._prompt_texts:
+            given, ids = self._wanted.prompts[number], self._jobs[number].opening.prompt_token_ids
+            self._prompt_texts[number] = prompt_text(self._tokenizer, self._spell, given, ids[:])
+        return self._prompt_texts[number]
 
     def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None:
         choice |= fields

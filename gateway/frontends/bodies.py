@@ -1,0 +1,162 @@
+"""Parses JSON bodies into shapes, in bounded time, and notes the fields that it does not know."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from gateway.errors import InvalidRequest, UnknownModel, invalid
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Json = dict[str, Any]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # a million errors would take seconds to list
+
+_MAX_COMMAS, _MAX_BRACKETS = 1 << 21, 1 << 20
+_MAX_SHAPES = 1 << 16  # each takes Python code to check
+_MAX_NAMED, _MAX_NAME_CHARACTERS = 16, 40  # of the ignored fields, so that a header holds them
+
+# These change no answer, wherever they are.
+_HARMLESS = {
+    "annotations",
+    "cache_control",
+    "include_obfuscation",
+    "metadata",
+    "parsed",
+    "parsed_arguments",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "provider_specific_fields",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+
+
+@dataclass
+class _Parsing:
+    strict: bool
+    shapes: int = 0
+    ignored: dict[str, None] = field(default_factory=dict)  # an ordered set
+
+
+_parsing: ContextVar[_Parsing] = ContextVar("parsing")
+
+
+def ignore(name: str) -> None:
+    """For a shape's validators: notes a part of the request that is left out, or refuses it."""
+    parsing, name = _parsing.get(), name[:_MAX_NAME_CHARACTERS]
+    if parsing.strict:
+        raise invalid(name, "is not supported")
+    if len(parsing.ignored) < _MAX_NAMED:
+        parsing.ignored[name] = None
+
+
+class Shape(BaseModel):
+    """A JSON object of a request. null counts as absent."""
+
+    # Other servers' names for our fields.
+    renamed: ClassVar[dict[str, str]] = {}
+    # Fields that we lack and that would change the answer, each with the value that does not.
+    unsupported: ClassVar[dict[str, object]] = {}
+
+    @classmethod
+    @cache
+    def _names(cls) -> frozenset[str]:
+        return frozenset(each.alias or name for name, each in cls.model_fields.items())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_known_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        parsing, names, known = _parsing.get(), cls._names(), Json()
+        parsing.shapes += 1
+        if parsing.shapes > _MAX_SHAPES:
+            raise InvalidRequest(
+                f"the body must have {_MAX_SHAPES} objects at most in its messages and tools"
+            )
+        for given, value in data.items():
+            name = cls.renamed.get(given) or given
+            if value is None:
+                continue
+            if name in names:
+                if known.setdefault(name, value) is not value and known[name] != value:
+                    raise invalid(name, "is given under two names, with different values")
+            elif name in cls.unsupported:
+                if value != cls.unsupported[name]:
+                    raise invalid(name, "is not supported")
+            elif name not in _HARMLESS and len(parsing.ignored) < _MAX_NAMED:
+                ignore(name)
+        return known
+
+
+class Body(Shape):
+    model: str = ""
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def text_of(content: Any, *kinds: str) -> Any:
+    """A content's text, if it is a list of parts of these types."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in kinds or not isinstance(text := part.get("text", part.get(kind)), str):
+            raise ValueError(f"only text parts are supported, not {str(kind)[:40]}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _json_object(data: bytes) -> Json:
+    # Counting is a thousand times faster than parsing, and bounds its time and memory.
+    if data.count(b",") > _MAX_COMMAS:
+        raise InvalidRequest(f"the body must have {_MAX_COMMAS} values or commas at most")
+    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise InvalidRequest(f"the body must have {_MAX_BRACKETS} lists and objects at most")
+    try:
+        value = from_json(
+            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
+        )
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return value
+
+
+def _refusal(error: ValidationError) -> InvalidRequest:
+    """Of a union's errors, the deepest is that of the member which the client meant."""
+    deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+    path = [str(part)[:80] for part in deepest["loc"] if "[" not in str(part)]
+    problem = deepest["msg"].removeprefix("Value error, ")[:400]
+    return invalid(".".join(path) or "the body", problem)
+
+
+@dataclass(frozen=True)
+class Parser:
+    model: str  # the name that the server has
+    strict: bool  # --strict-fields
+
+    def parse(self, shape: type[AnyBody], data: bytes) -> tuple[AnyBody, list[str]]:
+        """Also gives the names of the fields that were ignored."""
+        _parsing.set(parsing := _Parsing(self.strict))
+        try:
+            body = shape.model_validate(_json_object(data))
+        except ValidationError as error:
+            raise _refusal(error) from None
+        self.check_model(body.model)
+        return body, list(parsing.ignored)
+
+    def check_model(self, name: str) -> None:
+        if name and name != self.model:
+            raise UnknownModel(f"model: this server has only {self.model!r}", "model")

@@ -1,0 +1,254 @@
+"""One POST and its reply, for all HTTP APIs: reads the body, has it prepared, sends the answer."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from draftmesh.v1.gateway_pb2 import GenerateRequest, GenerateResponse
+from gateway.admission import AdmissionControl
+from gateway.errors import ClientGone, RequestError, SlowClient, TooLarge
+from gateway.frontends.bodies import AnyBody, Parser
+from gateway.generator import Generator
+from gateway.request.job import Job, Jobs
+from gateway.telemetry import Call
+from gateway.uploads import Charge
+
+Result = TypeVar("Result")
+IGNORED_FIELDS = "x-draftmesh-ignored-fields"
+_MAX_BODY_BYTES = 32 << 20
+_WRITE_BYTES = 1 << 20  # a longer reply is made and sent in parts
+_SILENCE_SECONDS = 10  # after this, a stream with nothing to send yet sends a comment
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(to_json(content), status, media_type="application/json")
+
+
+class Writer(ABC):
+    """Translates one request's responses into an API's reply."""
+
+    streams: bool
+    has_long_start = False  # an answer's first event may hold its whole prompt
+
+    def first_events(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def events(self, response: GenerateResponse) -> bytes:
+        """The response that has `usage` is the last."""
+
+    @abstractmethod
+    def error_events(self, error: RequestError) -> bytes:
+        """These end a stream that has started."""
+
+    @abstractmethod
+    def whole(self, responses: list[GenerateResponse]) -> Iterable[bytes]:
+        """The unstreamed body, in pieces. It is made off the event loop."""
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """What the HTTP APIs share."""
+
+    generator: Generator
+    admission: AdmissionControl
+    parser: Parser
+
+    def post(
+        self, path: str, operation: str, handle: Callable[["Exchange"], Awaitable[None]]
+    ) -> Route:
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            request, exchange = Request(scope, receive), None
+            try:
+                with self.admission.call(operation, request.headers, request.state.id) as call:
+                    await handle(exchange := Exchange(self, request, send, call))
+            except RequestError as error:
+                if not (exchange and exchange.started):
+                    raise
+                await exchange.end_with(error)
+
+        async def endpoint(request: Request) -> ASGIApp:
+            return respond  # to Starlette, a response is any ASGI application
+
+        return Route(path, endpoint, methods=["POST"])
+
+
+def _run_parsed(
+    parse: Callable[[bytes], tuple[AnyBody, list[str]]],
+    task: Callable[[Jobs, AnyBody], Result],
+    jobs: Jobs,
+    data: bytes,
+) -> tuple[Result, list[str]]:
+    body, ignored = parse(data)
+    return task(jobs, body), ignored
+
+
+def _translate_parsed(
+    parse: Callable[[bytes], tuple[AnyBody, list[str]]],
+    translate: Callable[[AnyBody], tuple[list[GenerateRequest], Result]],
+    data: bytes,
+) -> tuple[list[GenerateRequest], tuple[Result, list[str]]]:
+    body, ignored = parse(data)
+    requests, kept = translate(body)
+    return requests, (kept, ignored)
+
+
+def _next_part(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
+    """Joins pieces up to the size of a write, and tells whether more may follow."""
+    part, size = [], 0
+    for piece in pieces:
+        part.append(piece)
+        if (size := size + len(piece)) >= _WRITE_BYTES:
+            break
+    return b"".join(part), size >= _WRITE_BYTES
+
+
+class Exchange:
+    def __init__(self, frontend: Frontend, request: Request, send: Send, call: Call) -> None:
+        self.request = request
+        self.call = call
+        self.started = False  # the status has been sent, so an error can no longer set it
+        self._frontend = frontend
+        self._send = send
+        self._ignored: list[str] = []
+        self._data = b""
+        self._complete = False
+        self._streaming: Writer | None = None
+
+    async def run(self, shape: type[AnyBody], task: Callable[[Jobs, AnyBody], Result]) -> Result:
+        """Has a preparer parse the body and call `task`. Call it within `receiving`."""
+        parse = partial(self._frontend.parser.parse, shape)
+        result, self._ignored = await self._frontend.generator.preparers.run(
+            partial(_run_parsed, parse, task), self._data
+        )
+        return result
+
+    async def prepare(
+        self,
+        shape: type[AnyBody],
+        translate: Callable[[AnyBody], tuple[list[GenerateRequest], Result]],
+    ) -> tuple[list[Job], Result]:
+        """As `run`, for a request that generates. Also gives what `translate` keeps."""
+        parse = partial(self._frontend.parser.parse, shape)
+        jobs, (kept, self._ignored) = await self._frontend.generator.prepare(
+            partial(_translate_parsed, parse, translate), self._data, self.call
+        )
+        return jobs, kept
+
+    @asynccontextmanager
+    async def receiving(self) -> AsyncIterator[None]:
+        """Reads the body, and holds it while the block runs."""
+        async with self._frontend.admission.receiving(self.call, self._read) as self._data:
+            try:
+                yield
+            finally:
+                self._data = b""
+
+    async def reply(self, pieces: Iterable[bytes]) -> None:
+        """Sends a JSON body."""
+        rest = iter(pieces)
+        part, more = await asyncio.to_thread(_next_part, rest)
+        await self._start(
+            _JSON_HEADERS + ([] if more else [(b"content-length", b"%d" % len(part))])
+        )
+        async with self._frontend.admission.waiting_for_client() as timed:
+            await timed(self._write(part, more))
+            while more:
+                part, more = await asyncio.to_thread(_next_part, rest)
+                await timed(self._write(part, more))
+
+    async def answer(self, jobs: list[Job], writer: Writer) -> None:
+        """Generates, and sends the answers. A client that goes away stops the work."""
+        async with self._frontend.generator.answering(jobs, self.call) as responses:
+            await until(self.send(writer, responses), self.disconnect())
+
+    async def send(self, writer: Writer, responses: AsyncIterator[GenerateResponse]) -> None:
+        if writer.streams:
+            await self._stream(writer, responses)
+        else:
+            await self.reply(writer.whole([response async for response in responses]))
+
+    async def disconnect(self) -> None:
+        """Raises when the client goes away. Returns when the reply is complete."""
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+        if not self._complete:
+            raise ClientGone("the client went away")
+
+    async def end_with(self, error: RequestError) -> None:
+        """Makes the error a stream's last event. Any other reply that has started is cut off."""
+        if self._streaming and not self._complete:
+            with suppress(SlowClient):
+                async with self._frontend.admission.waiting_for_client() as timed:
+                    await timed(self._write(self._streaming.error_events(error), more=False))
+
+    async def _read(self, charge: Charge) -> bytes:
+        too_large = TooLarge(f"the body must be at most {_MAX_BODY_BYTES >> 20} MiB")
+        if int(self.request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+            raise too_large
+        data, more = bytearray(), True
+        while more:
+            message = await self.request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientGone("the client went away")
+            data += message["body"]
+            more = message["more_body"]
+            if len(data) > _MAX_BODY_BYTES:
+                raise too_large
+            charge(len(message["body"]))
+        return bytes(data)
+
+    async def _stream(self, writer: Writer, responses: AsyncIterator[GenerateResponse]) -> None:
+        await self._start(_EVENT_HEADERS)
+        self._streaming, written = writer, time.monotonic()
+        async with self._frontend.admission.waiting_for_client() as timed:
+            if events := writer.first_events():
+                await timed(self._write(events, more=True))
+            async for response in responses:
+                if response.HasField("seed") and writer.has_long_start:
+                    events = await asyncio.to_thread(writer.events, response)
+                else:
+                    events = writer.events(response)
+                if events or time.monotonic() > written + _SILENCE_SECONDS:
+                    await timed(self._write(events or b":\n\n", not response.HasField("usage")))
+                    written = time.monotonic()
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        if self._ignored:
+            names = ", ".join(quote(name, safe="")[:120] for name in self._ignored)
+            headers = [*headers, (IGNORED_FIELDS.encode(), names.encode())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self.started = True
+
+    async def _write(self, data: bytes, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        self._complete = not more
+
+
+async def until(work: Coroutine[Any, Any, None], *ends: Coroutine[Any, Any, None]) -> None:
+    """Runs all until one of them returns or raises."""
+    tasks = [asyncio.create_task(each) for each in (work, *ends)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log that nobody saw it

@@ -1,0 +1,73 @@
+"""Counts what a request has many of, before any work is done on it."""
+
+from collections.abc import Sized
+
+from draftmesh.runtime.limits import MAX_BAD_WORDS
+from draftmesh.v1.common_pb2 import Open
+from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
+from gateway.errors import ContextLengthExceeded, InvalidRequest, invalid
+
+MAX_MESSAGES, MAX_TOOLS, MAX_TOOL_CALLS = 16_384, 1024, 16_384
+MAX_ANSWERS = 2048
+_MAX_CHOICES, _MAX_SCHEMA_VALUES = 1 << 17, 1 << 18
+_MAX_OPEN_BYTES, _MAX_REQUEST_BYTES = 8 << 20, 256 << 20
+_MAX_PROMPT_LOGPROBS = 1 << 22
+
+
+def _at_most(field: str, items: Sized, limit: int) -> None:
+    if len(items) > limit:
+        raise invalid(field, f"must be {limit} at most")
+
+
+def check_conversation(request: GenerateRequest | TokenizeRequest, max_characters: int) -> None:
+    """`max_characters` is the limit of a prompt's text."""
+    _at_most("messages", request.messages, MAX_MESSAGES)
+    _at_most("tools", request.tools, MAX_TOOLS)
+    if sum(len(message.tool_calls) for message in request.messages) > MAX_TOOL_CALLS:
+        raise invalid("tool_calls", f"must be {MAX_TOOL_CALLS} at most, in all messages together")
+    json_texts = [call.arguments for message in request.messages for call in message.tool_calls]
+    json_texts += [tool.parameters for tool in request.tools]
+    if sum(map(len, json_texts)) > max_characters:
+        raise ContextLengthExceeded(
+            f"the prompt is too long: its tools and calls have over {max_characters} characters; "
+            "shorten it",
+            "prompt",
+        )
+    schemas = "".join(tool.parameters for tool in request.tools)
+    if sum(map(schemas.count, "[{,")) > _MAX_SCHEMA_VALUES:
+        raise invalid("tools", f"their schemas must have {_MAX_SCHEMA_VALUES} values at most")
+
+
+def check_request(request: GenerateRequest, max_characters: int) -> None:
+    check_conversation(request, max_characters)
+    _at_most("allowed_tools", request.allowed_tools, MAX_TOOLS)
+    _at_most("bad_words", request.bad_words, MAX_BAD_WORDS)
+    _at_most("choice", request.structured_output.choice, _MAX_CHOICES)
+    if len(request.prompt_token_ids) > max_characters:
+        raise ContextLengthExceeded(
+            f"the prompt is too long: it has over {max_characters} tokens; shorten it", "prompt"
+        )
+
+
+class Totals:
+    """What all of a request's answers together take, on their way to the workers and back."""
+
+    def __init__(self) -> None:
+        self._bytes = self._prompt_logprobs = 0
+
+    def add(self, opening: Open) -> None:
+        sampling, size = opening.sampling, opening.ByteSize()
+        self._bytes += size * sampling.n
+        if size > _MAX_OPEN_BYTES or self._bytes > _MAX_REQUEST_BYTES:
+            raise InvalidRequest(
+                f"prompt, schema and other settings may take {_MAX_OPEN_BYTES >> 20} MiB an "
+                f"answer, and {_MAX_REQUEST_BYTES >> 20} MiB for all n; make them smaller"
+            )
+        if sampling.HasField("prompt_logprobs"):
+            each = len(opening.prompt_token_ids) * (1 + sampling.prompt_logprobs)
+            self._prompt_logprobs += each * sampling.n
+        if self._prompt_logprobs > _MAX_PROMPT_LOGPROBS:
+            raise invalid(
+                "prompt_logprobs",
+                f"all answers together may have {_MAX_PROMPT_LOGPROBS}; lower it or n",
+            )
