@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.tools.bench.http_client import HttpClient
 from draftmesh.tools.bench.load import arrivals, drive
 from draftmesh.tools.bench.measure import Measurement
 from draftmesh.tools.bench.prompts import read_prompts
@@ -84,6 +85,16 @@ def test_requests_are_in_openais_form(server, run):
         ("/v1/chat/completions", None, common | {"model": "listed", "messages": messages}),
         ("/v1/completions", "Bearer k", common | {"model": "m", "prompt": "One"}),
     ]
+
+
+def test_a_prompt_of_token_ids_is_completed_and_its_answer_kept(server):
+    first = {"choices": [{"text": "Hi", "token_ids": [5, 6]}]}
+    last = {"choices": [{"text": "!", "token_ids": [7], "finish_reason": "length"}]}
+    server.answer = stream(first, last)
+    measured = HttpClient(f"{server.url}/v1", None, None).measure([1, 2], "m")
+    [(path, _, body)] = server.seen
+    assert (path, body["prompt"]) == ("/v1/completions", [1, 2])
+    assert (measured.text, measured.token_ids) == ("Hi!", [5, 6, 7])
 
 
 def test_what_a_server_does_not_report_is_left_out(server, run):

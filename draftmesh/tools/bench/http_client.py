@@ -80,7 +80,7 @@ class HttpClient:
 
     def measure(self, prompt: Prompt, model: str, **sampling: Any) -> Measurement:
         route, key = "/chat/completions", "messages"
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) or isinstance(prompt[0], int):
             route, key = "/completions", "prompt"
         body = {name: value for name, value in sampling.items() if value is not None}
         body |= {"model": model, key: prompt, "stream": True}
@@ -101,6 +101,8 @@ class HttpClient:
                     measurement.usage = _usage(chunk["usage"])
                 for choice in chunk.get("choices") or ():
                     output = choice.get("delta") or choice
+                    measurement.text += choice.get("text") or ""
+                    measurement.token_ids += choice.get("token_ids") or ()
                     finished |= bool(choice.get("finish_reason"))
                     # A chunk with only the role can come before the prompt has been read.
                     if choice.get("finish_reason") or any(map(output.get, _OUTPUTS)):

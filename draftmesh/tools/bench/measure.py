@@ -18,6 +18,7 @@ class Measurement:
     first: float = 0
     last: float = 0
     token_ids: list[int] = field(default_factory=list)
+    text: str = ""  # of a completion over HTTP
     usage: Usage = field(default_factory=Usage)
 
     def record(self, response: GenerateResponse) -> None:
