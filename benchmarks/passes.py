@@ -10,6 +10,7 @@ from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.runtime.options import ServeOptions
 from draftmesh_kernels import Span
 
+MODEL, DRAFT_MODEL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 CONTEXT, BLOCK, TURNS = 400, 16, 5
 DECODING = [(1, 1), (1, 4), (1, 8), (1, 12), (4, 1), (4, 3), (16, 1), (32, 1)]  # sequences, rows
 
@@ -46,13 +47,20 @@ def measure(name, **settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL, help="any checkpoint, or a GGUF file")
+    parser.add_argument(
+        "--draft-model", help=f"or none (default: {DRAFT_MODEL}, for the default model only)"
+    )
+    parser.add_argument("--quantization", default="none", help="of the target, as for `serve`")
     arguments = parser.parse_args()
-    target, draft = measure(arguments.model), measure(arguments.draft_model, quantization="int8")
-    print(f"| Pass, after {CONTEXT} tokens | Target, ms | Draft model, ms |\n| --- | --- | --- |")
-    for case in target:
-        print(f"| {case} | {target[case]:.0f} | {draft[case]:.1f} |")
+    draft = arguments.draft_model or (DRAFT_MODEL if arguments.model == MODEL else "none")
+    columns = {"Target, ms": measure(arguments.model, quantization=arguments.quantization)}
+    if draft != "none":
+        columns["Draft model, ms"] = measure(draft, quantization="int8")
+    print(f"| Pass, after {CONTEXT} tokens | {' | '.join(columns)} |")
+    print("| --- " * (len(columns) + 1) + "|")
+    for case in columns["Target, ms"]:
+        print(f"| {case} | {' | '.join(f'{ms[case]:.1f}' for ms in columns.values())} |")
 
 
 if __name__ == "__main__":
