@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT_MODEL ?= $(if $(filter HuggingFaceTB/SmolLM2-%,$(filter-out $(SMALL_MODEL),$(MODEL))),$(SMALL_MODEL))
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
-export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS
+export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS LLAMA_SERVER
 override PROMPT := $(value PROMPT)
 export PROMPT
 
@@ -65,9 +65,8 @@ lint: .venv/installed-dev check-stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PROMPTS names Spec-Bench's questions. pip compiles llama.cpp for this machine.
+# PROMPTS names Spec-Bench's questions. LLAMA_SERVER names llama.cpp's server, if it is not on PATH.
 bench: .venv/installed-dev
-	$(PIP) --editable ".[dev,peers]"
 	$(BIN)/python benchmarks/peers/compare.py "$${PROMPTS:?give PROMPTS=FILE}" $(ARGS)
 
 # GSM8K and GSM8K_TRAIN name the data set's test and training problems, as JSON Lines.

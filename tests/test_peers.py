@@ -1,48 +1,97 @@
-"""The loop and the search that benchmarks/peers runs llama.cpp with, on a made-up model."""
+"""What benchmarks/peers decides without timing anything."""
 
 import importlib
 from pathlib import Path
 
 import pytest
 
-PROMPT = [1, 2, 3]
+from draftmesh.errors import DraftmeshError
 
 
 @pytest.fixture
-def search(monkeypatch):
+def peers(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks" / "peers")
-    return importlib.import_module("search")
+    return importlib.import_module
 
 
-def following(text):
-    return (text[-1] + 1) % 7
+@pytest.fixture
+def plan(peers, tmp_path, monkeypatch):
+    """In a folder with `m.gguf`, the first of two parts of another file, and `bin/llama-server`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("LLAMA_SERVER", raising=False)
+    Path("bin").mkdir()
+    for name in ("m.gguf", "m-00001-of-00002.gguf", "bin/llama-server"):
+        Path(name).touch(mode=0o755)
+    compare = peers("compare")
+    return lambda flags: compare.plan(compare.parse(["prompts.jsonl", *flags.split()]))
 
 
-def pick(text, rows):
-    return [following(text[:end]) for end in range(len(text) - rows + 1, len(text) + 1)]
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model m.gguf", "no llama-server on PATH; give LLAMA_SERVER="),
+        ("--model m.gguf --llama-server bin", "bin is not a program"),
+        ("--model m.gguf --llama-server bin/llama-server", "no .*bin/llama-perplexity"),
+        ("--model m.gguf other.gguf", "no file other.gguf"),
+        ("--model m-00001-of-00002.gguf", "no file m-00002-of-00002.gguf"),
+        ("--model m.gguf --draft-model a/b", "GGUF files for all"),
+        ("--model m.gguf --only transformers", "needs a safetensors checkpoint"),
+        ("--only batch", "batch needs a GGUF file"),
+        ("--llama-server bin/llama-server", "llama-server needs a GGUF file"),
+    ],
+)
+def test_what_is_missing_is_named_before_anything_starts(plan, flags, message):
+    with pytest.raises(DraftmeshError, match=message):
+        plan(flags)
 
 
-def guess(text):
-    """Wrong after a 5, and knows it."""
-    return (0, 0.1) if text[-1] == 5 else (following(text), 0.95)
+def test_llama_server_is_needed_only_by_its_sections_and_is_found_on_path(plan, monkeypatch):
+    assert {"greedy", "streams", "transformers"} <= set(plan(""))
+    assert plan("--model m.gguf --only context footprint") == ["footprint", "context"]
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    assert plan("--model m.gguf --only greedy") == ["greedy"]
 
 
-@pytest.mark.parametrize(("ends", "length"), [(set(), 20), ({2}, 6)])
-def test_every_method_gives_the_plain_answer_and_its_replay_the_same_passes(search, ends, length):
-    answer = [(4 + n) % 7 for n in range(length)]
-    for method in search.methods():
-        steps = list(search.decode(method, pick, guess, PROMPT, 20, ends))
-        assert [token for step in steps for token in step] == answer
-        passes, _ = search.replay(method, (PROMPT, answer), guess)
-        assert passes.total() == len(steps) - 1
+@pytest.mark.parametrize(
+    ("measure", "model", "draft", "flags", "bar"),
+    [
+        ("drafted", "m-Q4_K_M.gguf", "d.gguf", ["avx2", "avx512f"], 1.75),
+        ("drafted", "m.q4_k_m.gguf", "d.gguf", ["avx2"], 2.75),
+        ("drafted", "Q4_K_M/m-bf16.gguf", "d.gguf", ["avx2"], 2.5),
+        ("drafted", "m-Q4_K_M.gguf", None, ["avx2"], None),
+        ("plain", "m-Q8_0.gguf", None, ["avx2"], 1.4),
+        ("plain", "m-Q4_0.gguf", None, ["avx2"], None),
+    ],
+)
+def test_a_bar_goes_by_the_format_and_the_processor(peers, measure, model, draft, flags, bar):
+    assert peers("rig").bar_for(measure, model, draft, flags) == bar
 
 
-def test_the_search_weighs_a_drafts_tokens_against_its_cost(search):
-    texts = [(PROMPT, [(4 + n) % 7 for n in range(40)])]
-    rows = range(1, search.MAX_DRAFT + 2)
-    costs = {True: {n: 1 if n <= 4 else 10 for n in rows}, False: dict.fromkeys(rows, 5)}
-    cheap = search.best_choices(texts, guess, costs, {True: 0.02, False: 0.01})
-    assert [choice.method.kind for choice in cheap] == ["draft model", "lookup", "plain"]
-    assert (cheap[0].method.tokens, cheap[0].flash, cheap[0].draft_flash) == (3, True, False)
-    dear = search.best_choices(texts, guess, costs, {True: 2})
-    assert [choice.method.kind for choice in dear] == ["lookup", "plain", "draft model"]
+@pytest.mark.parametrize(("plain_seconds", "lead"), [(3.5, 3.0), (2.0, 2.0)])
+def test_the_lead_is_over_the_setting_that_did_best(peers, plain_seconds, lead):
+    def runs(*seconds):
+        return [peers("turns").Run("", 0, 10, each, 10) for each in seconds]
+
+    timed = {"ours, drafted": runs(1, 1), "drafted": runs(3, 3), "plain": runs(plain_seconds)}
+    assert peers("one_stream").lead_over_best(timed, ["drafted", "plain"]) == pytest.approx(lead)
+
+
+def test_changed_answers_are_counted_within_an_engine(peers):
+    answers = {
+        "ours, drafted": "ab",
+        "ours, plain": "ab",
+        "llama-server, n-grams, -fa on": "xyz",
+        "llama-server, plain, -fa off": "xw",
+    }
+    runs = {n: [peers("turns").Run(a, 0, 1, 1, 1) for a in its] for n, its in answers.items()}
+    rows = peers("results").speed_table("", runs, "ours, drafted").rows
+    assert [row["answers that drafts changed"] for row in rows] == ["0 of 2", "", "1 of 2", ""]
+    with pytest.raises(AssertionError, match="changed answer 2"):
+        peers("turns").require_equal(*list(runs.values())[2:])
+
+
+@pytest.mark.parametrize(("start", "firsts"), [([], [0, 512]), ([-1], [-1, -1])])
+def test_a_start_token_replaces_the_first_of_each_perplexity_chunk(peers, start, firsts):
+    chunks = peers("perplexity").chunks_of(list(range(1500)), start, 2)
+    assert chunks == [[firsts[0], *range(1, 512)], [firsts[1], *range(513, 1024)]]

@@ -3,77 +3,74 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 
-import llama
-from ours import DRAFTED, PLAIN
+import tuning
+from ours import DRAFTED, PAIR, PLAIN
 from read_rate import ReadRate
 from results import Bar, Result, Row, Table, speed_table
-from rig import DTYPE, Rig
-from search import FLASH, time_passes
+from rig import Rig, weight_bytes
 from turns import Run, Runs, lead, rate, ratio, require_equal, take_turns
 
 NEVER_SLOWER = 0.97
 _MODEL_PASSES = ("draft", "execute", "head")
 
 
-def _require_exact(runs: Runs) -> None:
-    require_equal((run.tokens for run in runs[DRAFTED]), (run.tokens for run in runs[PLAIN]))
+def lead_over_best(runs: Runs, peers: list[str]) -> float:
+    """The first peer ran every prompt. Another counts if it beat that one on those that it ran."""
+    first, *others = peers
+    best = [first, *(name for name in others if lead(runs[name], runs[first]) > 1)]
+    return min(lead(runs[DRAFTED], runs[name]) for name in best)
 
 
-def search(rig: Rig) -> Iterator[Result]:
-    rows: list[Row] = [
-        {
-            "method": str(choice.method),
-            "flash attention": "on" if choice.flash else "off",
-            "expected tokens/s": choice.expected_tokens_per_s,
-        }
-        for choice in rig.choices
-    ]
-    yield Result([Table("llama.cpp's best setting for each method", rows)])
+def _plain_bar(rig: Rig, runs: Runs, peer: str) -> Bar:
+    times = lead(runs[PLAIN], runs[peer])
+    return Bar("one stream, plain, against llama-server's plain", times, rig.bar("plain"))
 
 
 def greedy(rig: Rig) -> Iterator[Result]:
     """The headline, and what the same runs show of the memory limit, sub-tasks and overhead."""
-    arguments, choices = rig.arguments, rig.choices
+    arguments = rig.arguments
     memory, read_rates = ReadRate(arguments.threads, arguments.work_dir), []
-    with rig.load(rig.target, "BF16") as target, rig.load(rig.small, "Q8_0") as small:
-        peers = {
-            f"llama.cpp, {choice.method}": llama.setting(
-                target.context(choice.flash),
-                rig.ends,
-                choice.method,
-                small.context(choice.draft_flash) if choice.method.kind == "draft model" else None,
-            )
-            for choice in choices
-        }
-        counts = dict.fromkeys([PLAIN, *list(peers)[1:]], arguments.quick_count)
-        engines = [rig.mesh.pair(cache_salt="greedy"), peers]
+    with rig.peers(tuning.finalists(rig) if rig.has_peer else []) as peers:
+        names = list(peers)
+        counts = dict.fromkeys([PLAIN, *names[1:]], arguments.quick_count)
+        engines = [rig.mesh.pair(cache_salt="greedy"), *({n: peers[n].answer} for n in names)]
         prompts = rig.prompts[: arguments.count]
         for runs in take_turns(engines, prompts, arguments.max_tokens, counts):
             read_rates.append(memory.sample())
-            _require_exact(runs)
-            # If the search chose badly, the setting that did best here is the one to beat.
-            least = min(lead(runs[DRAFTED], runs[name]) for name in peers)
-            parts = [
-                (
-                    speed_table("One stream, greedy", runs, DRAFTED),
-                    Bar("one stream, greedy, against the best llama.cpp setting", least, 1.75, 2),
-                ),
+            require_equal(runs[DRAFTED], runs[PLAIN])
+            tables, bars = [speed_table("One stream, greedy", runs, DRAFTED)], []
+            if peers:
+                measure = "one stream, drafted, against llama-server's best"
+                bars.append(Bar(measure, lead_over_best(runs, names), rig.bar("drafted")))
+                bars.append(_plain_bar(rig, runs, names[-1]))
+            for table, bar in (
                 _memory_limit(rig, runs, read_rates),
                 _sub_tasks(rig, runs),
                 _overhead(runs[DRAFTED]),
-            ]
-            tables, bars = [table for table, _ in parts], [bar for _, bar in parts]
+            ):
+                tables.append(table)
+                bars.append(bar)
             yield Result(tables, bars, {"runs": runs, "read_bytes_per_s": read_rates})
 
 
+def plain(rig: Rig) -> Iterator[Result]:
+    """The plain pair of `greedy` alone, which needs no search for a drafter."""
+    ours = {PLAIN: rig.mesh.setting(cache_salt="greedy", **PAIR[PLAIN])}
+    with rig.peers([tuning.best_flash(rig)]) as peers:
+        [(name, peer)] = peers.items()
+        engines = [ours, {name: peer.answer}]
+        for runs in take_turns(engines, rig.quick_prompts, rig.arguments.max_tokens):
+            table = speed_table("One stream, plain", runs, PLAIN)
+            yield Result([table], [_plain_bar(rig, runs, name)], runs)
+
+
 def _memory_limit(rig: Rig, runs: Runs, read_rates: list[float]) -> tuple[Table, Bar]:
-    weight_bytes = rig.target.config.weight_bytes(DTYPE)
+    pass_bytes = weight_bytes(rig.model)
     rows: list[Row] = []
     for name in (DRAFTED, PLAIN):
         samples = read_rates[: len(runs[name])]
-        limit = statistics.harmonic_mean(samples) / weight_bytes
+        limit = statistics.harmonic_mean(samples) / pass_bytes
         rows.append(
             {
                 "setting": name,
@@ -82,9 +79,9 @@ def _memory_limit(rig: Rig, runs: Runs, read_rates: list[float]) -> tuple[Table,
                 "times the limit": rate(runs[name]) / limit,
             }
         )
-    times, bar = float(rows[0]["times the limit"]), 1.7 if rig.avx2_only else 2.2
+    times, bar = float(rows[0]["times the limit"]), rig.bar("memory limit")
     return (
-        Table(f"The memory limit of plain decoding ({weight_bytes / 1e9:.2f} GB a pass)", rows),
+        Table(f"The memory limit of plain decoding ({pass_bytes / 1e9:.2f} GB a pass)", rows),
         Bar("one stream against the memory limit", times, bar, 2.5),
     )
 
@@ -133,8 +130,8 @@ def _overhead(runs: list[Run]) -> tuple[Table, Bar]:
 def temperature(rig: Rig) -> Iterator[Result]:
     pair = rig.mesh.pair(temperature=0.8, seed=0, cache_salt="greedy")  # its prompts may be cached
     for runs in take_turns([pair], rig.quick_prompts, rig.arguments.max_tokens):
-        _require_exact(runs)
-        times, bar = lead(runs[DRAFTED], runs[PLAIN]), 1.6 if rig.avx2_only else 1.8
+        require_equal(runs[DRAFTED], runs[PLAIN])
+        times, bar = lead(runs[DRAFTED], runs[PLAIN]), rig.bar("temperature")
         yield Result(
             [speed_table("One stream, temperature 0.8", runs, DRAFTED)],
             [Bar("temperature 0.8 against our plain decoding", times, bar)],
@@ -143,19 +140,10 @@ def temperature(rig: Rig) -> Iterator[Result]:
 
 
 def quantized(rig: Rig) -> Iterator[Result]:
-    with ExitStack() as stack:
-        models = {k: stack.enter_context(rig.load(rig.target, k)) for k in ("Q8_0", "Q4_K_M")}
-        # Attention does not depend on the weights' format, so one of them chooses for both.
-        picks = {flash: models["Q4_K_M"].context(flash).pick for flash in FLASH}
-        seconds = time_passes(picks, rig.typical_text, 1)
-        flash = min(FLASH, key=lambda flash: seconds[flash][1])
-        peers = {
-            f"llama.cpp {kind}, plain": llama.setting(model.context(flash), rig.ends)
-            for kind, model in models.items()
-        }
-        mesh = stack.enter_context(rig.start_mesh(quantization="int8"))
-        for runs in take_turns([mesh.pair(), peers], rig.quick_prompts, rig.arguments.max_tokens):
-            _require_exact(runs)
+    with rig.start_mesh("int8", "--quantization", "int8") as mesh:
+        mesh.warm_up()
+        for runs in take_turns([mesh.pair()], rig.quick_prompts, rig.arguments.max_tokens):
+            require_equal(runs[DRAFTED], runs[PLAIN])
             yield Result([speed_table("Quantized, ours in int8", runs, DRAFTED)], raw=runs)
 
 
@@ -164,7 +152,7 @@ def transformers(rig: Rig) -> Iterator[Result]:
     import assisted
 
     name, arguments = "transformers, assisted", rig.arguments
-    peer = assisted.setting(arguments.model, arguments.draft_model, arguments.threads)
+    peer = assisted.setting(rig.model, arguments.draft_model, arguments.threads)
     engines = [{DRAFTED: rig.mesh.setting(cache_salt="transformers")}, {name: peer}]
     prompts = sorted(rig.quick_prompts, key=len)[: arguments.transformers_count]
     for runs in take_turns(engines, prompts, arguments.max_tokens):

@@ -19,15 +19,16 @@ class Bar:
 
     measure: str
     value: float
-    bar: float
+    bar: float | None  # None: it asks nothing of this model
     aim: float | None = None
     at_most: bool = False
 
     def row(self) -> Row:
+        row: Row = {"measure": self.measure, "result": f"{self.value:.3f}"}
+        if self.bar is None:
+            return row | {"bar": "", "aim": "", "met": ""}
         met = self.value <= self.bar if self.at_most else self.value >= self.bar
-        return {
-            "measure": self.measure,
-            "result": f"{self.value:.3f}",
+        return row | {
             "bar": f"{'at most' if self.at_most else 'at least'} {self.bar:.2f}",
             "aim": self.aim or "",
             "met": "not measured" if math.isnan(self.value) else "yes" if met else "NO",
@@ -48,11 +49,18 @@ class Result:
     raw: Any = None  # for the JSON alone
 
 
+def _changed(name: str, runs: Runs) -> str:
+    """How many of a setting's answers differ from the plain ones of its engine."""
+    prefix = f"{name.split(',')[0]}, plain"
+    plain = next((other for other in runs if other.startswith(prefix)), name)
+    differ = [a.answer != b.answer for a, b in zip(runs[name], runs[plain], strict=False)]
+    return "" if plain == name else f"{sum(differ)} of {len(differ)}"
+
+
 def speed_table(title: str, runs: Runs, ours: str) -> Table:
     """Every setting beside `ours`, on the prompts that it ran."""
     rows: list[Row] = []
     for name, its in runs.items():
-        same = [run.tokens == our.tokens for run, our in zip(its, runs[ours], strict=False)]
         rows.append(
             {
                 "setting": name,
@@ -60,7 +68,7 @@ def speed_table(title: str, runs: Runs, ours: str) -> Table:
                 "tokens/s": rate(its),
                 "tokens a step": ratio(sum(r.decoded for r in its), sum(r.steps for r in its)),
                 f"{ours}: times this": lead(runs[ours], its),
-                "answers equal to ours": sum(same),
+                "answers that drafts changed": _changed(name, runs),
             }
         )
     return Table(title, rows, "tokens/s")
@@ -83,22 +91,25 @@ def markdown(tables: list[Table]) -> str:
     return "\n".join(parts)
 
 
-def save(path: Path, about: dict[str, Any], results: dict[str, Result]) -> None:
-    text = json.dumps(about | {"sections": {name: asdict(r) for name, r in results.items()}})
+def save(path: Path, about: dict[str, Any], results: dict[str, dict[str, Result]]) -> None:
+    """The results are by model and section."""
+    text = json.dumps(about | {"models": results}, default=asdict)
     strict = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(strict))
     partial.replace(path)
 
 
-def draw(path: Path, tables: list[Table]) -> None:
+def draw(path: Path, results: dict[str, dict[str, Result]]) -> None:
     charts = {
-        f"{table.title}\n{table.plotted}": {
+        f"{Path(model).name}: {table.title}\n{table.plotted}": {
             str(next(iter(row.values()))): value
             for row in table.rows
             if math.isfinite(value := float(row[table.plotted]))
         }
-        for table in tables
+        for model, sections in results.items()
+        for result in sections.values()
+        for table in result.tables
         if table.plotted
     }
     if any(charts.values()):

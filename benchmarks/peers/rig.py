@@ -1,82 +1,143 @@
-"""What the sections share. Each part is made when it is first needed."""
+"""What the sections share for one target model. Each part is made when it is first needed."""
 
 import argparse
-import hashlib
 import itertools
-import json
 import platform
 import re
-from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import asdict
+import statistics
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import llama
-import search
-from convert import gguf_file
-from ours import Mesh, start_mesh
-from speculate import Method
-from turns import say
+import ours
+from llama_server import Choice, LlamaCpp, LlamaServer
 
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"
 _POOL_TOKENS = 8192  # enough for the longest context, and for the most streams
-_SEARCH_TOKENS = 64
+# By measure and weight format: with AVX-512, and with AVX2 only.
+_BARS = {
+    ("drafted", "Q4_K_M"): (1.75, 2.75),
+    ("drafted", "BF16"): (2, 2.5),
+    ("plain", "Q4_K_M"): (1.1, 1.4),
+    ("plain", "Q8_0"): (1.1, 1.4),
+    ("prefill", "Q4_K_M"): (1.3, 2.2),
+    ("prefill", "BF16"): (1.3, 1.3),
+    ("batch", "Q4_K_M"): (1.5, 2),
+    ("memory limit", "BF16"): (2.2, 1.7),
+    ("temperature", "BF16"): (1.8, 1.6),
+}
+_WITH_DRAFT_MODEL = ("drafted", "memory limit", "temperature")
 
 
-def _processor(field: str) -> str:
+def _cpuinfo(field: str) -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(rf"^{field}\s*: (.*)", info.read_text(), re.M) if info.exists() else None
     return found[1] if found else ""
 
 
-class Rig:
-    def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
-        self.arguments, self._stack = arguments, stack
-        self.conversations = read_prompts(arguments.prompts)
-        self.target, self.small = Checkpoint(arguments.model), Checkpoint(arguments.draft_model)
-        self.ends = Vocabulary(self.target).end_tokens
-        flags = _processor("flags").split()
-        self.avx2_only = "avx2" in flags and "avx512f" not in flags
-        self.machine = {
-            "processor": _processor("model name") or platform.machine(),
-            "instructions": [
-                f for f in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f in flags
-            ],
-            "threads": arguments.threads,
-            "model": arguments.model,
-            "draft_model": arguments.draft_model,
-        } | {name: version(name) for name in ("llama-cpp-python", "transformers")}
+def machine() -> dict[str, Any]:
+    flags, wanted = _cpuinfo("flags").split(), "avx2 avx512f avx512_vnni avx512_bf16 amx_bf16"
+    return {
+        "processor": _cpuinfo("model name") or platform.machine(),
+        "instructions": [flag for flag in wanted.split() if flag in flags],
+    }
 
-    def start_mesh(self, **options: Any) -> AbstractContextManager[Mesh]:
-        token_bytes = sum(c.config.kv_bytes_per_token(DTYPE) for c in (self.target, self.small))
-        return start_mesh(
-            model=self.target.name,
-            drafter=(f"model:{self.small.name}", "ngram"),
-            dtype=DTYPE,
-            threads=self.arguments.threads,
-            kv_cache_memory_bytes=_POOL_TOKENS * token_bytes,
-            **options,
+
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf")
+
+
+def gguf_parts(model: str) -> list[Path]:
+    """The file, or all parts of a split one."""
+    path = Path(model)
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)):
+        return [path]
+    return [path.with_name(f"{split[1]}-{n + 1:05}{split[2]}") for n in range(int(split[3]))]
+
+
+def weight_bytes(model: str) -> int:
+    if is_gguf(model):
+        return sum(part.stat().st_size for part in gguf_parts(model))
+    return Checkpoint(model).config.weight_bytes(DTYPE)
+
+
+def bar_for(measure: str, model: str, draft_model: str | None, flags: list[str]) -> float | None:
+    """None if the project sets none. A GGUF file's format is read from its name."""
+    name = Path(model).name.upper() if is_gguf(model) else "BF16"
+    if measure in _WITH_DRAFT_MODEL and not draft_model:
+        return None
+    avx2_only = flags == ["avx2"]
+    bars = (bar[avx2_only] for (of, kind), bar in _BARS.items() if of == measure and kind in name)
+    return next(bars, None)
+
+
+class Rig:
+    def __init__(self, model: str, arguments: argparse.Namespace, stack: ExitStack) -> None:
+        self.model, self.arguments, self._stack = model, arguments, stack
+        self.models: list[str] = list(filter(None, (model, arguments.draft_model)))
+        self.conversations = read_prompts(arguments.prompts)
+        self.has_peer = is_gguf(model)
+        self.llama = LlamaCpp(
+            arguments.llama_server,
+            model,
+            arguments.draft_model,
+            arguments.threads,
+            arguments.work_dir,
         )
+        self.searched: dict[str, dict[str, float]] = {}  # `tuning.py`'s
+
+    def bar(self, measure: str) -> float | None:
+        return bar_for(measure, self.model, self.arguments.draft_model, machine()["instructions"])
 
     @cached_property
-    def mesh(self) -> Mesh:
-        return self._stack.enter_context(self.start_mesh())
+    def kv_bytes_per_token(self) -> list[int]:
+        """For each of `models`."""
+        return [Checkpoint(name).config.kv_bytes_per_token(DTYPE) for name in self.models]
+
+    def start_mesh(self, name: str, *flags: object) -> AbstractContextManager[ours.Mesh]:
+        drafters = [f"--drafter=model:{small}" for small in self.models[1:]] + ["--drafter=ngram"]
+        shared = ["--device", "cpu", "--dtype", DTYPE, "--threads", self.arguments.threads]
+        log = self.arguments.work_dir / f"draftmesh-{name}.log"
+        return ours.serve([self.model, *drafters, *shared, *flags], log)
+
+    @cached_property
+    def mesh(self) -> ours.Mesh:
+        pool = _POOL_TOKENS * sum(self.kv_bytes_per_token)
+        mesh = self._stack.enter_context(self.start_mesh("main", "--kv-cache-memory-bytes", pool))
+        mesh.warm_up()
+        return mesh
+
+    @contextmanager
+    def peers(
+        self, choices: Iterable[Choice], length: int = 0, **options: Any
+    ) -> Iterator[dict[str, LlamaServer]]:
+        """By default with room for any prompt and its answer."""
+        length = length or max(map(len, self.prompts)) + self.arguments.max_tokens
+        with ExitStack() as stack:
+            yield {
+                str(choice): stack.enter_context(self.llama.serve(choice, length, **options))
+                for choice in choices
+            }
 
     @cached_property
     def prompts(self) -> list[list[int]]:
         """The whole file's, as token ids."""
-        chat = self.mesh.client.model_info().has_chat_template
-        return [self.mesh.client.tokenize(c.to_send(chat)) for c in self.conversations]
+        return [self.mesh.tokenize(conversation) for conversation in self.conversations]
 
     @property
     def quick_prompts(self) -> list[list[int]]:
         return self.prompts[: self.arguments.quick_count]
+
+    def short_prompts(self, count: int) -> list[list[int]]:
+        """The first of those that are no longer than the median."""
+        median = statistics.median(map(len, self.prompts))
+        short = (prompt for prompt in self.prompts if len(prompt) <= median)
+        return list(itertools.islice(itertools.cycle(short), count))
 
     def text(self, tokens: int) -> list[int]:
         """The prompts' words, joined and cut to this length."""
@@ -84,46 +145,3 @@ class Rig:
         return list(
             itertools.islice(itertools.cycle(itertools.chain.from_iterable(pieces)), tokens)
         )
-
-    def load(self, checkpoint: Checkpoint, kind: str, length: int = 0) -> closing[llama.Model]:
-        """For llama.cpp. By default with room for any prompt and its answer."""
-        path = gguf_file(checkpoint, kind, self.arguments.work_dir)
-        answer = max(self.arguments.max_tokens, _SEARCH_TOKENS)
-        length = length or max(map(len, self.prompts)) + answer
-        return closing(llama.Model(path, self.arguments.threads, length))
-
-    @cached_property
-    def choices(self) -> list[search.Choice]:
-        """llama.cpp's best settings, fastest first. Searched again only if `search` is run."""
-        prompts = self.prompts[: self.arguments.search_count]
-        key = hashlib.sha256(json.dumps([self.machine, prompts]).encode()).hexdigest()[:12]
-        path = self.arguments.work_dir / f"search-{key}.json"
-        if "search" in self.arguments.only or not path.exists():
-            path.write_text(json.dumps([asdict(choice) for choice in self._search(prompts)]))
-        return [
-            search.Choice(**saved | {"method": Method(**saved["method"])})
-            for saved in json.loads(path.read_text())
-        ]
-
-    @property
-    def typical_text(self) -> list[int]:
-        """As long as the context of an average step."""
-        return self.text(sum(map(len, self.prompts)) // len(self.prompts) + _SEARCH_TOKENS // 2)
-
-    def _search(self, prompts: list[list[int]]) -> list[search.Choice]:
-        with self.load(self.target, "BF16") as target, self.load(self.small, "Q8_0") as small:
-            say("search: timing llama.cpp's passes")
-            text = self.typical_text
-            passes, guesses = (
-                search.time_passes({f: model.context(f).pick for f in search.FLASH}, text, rows)
-                for model, rows in ((target, search.MAX_DRAFT + 1), (small, 1))
-            )
-            say("search: answering")
-            drafter = small.context(True)
-            answer = llama.setting(
-                target.context(True), self.ends, Method("draft model", 3), drafter
-            )
-            texts = [(prompt, answer(prompt, _SEARCH_TOKENS).tokens) for prompt in prompts]
-            say("search: replaying")
-            guess_seconds = {flash: seconds[1] for flash, seconds in guesses.items()}
-            return search.best_choices(texts, drafter.guess, passes, guess_seconds)

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import psutil
+
 
 @dataclass(frozen=True)
 class Run:
     """One answer. Decoding is what follows the first delivery, which belongs to the prompt."""
 
-    tokens: list[int]
+    answer: list[int] | str  # its text, from a server that gives no token ids
     first_seconds: float
     decoded: int
     decode_seconds: float
@@ -53,18 +55,25 @@ def lead(ours: list[Run], other: list[Run]) -> float:
     return ratio(rate(ours[: len(other)]), rate(other[: len(ours)]))
 
 
-def require_equal(drafted: Iterable[list[int]], plain: Iterable[list[int]]) -> None:
+def require_equal(drafted: Iterable[Run], plain: Iterable[Run]) -> None:
     for number, (one, other) in enumerate(zip(drafted, plain, strict=False), 1):
-        if one != other:
-            raise AssertionError(f"drafts changed answer {number}: {one}, and plainly {other}")
+        if one.answer != other.answer:
+            raise AssertionError(
+                f"drafts changed answer {number}: {one.answer}, and plainly {other.answer}"
+            )
 
 
 def settle() -> None:
-    """Waits until this process is idle: OpenMP's threads spin for a while after their work."""
+    """Waits until this process and all servers are idle: threads spin a while after their work."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
     for _ in range(100):
-        before = time.process_time()
-        time.sleep(0.05)
-        if time.process_time() - before < 0.005:
+        before = used()
+        time.sleep(0.1)
+        if used() - before < 0.015:  # one tick of the kernel's clock
             return
     raise SystemExit("idle threads keep spinning; unset OMP_WAIT_POLICY and GOMP_SPINCOUNT")
 

@@ -1,0 +1,63 @@
+"""The time from `draftmesh serve` to its first token, and the peak memory of all its processes."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from results import Bar, Result, Row, Table
+from rig import Rig, gguf_parts, is_gguf, weight_bytes
+
+_SAMPLE_SECONDS = 0.25
+_ALLOWANCE_GB = 0.9
+
+
+def _peak(shm_dir: Path, stopped: threading.Event) -> tuple[int, int]:
+    """The most bytes that our child processes held besides the used cache, and that cache."""
+    peak = (0, 0)
+    while not stopped.wait(_SAMPLE_SECONDS):
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            cache = sum(path.stat().st_blocks * 512 for path in shm_dir.rglob("*"))
+            children = psutil.Process().children(recursive=True)
+            peak = max(peak, (sum(p.memory_full_info().pss for p in children) - cache, cache))
+    return peak
+
+
+def footprint(rig: Rig) -> Iterator[Result]:
+    """Must run while no other server does. The sampling slows the start a little."""
+    arguments, stopped = rig.arguments, threading.Event()
+    for part in (part for name in rig.models if is_gguf(name) for part in gguf_parts(name)):
+        with part.open("rb") as file:  # into the page cache
+            while file.read(1 << 24):
+                continue
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shm_dir, ThreadPoolExecutor(1) as sampler:
+        starting = rig.start_mesh("footprint", "--shm-dir", shm_dir)
+        peak, started = sampler.submit(_peak, Path(shm_dir), stopped), time.perf_counter()
+        try:
+            with starting as mesh:
+                prompts = [mesh.tokenize(c) for c in rig.conversations[: arguments.memory_count]]
+                ready = time.perf_counter() - started
+                runs = [mesh.complete(prompt, arguments.max_tokens) for prompt in prompts]
+                stopped.set()
+                held, cache = peak.result()
+        finally:
+            stopped.set()
+    first, weights = ready + runs[0].first_seconds, sum(map(weight_bytes, rig.models)) / 1e9
+    row: Row = {
+        "seconds until ready": ready,
+        "until the first token": first,
+        "peak GB, less the used cache": held / 1e9,
+        "used cache then, GB": cache / 1e9,
+        "weights, GB": weights,
+    }
+    yield Result(
+        [Table("Start and memory", [row])],
+        [
+            Bar("seconds from the command to the first token", first, 10, at_most=True),
+            Bar("peak GB, less the used cache", held / 1e9, weights + _ALLOWANCE_GB, at_most=True),
+        ],
+    )
