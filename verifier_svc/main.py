@@ -1,3 +1,4 @@
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -123,5 +124,6 @@ def run(options: VerifierOptions) -> None:
         servicer.heartbeat = engine.heartbeat
         add_servicer = partial(verifier_pb2_grpc.add_VerifierServiceServicer_to_server, servicer)
         health = Health(is_live=lambda: not liveness.stalled(), is_ready=lambda: not terminated())
+        gc.freeze()  # a full collection would walk all of torch's objects, between two steps
         with serving(options, add_servicer, health):
             engine.run(options.drain_timeout)

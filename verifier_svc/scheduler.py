@@ -10,6 +10,8 @@ from verifier_svc.sequence import Sequence
 
 _PRIORITY = attrgetter("priority")
 _BACKLOG = attrgetter("backlog")
+# A step admits no more past this. Even cached tokens must be hashed and looked up.
+ADMITTED_TOKENS = 1 << 17
 
 
 @dataclass
@@ -120,8 +122,8 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        index = 0
-        while index < len(self.waiting) and len(self.running) < self._max_seqs:
+        index, room = 0, ADMITTED_TOKENS
+        while index < len(self.waiting) and len(self.running) < self._max_seqs and room > 0:
             sequence = self.waiting[index]
             prompts = (other.table for other in self.running if other.backlog > 1)
             if self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
@@ -129,6 +131,7 @@ class Scheduler:
             elif self.pool.admit(sequence.table, sequence.reusable):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)
                 sequence.note_hit()
+                room -= len(sequence.tokens)
             else:
                 return
 

@@ -6,7 +6,7 @@ import pytest
 
 from draftmesh.drafting.tree import ROOT, Tree
 from support.fakes import local_pool, opening
-from verifier_svc.scheduler import Scheduler
+from verifier_svc.scheduler import ADMITTED_TOKENS, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.walk import walk
 
@@ -173,3 +173,21 @@ def test_a_resumed_sequence_goes_first_and_a_suspect_runs_alone_for_one_token():
         1,
     ]
     assert len(step(scheduler)) == 4
+
+
+def test_a_step_admits_a_bounded_number_of_tokens():
+    scheduler = Scheduler(local_pool(16, ADMITTED_TOKENS // 4), max_seqs=8, max_rows=8)
+    for token in range(3):
+        scheduler.add(Sequence(opening([token] * (ADMITTED_TOKENS // 2))))
+    for running in (2, 3):
+        scheduler.plan()
+        assert len(scheduler.running) == running
+
+
+def test_a_lower_priority_is_admitted_first():
+    scheduler = Scheduler(local_pool(16, 4), max_seqs=2, max_rows=8)
+    for priority in (1, 0, -1):
+        request = opening([5])
+        request.priority = priority
+        scheduler.add(Sequence(request))
+    assert [chunk.sequence.request.priority for chunk in scheduler.plan()] == [-1, 0]

@@ -8,7 +8,7 @@ from draftmesh.v1.common_pb2 import Hello, Lease
 PROTOCOL_VERSION = 1
 # A message takes no further Open past this size, and a worker no further message between two
 # steps. Opening sequences takes time by their size, and the running ones wait meanwhile.
-OPEN_BYTES = 256 << 10
+OPEN_BYTES = 32 << 10
 Options = Sequence[tuple[str, int | str]]
 
 _MESSAGE_LIMIT = ("grpc.max_receive_message_length", 64 << 20)
