@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 import time
@@ -55,6 +56,7 @@ def run(options: GatewayOptions) -> None:
         SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
         relay,
     )
+    gc.freeze()  # a full collection would walk all that has been loaded, while the streams wait
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(_serve(options, identity, generator, relay, templates and templates[0].source))
 

@@ -29,6 +29,7 @@ Task = Callable[[State, bytes], Result]
 # Large requests wait in a queue of their own. That bounds their memory, and others pass them.
 _LARGE_BYTES = 512 << 10
 _SMALL_AT_ONCE, _LARGE_AT_ONCE = 8, 2
+_MAX_CPU_SECONDS = 60  # for one task; a backstop, as the limits refuse a costly request sooner
 
 
 class Preparers(Generic[State]):
@@ -72,7 +73,9 @@ class Preparers(Generic[State]):
 
     def _take(self) -> Connection:
         with suppress(queue.Empty):
-            return self._idle.get_nowait()
+            while (idle := self._idle.get_nowait()).poll():  # only its death leaves one readable
+                idle.close()
+            return idle
         ours, theirs = Pipe()
         with theirs:
             try:
@@ -103,6 +106,7 @@ def _serve_tasks(gateway: Connection, state: State) -> NoReturn:
     """Ends with EOFError when the gateway closes the connection."""
     while True:
         task, data = gateway.recv(), gateway.recv_bytes()
+        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)  # SIGPROF ends the process
         try:
             gateway.send(task(state, data))
         except RequestError as error:

@@ -72,12 +72,15 @@ class Jobs:
 
     def prepare(self, requests: list[GenerateRequest], max_model_len: int) -> list[Job]:
         """The requests are one client's, and differ only in their prompts."""
-        if len(requests) > 1 and sum(r.sampling.n or 1 for r in requests) > limits.MAX_ANSWERS:
+        answers = sum(max(1, request.sampling.n) for request in requests)
+        if len(requests) > 1 and answers > limits.MAX_ANSWERS:
             raise InvalidRequest(
                 f"prompts times n must be from 1 to {limits.MAX_ANSWERS}", "prompt"
             )
         jobs: list[Job] = []
         shared, totals = None, limits.Totals()
+        # Cutting a prediction costs only drafts, so a long one is not refused.
+        max_predicted = min(max_model_len, limits.MAX_PREDICTED_TOKENS // answers)
         for request in requests:
             limits.check_request(request, self._prompts.max_characters)
             if request.suffix:
@@ -86,7 +89,7 @@ class Jobs:
             token_ids = truncated(prompt.token_ids, request, max_model_len)
             check_token_ids("prompt_token_ids", token_ids, self._vocabulary.size)
             room = room_for_answer(request, len(token_ids), max_model_len)
-            shared = shared or self._shared(request, prompt.markup, max_model_len)
+            shared = shared or self._shared(request, prompt.markup, max_predicted)
             sampling = self._rules.resolve(request.sampling, room, bool(shared.grammar))
             opening = Open(prompt_token_ids=token_ids, sampling=sampling)
             opening.MergeFrom(shared)
@@ -104,7 +107,7 @@ class Jobs:
         check_token_ids("token_ids", token_ids, self._vocabulary.size)
         return str(self._vocabulary.tokenizer.decode(token_ids[:], skip_special_tokens=False))
 
-    def _shared(self, request: GenerateRequest, markup: Markup, max_model_len: int) -> Open:
+    def _shared(self, request: GenerateRequest, markup: Markup, max_predicted: int) -> Open:
         """The part of an Open that does not depend on the prompt."""
         grammar = write_grammar(request, markup, self._grammars)
         if grammar and request.sampling.allowed_token_ids:
@@ -115,7 +118,7 @@ class Jobs:
         return Open(
             grammar=grammar,
             prediction_token_ids=[
-                t for t in predicted[:max_model_len] if t < self._vocabulary.size
+                t for t in predicted[:max_predicted] if t < self._vocabulary.size
             ],
             bad_words=self._bad_words(request.bad_words),
             priority=request.priority,

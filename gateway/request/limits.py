@@ -9,6 +9,7 @@ from gateway.errors import ContextLengthExceeded, InvalidRequest, invalid
 
 MAX_MESSAGES, MAX_TOOLS, MAX_TOOL_CALLS = 16_384, 1024, 16_384
 MAX_ANSWERS = 2048
+MAX_PREDICTED_TOKENS = 1 << 20  # for all answers together, since a drafter indexes each one's
 _MAX_CHOICES, _MAX_SCHEMA_VALUES = 1 << 17, 1 << 18
 _MAX_OPEN_BYTES, _MAX_REQUEST_BYTES = 8 << 20, 256 << 20
 _MAX_PROMPT_LOGPROBS = 1 << 22

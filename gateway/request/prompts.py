@@ -12,8 +12,9 @@ from gateway.request.tools import callable_tools, parameters
 
 # Tokenizing takes far more memory than the text, so a hopeless one is refused by its length.
 _MAX_CHARACTERS_A_TOKEN = 64
-_SAMPLE_CHARACTERS_A_TOKEN = 12
 _MIN_CHARACTER_LIMIT = 1 << 20
+_BYTES_A_TOKEN = 5  # a prompt that fits the context seldom has more
+_SLICE_CHARACTERS, _CUT_TOKENS = 1 << 15, 64  # a cut between slices adds fewer tokens than this
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ class Prompts:
             text = self._require_chat().render(request)
             schemas = {tool.name: parameters(tool) for tool in tools}
             markup = self._require_chat().markup(request, text, schemas)
-            self._refuse_hopeless(text)
+            self._refuse_hopeless(request, text)
             # The template writes the start token itself, if the model wants one.
             prompt = Prompt(self._encode_chat(request, text, False), markup)
         else:
             _refuse_chat_fields(request)
-            self._refuse_hopeless(request.prompt)
+            self._refuse_hopeless(request, request.prompt)
             prompt = Prompt(list(request.prompt_token_ids) or self.encode(request.prompt, True))
         if not prompt.token_ids:
             raise InvalidRequest("the prompt is empty; give it at least one token", "prompt")
@@ -102,15 +103,21 @@ class Prompts:
                 "prompt",
             )
 
-    def _refuse_hopeless(self, text: str) -> None:
-        """A megabyte takes a second, so a text whose start is far too long is refused by that."""
-        start, most = text[: _SAMPLE_CHARACTERS_A_TOKEN * self._max_length], 2 * self._max_length
-        if len(text) > 2 * len(start) and len(self.encode(start, False)) > most:
-            raise ContextLengthExceeded(
-                f"the prompt is too long: it has over {most} tokens, and the model's context "
-                f"holds {self._max_length}; shorten it",
-                "prompt",
-            )
+    def _refuse_hopeless(self, request: GenerateRequest, text: str) -> None:
+        """A megabyte takes a second, so a long text is counted only until it overflows."""
+        self._require_short(text)
+        is_long = len(text.encode()) > max(_SLICE_CHARACTERS, _BYTES_A_TOKEN * self._max_length)
+        if not is_long or request.HasField("truncate_prompt_tokens"):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self.encode(text[start : start + _SLICE_CHARACTERS], False)) - _CUT_TOKENS
+            if count > self._max_length:
+                raise ContextLengthExceeded(
+                    f"the prompt is too long: it has over {self._max_length} tokens, which is all "
+                    "that the model's context holds; shorten it",
+                    "prompt",
+                )
 
     def _require_chat(self) -> Chat:
         if self._chat is None:

@@ -18,6 +18,7 @@ from support.commands import fails_with, run
 from support.meshes import start_mesh
 
 KEYS = ["first-key", "second-key"]
+ORIGIN = "https://app.example"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def guarded(target, folder):
     tls = [f"--ssl-certfile={folder}/tls.crt", f"--ssl-keyfile={folder}/tls.key"]
-    with start_mesh(target, *tls, *(f"--api-key={key}" for key in KEYS)) as mesh:
+    flags = [*tls, "--strict-fields", f"--allowed-origins={ORIGIN}"]
+    with start_mesh(target, *flags, *(f"--api-key={key}" for key in KEYS)) as mesh:
         yield mesh
 
 
@@ -85,6 +87,36 @@ def test_the_http_door_needs_tls_and_a_key(guarded, folder):
     with pytest.raises(openai.AuthenticationError) as refused:
         complete("wrong")
     assert refused.value.code == "invalid_api_key"
+
+
+@pytest.fixture
+def web(guarded, folder):
+    trust = ssl.create_default_context(cafile=folder / "ca.crt")
+    with openai.DefaultHttpxClient(base_url=guarded.local.url, verify=trust) as client:
+        yield client
+
+
+def test_only_an_allowed_origins_page_may_call_and_it_needs_the_key(web):
+    def preflight(origin):
+        asks = {"access-control-request-method": "POST", "origin": origin}
+        asks["access-control-request-headers"] = "authorization"
+        reply = web.options("/v1/completions", headers=asks)
+        return reply.status_code, reply.headers.get("access-control-allow-origin")
+
+    assert preflight(ORIGIN) == (200, ORIGIN)
+    assert preflight("https://other.example") == (400, None)
+    reply = web.get("/v1/models", headers={"origin": ORIGIN})
+    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (401, ORIGIN)
+    assert reply.headers["x-request-id"]
+
+
+def test_strict_fields_refuses_an_unknown_field_but_not_a_harmless_one(web):
+    def send(**fields):
+        body = {"prompt": "Hi", "max_tokens": 1} | fields
+        return web.post("/v1/completions", json=body, headers={"x-api-key": KEYS[0]})
+
+    assert send(user="me", best_of=1).status_code == 200
+    assert send(colour="red").json()["error"]["message"] == "colour: is not supported"
 
 
 def test_the_command_line_is_such_a_client(guarded, folder, monkeypatch):
