@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-speculators bench accuracy accuracy-heads chaos lint stubs check-stubs always
+	test-speculators bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
@@ -84,6 +84,9 @@ accuracy-heads: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python benchmarks/chaos.py
+
+isolation: .venv/installed-dev
+	$(BIN)/python benchmarks/isolation.py $(ARGS)
 
 stubs: .venv/installed-dev
 	$(call generate_stubs,.)

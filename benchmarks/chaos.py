@@ -1,10 +1,9 @@
-"""Real processes under faults, a long run, overload and bad input. docs/reliability.md explains.
+"""Real processes under faults, a long run and overload. docs/reliability.md explains.
 
-python benchmarks/chaos.py [faults] [memory] [overload] [errors]
+python benchmarks/chaos.py [faults] [memory] [overload]
 """
 
 import asyncio
-import json
 import logging
 import random
 import signal
@@ -13,8 +12,6 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import urlopen
 
 import grpc
 import psutil
@@ -157,57 +154,9 @@ def overload(target, draft, slots=16, count=320):
     return min(seconds.values()) / seconds[10 * slots] >= 0.9
 
 
-def errors(target, draft):
-    """The costliest refusals, and the longest that the event loop is held up meanwhile."""
-
-    def schema(fields):
-        properties = {f"p{n}": {"type": "string", "pattern": f"a{n}[b-z]+"} for n in range(fields)}
-        return {"type": "object", "properties": properties | {"z": {"not": {"type": "null"}}}}
-
-    chat = [{"role": "user", "content": "Hi"}]
-    bodies = {
-        "the first grammar": {"structured_outputs": {"regex": "("}},
-        "a schema of 400 KB": {"structured_outputs": {"json": schema(8000)}},
-        "a schema of 5 MB": {"structured_outputs": {"json": schema(100_000)}},
-        "a schema nested 10,000 deep": {"structured_outputs": {"json": "[" * 10_000}},
-        "a prompt of 1 MB": {"messages": [{"role": "user", "content": "a b " * 250_000}]},
-        "a prompt of 30 MB": {"messages": [{"role": "user", "content": "a" * 30_000_000}]},
-        "10,000 messages": {"messages": chat * 10_000},
-        "a million bad token ids": {"stop_token_ids": [2**40] * 1_000_000},
-        "500,000 unknown fields": dict.fromkeys(map(str, range(500_000)), 1),
-        "100,000 stop strings": {"stop": ["a"] * 100_000},
-    }
-
-    def refusal_seconds(url, data):
-        started = time.perf_counter()
-        try:
-            urlopen(f"{url}/v1/chat/completions", data)
-        except HTTPError as error:
-            assert error.code == 400, error.read()
-            return time.perf_counter() - started
-        raise AssertionError("it was not refused")
-
-    async def probe(url, body):
-        data, longest = json.dumps({"messages": chat} | body).encode(), 0
-        refusal = asyncio.get_running_loop().run_in_executor(None, refusal_seconds, url, data)
-        while not refusal.done():
-            started = time.perf_counter()
-            urlopen(f"{url}/health").close()
-            longest = max(longest, time.perf_counter() - started)
-            await asyncio.sleep(0.002)
-        return refusal.result(), longest
-
-    with start_mesh(checkpoints.SMOL) as mesh:
-        times = {name: asyncio.run(probe(mesh.local.url, body)) for name, body in bodies.items()}
-    print("ms to the refusal, and of the slowest health check beside it")
-    for name, (refusal, longest) in times.items():
-        print(f"  {name:<30}{1000 * refusal:6.0f}{1000 * longest:6.0f}")
-    return all(refusal < 1 for refusal, _ in times.values())
-
-
 def main():
     logging.disable(logging.WARNING)  # of each restart
-    parts = {part.__name__: part for part in (faults, memory, overload, errors)}
+    parts = {part.__name__: part for part in (faults, memory, overload)}
     with tempfile.TemporaryDirectory() as folder:
         target = checkpoints.write_checkpoint(Path(folder, "target"))
         draft = checkpoints.write_draft(target, Path(folder, "draft"))
