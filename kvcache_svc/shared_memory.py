@@ -1,15 +1,14 @@
 import fcntl
 import mmap
 import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 
+from draftmesh.runtime.folders import locked, owned_folder
 from draftmesh.runtime.host import free_shm_bytes
 from draftmesh.v1.common_pb2 import PoolId
 from kvcache_svc.blocks import Exhausted
@@ -18,41 +17,19 @@ from kvcache_svc.memory import Bytes
 _PREFIX = "draftmesh-pools-"
 
 
-def _folder_name(epoch: int) -> str:
-    return f"{_PREFIX}{epoch:016x}"
+def _folder_id(epoch: int) -> str:
+    return f"{epoch:016x}"
 
 
-@contextmanager
-def pool_folder(directory: str, epoch: int) -> Iterator[Path]:
-    """A private folder, locked while its service lives. Clears away those of killed services."""
+def pool_folder(directory: str, epoch: int) -> AbstractContextManager[Path]:
     free_shm_bytes(directory)  # refuses a folder that is not writable
-    for other in Path(directory).glob(f"{_PREFIX}*"):
-        with suppress(OSError), _locked(other):
-            if other.stat().st_uid == os.getuid():
-                shutil.rmtree(other)
-    unnamed = Path(tempfile.mkdtemp(dir=directory))  # cleanup ignores it until it is locked
-    with _locked(unnamed):
-        folder = unnamed.rename(Path(directory, _folder_name(epoch))).absolute()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(fd)
+    return owned_folder(directory, _PREFIX, _folder_id(epoch))
 
 
 def is_served(path: Path) -> bool:
     """Whether a live service on this host has this pool's file. A killed one leaves it behind."""
     try:
-        with _locked(path.parent):
+        with locked(path.parent):
             return False
     except OSError as error:
         return isinstance(error, BlockingIOError) and path.exists()
@@ -112,7 +89,7 @@ class PoolFile:
 
 def map_neighbour(path: Path, pool: PoolId) -> SharedMemory:
     """For reading only. Raises unless the path is that pool's file, and this user's."""
-    if path.parts[-2:] != (_folder_name(pool.epoch), pool.name):
+    if path.parts[-2:] != (_PREFIX + _folder_id(pool.epoch), pool.name):
         raise FileNotFoundError(path)
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.getuid():

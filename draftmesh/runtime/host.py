@@ -18,6 +18,7 @@ from draftmesh.errors import DraftmeshError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MANY_FILES = 65_536
+MAX_SOCKET_PATH_BYTES = 107 if sys.platform == "linux" else 103
 
 
 def _numbers(*files: Path) -> list[int]:

@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import ipaddress
 import json
+import os
 import re
 from dataclasses import dataclass
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.flags import REQUIRED, byte_size, flag, integer, one_of, seconds, seconds_or
-from draftmesh.runtime.host import default_shm_dir
+from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, default_shm_dir
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
 from draftmesh.runtime.parallelism import Parallelism
 
@@ -34,6 +35,8 @@ def _address(text: str) -> str:
     match = re.fullmatch(r"unix:.+|(?:dns:(?:///)?)?(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", text, re.A)
     if not match or int(match[1] or 0) > 65535:
         raise ValueError("HOST:PORT or unix:PATH")
+    if text.startswith("unix:") and len(os.fsencode(text[5:])) > MAX_SOCKET_PATH_BYTES:
+        raise ValueError(f"a socket's path of at most {MAX_SOCKET_PATH_BYTES} bytes")
     return text
 
 

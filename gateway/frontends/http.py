@@ -27,7 +27,7 @@ from gateway.frontends.exchange import IGNORED_FIELDS, json_response
 from gateway.frontends.openai import errors as openai_errors
 from gateway.telemetry import request_id
 
-_KEYLESS = ("/health", "/dashboard")  # the page holds no data, and asks for the key itself
+_KEYLESS = ("/health", "/", "/dashboard")  # the page holds no data, and asks for the key itself
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -20,11 +20,12 @@ def test_chat_remembers_until_it_is_cleared_and_survives_a_refusal(mesh):
         ]
         return mesh.ask(messages, temperature=0, max_tokens=12).text
 
-    typed = f"one\n\n{'x' * 300}\ntwo\n/clear\ntwo\n"
+    typed = f"one\n\n/help\n{'x' * 300}\ntwo\n/clear\n/claer\ntwo\n/exit\nthree\n"
     result = run("chat", f"--target={mesh.address}", *GREEDY, typed=typed)
     expected = [answer("one"), answer("one", answer("one"), "two"), answer("two")]
     assert result.stdout == "\n".join([*expected, ""]).replace("\r", "\n")
     assert (result.returncode, result.stderr.count("the prompt is too long")) == (0, 1)
+    assert result.stderr.count("/clear starts over") == 2
 
 
 def test_a_proxy_in_the_environment_is_not_used_for_loopback(mesh, monkeypatch):

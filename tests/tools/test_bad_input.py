@@ -27,11 +27,20 @@ def shm(tmp_path, monkeypatch):
         ("--drafter=eagle", "--drafter is 'eagle'; expected none, ngram, model:MODEL, mtp"),
         ("--drafter=mtp", "has no MTP layer; train one with"),
         ("--tensor-parallel-size=3", "3 ranks cannot share .*; set .* to one of 1, 2, 4"),
+        ("--chat-template={model}.jinja", "cannot read {model}.jinja .*; check the path"),
+        ("--chat-template=/dev/null", "--chat-template is empty; give a Jinja file"),
+        ("--chat-template=", "--chat-template is empty; give a Jinja file"),
         ("--colour", "unrecognized arguments: --colour; see"),
     ],
 )
 def test_a_bad_flag(target, flag, pattern):
     fails_with(pattern, "serve", target, flag)
+
+
+def test_a_folder_too_long_for_sockets(target, tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    fails_with("--shm-dir is too long.*; give a shorter", "serve", target, f"--shm-dir={long}")
+    assert not list(long.iterdir())
 
 
 def test_an_unknown_architecture(copy):

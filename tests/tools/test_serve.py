@@ -10,6 +10,7 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
+from draftmesh.runtime.folders import owned_folder
 from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 from support.commands import marked, run, started
@@ -20,9 +21,11 @@ SERVICES = ["drafter", "gateway", "kvcache", "verifier"]
 
 @contextmanager
 def serving(target, shm):
+    (shm / "draftmesh.0123abcd").mkdir()  # as a mesh leaves it when all its processes are killed
     with started("serve", target, f"--shm-dir={shm}") as serve:
         line = serve.stderr.readline()
         serve.address, serve.url = re.search(r" on (\S+) \(gRPC\) and (\S+),", line).groups()
+        assert line.endswith(f" {urlopen(serve.url).url}\n") and line.endswith("/dashboard\n")
         children = psutil.Process(serve.pid).children()
         serve.services = {
             re.search(r"draftmesh (\w+)", " ".join(c.cmdline()))[1]: c for c in children
@@ -93,6 +96,16 @@ def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch, 
     with pytest.raises(KeyboardInterrupt), LocalMesh(options):
         pass
     assert [child.returncode is not None for child in children] == [True] * len(SERVICES)
+
+
+def test_a_folder_whose_owner_was_killed_is_removed_and_no_other(tmp_path):
+    (tmp_path / "draftmesh.0123abcd/pool").mkdir(parents=True)
+    (tmp_path / "draftmesh.git").mkdir()
+    with (
+        owned_folder(str(tmp_path), "draftmesh.", "0" * 8) as live,
+        owned_folder(str(tmp_path), "draftmesh.", "1" * 8) as next_,
+    ):
+        assert set(tmp_path.iterdir()) == {live, next_, tmp_path / "draftmesh.git"}
 
 
 def test_a_service_that_dies_is_reported_and_restarted(target, tmp_path):

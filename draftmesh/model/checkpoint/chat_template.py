@@ -78,14 +78,29 @@ def _sources(files: Files) -> dict[str, Any]:
     return {"default": entries}
 
 
+def _given_source(given: str) -> str:
+    """Jinja's tags tell a template's text from a file's path."""
+    is_text = not given.strip() or _has_tags(given)
+    if not _has_tags(source := given if is_text else read_text(Path(given))):
+        problem = "has no Jinja tags" if source.strip() else "is empty"
+        raise DraftmeshError(
+            f"the chat template given by --chat-template {problem}; give a Jinja file or its text"
+        )
+    return source
+
+
+def _has_tags(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def load_templates(
     files: Files, named_tokens: dict[str, str], override: str | None
 ) -> tuple[ChatTemplate, ChatTemplate] | None:
     """The template for requests without tools, and the one for those with."""
     sources = _sources(files)
-    if override:
-        sources = {"default": override if "{" in override else read_text(Path(override))}
-    if not isinstance(sources.get("default"), str):
+    if override is not None:
+        sources = {"default": _given_source(override)}
+    if not (isinstance(sources.get("default"), str) and sources["default"].strip()):
         return None
     try:
         default = ChatTemplate(sources["default"], named_tokens)

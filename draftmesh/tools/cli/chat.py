@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import signal
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from draftmesh.errors import DraftmeshError, report
 from draftmesh.runtime.flags import flag
 from draftmesh.tools.cli.asking import connect
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer
+
+_HELP = "Ctrl-C stops an answer, /clear starts over, /help says this, /exit or Ctrl-D leaves."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +32,13 @@ def run(options: ChatOptions) -> None:
         if not client.model_info().has_chat_template:
             raise DraftmeshError("this model has no chat template; serve it with --chat-template")
         if sys.stdin.isatty():
-            print("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.", file=sys.stderr)
+            print(_HELP, file=sys.stderr)
         messages = opening
         while (line := _read_line()) not in (None, "/exit", "/quit"):
             if line == "/clear":
                 messages = opening
+            elif re.fullmatch(r"/([a-z]+|\?)", line):  # /help, or a command that we lack
+                print(_HELP, file=sys.stderr)
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 leave = signal.signal(signal.SIGINT, signal.default_int_handler)

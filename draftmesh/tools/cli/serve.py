@@ -14,7 +14,8 @@ def run(options: ServeOptions) -> None:
         terminated = process.catch_sigterm()
         print(
             f"draftmesh: serving {one_line(info.name)} on {mesh.address} (gRPC) and {mesh.url}, "
-            f"with a context of {info.max_model_len} tokens",
+            f"with a context of {info.max_model_len} tokens; "
+            f"the dashboard is at {mesh.url}/dashboard",
             file=sys.stderr,
             flush=True,
         )

@@ -1,7 +1,6 @@
 """The whole mesh on this host, a process for each service."""
 
-import shutil
-import tempfile
+import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,13 @@ from typing import Self
 from draftmesh.client import Client
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.suggestions import suggest_draft_model
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
+from draftmesh.runtime.folders import owned_folder
 from draftmesh.runtime.options import ServeOptions
 from draftmesh.runtime.rpc import join_address
 from draftmesh.runtime.rpc.network import Network
@@ -50,6 +51,7 @@ class LocalMesh:
         target = Checkpoint(options.model, options.revision)
         target.require_context(options.max_model_len)
         vocabulary = Vocabulary(target)
+        load_templates(target.files, vocabulary.named_tokens, options.chat_template)
         draft = Checkpoint(options.draft_model) if options.draft_model else None
         if draft:
             vocabulary.require_compatible(Vocabulary(draft))
@@ -67,15 +69,15 @@ class LocalMesh:
             head_config,
         )
         host.require_shm(options.shm_dir, total_bytes(options, pools))
-        for checkpoint in filter(None, (target, draft)):
-            checkpoint.download()
-        if head:
-            head.download()
 
         with ExitStack() as stack:
-            run_dir = tempfile.mkdtemp(prefix="draftmesh-", dir=options.shm_dir)
-            stack.callback(shutil.rmtree, run_dir, ignore_errors=True)
+            folder = owned_folder(options.shm_dir, "draftmesh.", secrets.token_hex(4))
+            run_dir = str(stack.enter_context(folder))
             services = plan_services(options, run_dir, target, draft, head, pools)
+            for checkpoint in filter(None, (target, draft)):
+                checkpoint.download()
+            if head:
+                head.download()
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)

@@ -1,8 +1,12 @@
 """The services that `serve` starts, and how they find each other."""
 
+import os
+
+from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
 from draftmesh.runtime.flags import narrow
+from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES
 from draftmesh.runtime.options import (
     DRAFT_POOL,
     DrafterOptions,
@@ -34,7 +38,12 @@ def plan_services(
     services = []
 
     def at(name: str) -> str:
-        return f"unix:{run_dir}/{name}"
+        if len(os.fsencode(path := f"{run_dir}/{name}")) > MAX_SOCKET_PATH_BYTES:
+            raise DraftmeshError(
+                f"--shm-dir is too long: the path of a socket in it, {path}, may have "
+                f"{MAX_SOCKET_PATH_BYTES} bytes; give a shorter folder, or a short link to this one"
+            )
+        return f"unix:{path}"
 
     def add(name: str, command: str, kind: type[ServiceOptions], **fields: object) -> None:
         admin = at(name + SOCKET_SUFFIX)

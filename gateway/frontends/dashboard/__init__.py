@@ -7,7 +7,7 @@ from hashlib import sha256
 from importlib.resources import files
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from draftmesh.runtime.telemetry.admin import CONTENT_TYPE
@@ -39,4 +39,7 @@ def make_routes(run_dir: str | None) -> list[Route]:
     async def dashboard(request: Request) -> Response:
         return HTMLResponse(page, headers={"content-security-policy": policy})
 
-    return [Route("/metrics", metrics), Route("/dashboard", dashboard)]
+    async def root(request: Request) -> Response:
+        return RedirectResponse("dashboard")  # relative, for a proxy that adds a prefix
+
+    return [Route("/metrics", metrics), Route("/dashboard", dashboard), Route("/", root)]
