@@ -90,11 +90,13 @@ isolation: .venv/installed-dev
 
 stubs: .venv/installed-dev
 	$(call generate_stubs,.)
+	$(BIN)/python helm/flags.py > helm/files/flags.yaml
 
 check-stubs: .venv/installed-dev
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call generate_stubs,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/draftmesh/v1 draftmesh/v1
+	$(BIN)/python helm/flags.py | diff - helm/files/flags.yaml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

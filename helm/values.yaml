@@ -1,8 +1,13 @@
 # The layout of these values. A chart that reads another layout refuses them.
 valuesVersion: 1
 
+# What objects' names start with (default: the release's name).
+fullnameOverride: ""
+commonLabels: {}  # on every object and pod
+
 model:
-  # Required: a Hugging Face name, or a folder under /models.
+  # Required: a Hugging Face name, NAME:Q4_K_M for a repository of GGUF files, or a folder or a
+  # .gguf file on a volume.
   name: ""
   # Give a commit, or pods that start on different days may load different weights.
   revision: ""
@@ -16,6 +21,7 @@ model:
 image:
   repository: draftmesh
   tag: ""  # default: the chart's appVersion
+  digest: ""  # sha256:...
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
 
@@ -32,10 +38,34 @@ gateway:
     metrics:
       - type: Resource
         resource: {name: cpu, target: {type: Utilization, averageUtilization: 75}}
+    behavior: {}
+    # With triggers, a KEDA ScaledObject scales by them, and `metrics` is not used. It also takes
+    # pollingInterval, cooldownPeriod and fallback.
+    keda: {triggers: []}
   # nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
   # runtimeClassName, schedulerName and serviceAccountName.
   podSpec: {}
-  service: {type: ClusterIP, grpcPort: 50051, httpPort: 8000, annotations: {}}
+  # Over the common `image`: repository, tag, digest and pullPolicy.
+  image: {}
+  # These come after the common lists of the same names.
+  env: []
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  initContainers: []
+  sidecars: []
+  service:
+    type: ClusterIP
+    grpcPort: 50051
+    httpPort: 8000
+    annotations: {}
+    grpcAppProtocol: ""  # default: kubernetes.io/h2c, or https with tlsSecret
+    httpAppProtocol: ""  # default: http, or https with tlsSecret
+  # For the HTTP frontend. `tls` is as in an Ingress's spec.
+  ingress: {enabled: false, className: "", annotations: {}, hosts: [], paths: [/], tls: []}
+  # These two need the Gateway API. A timeout of 0s is none, as a streamed answer needs.
+  httpRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}, paths: [/], timeout: 0s}
+  grpcRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}}
   # One API key, or several with commas between them.
   apiKeySecret: {name: "", key: api-key}
   # A Secret with tls.crt and tls.key, for both frontends.
@@ -53,6 +83,13 @@ verifier:
     requests: {cpu: 2, memory: 4Gi}
   autoscaling: *autoscaling
   podSpec: {}
+  image: {}
+  env: []
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  initContainers: []
+  sidecars: []
 
 # Verifiers that only compute prompts. They start from `verifier.flags`.
 prefill:
@@ -65,6 +102,13 @@ prefill:
     requests: {cpu: 2, memory: 4Gi}
   autoscaling: *autoscaling
   podSpec: {}
+  image: {}
+  env: []
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  initContainers: []
+  sidecars: []
 
 drafter:
   enabled: true
@@ -81,6 +125,13 @@ drafter:
     requests: {cpu: 500m, memory: 1Gi}
   autoscaling: *autoscaling
   podSpec: {}
+  image: {}
+  env: []
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  initContainers: []
+  sidecars: []
 
 kvcache:
   flags: {}
@@ -124,6 +175,17 @@ gpuResourceName: nvidia.com/gpu
 
 # For every container of the mesh, such as the OTEL_* variables.
 env: []
+envFrom: []
+extraVolumeMounts: []
+# For every pod of the mesh. Containers may also mount the chart's volumes `models` and `tmp`.
+extraVolumes: []
+initContainers: []
+sidecars: []
+serviceAccount:
+  create: false
+  name: ""  # default: FULLNAME-pods if it is created, else the namespace's default
+  annotations: {}
+  automountToken: false  # the mesh itself never calls the API server
 podLabels: {}
 podAnnotations: {}
 podSecurityContext:

@@ -65,6 +65,12 @@ def add_flags(parser: argparse.ArgumentParser, kind: type) -> None:
             parser.add_argument(name, action=action, metavar=metavar, help=help)
 
 
+def spellings(kind: type) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False)
+    add_flags(parser, kind)
+    return [name for action in parser._actions for name in action.option_strings]
+
+
 def read_options(kind: type[Options], arguments: argparse.Namespace) -> Options:
     """Each option from its flag, else from DRAFTMESH_<FLAG>, else its default."""
     values = {}

@@ -17,6 +17,23 @@
 {{- end }}
 {{- end }}
 
+{{/* Fails on a flag that its service does not have. */}}
+{{- define "draftmesh.checkFlags" -}}
+{{- $known := .Files.Get "files/flags.yaml" | fromYaml -}}
+{{- range $role := list "gateway" "verifier" "prefill" "drafter" "kvcache" }}
+  {{- $service := eq $role "prefill" | ternary "verifier" $role }}
+  {{- range $name, $value := (get $.Values $role).flags }}
+    {{- if not (or (has $name (get $known $service)) (kindIs "invalid" $value)) }}
+      {{- $remedy := printf "see `draftmesh %s --help`" $service }}
+      {{- range $other, $its := $known }}
+        {{- if has $name $its }}{{ $remedy = printf "put it in %s.flags" $other }}{{ end }}
+      {{- end }}
+      {{- fail (printf "%s.flags has %s, which is not a flag of the %s; %s" $role $name $service $remedy) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* A service's command line, as a YAML list. Takes (dict "root" "mesh" "workload" "service"). */}}
 {{- define "draftmesh.command" -}}
 {{- $values := .root.Values -}}
@@ -33,13 +50,17 @@
 {{- if $values.meshTlsSecret }}
 - --mesh-tls-dir=/etc/draftmesh/mesh-tls
 {{- end }}
+{{- /* Never auto, with which a pod whose GPU driver is broken would serve from its CPU. */}}
+{{- if and (ne .service "gateway") (not $flags.device) }}
+  {{- $_ := set $flags "device" ((get .mesh.workloads .workload).gpus | empty | ternary "cpu" "cuda") }}
+{{- end }}
 
 {{- if eq .service "gateway" }}
 - {{ printf "--host=%s" (trimAll "[]" $anywhere) | quote }}
 - --port={{ $ports.grpc }}
 - --http-port={{ $ports.http }}
   {{- range $role, $at := .mesh.roles }}
-- --{{ $role }}-address=dns:{{ $.root.Release.Name }}-{{ $role }}:{{ (get $.mesh.ports $at.service).grpc }}
+- --{{ $role }}-address=dns:{{ include "draftmesh.fullname" $.root }}-{{ $role }}:{{ (get $.mesh.ports $at.service).grpc }}
   {{- end }}
   {{- if $values.gateway.tlsSecret }}
 - --ssl-certfile=/etc/draftmesh/front-tls/tls.crt
@@ -93,6 +114,6 @@
   {{- with $values.model.revision }}
 - {{ include "draftmesh.literal" (print "--revision=" .) }}
   {{- end }}
-- {{ include "draftmesh.literal" (required "set model.name to a Hugging Face name, or a folder under /models" $values.model.name) }}
+- {{ include "draftmesh.literal" (required "set model.name to a Hugging Face name, or a path under /models" $values.model.name) }}
 {{- end }}
 {{- end }}

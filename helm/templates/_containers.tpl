@@ -1,20 +1,12 @@
-{{/* What every pod's spec has. */}}
-{{- define "draftmesh.podBasics" -}}
-automountServiceAccountToken: false
-{{- /* A Service named draftmesh would set DRAFTMESH_PORT, which is a flag. */}}
-enableServiceLinks: false
-securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
-{{- with .Values.image.pullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ quote . }}
-  {{- end }}
-{{- end }}
-{{- end }}
-
+{{/* Takes (list $ role's values). A role's tag or repository drops the common digest. */}}
 {{- define "draftmesh.containerBasics" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $ := first . -}}
+{{- $own := (last .).image -}}
+{{- $common := or $own.repository $own.tag | empty | ternary $.Values.image (omit $.Values.image "digest") -}}
+{{- $image := merge (deepCopy $own) $common -}}
+{{- $name := printf "%s:%s" $image.repository ($image.tag | default $.Chart.AppVersion) -}}
+image: {{ list $name $image.digest | compact | join "@" | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
@@ -31,6 +23,21 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* The chart's own variables. Takes (list values service). */}}
+{{- define "draftmesh.env" -}}
+{{- $values := first . -}}
+- name: POD_IP
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+{{- if ne (last .) "kvcache" }}
+- {name: HF_HOME, value: /models}
+{{ include "draftmesh.secretVariable" (list "HF_TOKEN" $values.model.tokenSecret) }}
+{{- end }}
+{{- if eq (last .) "gateway" }}
+{{ include "draftmesh.secretVariable" (list "DRAFTMESH_API_KEY" $values.gateway.apiKeySecret) }}
+{{- end }}
+{{- end }}
+
 {{/*
 A container for some of a pod's services, named and probed by the first.
 Takes (dict "root" "mesh" "workload" "services").
@@ -39,8 +46,9 @@ Takes (dict "root" "mesh" "workload" "services").
 {{- $values := .root.Values -}}
 {{- $main := first .services -}}
 {{- $workload := get .mesh.workloads .workload -}}
+{{- $settings := get $values .workload -}}
 name: {{ $main }}
-{{ include "draftmesh.containerBasics" .root }}
+{{ include "draftmesh.containerBasics" (list .root $settings) }}
 {{- if rest .services }}
 command:
   - bash
@@ -55,20 +63,19 @@ args:
 {{- else }}
 command: {{- include "draftmesh.command" (set . "service" $main) | nindent 2 }}
 {{- end }}
+{{- $env := concat (include "draftmesh.env" (list $values $main) | fromYamlArray) $values.env $settings.env }}
+{{- /* Of two variables with one name the later stays, since an apply refuses both. */}}
+{{- $last := dict }}
+{{- range $index, $each := $env }}{{ $_ := set $last $each.name $index }}{{ end }}
 env:
-  - name: POD_IP
-    valueFrom:
-      fieldRef: {fieldPath: status.podIP}
-  {{- if ne $main "kvcache" }}
-  - {name: HF_HOME, value: /models}
-  {{- include "draftmesh.secretVariable" (list "HF_TOKEN" $values.model.tokenSecret) | nindent 2 }}
+  {{- range $index, $each := $env }}
+  {{- if eq $index (get $last $each.name) }}
+  - {{ toJson $each }}
   {{- end }}
-  {{- if eq $main "gateway" }}
-  {{- include "draftmesh.secretVariable" (list "DRAFTMESH_API_KEY" $values.gateway.apiKeySecret) | nindent 2 }}
   {{- end }}
-  {{- with $values.env }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+{{- with concat $values.envFrom $settings.envFrom }}
+envFrom: {{- toYaml . | nindent 2 }}
+{{- end }}
 ports:
   {{- range $service := .services }}
   {{- range $use, $port := get $.mesh.ports $service }}
@@ -117,5 +124,8 @@ volumeMounts:
   {{- end }}
   {{- if and (eq $main "gateway") $values.gateway.tlsSecret }}
   - {name: front-tls, mountPath: /etc/draftmesh/front-tls, readOnly: true}
+  {{- end }}
+  {{- with concat $values.extraVolumeMounts $settings.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
   {{- end }}
 {{- end }}

@@ -87,16 +87,20 @@ app.kubernetes.io/component: {{ . }}
 {{- end }}
 {{- end }}
 
+{{/* What every object's name starts with. */}}
+{{- define "draftmesh.fullname" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
+{{- end }}
+
 {{/* Takes (list $ component), and optionally more labels. */}}
 {{- define "draftmesh.metadata" -}}
 {{- $ := first . -}}
-name: {{ $.Release.Name }}-{{ index . 1 }}
+{{- $labels := include "draftmesh.selector" (slice . 0 2) | fromYaml -}}
+{{- $standard := dict "app.kubernetes.io/version" $.Chart.AppVersion "app.kubernetes.io/managed-by" $.Release.Service -}}
+{{- range append (append (slice . 2 | compact) $.Values.commonLabels) $standard }}
+  {{- $labels = merge $labels . }}
+{{- end -}}
+name: {{ include "draftmesh.fullname" $ }}-{{ index . 1 }}
 namespace: {{ $.Release.Namespace | quote }}
-labels:
-  {{- include "draftmesh.selector" (slice . 0 2) | nindent 2 }}
-  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ $.Release.Service }}
-  {{- range slice . 2 | compact }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+labels: {{- toYaml $labels | nindent 2 }}
 {{- end }}

@@ -11,8 +11,15 @@ spec:
   type: {{ .type }}
   selector: {{- include "draftmesh.selector" (list $ "gateway") | nindent 4 }}
   ports:
-    - {name: grpc, port: {{ .grpcPort }}, targetPort: gateway-grpc}
-    - {name: http, port: {{ .httpPort }}, targetPort: gateway-http}
+    {{- $plain := empty $.Values.gateway.tlsSecret }}
+    - name: grpc
+      port: {{ .grpcPort }}
+      targetPort: gateway-grpc
+      appProtocol: {{ .grpcAppProtocol | default (ternary "kubernetes.io/h2c" "https" $plain) | quote }}
+    - name: http
+      port: {{ .httpPort }}
+      targetPort: gateway-http
+      appProtocol: {{ .httpAppProtocol | default (ternary "http" "https" $plain) | quote }}
 {{- end }}
 
 {{- /* Headless: the gateway looks up all ready replicas, and chooses among them itself. */}}
@@ -25,5 +32,9 @@ spec:
   clusterIP: None
   selector: {{- include "draftmesh.selector" (list $ $at.workload) | nindent 4 }}
   ports:
-    - {name: grpc, port: {{ (get $mesh.ports $at.service).grpc }}, targetPort: {{ $at.service }}-grpc}
+    - name: grpc
+      port: {{ (get $mesh.ports $at.service).grpc }}
+      targetPort: {{ $at.service }}-grpc
+      {{- /* So that a service mesh leaves that choice, and the long-lived streams, alone. */}}
+      appProtocol: tcp
 {{- end }}

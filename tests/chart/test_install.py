@@ -5,20 +5,29 @@ import pytest
 from support.kubernetes import CHART, EXAMPLES, by_kind, start_api_server
 from support.meshes import eventually
 
-OPERATOR = "monitoring.coreos.com"
+CUSTOM_KINDS = {
+    "PodMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "GRPCRoute": "gateway.networking.k8s.io/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
 
 
 def stand_in(kind):
-    """A definition of one of the Prometheus Operator's kinds, which takes any fields."""
-    plural = f"{kind.lower()}s"
+    """A definition of an operator's kind, which takes any fields."""
+    plural, (group, version) = f"{kind.lower()}s", CUSTOM_KINDS[kind].split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
-        "metadata": {"name": f"{plural}.{OPERATOR}"},
+        "metadata": {
+            "name": f"{plural}.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in"},
+        },
         "spec": {
-            "group": OPERATOR,
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }
 
@@ -26,11 +35,12 @@ def stand_in(kind):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with start_api_server(tmp_path_factory.mktemp("cluster")) as cluster:
-        for kind in ("PodMonitor", "PrometheusRule"):
+        for kind in CUSTOM_KINDS:
             cluster.create(
                 "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", stand_in(kind)
             )
-        eventually(lambda: cluster.answers(f"/apis/{OPERATOR}/v1/prometheusrules"))
+        paths = [f"/apis/{api}/{kind.lower()}s" for kind, api in CUSTOM_KINDS.items()]
+        eventually(lambda: all(map(cluster.answers, paths)))
         yield cluster
 
 
@@ -61,7 +71,7 @@ def test_it_installs_upgrades_and_uninstalls(cluster, example):
         "image": {"tag": "next", "pullSecrets": ["registry"]},
         "model": {"tokenSecret": {"name": "hub"}},
         "gateway": {"service": {"type": "LoadBalancer", "annotations": {"a": "b"}}},
-        "verifier": {"replicas": 3},
+        "verifier": {"replicas": 3, "autoscaling": {"enabled": False}},
         "prefill": {"enabled": True, "autoscaling": {"enabled": True}},
         "drafter": {"withVerifier": example != "one-gpu", "poolSize": "1Gi"},
         "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
@@ -77,7 +87,7 @@ def test_it_installs_upgrades_and_uninstalls(cluster, example):
     assert "mesh-prefill" in after
     assert ("mesh-drafter" in after) != ("mesh-drafter" in before)
     pods = [item["spec"]["template"]["spec"] for item in after.values()]
-    assert {each["image"] for pod in pods for each in pod["containers"]} == {"draftmesh:next"}
+    assert {pod["containers"][0]["image"] for pod in pods} == {"draftmesh:next"}
 
     cluster.helm("uninstall", *release)
     assert not deployments()

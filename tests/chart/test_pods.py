@@ -18,7 +18,8 @@ PROMPT = [3 + 7 * number % (VOCAB_SIZE - 3) for number in range(100)]
 SETTINGS = {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "timeout": 120}
 MODEL = {"name": "/models/tiny", "volume": {"persistentVolumeClaim": {"claimName": "models"}}}
 SMALL = {"poolSize": "16Mi", "replicas": 1}
-ALWAYS_DRAFT = {"flags": {"draft-tokens": 4, "draft-timeout": "none"}}
+ALWAYS_DRAFT = {"draft-tokens": 4, "draft-timeout": "none"}
+ON_CPU = {"device": "cpu"}
 
 
 @pytest.fixture
@@ -45,13 +46,22 @@ def test_a_model_is_all_that_it_needs(sources):
         assert "/models/tiny" in fetch(f"http://{address}/v1/models")
 
 
+def test_a_pod_whose_gpu_does_not_work_does_not_serve(sources):
+    hidden = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}]
+    objects = render(model=MODEL, verifier=SMALL | {"gpus": 1, "env": hidden})
+    del objects["Deployment"]["gateway"], objects["Deployment"]["drafter"]
+    with Node(objects, sources, sources) as node, pytest.raises(AssertionError, match=r"CUDA|cuda"):
+        node.start()
+
+
 def test_one_container_drafts_and_verifies_and_drains(sources):
     objects = render(
         "one-gpu",
         model=MODEL,
         gateway={"flags": {"failover-timeout": "1s"}},  # no other verifier will come
-        verifier=SMALL | ALWAYS_DRAFT,
-        drafter=SMALL | {"model": MODEL["name"]},
+        verifier=SMALL | {"flags": ALWAYS_DRAFT | ON_CPU},
+        drafter=SMALL | {"model": MODEL["name"], "flags": ON_CPU},
+        kvcache={"flags": ON_CPU},
     )
     with Node(objects, sources, sources) as node:
         node.start()
@@ -71,7 +81,7 @@ def test_disaggregated_with_a_key_and_tls_throughout(sources):
         "deepseek-disaggregated",
         model=MODEL,
         verifier=SMALL | {"gpus": 0, "flags": flags},
-        prefill=SMALL,
+        prefill=SMALL | {"gpus": 0},
         drafter=SMALL | {"model": MODEL["name"]},
     )
     with Node(objects, sources, sources) as node:

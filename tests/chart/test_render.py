@@ -1,6 +1,5 @@
 """What the chart renders agrees with the command line, and with itself."""
 
-import functools
 import os
 import re
 import signal
@@ -11,49 +10,14 @@ from importlib.metadata import version
 import pytest
 import yaml
 
+from chart.layouts import LAYOUTS, MODEL, commands, own_containers, pods, rendered, services
 from chart.pods import command_line
 from draftmesh.runtime.flags import byte_size
 from draftmesh.runtime.options import target_pools
-from draftmesh.tools.cli.main import parse
 from support.kubernetes import CHART, EXAMPLES, HelmError, helm, render, selects
 from support.meshes import eventually
 
-MODEL = {"name": "some/model"}
-LAYOUTS = {
-    **{example: {"example": example} for example in EXAMPLES},
-    "defaults": {"model": MODEL},
-    "no drafter": {"model": MODEL, "drafter": {"enabled": False, "withVerifier": True}},
-    "drafter in the verifier's pod": {"example": "cpu", "drafter": {"withVerifier": True}},
-    "drafter on its own GPU": {"example": "cpu", "drafter": {"gpus": 1}},
-    "IPv6": {"model": MODEL, "prefill": {"enabled": True}, "ipFamily": "IPv6"},
-}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-@functools.cache
-def rendered(layout):
-    return render(**LAYOUTS[layout])
-
-
-def pods(objects):
-    return {name: item["spec"]["template"] for name, item in objects["Deployment"].items()}
-
-
-def commands(container, address="10.0.0.1"):
-    """The options of each service in it, as the command line reads them."""
-    words = command_line(container, {"POD_IP": address})
-    words = words[len(container["command"]) :] if "args" in container else [*words, ";"]
-    found = {}
-    while words:
-        end = words.index(";")
-        assert words[0] == "draftmesh"
-        found |= [parse(words[1:end])]
-        words = words[end + 1 :]
-    return found
-
-
-def services(pod):
-    return {name: its for each in pod["spec"]["containers"] for name, its in commands(each).items()}
 
 
 def port_of(address):
@@ -101,7 +65,7 @@ def test_the_image_is_built_from_every_package():
 @every_layout
 def test_ports_and_probes_are_where_the_services_listen(layout):
     for pod in pods(rendered(layout)).values():
-        for container in pod["spec"]["containers"]:
+        for container in own_containers(pod):
             listening = {}
             for name, options in commands(container).items():
                 listening[f"{name}-admin"] = port_of(options.admin_address)
@@ -158,6 +122,21 @@ def test_each_model_has_a_pool_that_fits_in_its_pod(layout):
             assert size < byte_size(volume["sizeLimit"]) < size + (32 << 20)
             [owner] = [each for each in pod["spec"]["containers"] if "kvcache" in commands(each)]
             assert byte_size(owner["resources"]["requests"]["memory"]) > size
+
+
+@every_layout
+def test_a_pod_with_gpus_must_use_them(layout):
+    for pod in pods(rendered(layout)).values():
+        limits = pod["spec"]["containers"][0]["resources"].get("limits", {})
+        devices = {its.device for name, its in services(pod).items() if name != "gateway"}
+        assert devices <= {"cuda" if "nvidia.com/gpu" in limits else "cpu"}
+
+
+@pytest.mark.parametrize("name", ["/models/a b.Q4_K_M.gguf", "some/model-GGUF:Q4_K_M"])
+def test_a_model_can_be_a_gguf_file(name):
+    running = pods(render(model={"name": name}, drafter={"model": name}))
+    assert {services(pod)[role].model for role, pod in running.items()} == {name}
+    assert services(running["drafter"])["drafter"].draft_model == name
 
 
 def test_all_that_use_a_gpu_share_its_container():
@@ -251,6 +230,7 @@ def test_values_reach_the_services_as_they_were_given():
             render(
                 model={"name": f"/models/{text}", "revision": "0123"},
                 gateway={"flags": {"chat-template": text, "enable-prefix-caching": False}},
+                kvcache={"flags": {"no-such-flag": None}},
                 verifier={"gpus": 1, "flags": {"block-size": 32, "max-num-seqs": 2, "threads": 3}},
                 prefill={"enabled": True, "flags": {"max-num-seqs": 10**7}},
                 drafter={"flags": {"drafter": ["grpc:a:1", "grpc:b:2"]}},
@@ -278,6 +258,13 @@ def test_values_reach_the_services_as_they_were_given():
         ({"verifier": {"poolSize": "auto"}}, "auto is for GPUs"),
         ({"prefill": {"flags": {"tensor-parallel-size": 2}}}, "one layout on both sides"),
         ({"gateway": {"flags": {"api-key": "in the clear"}}}, "api-key"),
+        (
+            {"verifier": {"flags": {"max-num-seq": 2}}},
+            "max-num-seq, which is not a flag",
+        ),
+        ({"prefill": {"flags": {"chat-template": "a"}}}, "put it in gateway.flags"),
+        ({"image": {"digest": "latest"}}, "digest"),
+        ({"gateway": {"grpcRoute": {"enabled": True}}}, "set gateway.grpcRoute.parentRefs"),
         ({"drafter": {"ngram": False}}, "nothing to draft with"),
     ],
 )

@@ -47,6 +47,13 @@ class _Parser(argparse.ArgumentParser):
         raise DraftmeshError(f"{message}; see `{self.prog} --help`")
 
 
+def long_flags(command: str) -> list[str]:
+    """Every spelling that it takes, without the dashes."""
+    return sorted(
+        name[2:] for name in flags.spellings(_COMMANDS[command].options) if name[1] == "-"
+    )
+
+
 def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
     parser = _Parser(prog="draftmesh", description="LLM serving with exact speculative decoding.")
     parser.add_argument("--version", action="version", version=version("draftmesh"))

@@ -7,18 +7,15 @@ metadata:
   annotations:
     helm.sh/hook: test
 spec:
-  {{- include "draftmesh.podBasics" . | nindent 2 }}
-  {{- with $gateway.podSpec }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+  {{- include "draftmesh.podBasics" (list . $gateway) | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: generate
-      {{- include "draftmesh.containerBasics" . | nindent 6 }}
+      {{- include "draftmesh.containerBasics" (list . $gateway) | nindent 6 }}
       command:
         - draftmesh
         - generate
-        - --target={{ .Values.test.target | default (printf "%s-gateway:%v" .Release.Name $gateway.service.grpcPort) }}
+        - --target={{ .Values.test.target | default (printf "%s-gateway:%v" (include "draftmesh.fullname" .) $gateway.service.grpcPort) }}
         {{- if $privateCa }}
         - --ssl-ca-certs=/etc/draftmesh/front-tls/ca.crt
         {{- else if $gateway.tlsSecret }}

@@ -1,0 +1,77 @@
+{{/* What every pod's spec has. Takes (list $ role's values). */}}
+{{- define "draftmesh.podBasics" -}}
+{{- $ := first . -}}
+{{- $podSpec := deepCopy (last .).podSpec -}}
+{{- with include "draftmesh.serviceAccount" $ }}
+  {{- $podSpec = merge $podSpec (dict "serviceAccountName" .) }}
+{{- end -}}
+automountServiceAccountToken: {{ $.Values.serviceAccount.automountToken }}
+{{- /* A Service named draftmesh would set DRAFTMESH_PORT, which is a flag. */}}
+enableServiceLinks: false
+securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with $podSpec }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Empty for the namespace's default. */}}
+{{- define "draftmesh.serviceAccount" -}}
+{{- with .Values.serviceAccount -}}
+{{ .name | default (ternary (printf "%s-pods" (include "draftmesh.fullname" $)) "" .create) }}
+{{- end }}
+{{- end }}
+
+{{/* A workload's pod template. Takes (dict "root" "mesh" "workload"). */}}
+{{- define "draftmesh.pod" -}}
+{{- $values := .root.Values -}}
+{{- $settings := get $values .workload -}}
+{{- $workload := get .mesh.workloads .workload -}}
+metadata:
+  labels:
+    {{- $selector := include "draftmesh.selector" (list .root .workload) | fromYaml }}
+    {{- merge $selector $values.podLabels $values.commonLabels | toYaml | nindent 4 }}
+  {{- with $values.podAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- include "draftmesh.podBasics" (list .root $settings) | nindent 2 }}
+  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+  {{- with concat $values.initContainers $settings.initContainers }}
+  initContainers: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  containers:
+    {{- /* A GPU is given to one container, so all that use it go in that one. */}}
+    {{- range $settings.gpus | empty | ternary (chunk 1 $workload.services) (list $workload.services) }}
+    - {{ include "draftmesh.container" (set $ "services" .) | indent 6 | trim }}
+    {{- end }}
+    {{- with concat $values.sidecars $settings.sidecars }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    - name: models
+      {{- $values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
+    {{- with $workload.poolsMi }}
+    - name: pools
+      {{- /* A little more than the pools, which must fit beside libraries' own files. NCCL's are large. */}}
+      {{- $others := gt (int $workload.gpus) 1 | ternary (mul 512 $workload.gpus) 16 }}
+      emptyDir: {medium: Memory, sizeLimit: {{ add (include "draftmesh.poolsMi" $workload) $others }}Mi}
+    {{- end }}
+    {{- with $values.meshTlsSecret }}
+    - name: mesh-tls
+      secret: {secretName: {{ quote . }}, defaultMode: 0440}
+    {{- end }}
+    {{- with $settings.tlsSecret }}
+    - name: front-tls
+      secret: {secretName: {{ quote . }}, defaultMode: 0440}
+    {{- end }}
+    {{- with concat $values.extraVolumes $settings.extraVolumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,99 @@
+"""The values with which a platform fits the chart to itself."""
+
+import re
+
+import pytest
+
+from chart.layouts import MODEL, pods, rendered, services
+from support.kubernetes import render, selects
+
+DIGEST, OTHER_DIGEST = "sha256:" + "a" * 64, "sha256:" + "b" * 64
+
+
+def test_routes_lead_to_the_gateways_ports():
+    objects = rendered("platform")
+    ports = {port["name"]: port for port in objects["Service"]["gateway"]["spec"]["ports"]}
+    [rule] = objects["Ingress"]["gateway"]["spec"]["rules"]
+    [path] = rule["http"]["paths"]
+    assert (rule["host"], path["path"]) == ("llm.example.com", "/v1")
+    assert path["backend"]["service"] == {"name": "mesh-gateway", "port": {"name": "http"}}
+    for kind, name in (("HTTPRoute", "http"), ("GRPCRoute", "grpc")):
+        [rule] = objects[kind]["gateway"]["spec"]["rules"]
+        assert rule["backendRefs"] == [{"name": "mesh-gateway", "port": ports[name]["port"]}]
+        assert rule.get("timeouts") == ({"request": "0s"} if name == "http" else None)
+
+
+@pytest.mark.parametrize(
+    ("layout", "protocols"),
+    [("defaults", ["kubernetes.io/h2c", "http"]), ("deepseek-disaggregated", ["https", "https"])],
+)
+def test_ports_name_their_protocol(layout, protocols):
+    ports = rendered(layout)["Service"]["gateway"]["spec"]["ports"]
+    assert [port["appProtocol"] for port in ports] == protocols
+
+
+def test_keda_takes_the_autoscalers_place():
+    objects = rendered("platform")
+    assert objects["HorizontalPodAutoscaler"].keys() == {"gateway"}
+    behavior = objects["HorizontalPodAutoscaler"]["gateway"]["spec"]["behavior"]
+    assert behavior == {"scaleDown": {"stabilizationWindowSeconds": 600}}
+    spec = objects["ScaledObject"]["verifier"]["spec"]
+    assert spec["scaleTargetRef"]["name"] == "mesh-verifier"
+    assert (spec["minReplicaCount"], spec["maxReplicaCount"], len(spec["triggers"])) == (1, 8, 1)
+    assert "scaleDown" in spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
+    assert "replicas" not in objects["Deployment"]["verifier"]["spec"]
+
+
+def test_common_additions_go_to_every_pod_and_a_roles_to_its_own():
+    for role, pod in pods(rendered("platform")).items():
+        spec, own = pod["spec"], role == "gateway"
+        assert [each["name"] for each in spec["initContainers"]] == ["fetch-model"]
+        assert spec["containers"][0]["envFrom"] == [{"configMapRef": {"name": "tracing"}}]
+        assert spec["serviceAccountName"] == "mesh-pods"
+        for items, name in (
+            (spec["containers"], "collector"),
+            (spec["volumes"], "chat"),
+            (spec["containers"][0]["volumeMounts"], "chat"),
+        ):
+            assert (name in [each["name"] for each in items]) == own
+    assert rendered("platform")["ServiceAccount"]["pods"]["metadata"]["annotations"]
+
+
+def test_a_roles_own_values_win():
+    running = pods(
+        render(
+            model=MODEL,
+            image={"tag": "cuda", "digest": DIGEST},
+            env=[{"name": "HF_HOME", "value": "/common"}],
+            serviceAccount={"name": "common"},
+            gateway={"image": {"tag": "cpu"}, "env": [{"name": "HF_HOME", "value": "/own"}]},
+            drafter={"image": {"digest": OTHER_DIGEST}, "podSpec": {"serviceAccountName": "own"}},
+        )
+    )
+    seen = {
+        role: (
+            container["image"],
+            [each["value"] for each in container["env"] if each["name"] == "HF_HOME"],
+            pod["spec"]["serviceAccountName"],
+        )
+        for role, pod in running.items()
+        for container in pod["spec"]["containers"][:1]
+    }
+    assert seen == {
+        "gateway": ("draftmesh:cpu", ["/own"], "common"),
+        "verifier": (f"draftmesh:cuda@{DIGEST}", ["/common"], "common"),
+        "drafter": (f"draftmesh:cuda@{OTHER_DIGEST}", ["/common"], "own"),
+    }
+
+
+def test_every_name_and_label_follows_the_overrides():
+    labels = {"team": "a", "app.kubernetes.io/name": "other"}
+    objects = render("platform", fullnameOverride="chat", commonLabels=labels)
+    assert not re.search(r"\bmesh-", str(objects))
+    for item in (item for kind in objects.values() for item in kind.values()):
+        assert item["metadata"]["name"].startswith("chat-")
+        assert item["metadata"]["labels"]["team"] == "a"
+    for role, pod in pods(objects).items():
+        assert selects(objects["Service"][role]["spec"]["selector"] | {"team": "a"}, pod)
+    gateway = services(pods(objects)["gateway"])["gateway"]
+    assert gateway.verifier_address == ("dns:chat-verifier:50052",)
