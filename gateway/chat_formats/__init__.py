@@ -25,7 +25,7 @@ FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
     ("glm45", ("<arg_key>",), GLM45),
     ("smollm3", ("<tool_call>", "xml_tools"), SMOLLM3),
     ("hermes", ("<tool_call>",), HERMES),
-    ("llama3_json", ("ipython",), LLAMA3),
+    ("llama3_json", ("ipython", '"parameters": '), LLAMA3),
 ]
 
 

@@ -14,6 +14,7 @@ from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import tools
 from gateway.request.control_tokens import Masking
+from gateway.request.turn_order import TurnOrder
 
 ChatRequest = GenerateRequest | TokenizeRequest
 
@@ -34,6 +35,7 @@ class Chat:
     ) -> None:
         self.source = template.source + tool_template.source
         self._template, self._tool_template = template, tool_template
+        self._turn_orders = {each: TurnOrder.of(each) for each in (template, tool_template)}
         self._knows_calls = _knows_calls(tool_template)
         source = tool_template.source if self._knows_calls else ""
         self._format = choose_format(source, tool_call_parser)
@@ -69,6 +71,7 @@ class Chat:
             messages = [tools.result_in_user_turn(message) for message in messages]
         if described and "tools" not in template.variables:
             messages, described = tools.in_system_turn(messages, described, chat_format), []
+        messages = self._turn_orders[template].fit(messages)
         try:
             text = template.render(messages, variables | {"tools": described or None})
         except Refused as error:
