@@ -1,9 +1,11 @@
 """Drafts with a small model, all sequences in one batch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -25,8 +27,8 @@ from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import DRAFT_POOL, DrafterOptions
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import Sampler, Samplers, sampler_factory
-from draftmesh.v1.common_pb2 import Budget, Open
+from draftmesh.sampling.sampler import SamplerFactory, Samplers, sampler_factory
+from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 
@@ -40,6 +42,7 @@ _READ_AHEAD = 4  # prompts prefilled in advance without evidence that drafting p
 @dataclass
 class _Cached:
     table: BlockTable
+    compiling: Future[Any] | None  # its grammar
     builder: TreeBuilder | None = None  # last round's tree, whose KV follows the sequence's
     wanted: bool = True  # prefill it between rounds
     paying: bool = False  # its latest budget made drafting worthwhile
@@ -53,7 +56,7 @@ class DraftModelProposer:
         cache: ModelCache,
         max_length: int,
         target_vocab_size: int,
-        make_sampler: Callable[[Open], Sampler],
+        make_sampler: SamplerFactory,
     ) -> None:
         self._model, self._pool, self._cache = model, pool, cache
         self._max_length = max_length
@@ -64,7 +67,9 @@ class DraftModelProposer:
         self._cached: dict[Sequence, _Cached] = {}  # least recently drafted first
 
     def open(self, sequence: Sequence) -> None:
-        self._cached[sequence] = _Cached(BlockTable(sequence.request, sequence.tokens))
+        self._cached[sequence] = _Cached(
+            BlockTable(sequence.request, sequence.tokens), self._sampler.compiling(sequence.request)
+        )
         # Under heavy load drafts do not pay, and prefilling would only take cores from the
         # verifier.
         unproven = [cached for cached in self._cached.values() if not cached.paying]
@@ -131,7 +136,8 @@ class DraftModelProposer:
         cached.paying = slots >= 0 and pays(asks[sequence], 0, _HOPEFUL)
         if not cached.paying:
             return None
-        cached.wanted = deadline is not None and self._prefix_in_flight(sequence)
+        compiling = cached.compiling is not None and not cached.compiling.done()
+        cached.wanted = deadline is not None and (compiling or self._prefix_in_flight(sequence))
         if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):
             return None
         while deadline is None and self._backlog(sequence) > _CHUNK_TOKENS:

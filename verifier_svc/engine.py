@@ -217,6 +217,9 @@ class Engine:
             update.declined = True
             return update
         self._owners[sequence] = gateway
+        sequence.compiling = self._runner.compiling(request)
+        if sequence.compiling and not sequence.compiling.done():
+            sequence.compiling.add_done_callback(lambda _: self._inbox.wake())
         if len(session.sequences) == 1:  # the session was idle, which is not waiting time
             session.stepped_ns = time.monotonic_ns()
         if request.HasField("lease"):

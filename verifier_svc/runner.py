@@ -1,6 +1,5 @@
 """Executes a step: one forward pass over all chunks, draft verification, then the head."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from draftmesh.drafting.tree import Tree, moves_along
 from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import Sampler, Samplers
-from draftmesh.v1.common_pb2 import Budget, Open
+from draftmesh.sampling.sampler import SamplerFactory, Samplers
+from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
@@ -36,12 +35,11 @@ class Output:
 
 
 class Runner:
-    def __init__(
-        self, target: Target, make_sampler: Callable[[Open], Sampler], report_logits: bool
-    ) -> None:
+    def __init__(self, target: Target, make_sampler: SamplerFactory, report_logits: bool) -> None:
         self._target = target
         self._report_logits = report_logits
         self._sampler = Samplers(make_sampler)
+        self.compiling = self._sampler.compiling
         self._head = target.head and HeadDrafter(target, target.head.config.kind, self._sampler)
         self.has_head = self._head is not None
 

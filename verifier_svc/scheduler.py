@@ -126,7 +126,8 @@ class Scheduler:
         while index < len(self.waiting) and len(self.running) < self._max_seqs and room > 0:
             sequence = self.waiting[index]
             prompts = (other.table for other in self.running if other.backlog > 1)
-            if self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
+            compiling = sequence.compiling and not sequence.compiling.done()
+            if compiling or self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
                 index += 1
             elif self.pool.admit(sequence.table, sequence.reusable):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)

@@ -1,6 +1,8 @@
 import itertools
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from draftmesh.drafting.tree import Tree
 from draftmesh.kv.table import BlockTable
@@ -22,6 +24,7 @@ class Sequence:
     refused: bool = False
     in_transit: bool = False  # its blocks are being pulled
     # Set by the engine:
+    compiling: Future[Any] | None = None  # its grammar; it is admitted once that is done
     dp_rank: int = 0  # the rank whose pool and scheduler have it
     deferred: bool = False  # skips this step while its draft is being made
     started_ns: int = 0  # when its first step began

@@ -1,6 +1,8 @@
 import copy
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from draftmesh.sampling.bad_words import BadWords
 from draftmesh.sampling.filters import apply_filters
-from draftmesh.sampling.grammar import Grammars, Vocabulary, allowed_tokens
+from draftmesh.sampling.grammar import GrammarError, Grammars, Vocabulary, allowed_tokens
 from draftmesh.sampling.noise import noise_key
 from draftmesh.v1.common_pb2 import Open, Sampling
 from draftmesh_kernels import Kernels
@@ -43,6 +45,7 @@ class Sampler:
         self.length = len(request.prompt_token_ids)
         self._request = request
         self._kernels = kernels
+        self._grammars = grammars
         self._matcher = grammars.matcher(request.grammar) if request.grammar else None
         sampling = self._sampling = request.sampling
         self._repetition = sampling.repetition_penalty or 1
@@ -102,7 +105,11 @@ class Sampler:
         if self._bias is not None:
             logits = logits + self._bias
         if self._matcher:
-            allowed = torch.frombuffer(allowed_tokens(self._matcher), dtype=torch.uint8)
+            try:
+                allowed = torch.frombuffer(allowed_tokens(self._matcher), dtype=torch.uint8)
+            except GrammarError:
+                self._grammars.forget(self._request.grammar)
+                raise
             logits = logits.masked_fill(
                 allowed[: logits.shape[-1]].to(logits.device) == 0, -torch.inf
             )
@@ -130,9 +137,18 @@ def sample_rows(
     return kernels.sample(processed, [t for t, _ in noises], [key for _, key in noises], count)
 
 
-def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> Callable[[Open], Sampler]:
-    grammars = Grammars(vocabulary)
-    return lambda request: Sampler(request, vocabulary.size, kernels, grammars)
+@dataclass(frozen=True)
+class SamplerFactory:
+    vocab_size: int
+    kernels: Kernels
+    grammars: Grammars
+
+    def __call__(self, request: Open) -> Sampler:
+        return Sampler(request, self.vocab_size, self.kernels, self.grammars)
+
+
+def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> SamplerFactory:
+    return SamplerFactory(vocabulary.size, kernels, Grammars(vocabulary))
 
 
 class _Sequence(Protocol):
@@ -143,9 +159,13 @@ class _Sequence(Protocol):
 class Samplers:
     """Gives a sequence's sampler, brought up to its last token. It lasts as the sequence does."""
 
-    def __init__(self, make: Callable[[Open], Sampler]) -> None:
+    def __init__(self, make: SamplerFactory) -> None:
         self._make = make
         self._made: WeakKeyDictionary[_Sequence, Sampler] = WeakKeyDictionary()
+
+    def compiling(self, request: Open) -> Future[Any] | None:
+        """Starts on the request's grammar, if it has one. Its sampler would wait for that."""
+        return self._make.grammars.compiling(request.grammar) if request.grammar else None
 
     def __call__(self, sequence: _Sequence) -> Sampler:
         if sequence not in self._made:

@@ -1,8 +1,12 @@
-"""Reads a tool's JSON Schema, for the formats that write its arguments one by one."""
+"""Reads a tool's JSON Schema, for grammars and for the formats that write arguments one by one."""
 
 from typing import Any
+from urllib.parse import unquote
+
+from llguidance import regex_to_lark
 
 from gateway.chat_formats.calls import Schema
+from gateway.chat_formats.rules import ANY
 
 # The keywords that can reject a value. All others are annotations.
 CONSTRAINTS = frozenset(
@@ -86,7 +90,7 @@ def _split(schema: Schema, root: Schema) -> list[object] | None:
     """One step of `alternatives`; None if there is nothing to resolve."""
     keyword, parts = "", []
     if "$ref" in schema:
-        keyword, parts = "$ref", [_target(schema["$ref"], root)]
+        keyword, parts = "$ref", [target(schema["$ref"], root)]
     elif "const" in schema:
         keyword, parts = "const", [{"enum": [schema["const"]]}]
     elif isinstance(schema.get("type"), list) and "enum" not in schema:
@@ -99,9 +103,18 @@ def _split(schema: Schema, root: Schema) -> list[object] | None:
     return [rest | p if isinstance(p, dict) else p for p in parts] if keyword else None
 
 
-def _target(reference: object, root: Schema) -> Any:
-    target: Any = root
-    for step in str(reference).split("/")[1:]:
+def target(reference: object, root: Schema) -> Any:
+    """What a $ref's JSON pointer names, or None."""
+    found: Any = root
+    for step in unquote(str(reference)).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): each for index, each in enumerate(found)}
         name = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(name) if isinstance(target, dict) else None
-    return target
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
+
+
+def pattern_terminal(pattern: str) -> str:
+    """For a grammar. A schema's pattern matches anywhere, unless it is anchored."""
+    before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
+    return f"({before} /{regex_to_lark(pattern or '.*', 'dw')}/ {after})"

@@ -6,8 +6,6 @@ A string is written bare and any other value as JSON, so only the schema tells "
 import json
 import re
 
-from llguidance import regex_to_lark
-
 from draftmesh.sampling.grammar import GrammarError
 from gateway.chat_formats import schemas
 from gateway.chat_formats.calls import NAME, Calls, Schema
@@ -19,7 +17,19 @@ from gateway.chat_formats.rules import ANY, Rules, literal
 _KEY = re.compile(r"[^<>\n]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_HOURS_AND_MINUTES = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOURS_AND_MINUTES}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOURS_AND_MINUTES})"
+# llguidance knows formats only within JSON's quotes.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[\w+-]+(\.[\w+-]+)*@[A-Za-z0-9]+([.-][A-Za-z0-9]+)*",
+    "uri": r"[a-z][a-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+",
+}
 
 
 class TaggedFormat(ChatFormat):
@@ -91,6 +101,8 @@ class TaggedFormat(ChatFormat):
         arguments = []
         for key in dict.fromkeys([*properties, *required]):
             described = properties.get(key, schema.get("additionalProperties", {}))
+            if described is False and key not in required:
+                continue
             value = self._value_grammar(rules, function, described)
             argument = f"{rules.text(self.before_key + key + self.after_key)} {value}"
             arguments.append(argument if key in required else f"({argument})?")
@@ -112,7 +124,7 @@ class TaggedFormat(ChatFormat):
             elif each.get("type", "string") == "string":
                 if function.strict:
                     _require_only(_STRING_KEYWORDS, each)
-                texts.append(rules.terminal(_string(each)))
+                texts.append(rules.terminal(_string(each, function.strict)))
             else:
                 whole = schemas.detached(each, function.schema)
                 bodies.append(f"{rules.json(whole)} {rules.text(ending)}")
@@ -145,14 +157,16 @@ def _as_json(text: str, choices: list[Schema]) -> str:
     return to_json(text)
 
 
-def _string(schema: Schema) -> str:
+def _string(schema: Schema, strict: bool) -> str:
     parts = [ANY]
     if "minLength" in schema or "maxLength" in schema:
         parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
     if pattern := schema.get("pattern"):
-        # A schema's pattern matches anywhere, unless it is anchored.
-        before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
-        parts.append(f"({before} /{regex_to_lark(pattern)}/ {after})")
+        parts.append(schemas.pattern_terminal(pattern))
+    if (name := schema.get("format")) in _FORMATS:
+        parts.append(schemas.pattern_terminal(f"^{_FORMATS[name]}$"))
+    elif name and strict:
+        raise GrammarError(f"this model's format for calls cannot express the format {name}")
     return " & ".join(parts)
 
 

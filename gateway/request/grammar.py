@@ -1,29 +1,54 @@
 """Writes one grammar for all that a request demands of its answer: a format, calls, or either."""
 
-from llguidance import regex_to_lark
+from collections.abc import Callable
+from contextlib import suppress
 
-from draftmesh.sampling.grammar import GrammarError, Grammars, allowed_tokens
-from draftmesh.v1.gateway_pb2 import GenerateRequest, StructuredOutput
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from draftmesh.sampling.grammar import GrammarError, Grammars
+from draftmesh.v1.gateway_pb2 import GenerateRequest, StructuredOutput, Tool
+from gateway.chat_formats.calls import Schema
 from gateway.chat_formats.cursor import MARKER
 from gateway.chat_formats.format import ChatFormat, Function
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.chat_formats.rules import ANY, Rules, literal
+from gateway.chat_formats.schemas import CONSTRAINTS
 from gateway.errors import invalid
-from gateway.request import tools
+from gateway.request import schemas, tools
+
+_BARE_OBJECT = {"type", "properties", "required"}
+_MAX_GRAMMAR_CHARACTERS = 64 << 10  # GBNF is converted in Python
 
 
-def _output(rules: Rules, output: StructuredOutput) -> str:
+def _lark(grammar: str) -> str:
+    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
+        raise GrammarError(f"it has over {_MAX_GRAMMAR_CHARACTERS} characters")
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # the converter has no class of its own for most errors
+        problem = str(error).partition("\n")[0][:200]
+        raise GrammarError(f"it has no Lark start rule, and is not GBNF ({problem})") from None
+
+
+def _output(rules: Rules, output: StructuredOutput, grammars: Grammars) -> str:
     if len(output.ListFields()) != 1:
-        raise invalid("structured_output", "give one of json_object, json_schema, regex and choice")
+        kinds = "json_object, json_schema, regex, choice and grammar"
+        raise invalid("structured_output", f"give one of {kinds}")
     if output.json_object:
         return rules.json({"type": "object"})
     if output.json_schema:
-        return rules.json(tools.json_object("json_schema", output.json_schema))
+        schema = tools.json_object("json_schema", output.json_schema)
+        return rules.json(schemas.exact(schema, grammars))
     if output.regex:
         if (len(output.regex) - len(output.regex.rstrip("\\"))) % 2:  # llguidance would mend it
             raise invalid("structured_output", "the regex ends in half an escape")
         return f"/{regex_to_lark(output.regex)}/"
-    return " | ".join(map(literal, output.choice))
+    if output.grammar:
+        return rules.rule(f"%lark {{\n{_lark(output.grammar)}\n}}")
+    # As one terminal: the parser would follow each alternative of a rule on its own.
+    texts = " | ".join(map(literal, filter(None, output.choice)))
+    return (rules.terminal(texts) + "?" * ("" in output.choice)) if texts else ""
 
 
 def _reasoning(rules: Rules, markup: Markup) -> str:
@@ -61,39 +86,85 @@ def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
     return " | ".join([*answers, text])
 
 
+def _function(tool: Tool, schema: Schema, grammars: Grammars) -> Function:
+    if schema.get("properties") == {} and schema.keys() & CONSTRAINTS <= _BARE_OBJECT:
+        schema = schema | {"additionalProperties": False}  # it takes no arguments
+    rewrite = schemas.exact if tool.strict else schemas.loosened
+    return Function(tool.name, rewrite(schema, grammars) | {"type": "object"}, tool.strict)
+
+
+def _functions(
+    candidates: list[Tool], forced: bool, grammars: Grammars, check: Callable[[Function], object]
+) -> list[Function]:
+    """Holds each tool to as much of its schema as passes `check`, and a strict one to all of it."""
+    functions, room = [], schemas.MAX_SUBSCHEMAS
+    for tool in sorted(candidates, key=lambda tool: not tool.strict):
+        whole = tools.parameters(tool)
+        held = [whole] if tool.strict else [whole, schemas.outline(whole)] * forced
+        function = Function(tool.name, {"type": "object"}, False)
+        for schema in held:
+            try:
+                if (size := schemas.size(schema)) > room:
+                    raise GrammarError(
+                        f"the tools have over {schemas.MAX_SUBSCHEMAS} properties and other "
+                        "subschemas together"
+                    )
+                check(attempt := _function(tool, schema, grammars))
+            except GrammarError as error:
+                if tool.strict:
+                    raise invalid(
+                        "tools", f"the strict schema of {tool.name} cannot be enforced: {error}"
+                    ) from None
+            else:
+                function, room = attempt, room - size
+                break
+        functions.append(function)
+    return functions
+
+
 def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) -> str:
-    """Empty if the answer is free. Can take long: call it off the event loop."""
+    """Empty if the answer is free. Can take long: it runs in a preparer."""
     candidates = tools.callable_tools(request)
     forced = bool(request.required_tool) or request.tool_choice == "required"
     formatted = request.HasField("structured_output")
     narrowed = 0 < len(candidates) < len(request.tools)
     if not (forced or formatted or narrowed or any(tool.strict for tool in candidates)):
         return ""
-    try:
-        rules, answers = Rules(grammars.tokenizer), []
-        if candidates:
+
+    def write(functions: list[Function]) -> str:
+        rules, answers, held = Rules(grammars.tokenizer), [], []
+        if functions:
             assert markup.calls
-            functions = [
-                Function(
-                    tool.name,
-                    (tools.parameters(tool) if tool.strict or forced else {}) | {"type": "object"},
-                    tool.strict,
-                )
-                for tool in candidates
-            ]
             calls = _calls(rules, markup.calls, functions, markup.parallel_calls)
+            held.append(calls)
             if forced or formatted:
                 answers.append(f"{rules.text(markup.calls.openings[0])} {calls}")
             else:
                 answers.append(_text_or_calls(rules, markup.calls, calls))
         if formatted:
-            answer = _output(rules, request.structured_output)
-            answers += [] if forced else [rules.rule(answer)]
+            held.append(rules.rule(_output(rules, request.structured_output, grammars)))
+            answers += [] if forced else held[-1:]
         grammar = rules.grammar(f"{_reasoning(rules, markup)} {rules.rule(' | '.join(answers))}")
         if len(grammar) > tools.MAX_SCHEMA_CHARACTERS:
             raise GrammarError(f"it comes to over {tools.MAX_SCHEMA_CHARACTERS} characters")
-        allowed_tokens(grammars.matcher(grammar))
+        grammars.check(grammar)
+        for start in held:  # each on its own, or the trial would be spent on free text
+            grammars.try_out(rules.grammar(start))
+        return grammar
+
+    def check_alone(function: Function) -> None:
+        assert markup.calls
+        rules = Rules(grammars.tokenizer)
+        grammars.check(rules.grammar(markup.calls.call_grammar(rules, function)))
+
+    try:
+        if candidates:
+            # Compiling each tool alone, to find the one at fault, is seldom needed.
+            with suppress(GrammarError):
+                return write(_functions(candidates, forced, grammars, lambda _: None))
+            with suppress(GrammarError):
+                return write(_functions(candidates, forced, grammars, check_alone))
+        return write(_functions(candidates, False, grammars, lambda _: None))  # only strict ones
     except GrammarError as error:
         field = "structured_output" if formatted and not forced else "tools"
-        raise invalid(field, f"cannot be enforced: {str(error)[:500]}") from None
-    return grammar
+        raise invalid(field, f"cannot be enforced: {error}") from None

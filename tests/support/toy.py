@@ -47,6 +47,9 @@ class Runner:
     def __init__(self, memory):
         self.memory = memory
 
+    def compiling(self, request):
+        """It follows no grammar."""
+
     def keep_paths(self, outputs):
         """`advance` has."""
 

@@ -1,6 +1,7 @@
 """The real scheduler and walk, over a toy model whose next token hashes its cache's contents."""
 
 import random
+from concurrent.futures import Future
 
 import pytest
 
@@ -141,6 +142,19 @@ def test_a_sequence_computes_the_prefix_itself_if_the_one_that_it_waits_for_is_c
     assert step(scheduler) == [(0, 8)]
     scheduler.remove(first)
     assert step(scheduler) == [(8, 16)]
+
+
+def test_a_sequence_waits_for_its_grammar_and_holds_no_other_up():
+    scheduler = Scheduler(local_pool(8, 4), 4, 8)
+    slow, other = Sequence(opening([1, 2])), Sequence(opening([2, 1]))
+    slow.compiling = Future()
+    scheduler.add(slow)
+    scheduler.add(other)
+    step(scheduler)
+    assert scheduler.running == [other]
+    slow.compiling.set_result(None)
+    step(scheduler)
+    assert slow in scheduler.running
 
 
 def test_long_and_short_prompts_do_not_starve_each_other():

@@ -33,6 +33,8 @@ G = '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
 LLAMA_F = '{"name": "f", "parameters": {"n": 1}}'
 BAD_F, BAD_LLAMA_F = F.replace("1", '"1"'), LLAMA_F.replace("1", '"1"')
 ODD = 'a"\\/\n\x7f😀 | b'
+GBNF = 'root ::= "x" | "(" root ")"'
+LARK = 'start: N ("+" N)*  // a sum\nN: /[0-9]+/'
 
 # request, markup; then answers that are allowed, and answers that are not
 CASES = [
@@ -44,6 +46,8 @@ CASES = [
         [ODD, "a", "ab", ""],
         ["b"],
     ),
+    ({"structured_output": {"grammar": GBNF}}, Markup(), ["x", "((x))"], ["", "(x"]),
+    ({"structured_output": {"grammar": LARK}}, Markup(Thinking.MAYBE), ["1+23"], ["1+"]),
     (YES, Markup(Thinking.MAYBE), ["yes", "<think>\nno <</think>\n\nyes"], ["no", "<think>yes"]),
     (YES, Markup(Thinking.BEGUN), ["no</think>\n\nyes"], ["yes", "</think>no</think>\n\nyes"]),
     (TOOLS | {"tool_choice": "required"}, HERMES, [F, f"{G}\n{F}"], ["", "Hi", BAD_F]),
@@ -92,6 +96,8 @@ def test_the_grammar_allows_just_what_was_asked_for(vocabulary, fields, markup, 
         {"regex": "(a"},
         {"regex": "(?=a)b"},
         {"regex": "a\\"},
+        {"grammar": "root ::= other"},
+        {"grammar": "start: ("},
         {"json_schema": "[1"},
         {"json_schema": '{"type": "thing"}'},
         {"json_schema": '{"$ref": "#/nowhere"}'},

@@ -1,0 +1,182 @@
+"""Schemas as pydantic and zod write them, and schemas at llguidance's limits."""
+
+import datetime
+import json
+import pathlib
+import random
+import uuid
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.sampling.grammar import GrammarError, Grammars, allowed_tokens
+from draftmesh.v1.gateway_pb2 import GenerateRequest
+from gateway.chat_formats import HERMES, QWEN3_CODER
+from gateway.chat_formats.markup import Markup
+from gateway.errors import InvalidRequest
+from gateway.request.grammar import write_grammar
+
+each_format = pytest.mark.parametrize("chat_format", [HERMES, QWEN3_CODER], ids=["json", "tagged"])
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+def of_type(annotation):
+    return pydantic.create_model("Arguments", x=(annotation, ...)).model_json_schema()
+
+
+def of_value(schema):
+    return {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+
+
+def wide(count):
+    properties = {f"p{number}": {"type": "boolean"} for number in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+# A schema, a value of x that fits, and one that does not.
+ENFORCED = [
+    (of_type(pathlib.Path), "/tmp", None),
+    (of_type(datetime.datetime), "2024-05-31T23:00:00Z", "2024-06-31T23:00:00Z"),
+    (of_type(uuid.UUID), str(uuid.UUID(int=1)), "1"),
+    (of_type(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]), {"kind": "dog"}, {}),
+    (of_value({"type": "string", "format": "email"}), "a.b@example.org", "a"),
+    (of_value({"type": "string", "format": "uri"}), "https://example.org/a?b=1", "a b"),
+    (of_value({"anyOf": [{"not": {}}, {"type": "boolean"}]}), True, 1),
+    (of_value({"type": "object", "propertyNames": {"type": "string"}}), {"a": 1}, []),
+]
+# The same, and what the refusal of a strict tool names.
+LOOSENED = [
+    (of_type(set[int]), [1, 2], ["a"], "uniqueItems"),
+    (of_type(dict[Literal["a", "b"], int]), {"a": 1}, {"a": "b"}, "propertyNames"),
+    (of_value({"type": "string", "pattern": "^(?!-).*", "maxLength": 2}), "ab", "abc", "look-"),
+    (of_value({"oneOf": [{"type": "integer"}, {"type": "number"}]}), 1.5, "a", "oneOf"),
+]
+
+
+@pytest.fixture(scope="module")
+def vocabulary(target):
+    return Vocabulary(Checkpoint(str(target)))
+
+
+@pytest.fixture(scope="module")
+def grammars(vocabulary):
+    return Grammars(vocabulary)
+
+
+@pytest.fixture
+def forcing(vocabulary, grammars):
+    """Gives a function that tells whether a forced call of the tool may have some arguments."""
+
+    def force(chat_format, schema, strict):
+        tool = {"name": "f", "parameters": json.dumps(schema), "strict": strict}
+        request = GenerateRequest(messages=[{}], tools=[tool], tool_choice="required")
+        grammar = write_grammar(request, Markup(calls=chat_format), grammars)
+
+        def allows(**arguments):
+            text = chat_format.write_calls([{"function": {"name": "f", "arguments": arguments}}])
+            matcher, tokens = grammars.matcher(grammar), vocabulary.tokenizer.encode(text).ids
+            return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+        return allows
+
+    return force
+
+
+def output_grammar(grammars, **output):
+    return write_grammar(GenerateRequest(structured_output=output), Markup(), grammars)
+
+
+def random_answer(vocabulary, grammars, grammar, seed):
+    matcher, tokens, rng = grammars.matcher(grammar), [], random.Random(seed)
+    while not matcher.is_accepting():
+        tokens.append(rng.choice([t for t, ok in enumerate(allowed_tokens(matcher)) if ok]))
+        matcher.consume_token(tokens[-1])
+    return vocabulary.tokenizer.decode(tokens)
+
+
+@each_format
+@pytest.mark.parametrize(("schema", "good", "bad"), ENFORCED)
+def test_a_strict_tool_is_held_to_an_ordinary_schema(forcing, chat_format, schema, good, bad):
+    allows = forcing(chat_format, schema, strict=True)
+    assert allows(x=good) and not allows() and (bad is None or not allows(x=bad))
+
+
+@each_format
+@pytest.mark.parametrize(("schema", "good", "bad", "cause"), LOOSENED)
+def test_only_a_strict_tool_is_refused(forcing, chat_format, schema, good, bad, cause):
+    allows = forcing(chat_format, schema, strict=False)
+    assert allows(x=good) and not allows(x=bad)
+    sentence = rf"^tools: the strict schema of f cannot be enforced: [\w ,;-]*{cause}[\w ,;-]*$"
+    with pytest.raises(InvalidRequest, match=sentence):
+        forcing(chat_format, schema, strict=True)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "schema",
+    [
+        wide(12_000),
+        of_value({"$ref": "#"}),
+        of_value({"type": "string", "minLength": 2, "maxLength": 1}),
+        of_value({"enum": 3}) | {"required": [{}]},
+        {"properties": 5, "required": 3},
+    ],
+)
+def test_a_hopeless_schema_still_lets_a_tool_be_called(forcing, chat_format, schema):
+    assert forcing(chat_format, schema, strict=False)(x=1)
+    with pytest.raises(InvalidRequest, match=r"^tools: .{,160}$"):
+        forcing(chat_format, schema, strict=True)
+
+
+@each_format
+def test_a_tool_without_properties_takes_no_arguments(forcing, chat_format):
+    allows = forcing(chat_format, {"type": "object", "properties": {}}, strict=False)
+    assert allows() and not allows(x=1)
+
+
+def test_what_is_accepted_can_be_finished(vocabulary, grammars):
+    spent = of_value({"type": "boolean"}) | {"additionalProperties": False}
+    for schema in (wide(700), spent | {"patternProperties": {"^x$": {"const": True}}}):
+        grammar = output_grammar(grammars, json_schema=json.dumps(schema))
+        for seed in range(4):
+            answer = random_answer(vocabulary, grammars, grammar, seed)
+            jsonschema.validate(json.loads(answer), schema)
+    choices = [f"city {number}." for number in range(2001)]
+    grammar = output_grammar(grammars, choice=choices)
+    assert random_answer(vocabulary, grammars, grammar, 0) in choices
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (wide(12_000), "it has over 8192 properties and other subschemas"),
+        (wide(1025), "a value in it has over 1024 optional properties and alternatives"),
+        ({"items": {"enum": [[n] for n in range(1025)]}}, "a value in it has over 1024 .*"),
+        (of_value({"$ref": "#"}), "it is too complex"),
+    ],
+)
+def test_what_would_fail_in_mid_answer_is_refused_first(grammars, schema, cause):
+    with pytest.raises(InvalidRequest, match=f"^structured_output: cannot be enforced: {cause}$"):
+        output_grammar(grammars, json_schema=json.dumps(schema))
+
+
+def test_a_grammar_is_compiled_once_until_it_fails(grammars):
+    first = grammars.compiling('start: "a"')
+    for number in range(20):  # more than are kept for having been used recently
+        grammars.compiling(f'start: "{number}"')
+    assert grammars.compiling('start: "a"') is first
+    grammars.forget('start: "a"')
+    assert grammars.compiling('start: "a"') is not first
+    with pytest.raises(GrammarError):
+        allowed_tokens(grammars.matcher("start: ("))
