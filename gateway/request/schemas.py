@@ -76,7 +76,9 @@ def size(schema: object) -> int:
 
 
 def _children(schema: object) -> Iterator[object]:
-    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+    if not isinstance(schema, dict):
+        return
+    for keyword, value in schema.items():
         if keyword in _NAMING and isinstance(value, dict):
             yield from value.values()
         elif keyword in _NESTING:

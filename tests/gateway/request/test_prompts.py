@@ -100,8 +100,8 @@ def test_named_templates_are_chosen_by_whether_there_are_tools(copy, target):
 
 def test_the_template_tells_the_format_of_calls(target):
     assert markup(load_chat(target, AGENT_TEMPLATE)).calls is HERMES
-    assert markup(load_chat(target, "{{ tools }} ipython")).calls is LLAMA3
-    unknown = "{{ tools }} <|START_ACTION|>"
+    assert markup(load_chat(target, '{{ tools }} "parameters": ipython')).calls is LLAMA3
+    unknown = "{{ tools }} <|START_ACTION|> ipython"
     assert markup(load_chat(target, unknown, tool_call_parser="hermes")).calls is HERMES
     with pytest.raises(InvalidRequest, match="format that is not supported"):
         markup(load_chat(target, unknown))
