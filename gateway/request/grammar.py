@@ -90,7 +90,11 @@ def _function(tool: Tool, schema: Schema, grammars: Grammars) -> Function:
     if schema.get("properties") == {} and schema.keys() & CONSTRAINTS <= _BARE_OBJECT:
         schema = schema | {"additionalProperties": False}  # it takes no arguments
     rewrite = schemas.exact if tool.strict else schemas.loosened
-    return Function(tool.name, rewrite(schema, grammars) | {"type": "object"}, tool.strict)
+    schema = rewrite(schema, grammars) | {"type": "object"}
+    if tool.strict and '"oneOf"' in tool.parameters:  # a tagged format would read it as anyOf
+        rules = Rules(grammars.tokenizer)
+        grammars.check(rules.grammar(rules.json(schema)))
+    return Function(tool.name, schema, tool.strict)
 
 
 def _functions(

@@ -11,7 +11,7 @@ from gateway.chat_formats.format import Message
 
 
 def _renders(template: ChatTemplate, *roles: str) -> bool:
-    messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(roles)]
+    messages = [{"role": role, "content": f"Turn{n}."} for n, role in enumerate(roles)]
     try:
         text = template.render(messages, {})
     except Refused:

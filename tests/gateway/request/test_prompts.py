@@ -165,7 +165,8 @@ def test_defaults_come_from_the_generation_config(copy):
 
 
 def test_llama_templates_get_one_call_a_turn(target):
-    source = "{{ tools }} ipython {% for m in messages %}{{ m.tool_calls | length }}{% endfor %}"
+    source = '{{ tools }} "parameters": ipython '
+    source += "{% for m in messages %}{{ m.tool_calls | length }}{% endfor %}"
     calls = [{"name": "f"}, {"name": "f"}]
     assert render(load_chat(target, source), [{"role": "assistant", "tool_calls": calls}]).endswith(
         " 11"
