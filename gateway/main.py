@@ -82,7 +82,8 @@ async def _serve(
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"
             await stack.enter_async_context(grpc_frontend.serving(private, None, *parts))
-        frontend = Frontend(generator, admission, Parser(generator.name, options.strict_fields))
+        names = tuple(dict.fromkeys((generator.name, *options.served_model_alias)))
+        frontend = Frontend(generator, admission, Parser(names, options.strict_fields))
         paths = [
             *openai.make_routes(frontend, chat_template),
             *dashboard.make_routes(options.run_dir),

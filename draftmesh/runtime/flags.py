@@ -180,6 +180,21 @@ def integer(low: int, high: int = 2**31 - 1, auto: bool = False) -> Callable[[st
     return parse
 
 
+def token_count(text: str) -> int | None:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096. `auto` parses to None."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])", text.strip())
+    if match:
+        unit = {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}[match[2]]
+        text = str(int(Decimal(match[1]) * unit))
+    try:
+        return integer(2, auto=True)(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, such as 4096 or 4K") from None
+
+
+token_count.metavar = "N"  # type: ignore[attr-defined]
+
+
 def number(text: str) -> float:
     try:
         return float(text)

@@ -9,7 +9,16 @@ import re
 from dataclasses import dataclass
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.flags import REQUIRED, byte_size, flag, integer, one_of, seconds, seconds_or
+from draftmesh.runtime.flags import (
+    REQUIRED,
+    byte_size,
+    flag,
+    integer,
+    one_of,
+    seconds,
+    seconds_or,
+    token_count,
+)
 from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, default_shm_dir
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
 from draftmesh.runtime.parallelism import Parallelism
@@ -144,6 +153,9 @@ class FrontFlags:
     )
     trust_control_tokens: bool = flag(False, "let control tokens spelt in messages act as such")
     served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
+    served_model_alias: tuple[str, ...] = flag(
+        (), "another name that requests may give; repeatable", metavar="NAME"
+    )
     max_logprobs: int = flag(20, "most alternatives a token; -1 for no limit", integer(-1))
     api_key: tuple[str, ...] = flag(
         (), "clients must send it as a bearer token; repeatable", _api_key, "KEY", secret=True
@@ -205,7 +217,7 @@ class ComputeFlags(ModelFlags):
     max_model_len: int | None = flag(
         None,
         "prompt and answer together, in tokens (default: what the model and the cache allow)",
-        integer(2, auto=True),
+        token_count,
     )
 
     @property

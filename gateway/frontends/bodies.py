@@ -144,7 +144,7 @@ def _refusal(error: ValidationError) -> InvalidRequest:
 
 @dataclass(frozen=True)
 class Parser:
-    model: str  # the name that the server has
+    models: tuple[str, ...]  # the names that a request may give
     strict: bool  # --strict-fields
 
     def parse(self, shape: type[AnyBody], data: bytes) -> tuple[AnyBody, list[str]]:
@@ -158,5 +158,6 @@ class Parser:
         return body, list(parsing.ignored)
 
     def check_model(self, name: str) -> None:
-        if name and name != self.model:
-            raise UnknownModel(f"model: this server has only {self.model!r}", "model")
+        if name and name not in self.models:
+            names = ", ".join(map(repr, self.models))
+            raise UnknownModel(f"model: this server has only {names}", "model")

@@ -27,6 +27,7 @@ gateway:
   - responses-store-bytes
   - revision
   - run-dir
+  - served-model-alias
   - served-model-name
   - ssl-certfile
   - ssl-keyfile

@@ -56,20 +56,23 @@ def _usage(reported: dict[str, Any]) -> Usage:
     return usage
 
 
-class HttpClient:
+def open_client(api_key: str | None, ca_certs: str | None) -> httpx2.Client:
     """Uses no proxy and follows no redirects, which would be measured too."""
+    trusted = read_authority(ca_certs).decode("ascii", "ignore") if ca_certs else None
+    return httpx2.Client(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        verify=ssl.create_default_context(cadata=trusted),
+        # Under load, a request may queue for long; but never in this client.
+        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=False,
+    )
 
+
+class HttpClient:
     def __init__(self, url: str, api_key: str | None, ca_certs: str | None) -> None:
         self._url = url
-        trusted = read_authority(ca_certs).decode("ascii", "ignore") if ca_certs else None
-        self._client = httpx2.Client(
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            verify=ssl.create_default_context(cadata=trusted),
-            # Under load, a request may queue for long; but never in this client.
-            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,
-        )
+        self._client = open_client(api_key, ca_certs)
 
     def first_model(self) -> str:
         with self._request("/models") as response:

@@ -12,9 +12,11 @@ from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import flags, options, process
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.telemetry import export, logs
+from draftmesh.tools.cli import config, from_vllm
 from draftmesh.tools.cli.bench import BenchOptions
 from draftmesh.tools.cli.chat import ChatOptions
 from draftmesh.tools.cli.generate import GenerateOptions
+from draftmesh.tools.cli.run_batch import BatchOptions
 from draftmesh.tools.training.options import TrainOptions
 
 
@@ -32,6 +34,9 @@ _COMMANDS = {
     "generate": _Command("stream one answer", GenerateOptions, "draftmesh.tools.cli.generate"),
     "chat": _Command("talk to a model", ChatOptions, "draftmesh.tools.cli.chat"),
     "bench": _Command("measure a running mesh", BenchOptions, "draftmesh.tools.cli.bench"),
+    "run-batch": _Command(
+        "answer a file in OpenAI's batch format", BatchOptions, "draftmesh.tools.cli.run_batch"
+    ),
     "train-head": _Command(
         "distil a draft head from a model", TrainOptions, "draftmesh.tools.training.main"
     ),
@@ -54,7 +59,7 @@ def long_flags(command: str) -> list[str]:
     )
 
 
-def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
+def _make_parser() -> _Parser:
     parser = _Parser(prog="draftmesh", description="LLM serving with exact speculative decoding.")
     parser.add_argument("--version", action="version", version=version("draftmesh"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -66,9 +71,32 @@ def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
             epilog=f"Each flag can also be set as {flags.ENV_PREFIX}<FLAG> in the environment.",
             allow_abbrev=False,
         )
+        subparser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
         flags.add_flags(subparser, command.options)
-    parsed = parser.parse_args(arguments)
-    return parsed.command, flags.read_options(_COMMANDS[parsed.command].options, parsed)
+    return parser
+
+
+def _collect(parser: _Parser, arguments: list[str]) -> argparse.Namespace:
+    if arguments and (command := arguments[0]) in _COMMANDS:
+        arguments = [command, *from_vllm.translate(arguments[1:], _COMMANDS[command].options)]
+    return parser.parse_args(arguments)
+
+
+def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
+    """Each option from its flag, else from --config, else from the environment."""
+    parser = _make_parser()
+    parsed = _collect(parser, arguments)
+    command = parsed.command
+    if path := parsed.config or os.environ.get(flags.ENV_PREFIX + "CONFIG"):
+        in_file = config.as_flags(config.read_config(path))
+        try:
+            defaults = _collect(parser, [command, *in_file])
+        except DraftmeshError as error:
+            raise DraftmeshError(f"{path}: {error}") from None
+        for name, value in vars(defaults).items():
+            if getattr(parsed, name) is None:
+                setattr(parsed, name, value)
+    return command, flags.read_options(_COMMANDS[command].options, parsed)
 
 
 def _run() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from draftmesh.client import Client
+from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
@@ -25,7 +26,7 @@ from draftmesh.tools.launcher.memory import plan_pools, total_bytes
 from draftmesh.tools.launcher.services import plan_services
 from draftmesh.tools.launcher.supervisor import Supervisor
 
-__all__ = ["LocalMesh"]
+__all__ = ["LocalClient", "LocalMesh"]
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -88,12 +89,19 @@ class LocalMesh:
         self.url = f"{'https' if tls else 'http'}://{join_address(reachable, options.http_port)}"
         return self
 
-    def client(self) -> Client:
-        """On the gateway's private socket, which needs no certificate."""
-        return Client(self.addresses["gateway"], api_key=next(iter(self._options.api_key), None))
+    def client(self) -> "LocalClient":
+        return LocalClient(self, next(iter(self._options.api_key), None))
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
+
+
+class LocalClient(Client):
+    """On the gateway's private socket, which needs no certificate."""
+
+    def __init__(self, mesh: LocalMesh, api_key: str | None) -> None:
+        super().__init__(mesh.addresses["gateway"], api_key=api_key)
+        self.address, self.url = mesh.address, mesh.url  # for other clients, of gRPC and of HTTP
 
 
 def _hints(
@@ -113,6 +121,11 @@ def _hints(
 
 def _with_free_ports(options: ServeOptions) -> ServeOptions:
     """Checks that the ports are free; for 0, finds one that is."""
+    if options.port == options.http_port != 0:
+        raise DraftmeshError(
+            f"gRPC (--port) and HTTP (--http-port) cannot share port {options.port}; "
+            "what vLLM calls --port is --http-port here"
+        )
     with (
         host.listen(options.host, options.port, "--port") as native,
         host.listen(options.host, options.http_port, "--http-port") as http,

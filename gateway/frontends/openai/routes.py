@@ -66,16 +66,16 @@ class _Routes:
         return json_response({"version": version("draftmesh")})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model()]})
+        return json_response({"object": "list", "data": [*map(self._model, self._parser.models)]})
 
     async def model(self, request: Request) -> Response:
-        self._parser.check_model(request.path_params["name"])
-        return json_response(self._model())
+        self._parser.check_model(name := request.path_params["name"])
+        return json_response(self._model(name or self._generator.name))
 
-    def _model(self) -> Json:
+    def _model(self, name: str) -> Json:
         info = self._generator.model_info()
         return {
-            "id": info.name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "draftmesh",

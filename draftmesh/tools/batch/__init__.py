@@ -1,0 +1,1 @@
+"""`draftmesh run-batch`: answers a file in OpenAI's batch format."""
