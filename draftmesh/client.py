@@ -112,6 +112,18 @@ class Client:
         finally:
             call.cancel()
 
+    def complete(
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Iterable[tuple[str, str]] = (),
+        **options: Any,
+    ) -> pb.CompleteResponse:
+        """As `generate`, with the `answers` whole."""
+        request, sent = _request(prompt, options), (*self._metadata, *metadata)
+        return self._stub.Complete(request, timeout=timeout, metadata=sent)
+
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         request = pb.TokenizeRequest(**_fields(prompt, options))
         return list(self._stub.Tokenize(request, metadata=self._metadata).token_ids)
@@ -163,6 +175,20 @@ class AsyncClient:
                 yield response
         finally:
             call.cancel()
+
+    async def complete(
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Iterable[tuple[str, str]] = (),
+        **options: Any,
+    ) -> pb.CompleteResponse:
+        request, sent = _request(prompt, options), (*self._metadata, *metadata)
+        response: pb.CompleteResponse = await self._stub.Complete(
+            request, timeout=timeout, metadata=sent
+        )
+        return response
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         request = pb.TokenizeRequest(**_fields(prompt, options))

@@ -79,6 +79,12 @@ class AdmissionControl:
             self._admitted.add(call)
             yield data
 
+    async def read_unqueued(self, read: Callable[[Charge], Awaitable[bytes]]) -> bytes:
+        """Reads a request that takes no place in the queue."""
+        async with self._uploads.holding() as charge, self.waiting_for_client() as timed:
+            data: bytes = await timed(read(charge))
+            return data
+
     @asynccontextmanager
     async def waiting_for_client(self) -> AsyncIterator[Timed]:
         """Gives a wrapper for reads and writes. They share a timer, which is cheaper."""

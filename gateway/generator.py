@@ -78,11 +78,14 @@ class Generator:
 
     @asynccontextmanager
     async def answering(
-        self, jobs: list[Job], call: Call
+        self, jobs: list[Job], call: Call, steps: Steps | None = None
     ) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
-        """Starts the jobs' answers, numbered through. Leaving the block stops the work."""
+        """Starts the jobs' answers, numbered through. Leaving the block stops the work.
+
+        An error that is put into `steps` is raised in place of further responses.
+        """
         self._relay.require_room(self._relay.load)
-        steps, counter = Steps(), call.counter
+        steps, counter = steps or Steps(), call.counter
         answers: dict[int, Answer] = {}  # the unfinished ones, by sequence id
         try:
             for job in jobs:

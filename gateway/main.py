@@ -77,7 +77,8 @@ async def _serve(
     await health.set(False)
     _watch(admission, relay)
     async with contextlib.AsyncExitStack() as stack:
-        address, parts = join_address(options.host, options.port), (generator, admission, health)
+        services = grpc_frontend.make_services(generator, admission, relay, health, chat_template)
+        address, parts = join_address(options.host, options.port), (services, admission, health)
         rpc = await stack.enter_async_context(grpc_frontend.serving(address, identity, *parts))
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"

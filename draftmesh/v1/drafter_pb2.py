@@ -25,13 +25,14 @@ _sym_db = _symbol_database.Default()
 from draftmesh.v1 import common_pb2 as draftmesh_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/drafter.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\xbc\x01\n\x0eProposeRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12!\n\x05opens\x18\x02 \x03(\x0b\x32\x12.draftmesh.v1.Open\x12+\n\nextensions\x18\x03 \x03(\x0b\x32\x17.draftmesh.v1.Extension\x12\x0e\n\x06\x63loses\x18\x04 \x03(\x04\x12\x17\n\ntimeout_ns\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_timeout_ns\"Y\n\tExtension\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12$\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x14.draftmesh.v1.Budget\"l\n\x0fProposeResponse\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12#\n\x06\x64rafts\x18\x02 \x03(\x0b\x32\x13.draftmesh.v1.Draft\x12\x10\n\x08\x64raft_ns\x18\x03 \x01(\x03\x32\\\n\x0e\x44rafterService\x12J\n\x07Propose\x12\x1c.draftmesh.v1.ProposeRequest\x1a\x1d.draftmesh.v1.ProposeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/drafter.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\xbc\x01\n\x0eProposeRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12!\n\x05opens\x18\x02 \x03(\x0b\x32\x12.draftmesh.v1.Open\x12+\n\nextensions\x18\x03 \x03(\x0b\x32\x17.draftmesh.v1.Extension\x12\x0e\n\x06\x63loses\x18\x04 \x03(\x04\x12\x17\n\ntimeout_ns\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_timeout_ns\"Y\n\tExtension\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12$\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x14.draftmesh.v1.Budget\"l\n\x0fProposeResponse\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12#\n\x06\x64rafts\x18\x02 \x03(\x0b\x32\x13.draftmesh.v1.Draft\x12\x10\n\x08\x64raft_ns\x18\x03 \x01(\x03\x32\\\n\x0e\x44rafterService\x12J\n\x07Propose\x12\x1c.draftmesh.v1.ProposeRequest\x1a\x1d.draftmesh.v1.ProposeResponse(\x01\x30\x01\x42\x38\n\x0c\x64raftmesh.v1B\x0c\x44rafterProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftmesh.v1.drafter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\014draftmesh.v1B\014DrafterProtoP\001Z\030draftmesh/v1;draftmeshv1'
   _globals['_PROPOSEREQUEST']._serialized_start=72
   _globals['_PROPOSEREQUEST']._serialized_end=260
   _globals['_EXTENSION']._serialized_start=262

@@ -39,6 +39,11 @@ class GatewayServiceStub:
                 request_serializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_unary(
+                '/draftmesh.v1.GatewayService/Complete',
+                request_serializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/draftmesh.v1.GatewayService/Tokenize',
                 request_serializer=draftmesh_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
@@ -61,6 +66,16 @@ class GatewayServiceServicer:
 
     def Generate(self, request, context):
         """Streams an answer. Cancelling the call, or its deadline, stops the work.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Complete(self, request, context):
+        """As Generate, with the answers whole in one response.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,6 +106,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Complete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -135,6 +155,33 @@ class GatewayService:
             '/draftmesh.v1.GatewayService/Generate',
             draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             draftmesh_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.GatewayService/Complete',
+            draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
+            draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
             options,
             channel_credentials,
             insecure,

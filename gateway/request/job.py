@@ -63,7 +63,7 @@ class Jobs:
     """Its methods can take long: they run in a preparer."""
 
     def __init__(self, vocabulary: Vocabulary, prompts: Prompts, rules: SamplingRules) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._grammars = Grammars(vocabulary)
         with suppress(GrammarError):  # now, so that all preparers share it
             _ = self._grammars.tokenizer
@@ -84,10 +84,10 @@ class Jobs:
         for request in requests:
             limits.check_request(request, self._prompts.max_characters)
             if request.suffix:
-                fill_in_the_middle(request, self._vocabulary.tokenizer)
+                fill_in_the_middle(request, self.vocabulary.tokenizer)
             prompt = self._prompts.read(request)
             token_ids = truncated(prompt.token_ids, request, max_model_len)
-            check_token_ids("prompt_token_ids", token_ids, self._vocabulary.size)
+            check_token_ids("prompt_token_ids", token_ids, self.vocabulary.size)
             room = room_for_answer(request, len(token_ids), max_model_len)
             shared = shared or self._shared(request, prompt.markup, max_predicted)
             sampling = self._rules.resolve(request.sampling, room, bool(shared.grammar))
@@ -104,8 +104,8 @@ class Jobs:
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > self._prompts.max_characters:
             raise OutOfRange("token_ids", f"must be {self._prompts.max_characters} at most")
-        check_token_ids("token_ids", token_ids, self._vocabulary.size)
-        return str(self._vocabulary.tokenizer.decode(token_ids[:], skip_special_tokens=False))
+        check_token_ids("token_ids", token_ids, self.vocabulary.size)
+        return str(self.vocabulary.tokenizer.decode(token_ids[:], skip_special_tokens=False))
 
     def _shared(self, request: GenerateRequest, markup: Markup, max_predicted: int) -> Open:
         """The part of an Open that does not depend on the prompt."""
@@ -117,9 +117,7 @@ class Jobs:
         predicted = self._prompts.encode(request.prediction[: self._prompts.max_characters], False)
         return Open(
             grammar=grammar,
-            prediction_token_ids=[
-                t for t in predicted[:max_predicted] if t < self._vocabulary.size
-            ],
+            prediction_token_ids=[t for t in predicted[:max_predicted] if t < self.vocabulary.size],
             bad_words=self._bad_words(request.bad_words),
             priority=request.priority,
             # A salt is its tenant's secret, and drafters may be anyone's.
@@ -131,5 +129,5 @@ class Jobs:
             raise invalid("bad_words", f"each must have 1 to {_MAX_WORD_CHARACTERS} characters")
         texts = (space + word.lstrip() for word in words for space in ("", " "))
         spelled = [TokenIds(token_ids=self._prompts.encode(text, False)) for text in texts]
-        check_bad_words(spelled, self._vocabulary.size)
+        check_bad_words(spelled, self.vocabulary.size)
         return spelled

@@ -52,13 +52,17 @@ class Relay:
         """Open sequences."""
         return len(self._sequences)
 
+    @property
+    def slots(self) -> int:
+        """The sequences that the ready verifiers can run at a time."""
+        return sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
+
     async def run(self) -> None:
         network = Network(self._options.mesh_tls_dir)
         await asyncio.gather(self._keep_time(), *(g.run(network) for g in self.groups.values()))
 
     def require_room(self, load: int) -> None:
-        slots = sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
-        if load >= max(1, slots + self._options.max_num_queued_seqs):
+        if load >= max(1, self.slots + self._options.max_num_queued_seqs):
             raise Overloaded("the queue is full (--max-num-queued-seqs); try again in a second")
 
     def verifier_hello(self) -> Hello:

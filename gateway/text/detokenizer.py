@@ -39,6 +39,13 @@ class TokenBytes(dict[int, bytes]):
         self[token] = self._spell(token)
         return self[token]
 
+    def text(self, token: int) -> str:
+        """As logprobs show it."""
+        try:
+            return self[token].decode()
+        except UnicodeDecodeError:  # part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self[token])
+
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._tokenizer.id_to_token(token)
         if piece is None:  # a padding row of the model's vocabulary

@@ -12,13 +12,6 @@ from gateway.frontends.bodies import Json
 from gateway.text.detokenizer import TokenBytes
 
 
-def _spelled(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:  # part of a character
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
 def _alternatives(entry: Logprobs) -> list[tuple[int, float]]:
     return list(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
 
@@ -27,7 +20,7 @@ def for_chat(
     spell: TokenBytes, tokens: Iterable[int], entries: Iterable[Logprobs]
 ) -> Iterator[Json]:
     def describe(token: int, logprob: float) -> Json:
-        return {"token": _spelled(spell[token]), "logprob": logprob, "bytes": list(spell[token])}
+        return {"token": spell.text(token), "logprob": logprob, "bytes": list(spell[token])}
 
     return (
         describe(token, entry.logprob)
@@ -42,11 +35,11 @@ def for_completion(
     def top(token: int, entry: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}
         for alternative, logprob in [*_alternatives(entry), (token, entry.logprob)]:
-            by_text.setdefault(_spelled(spell[alternative]), logprob)
+            by_text.setdefault(spell.text(alternative), logprob)
         return by_text
 
     return {
-        "tokens": [_spelled(spell[token]) for token in tokens],
+        "tokens": [spell.text(token) for token in tokens],
         "token_logprobs": [entry and entry.logprob for entry in entries],
         "top_logprobs": (entry and top(t, entry) for t, entry in zip(tokens, entries, strict=True)),
         "text_offset": offsets,
@@ -64,7 +57,7 @@ def for_prompt(
             (*pair, rank) for rank, pair in enumerate(_alternatives(entry), 1) if pair[0] != token
         ]
         return {
-            str(id_): {"logprob": logprob, "rank": rank, "decoded_token": _spelled(spell[id_])}
+            str(id_): {"logprob": logprob, "rank": rank, "decoded_token": spell.text(id_)}
             for id_, logprob, rank in ranked
         }
 

@@ -1,0 +1,127 @@
+"""One gRPC call, for both protocols: reads its request, has it prepared, sends the answer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from gateway.admission import AdmissionControl
+from gateway.errors import ClientGone, InvalidRequest, RequestError
+from gateway.generator import Generator, Translate
+from gateway.preparers import Task
+from gateway.request.job import Job, Jobs
+from gateway.telemetry import COMPLETION, TOKENIZE, Call, request_id
+from gateway.uploads import Charge
+
+Request = TypeVar("Request", bound=Message)
+Result = TypeVar("Result")
+MAX_REQUEST_BYTES = 16 << 20
+_MAX_SMALL_BYTES = 256 << 10
+_SLOW_SECONDS = 2
+_MAX_DETAILS = 600  # characters; clients drop a status whose metadata is too long
+
+
+async def abort(context: Any, error: RequestError) -> None:
+    hint = [("grpc-retry-pushback-ms", f"{error.retry_seconds}000")] if error.retry_seconds else []
+    await context.abort(
+        error.code, str(error)[:_MAX_DETAILS], (*context.trailing_metadata(), *hint)
+    )
+
+
+def parse(kind: type[Request], data: bytes) -> Request:
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+async def _read(context: Any, charge: Charge) -> bytes:
+    """gRPC does not tell how much of a message has come, so a slow one counts as the largest."""
+    slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, charge, MAX_REQUEST_BYTES)
+    try:
+        data = await context.read()
+    finally:
+        slow.cancel()
+    if not isinstance(data, bytes):
+        raise InvalidRequest("the call ended without a request")
+    charge(len(data))
+    return data
+
+
+@dataclass(frozen=True)
+class Calls:
+    generator: Generator
+    admission: AdmissionControl
+
+    @asynccontextmanager
+    async def prepared(
+        self, translate: Translate[Result], context: Any
+    ) -> AsyncIterator[tuple[list[Job], Result, Call]]:
+        """Spans a call that generates."""
+        with self._call(COMPLETION, context) as call:
+            async with self.admission.receiving(call, partial(_read, context)) as data:
+                jobs, kept = await self.generator.prepare(translate, data, call)
+            del data
+            yield jobs, kept, call
+
+    async def run(self, task: Task[Jobs, Result], context: Any) -> Result:
+        with self._call(TOKENIZE, context) as call:
+            async with self.admission.receiving(call, partial(_read, context)) as data:
+                return await self.generator.preparers.run(task, data)
+
+    async def read_small(self, kind: type[Request], context: Any) -> Request:
+        """For a call that must get through when the queue is full."""
+        data = await self.admission.read_unqueued(partial(_read, context))
+        if len(data) > _MAX_SMALL_BYTES:
+            raise InvalidRequest(f"the request must be at most {_MAX_SMALL_BYTES >> 10} KiB")
+        return parse(kind, data)
+
+    async def write(self, messages: AsyncIterator[Message], context: Any) -> None:
+        """Writing, not yielding, lets a cancelled call stop its work at once."""
+        try:
+            async with self.admission.waiting_for_client() as timed:
+                async for message in messages:
+                    await timed(context.write(message))
+        except grpc.aio.InternalError:  # before the cancel has reached us
+            raise ClientGone("the client went away") from None
+
+    def _call(self, operation: str, context: Any) -> AbstractContextManager[Call]:
+        metadata = dict(context.invocation_metadata())
+        context.set_trailing_metadata((("x-request-id", id_ := request_id(metadata)),))
+        return self.admission.call(operation, metadata, id_)
+
+
+def _handler(work: Callable[[Any], Any], method: MethodDescriptor) -> Any:
+    """Takes the one request as a stream of bytes, which is the same on the wire.
+
+    So the method can bound the wait for it, and have it parsed outside the event loop.
+    """
+
+    async def handle(requests: Any, context: Any) -> Any:
+        try:
+            return await work(context)
+        except ClientGone:
+            raise asyncio.CancelledError from None
+        except RequestError as error:
+            await abort(context, error)
+
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    if method.server_streaming:
+        return grpc.stream_stream_rpc_method_handler(handle, response_serializer=serialize)
+    return grpc.stream_unary_rpc_method_handler(handle, response_serializer=serialize)
+
+
+def handlers(service: ServiceDescriptor, methods: object) -> grpc.GenericRpcHandler:
+    """A method that `methods` lacks is UNIMPLEMENTED."""
+    served = (each for each in service.methods if hasattr(methods, each.name))
+    return grpc.method_handlers_generic_handler(
+        service.full_name,
+        {each.name: _handler(getattr(methods, each.name), each) for each in served},
+    )

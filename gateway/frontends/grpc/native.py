@@ -1,0 +1,87 @@
+"""draftmesh.v1.GatewayService."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from draftmesh.client import join
+from draftmesh.v1 import gateway_pb2 as pb
+from draftmesh.v1.common_pb2 import Logprobs
+from gateway.frontends.grpc.calls import Calls, parse
+from gateway.request.job import Job, Jobs
+from gateway.telemetry import CHAT, COMPLETION
+
+SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
+
+
+def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
+    request = parse(pb.GenerateRequest, data)
+    return [request], CHAT if request.messages else COMPLETION
+
+
+def _tokenize(jobs: Jobs, data: bytes) -> pb.TokenizeResponse:
+    return pb.TokenizeResponse(token_ids=jobs.tokenize(parse(pb.TokenizeRequest, data)))
+
+
+def _detokenize(jobs: Jobs, data: bytes) -> pb.DetokenizeResponse:
+    return pb.DetokenizeResponse(text=jobs.detokenize(parse(pb.DetokenizeRequest, data).token_ids))
+
+
+def _completed(responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
+    by_index: dict[int, list[pb.GenerateResponse]] = {}
+    for response in responses:
+        by_index.setdefault(response.index, []).append(response)
+    completed = pb.CompleteResponse(usage=responses[-1].usage)
+    responses[-1].ClearField("usage")
+    for index in sorted(by_index):
+        completed.answers.append(join(by_index[index]))
+    return completed
+
+
+class Methods:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._generator = calls.generator
+
+    async def Generate(self, context: Any) -> None:
+        async with self._answering(context) as responses:
+            await self._calls.write(responses, context)
+
+    async def Complete(self, context: Any) -> pb.CompleteResponse:
+        async with self._answering(context) as responses:
+            return await asyncio.to_thread(_completed, [each async for each in responses])
+
+    async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
+        return await self._calls.run(_tokenize, context)
+
+    async def Detokenize(self, context: Any) -> pb.DetokenizeResponse:
+        return await self._calls.run(_detokenize, context)
+
+    async def GetModelInfo(self, context: Any) -> pb.GetModelInfoResponse:
+        return self._generator.model_info()
+
+    @asynccontextmanager
+    async def _answering(self, context: Any) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
+        async with self._calls.prepared(_generate_request, context) as ([job], operation, call):
+            call.set_operation(operation)
+            async with self._generator.answering([job], call) as responses:
+                sampling = job.opening.sampling
+                scored = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
+                yield self._with_token_texts(job, responses) if scored else responses
+
+    async def _with_token_texts(
+        self, job: Job, responses: AsyncIterator[pb.GenerateResponse]
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        async for response in responses:
+            self._add_texts(response.token_ids, response.logprobs)
+            if response.prompt_logprobs:  # there may be millions
+                prompt = job.opening.prompt_token_ids[1:]
+                await asyncio.to_thread(self._add_texts, prompt, response.prompt_logprobs)
+            yield response
+
+    def _add_texts(self, tokens: Iterable[int], entries: Iterable[Logprobs]) -> None:
+        text = self._generator.token_bytes.text
+        for entry, token in zip(entries, tokens, strict=False):
+            entry.token = text(token)
+            entry.top_tokens.extend(map(text, entry.top_token_ids))
