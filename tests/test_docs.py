@@ -30,4 +30,4 @@ def test_the_api_references_examples_run():
 def test_every_flag_of_serve_is_documented():
     page = (DOCS / "cli.md").read_text()
     flags = {f"`--{field.name.replace('_', '-')}`" for field in dataclasses.fields(ServeOptions)}
-    assert {flag for flag in flags if flag not in page} == {"`--model`"}
+    assert {flag for flag in flags if flag not in page} == set()

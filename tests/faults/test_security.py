@@ -1,3 +1,4 @@
+import signal
 import ssl
 from pathlib import Path
 from urllib.error import HTTPError
@@ -10,12 +11,14 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from draftmesh import Client, join
 from draftmesh.runtime.rpc.health import is_serving
 from support.certificates import write_certificates
 from support.commands import fails_with, run
-from support.meshes import start_mesh
+from support.meshes import eventually, start_mesh
 
 KEYS = ["first-key", "second-key"]
 ORIGIN = "https://app.example"
@@ -42,6 +45,7 @@ def test_the_grpc_door_needs_tls_and_a_key(guarded, folder):
         with Client(guarded.address, api_key=key, tls=folder / "ca.crt") as client:
             for call in (
                 lambda: list(client.generate("Hi")),
+                lambda: client.complete("Hi"),
                 lambda: client.tokenize("Hi"),
                 lambda: client.detokenize([5]),
                 client.model_info,
@@ -59,6 +63,26 @@ def test_the_grpc_door_needs_tls_and_a_key(guarded, folder):
         assert is_serving(channel)
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_vllms_protocol_needs_a_key_and_aborts_only_that_keys_requests(guarded):
+    mine, other = ([("authorization", f"Bearer {key}")] for key in KEYS)
+    request = vllm.GenerateRequest(
+        request_id="a", text="Hi", sampling_params={"max_tokens": 2, "ignore_eos": True}
+    )
+    with grpc.insecure_channel(guarded.local.addresses["gateway"]) as channel:
+        stub = VllmEngineStub(channel)
+        assert stub.HealthCheck(vllm.HealthCheckRequest()).healthy
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            list(stub.Generate(request))
+        guarded.processes["verifier"].send_signal(signal.SIGSTOP)
+        try:
+            answer, loads = stub.Generate(request, metadata=mine), vllm.GetLoadsRequest()
+            eventually(lambda: stub.GetLoads(loads, metadata=mine).loads[0].num_total_reqs)
+            stub.Abort(vllm.AbortRequest(request_ids=["a"]), metadata=other)
+        finally:
+            guarded.processes["verifier"].send_signal(signal.SIGCONT)
+        assert [message.complete.finish_reason for message in answer] == ["length"]
 
 
 def test_the_http_door_needs_tls_and_a_key(guarded, folder):
