@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-speculators bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
+	test-speculators models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
@@ -52,6 +52,11 @@ test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
 		speculators==0.9.0 loguru pydantic-settings python-dotenv
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/model/test_speculators.py
+
+# Three published models against transformers and the promise. Needs 16 GB of memory.
+models: .venv/installed-dev
+	$(BIN)/pytest --capture=no tests/mesh/test_real_models.py
+	$(BIN)/python benchmarks/experts.py
 
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
 gpu-check:
