@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT_MODEL ?= $(if $(filter HuggingFaceTB/SmolLM2-%,$(filter-out $(SMALL_MODEL),$(MODEL))),$(SMALL_MODEL))
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
-export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS LLAMA_SERVER
+export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS LLAMA_SERVER LLAMA_CPP
 override PROMPT := $(value PROMPT)
 export PROMPT
 
@@ -17,7 +17,8 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-speculators models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
+	test-speculators test-gguf models bench accuracy accuracy-heads chaos isolation \
+	lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
@@ -52,6 +53,12 @@ test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
 		speculators==0.9.0 loguru pydantic-settings python-dotenv
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/model/test_speculators.py
+
+# LLAMA_CPP names a checkout of llama.cpp, whose converter and vocabularies are the oracle.
+test-gguf: .venv/installed-dev
+	@: "$${LLAMA_CPP:?give LLAMA_CPP=FOLDER}"
+	$(PIP) sentencepiece
+	$(BIN)/pytest tests/model/test_gguf_converter.py
 
 # Three published models against transformers and the promise. Needs 16 GB of memory.
 models: .venv/installed-dev

@@ -124,7 +124,7 @@ def report_steps(folder, device, weight_bytes, limit, context, repeats):
         }
     checkpoint = Checkpoint(str(folder))
     settings = Settings(back_ends["eager"], "bfloat16", "bfloat16")
-    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files, None), settings))
+    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
     blocks = max(BATCHES)[0] * (context // BLOCK_SIZE + 2)
     [(spec, sample)] = model.passes.private_cache(1, BLOCK_SIZE).items()
     for name, kernels in back_ends.items():

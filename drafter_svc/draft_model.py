@@ -232,8 +232,10 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     # A cheaper draft model loses more in acceptance than it saves. For SmolLM2-1.7B, int8 gave 3.35
     # tokens a step, int4 layers 3.07, and a vocabulary cut to 16,384 ids 3.22.
     # The target as its own draft model is a correctness check, so `auto` does not quantize it.
-    if options.draft_quantization != "auto" or not checkpoint.folder.samefile(target.folder):
-        settings = replace(settings, int8=options.draft_quantization != "none")
+    if options.draft_quantization != "auto" or not checkpoint.location.samefile(target.location):
+        settings = replace(
+            settings, quantization=options.draft_quantization.replace("auto", "int8")
+        )
     loaded, parallelism = LoadedModel(checkpoint, settings), Parallelism()
     if devices := gpus(options.device):
         loaded.warm_up(_WARM_UP_ROWS, _WARM_UP_ROWS, options.block_size)

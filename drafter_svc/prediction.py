@@ -15,7 +15,7 @@ def _acceptance(run: int) -> float:
     return max(0.2, min(0.995, 1 - 1 / (1 + float(run**1.5))))
 
 
-class _Assignment:
+class _Alignment:
     """An answer's alignment with its predicted output."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -58,29 +58,29 @@ class _Assignment:
 
 class PredictionProposer:
     def __init__(self) -> None:
-        self._places: dict[Sequence, _Assignment] = {}
+        self._alignments: dict[Sequence, _Alignment] = {}
 
     def open(self, sequence: Sequence) -> None:
         if sequence.request.prediction_token_ids:
-            self._places[sequence] = _Assignment(sequence)
+            self._alignments[sequence] = _Alignment(sequence)
 
     def close(self, sequence: Sequence) -> None:
-        self._places.pop(sequence, None)
+        self._alignments.pop(sequence, None)
 
     def catch_up(self) -> bool:
         return False
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
         chains = {}
-        for sequence in asks.keys() & self._places.keys():
-            place, budget = self._places[sequence], asks[sequence]
-            place.follow(sequence.tokens)
+        for sequence in asks.keys() & self._alignments.keys():
+            alignment, budget = self._alignments[sequence], asks[sequence]
+            alignment.follow(sequence.tokens)
             chain = chains[sequence] = Tree()
             reach = 1.0
             for depth, token in enumerate(
-                place.expected[place.cursor : place.cursor + budget.tokens]
+                alignment.expected[alignment.cursor : alignment.cursor + budget.tokens]
             ):
-                acceptance = _acceptance(place.run + depth)
+                acceptance = _acceptance(alignment.run + depth)
                 reach *= acceptance
                 if not pays(budget, depth, reach):
                     break

@@ -21,24 +21,29 @@ endif()
 
 nanobind_add_module(_cpu NOMINSIZE
   csrc/module.cpp csrc/threads.cpp csrc/layout.cpp csrc/sample.cpp csrc/route.cpp
-  csrc/processor.cpp)
+  csrc/processor.cpp csrc/pack.cpp csrc/pack_grouped.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/isa.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
   # GCC 12 warns of its own AVX-512 intrinsics.
-  target_compile_options(${name} PRIVATE -Wall -Wno-maybe-uninitialized ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wno-maybe-uninitialized -Wno-uninitialized ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   target_compile_definitions(_cpu PRIVATE DRAFTMESH_X86)
-  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mfma)
+  add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
   add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma)
-  add_instruction_set(amx -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mamx-tile -mamx-bf16)
+  add_instruction_set(amx -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni
+    -mfma -mamx-tile -mamx-bf16 -mamx-int8)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_compile_definitions(_cpu PRIVATE DRAFTMESH_ARM)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION draftmesh_kernels)

@@ -57,7 +57,7 @@ class Pool:
         self.writer, self.connected = secrets.randbits(64), True
         return self.writer
 
-    def plan_services(self, layout: BlockLayout) -> None:
+    def set_layout(self, layout: BlockLayout) -> None:
         """Divides the memory into blocks. The cache survives if the layout is unchanged."""
         memory, size = self.allocated, layout.block_bytes
         if layout.devices != self.devices:

@@ -89,7 +89,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         with _statuses(context):
             self._allocator.provide(pool, layout, ended)
         with self._writing(writer, context):
-            pool.plan_services(layout)
+            pool.set_layout(layout)
             response = pb.AttachResponse(
                 total_blocks=pool.blocks.total,
                 writer=writer,

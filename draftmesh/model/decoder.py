@@ -19,7 +19,8 @@ class TokenMatrix:
         self._group, self._tokens = load.group, tokens
         own = load.group.share(tokens)
         self._own = range(tokens)[own]
-        self._matrix = load.linear(load.projection(LinearSpec(name, tokens, size), own)).matrix
+        projection = load.projection(LinearSpec(name, tokens, size), own)
+        self._matrix = load.for_tokens().linear(projection).matrix
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         if self._group.size == 1:

@@ -16,7 +16,7 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.loader import Loader, Settings
-from draftmesh.model.weights.reader import Weights, head_weights
+from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
@@ -54,7 +54,7 @@ def settings_for(
         _load_kernels(options, group),
         resolve(options.dtype),
         resolve(options.cache_dtype),
-        options.quantization == "int8",
+        options.quantization,
         options.mla_prefill,
         group,
         options.max_model_len,
@@ -79,11 +79,11 @@ class LoadedModel:
         taps: Sequence[int] = (),
     ) -> None:
         config = checkpoint.config
-        weights = Weights(checkpoint.files, config.fp8_block)
-        if head and head.identity and head.identity != weights.identity():
+        weights = open_weights(checkpoint.files, config)
+        if head and head.identity and weights.original and head.identity != weights.identity():
             raise another_model(head, checkpoint)
         self.head: Head | None = None
-        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.int8]
+        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
         with _enough_memory(checkpoint.name):
             self.model = Decoder(

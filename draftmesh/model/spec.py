@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4, "fp8": 1}
+_ROUNDED_BYTES = {"int8": 1, "int4": 4.5 / 8}
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,16 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a checkpoint holds its matrices. A matrix's own tensors say the rest."""
+
+    method: str  # awq, compressed-tensors, fp8, gguf, gptq or gptq_v2
+    bits: float  # that a weight takes in memory, about
+    group: int = 0  # inputs that share a scale, if all matrices agree
+    fp8_block: tuple[int, ...] = ()  # the rows and columns of fp8 weights that share a scale
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
@@ -207,7 +218,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
     mtp_layer: LayerSpec | None = None  # one that config.json claims to follow the last
-    fp8_block: tuple[int, ...] = ()  # the rows and columns of fp8 weights that share a scale
+    storage: Storage | None = None  # None for plain floats
 
     def resolve_dtype(self, dtype: str) -> str:
         if dtype != "auto":
@@ -219,10 +230,24 @@ class ModelConfig:
         layers = sum(layer.weights_read(rows) for layer in self.layers)
         return layers + self.vocab_size * self.hidden_size
 
-    def weight_bytes(self, dtype: str) -> int:
-        embeddings = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
-        count = round(self.weights_read(float("inf"))) + embeddings
-        return count * DTYPE_BYTES[self.resolve_dtype(dtype)]
+    def bytes_per_weight(self, dtype: str, quantization: str = "none") -> float:
+        """In the layers, on a CPU."""
+        floats = _ROUNDED_BYTES.get(quantization, DTYPE_BYTES[self.resolve_dtype(dtype)])
+        if not self.storage:
+            return floats
+        return (
+            floats if self.storage.bits >= 16 and quantization != "none" else self.storage.bits / 8
+        )
+
+    def weight_bytes(self, dtype: str, quantization: str = "none") -> int:
+        layers = sum(layer.weights_read() for layer in self.layers)
+        tokens = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        # Of the quantised files, only GGUF ones round their embeddings.
+        like = (
+            self if self.storage and self.storage.method == "gguf" else replace(self, storage=None)
+        )
+        each = like.bytes_per_weight(dtype, quantization.replace("int4", "int8"))
+        return round(layers * self.bytes_per_weight(dtype, quantization) + tokens * each)
 
     def cache_groups(self) -> Counter[CacheSpec]:
         """Each group's number of layers, in the order in which they lie in a block."""

@@ -199,7 +199,11 @@ class ComputeFlags(ModelFlags):
         one_of("auto", "bfloat16", "float32"),
     )
     kv_cache_dtype: str = flag("auto", "auto is --dtype; fp8 is e4m3", one_of("auto", "fp8"))
-    quantization: str = flag("none", "of the target's weights, on a CPU", one_of("none", "int8"))
+    quantization: str = flag(
+        "none",
+        "rounds the target's float weights on load, on a CPU",
+        one_of("none", "int8", "int4"),
+    )
     mla_prefill: str = flag(
         "auto",
         "auto expands long chunks, unless the cache is fp8; absorbed is exact at any chunk size",
@@ -208,7 +212,18 @@ class ComputeFlags(ModelFlags):
     kernels: str = flag(
         "auto",
         "the back end; auto is the best that the device has",
-        one_of("auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "cuda", "reference"),
+        one_of(
+            "auto",
+            "amx",
+            "avx512_bf16",
+            "avx512_vnni",
+            "avx512",
+            "avx2",
+            "neon_dot",
+            "portable",
+            "cuda",
+            "reference",
+        ),
     )
     threads: int | None = flag(
         None, "threads a worker (default: the cores that it may use)", integer(1, 1024, auto=True)
@@ -289,8 +304,8 @@ class DrafterFlag:
 class DraftFlags(DrafterFlag):
     draft_quantization: str = flag(
         "auto",
-        "of a draft model's weights; auto is int8, unless the target drafts for itself",
-        one_of("auto", "int8", "none"),
+        "of a draft model's float weights; auto is int8, unless the target drafts for itself",
+        one_of("auto", "int8", "int4", "none"),
     )
     ngram_max_match: int = flag(4, "longest n-gram to match, in tokens", integer(1, 16))
     ngram_prefer: str = flag("newest", "which match comes first", one_of("newest", "oldest"))

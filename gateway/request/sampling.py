@@ -22,7 +22,7 @@ def _defaults(files: Files, vocab_size: int) -> Sampling:
         defaults.MergeFrom(Sampling(max_tokens=config.get("max_new_tokens"), **settings))
         check_sampling(defaults, vocab_size)
     except (TypeError, ValueError) as error:
-        raise damaged(files.folder / _CONFIG, error) from None
+        raise damaged(files.path_of(_CONFIG), error) from None
     if config.get("do_sample") is False:
         defaults.temperature = 0
     return defaults

@@ -10,7 +10,7 @@
 
 namespace draftmesh {
 
-const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, linear, attention,
+const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, READS_12_BITS, linear, attention,
                  latent_attention, attend_piece, rms_norm, gated, soft_cap};
 
 }  // namespace draftmesh

@@ -1,4 +1,4 @@
-// Moves data into and out of the layouts that ops.h describes.
+// Moves keys and values into and out of the cache layouts that ops.h describes.
 #include "ops.h"
 #include "threads.h"
 
@@ -29,35 +29,6 @@ template <class T> class Slot {
 };
 
 }  // namespace
-
-int64_t packed_bytes(const Matrix &m) {
-    int64_t count = panel_count(m) * panel_size(m);
-    with_weight_type(m.dtype, [&](auto weight) { count *= sizeof weight; });
-    return count;
-}
-
-void pack(const Matrix &m, const void *weight) {
-    with_weight_type(m.dtype, [&]<class T>(T) {
-        parallel_for(panel_count(m), [&](int64_t p) {
-            T *panel = static_cast<T *>(m.data) + p * panel_size(m);
-            memset(panel, 0, panel_size(m) * sizeof(T));
-            const int64_t width = m.width, inputs = m.inputs;
-            for (int64_t n = 0; n < lesser(width, m.outputs - p * width); n++) {
-                const T *row = static_cast<const T *>(weight) + (p * width + n) * inputs;
-                for (int64_t k = 0; k < inputs; k++) panel[panel_index<T>(k, n, width)] = row[k];
-            }
-        });
-    });
-}
-
-void embed(const Matrix &m, int64_t output, float *y) {
-    const float scale = m.scales ? m.scales[output] : 1;
-    with_weight_type(m.dtype, [&]<class T>(T) {
-        const T *panel = static_cast<const T *>(m.data) + output / m.width * panel_size(m);
-        for (int64_t k = 0; k < m.inputs; k++)
-            y[k] = widen(panel[panel_index<T>(k, output % m.width, m.width)]) * scale;
-    });
-}
 
 void rotate(const float *x, const float *rotation, int size, float *y) {
     rotate_with(x, rotation, size, [&](int i, float value) { y[i] = value; });

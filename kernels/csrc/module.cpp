@@ -2,6 +2,7 @@
 #include "checked_cache.h"
 #include "checked_matrices.h"
 #include "checked_rows.h"
+#include "checked_weights.h"
 #include "processor.h"
 #include "tape.h"
 
@@ -16,8 +17,12 @@ NB_MODULE(_cpu, m) {
 
     nb::class_<Ops>(m, "Ops").def_ro("name", &Ops::name);
     nb::class_<PackedMatrix>(m, "PackedMatrix")
-        .def(nb::init<const Ops &, Array<nb::ro, nb::ndim<2>>, std::optional<PackedMatrix::Scales>, nb::callable>(),
-             "ops"_a, "weight"_a, "scales"_a.none(), "allocate"_a);
+        .def_static("floats", &packed_floats)
+        .def_static("int8", &packed_int8)
+        .def_static("fp8", &packed_fp8)
+        .def_static("grouped", &packed_grouped, "ops"_a, "allocate"_a, nb::kw_only(), "inputs"_a, "bits"_a,
+                    "zero"_a, "table"_a, "order"_a, "fields"_a, "scales"_a, "offsets"_a = nb::none(),
+                    "scale_factors"_a = nb::none(), "offset_factors"_a = nb::none());
     nb::class_<PackedStack>(m, "PackedStack").def(nb::init<std::vector<PackedMatrix>>());
     nb::class_<PagedCache>(m, "PagedCache")
         .def(nb::init<const Ops &, PagedCache::Blocks, int, int, int, int, int, int, int, int>())

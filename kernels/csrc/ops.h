@@ -8,11 +8,16 @@
 
 namespace draftmesh {
 
-enum class DType { float32, bfloat16, fp8, int8 };
+// The last two are layouts of weights; see panels.h.
+enum class DType { float32, bfloat16, float16, fp8, int8, bf16_in_12_bits, grouped };
 
 enum class Activation { silu, gelu };
 
 struct bf16 {
+    uint16_t bits;
+};
+
+struct f16 {
     uint16_t bits;
 };
 
@@ -22,14 +27,37 @@ struct fp8 {  // e4m3
 
 // Floats in one vector, on every instruction set.
 constexpr int LANES = 16;
+// Inputs that a linear layer takes together.
+constexpr int RUN = 2 * LANES;
+
+// Weights that are small integers: `scale * (code - zero) + offset`. See draftmesh_kernels.Grouped.
+struct Grouping {
+    int bits, zero;
+    int block;  // columns that share a stored scale and offset
+    int groups;  // in each run of columns: 1, or 2 with factors of their own
+    DType scale_type, offset_type;
+    bool has_offsets, has_factors, has_table;
+    uint8_t table[16];  // the code that each stored value stands for
+    int64_t columns;
+    const int32_t *order;  // the input that each column meets, or -1; null if they are the same
+};
 
 // Weights [outputs, inputs], zero-padded and cut into panels of `width` outputs each.
 struct Matrix {
-    void *data;
+    char *data;
     DType dtype;
     int64_t outputs, inputs;
     int width;
-    const float *scales;  // of each output, for int8
+    const float *scales;  // int8: one for each output
+    int scale_shift;      // fp8: 2^scale_shift inputs share a scale
+    Grouping grouping;
+};
+
+// A linear layer's activations. Rows of y and of the residual are `stride` floats apart.
+struct Product {
+    const float *x, *bias, *residual;
+    float *y;
+    int64_t stride;
 };
 
 // The rows `order[first, first + count)` of a linear layer's input go through one matrix.
@@ -91,7 +119,8 @@ struct Routing {
 struct Ops {
     const char *name;
     int panel_width, tile_rows;
-    void (*linear)(const Groups &, const float *x, const float *bias, const float *residual, float *y);
+    bool reads_12_bits;  // whether bfloat16 weights are best held in 12 bits
+    void (*linear)(const Groups &, const Product &);
     void (*attention)(const Cache &, const Batch &, int layer, float scale, int window,
                       const float *queries, float *y);
     void (*latent_attention)(const Cache &, const Batch &, int layer, float scale, const float *queries,
@@ -103,12 +132,9 @@ struct Ops {
     void (*soft_cap)(const float *x, int64_t rows, int64_t size, float cap, float *y);
 };
 
-extern const Ops portable, avx2, avx512, avx512_bf16, amx;
+extern const Ops portable, avx2, avx512, avx512_vnni, avx512_bf16, amx, neon_dot;
 
 // The kernels that only move data or are scalar.
-int64_t packed_bytes(const Matrix &);
-void pack(const Matrix &, const void *weight);
-void embed(const Matrix &, int64_t output, float *y);
 void rotate(const float *x, const float *rotation, int size, float *y);
 void rope_and_store(const Cache &, const Batch &, int layer, const float *qkv,
                     const float *rotations, float *queries);
@@ -129,6 +155,13 @@ inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 inline float widen(float x) { return x; }
 inline float widen(int8_t x) { return x; }
 inline float widen(bf16 x) { return __builtin_bit_cast(float, uint32_t(x.bits) << 16); }
+inline float widen(f16 x) {
+    const uint32_t size = x.bits & 0x7fff;
+    const float value = size < 0x7c00 ? __builtin_bit_cast(float, size << 13) * 0x1p112f
+                                      : __builtin_bit_cast(float, size << 13 | 0x7f800000);
+    return x.bits & 0x8000 ? -value : value;
+}
+
 inline float widen(fp8 x) {
     const uint32_t size = x.bits & 0x7f;
     const float value = size < 8 ? size * 0x1p-9f : __builtin_bit_cast(float, (size << 20) + (120 << 23));
@@ -150,13 +183,11 @@ inline void narrow(float x, fp8 &to) {  // the same, and saturating
     to.bits |= __builtin_bit_cast(uint32_t, x) >> 24 & 0x80;
 }
 
-// Where input k of output n lies in a panel. But for floats, inputs 2i and 2i + 1 share a lane.
+// Where input k of output n lies in a panel. Inputs 2i and 2i + 1 share a lane, unless the type is
+// one that an instruction widens in order.
 template <class T> inline int64_t panel_index(int64_t k, int64_t n, int64_t width) {
-    return sizeof(T) < 4 ? (k / 2 * width + n) * 2 + k % 2 : k * width + n;
+    return sizeof(T) < 4 && !__is_same(T, f16) ? (k / 2 * width + n) * 2 + k % 2 : k * width + n;
 }
-
-inline int64_t panel_size(const Matrix &m) { return round_up(m.inputs, 2) * m.width; }
-inline int64_t panel_count(const Matrix &m) { return ceil_div(m.outputs, m.width); }
 
 template <class T> inline T *keys_of(const Cache &c, int64_t block, int layer, int kv_head) {
     const int64_t index = int64_t(layer) * c.kv_heads + kv_head;
@@ -172,13 +203,9 @@ template <class T> inline T *latent_of(const Cache &c, const int32_t *blocks, in
     return reinterpret_cast<T *>(c.data + blocks[slot / c.block_size] * c.stride) + index * c.head_dim;
 }
 
-// Each calls body with a value of the element type.
+// Calls body with a value of the element type.
 template <class Body> inline void with_cache_type(DType dtype, Body body) {
     dtype == DType::fp8 ? body(fp8{}) : dtype == DType::bfloat16 ? body(bf16{}) : body(float{});
-}
-
-template <class Body> inline void with_weight_type(DType dtype, Body body) {
-    dtype == DType::int8 ? body(int8_t{}) : dtype == DType::bfloat16 ? body(bf16{}) : body(float{});
 }
 
 }  // namespace

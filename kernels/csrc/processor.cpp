@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(DRAFTMESH_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace draftmesh {
@@ -12,9 +14,10 @@ namespace {
 // Linux lends the matrix unit's registers only to a process that asks.
 [[maybe_unused]] bool granted_amx() {
 #if defined(DRAFTMESH_X86) && defined(__linux__)
-    constexpr int AMX_BF16 = 1 << 22, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
+    constexpr unsigned BF16_AND_INT8 = 1 << 22 | 1 << 25;
+    constexpr int ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
     unsigned a, b, c, features;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && features & AMX_BF16 &&
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & BF16_AND_INT8) == BF16_AND_INT8 &&
            syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
 #else
     return false;
@@ -32,10 +35,15 @@ std::vector<const Ops *> supported() {
                 if (granted_amx()) all.push_back(&amx);
                 all.push_back(&avx512_bf16);
             }
+            if (__builtin_cpu_supports("avx512vnni")) all.push_back(&avx512_vnni);
             all.push_back(&avx512);
         }
         all.push_back(&avx2);
     }
+#elif defined(DRAFTMESH_ARM) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) all.push_back(&neon_dot);
+#elif defined(DRAFTMESH_ARM) && defined(__APPLE__)
+    all.push_back(&neon_dot);
 #endif
     all.push_back(&portable);
     return all;

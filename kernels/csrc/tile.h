@@ -9,7 +9,6 @@ namespace {
 
 constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
 // A tile's inputs lie as [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
-constexpr int RUN = 2 * LANES;
 // The most rows of a linear layer's tile, for weights of type W.
 template <class W> constexpr int TALLEST = TILE_ROWS;
 
@@ -21,6 +20,10 @@ struct Ahead {
 
 // Input 2i + half for the 16 outputs from n on, where `pair` points at a panel's input 2i.
 INLINE Vec inputs_of(const float *pair, int half, int n, int64_t width) {
+    return load(pair + half * width + n);
+}
+
+INLINE Vec inputs_of(const f16 *pair, int half, int n, int64_t width) {
     return load(pair + half * width + n);
 }
 

@@ -1,5 +1,5 @@
-// The thin vector type: 16 floats in one, two or four registers. Only this file and amx.h know
-// the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
+// The thin vector type: 16 floats in one, two or four registers. Only this file, bytes.h and amx.h
+// know the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
 #pragma once
 
 #include "ops.h"
@@ -83,6 +83,29 @@ INLINE Floats widen_fp8(Words bits) {
 
 INLINE Floats read_widened(const float *from) { return read<Floats>(from); }
 INLINE Floats read_widened(const bf16 *from) { return (Floats)(read_halves(from) << 16); }
+INLINE Floats read_widened(const f16 *from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+    return (Floats)vcvt_f32_f16(read<float16x4_t>(from));
+#else
+    return Floats{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
+#endif
+}
+
+INLINE Floats read_widened(const int8_t *from) {
+#if defined(__AVX512F__)
+    const Ints values = (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
+#elif defined(__AVX2__)
+    const Ints values = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#else
+    const Ints values = (Ints)(read_octets(from) << 24) >> 24;
+#endif
+    return __builtin_convertvector(values, Floats);
+}
+
 INLINE Floats read_widened(const fp8 *from) { return widen_fp8(read_octets(from)); }
 
 #if defined(__AVX512BF16__)

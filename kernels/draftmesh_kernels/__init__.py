@@ -3,6 +3,7 @@
 import torch
 
 from draftmesh_kernels.cpu import CpuKernels, instruction_sets
+from draftmesh_kernels.formats import Quantized, Weight
 from draftmesh_kernels.interface import (
     FP8_MAX,
     Attention,
@@ -33,9 +34,11 @@ __all__ = [
     "Matrix",
     "Move",
     "Partial",
+    "Quantized",
     "Routing",
     "Span",
     "Stack",
+    "Weight",
     "available",
     "load",
     "rotate",

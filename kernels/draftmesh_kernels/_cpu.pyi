@@ -7,10 +7,21 @@ def set_threads(count: int, /) -> None: ...
 class Ops:
     name: str
 
+_Allocate = Callable[[int], object]
+
 class PackedMatrix:
-    def __init__(
-        self, ops: Ops, weight: object, scales: object, allocate: Callable[[int], object]
-    ) -> None: ...
+    @staticmethod
+    def floats(
+        ops: Ops, allocate: _Allocate, weight: object, compress: bool, /
+    ) -> PackedMatrix: ...
+    @staticmethod
+    def int8(ops: Ops, allocate: _Allocate, weight: object, scales: object, /) -> PackedMatrix: ...
+    @staticmethod
+    def fp8(
+        ops: Ops, allocate: _Allocate, weight: object, scales: object, block: int, /
+    ) -> PackedMatrix: ...
+    @staticmethod
+    def grouped(ops: Ops, allocate: _Allocate, /, **layout: object) -> PackedMatrix: ...
 
 class PackedStack:
     def __init__(self, matrices: Sequence[PackedMatrix], /) -> None: ...

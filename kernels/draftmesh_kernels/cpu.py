@@ -1,8 +1,5 @@
 """The row-invariant C++ back end: allocates the outputs and calls `kernels/csrc`."""
 
-import contextlib
-import mmap
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -12,8 +9,9 @@ import torch
 from torch import Tensor
 
 from draftmesh_kernels import _cpu
+from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
+from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import CacheShape, Layers, Move, Partial, Routing, Span
-from draftmesh_kernels.quantize import to_int8
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.tape import Tape, call, result_of, share
 
@@ -24,60 +22,6 @@ _MAX_TAPED_ROWS = 32
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
     return [ops.name for ops in _cpu.supported()]
-
-
-class _Arena:
-    """Memory for weights, in huge pages that small matrices share."""
-
-    _CHUNK_BYTES = 256 << 20
-
-    def __init__(self) -> None:
-        self._rest = memoryview(b"")
-
-    def allocate(self, size: int) -> memoryview:
-        size = -(-size // 64) * 64
-        if size > len(self._rest):
-            chunk = mmap.mmap(-1, max(size, self._CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):  # a kernel built without huge pages
-                    chunk.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = memoryview(chunk)
-        taken, self._rest = self._rest[:size], self._rest[size:]
-        return taken
-
-
-class CpuMatrix:
-    def __init__(self, ops: "_cpu.Ops", weight: Tensor, int8: bool, arena: _Arena) -> None:
-        self.outputs, self._inputs = weight.shape
-        weight, scales = to_int8(weight) if int8 else (weight, None)
-        self.packed = _cpu.PackedMatrix(
-            ops,
-            share(weight.contiguous()),
-            None if scales is None else share(scales),
-            arena.allocate,
-        )
-
-    def linear(
-        self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        return call(_cpu.linear, self.packed, x, bias, residual, result_of(x, len(x), self.outputs))
-
-    def embed(self, ids: Sequence[int]) -> Tensor:
-        return call(_cpu.embed, self.packed, ids, torch.empty(len(ids), self._inputs))
-
-
-class CpuStack:
-    def __init__(self, matrices: list[CpuMatrix]) -> None:
-        self._outputs = matrices[0].outputs
-        self._packed = _cpu.PackedStack([matrix.packed for matrix in matrices])
-        self._all = torch.arange(len(matrices), dtype=torch.int32)
-
-    def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        y = result_of(x, *x.shape[:-1], self._outputs)
-        return call(_cpu.chosen, self._packed, x, which, y)
-
-    def each(self, x: Tensor) -> Tensor:
-        return self.chosen(x.contiguous(), self._all.repeat(len(x), 1))
 
 
 class CpuAttention:
@@ -144,18 +88,19 @@ class CpuKernels(ReferenceKernels):
 
     asynchronous = False
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int, compress: bool = True) -> None:
+        """`compress` holds bfloat16 in 12 bits where that is faster. It changes no result."""
         super().__init__()
         self.name = instruction_set
         self._ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
-        self._arena = _Arena()
+        self._packer = Packer(self._ops, compress)
         _cpu.set_threads(threads)
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> CpuMatrix:
-        return CpuMatrix(self._ops, weight, int8, self._arena)
+    def matrix(self, *parts: Weight) -> CpuMatrix:
+        return CpuMatrix([self._packer.pack(part) for part in parts])
 
-    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> CpuStack:
-        return CpuStack([self.matrix(weight, int8) for weight in weights])
+    def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> CpuStack:
+        return CpuStack([self.matrix(*parts) for parts in matrices])
 
     def cache(self, memory: Tensor, shape: CacheShape) -> CpuCache:
         return CpuCache(self._ops, memory, shape)

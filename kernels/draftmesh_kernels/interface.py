@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from draftmesh_kernels.formats import Weight
+
 FP8_MAX = 448.0
 
 
@@ -152,14 +154,11 @@ class Kernels(Protocol):
     # Reading a result stalls a queue of work, so callers had better ask for all of them at once.
     asynchronous: bool
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
-        """Takes bfloat16 or float32 weights on the CPU, and keeps no reference to them.
+    def matrix(self, *parts: Weight) -> Matrix:
+        """The parts' outputs, side by side. The parts are on the CPU, and are not kept."""
 
-        With `int8` they are rounded as `quantize.to_int8` does, and inputs to 16 bits at best.
-        """
-
-    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
-        """The same for `count` matrices. Each may be overwritten once the next is asked for."""
+    def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
+        """`count` matrices with parts alike. Each may be overwritten once the next is asked for."""
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         """Computes in place in `memory`: bytes `[blocks, shape.block_bytes]`, with any stride."""

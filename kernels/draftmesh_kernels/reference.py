@@ -7,9 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftmesh_kernels import noise
+from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Routing, Stack
-from draftmesh_kernels.quantize import to_int8
 from draftmesh_kernels.reference_cache import ReferenceCache, rotate
+
+
+def dense(parts: Sequence[Weight]) -> Tensor:
+    """One tensor of the parts' values, which may be the only part itself."""
+    tensors = [part if isinstance(part, Tensor) else part.float() for part in parts]
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 class ReferenceMatrix:
@@ -48,14 +54,11 @@ class ReferenceKernels:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
-        if int8:
-            integers, scales = to_int8(weight)
-            weight = integers * scales[:, None]
-        return ReferenceMatrix(weight.to(self.device, copy=True))
+    def matrix(self, *parts: Weight) -> Matrix:
+        return ReferenceMatrix(dense(parts).to(self.device, copy=True))
 
-    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
-        return ReferenceStack([self.matrix(weight, int8) for weight in weights])
+    def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
+        return ReferenceStack([self.matrix(*parts) for parts in matrices])
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         return ReferenceCache(memory, shape)

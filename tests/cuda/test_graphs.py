@@ -115,7 +115,7 @@ def test_every_operation_but_attention_can_be_recorded(kernels):
         kernels.matrix(torch.randn(512, 64).bfloat16()),
         kernels.matrix(torch.randn(4, 64)),
     )
-    experts = kernels.stack([torch.randn(32, 64).bfloat16() / 64 for _ in range(4)], 4)
+    experts = kernels.stack([[torch.randn(32, 64).bfloat16() / 64] for _ in range(4)], 4)
     ones, calls = torch.ones(64, device=device), []
 
     def layers(attention, x):

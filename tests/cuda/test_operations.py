@@ -27,7 +27,7 @@ def exact(*shape):
 @pytest.mark.parametrize("rows", [0, 1, 19])
 def test_linear_and_embed(kernels, dtype, rows):
     weight, inputs = torch.randn(50, 72).to(dtype), (exact(rows, 72), exact(50), exact(rows, 50))
-    matrix, expected = kernels.matrix(weight, int8=True), reference.matrix(weight)
+    matrix, expected = kernels.matrix(weight), reference.matrix(weight)
     weight.zero_()
     for count in (1, 2, 3):
         actual = matrix.linear(*to(kernels, *inputs[:count]))
@@ -39,8 +39,8 @@ def test_linear_and_embed(kernels, dtype, rows):
 @pytest.mark.parametrize(("count", "rows"), [(1, 1), (5, 0), (5, 3), (6, 90), (2, 200), (40, 30)])
 def test_stacks(kernels, dtype, count, rows):
     weights, staging = torch.randn(count, 70, 88).to(dtype), torch.empty(70, 88, dtype=dtype)
-    stack = kernels.stack((staging.copy_(weight) for weight in weights), count)
-    expected = reference.stack(weights, count)
+    stack = kernels.stack(([staging.copy_(weight)] for weight in weights), count)
+    expected = reference.stack(([weight] for weight in weights), count)
     x = exact(rows, 88)
     for which in (
         torch.randint(-1, count + 1, (rows,)).int(),

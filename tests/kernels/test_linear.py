@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import draftmesh_kernels
+from draftmesh_kernels.quantize import quantize
 
 SHAPES = [(1, 1), (16, 2), (33, 7), (100, 64), (64, 577)]
 
@@ -25,7 +26,7 @@ def test_int8_matches_the_reference_to_the_inputs_rounding(native, reference, ou
         torch.randn(14, inputs) * torch.logspace(-3, 3, 14)[:, None],
     )
     weight[0], x[0], x[1] = 1, 1, 0  # the largest sum that there can be, and a row with no scale
-    ours, theirs = native.matrix(weight, int8=True), reference.matrix(weight, int8=True)
+    ours, theirs = (k.matrix(quantize(weight, "int8")) for k in (native, reference))
     size = x.norm(dim=1, keepdim=True).clamp(min=1e-9)
     assert_close(ours.linear(x) / size, theirs.linear(x) / size, atol=3e-3, rtol=0)
     assert torch.equal(ours.embed(range(outputs)), theirs.embed(range(outputs)))
@@ -34,7 +35,8 @@ def test_int8_matches_the_reference_to_the_inputs_rounding(native, reference, ou
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_row_of_linear_depends_on_that_row_alone(native, dtype, int8):
-    matrix = native.matrix(torch.randn(70, 131).to(dtype), int8)
+    weight = torch.randn(70, 131).to(dtype)
+    matrix = native.matrix(quantize(weight, "int8") if int8 else weight)
     x = torch.randn(120, 131)
     alone = torch.cat([matrix.linear(row) for row in x.split(1)])
     for threads in (1, 2, 5):
@@ -61,4 +63,4 @@ def test_wrong_shapes_are_refused(native):
     with pytest.raises(ValueError, match="token id"):
         matrix.embed([4])
     with pytest.raises(ValueError, match="bfloat16 or float32"):
-        native.matrix(torch.randn(4, 6).half())
+        native.matrix(torch.randn(4, 6).double())

@@ -15,7 +15,7 @@ MOE = {"family": "Qwen3Moe", "num_experts": 6, "num_experts_per_tok": 2}
 CASES = {
     "dense": ({"attention_bias": True}, {}),
     "bfloat16": ({"family": "Mistral", "sliding_window": 20}, {"dtype": "bfloat16"}),
-    "int8-fp8": ({}, {"dtype": "bfloat16", "int8": True, "cache_dtype": "fp8"}),
+    "int8-fp8": ({}, {"dtype": "bfloat16", "quantization": "int8", "cache_dtype": "fp8"}),
     "experts": (MOE | {"moe_intermediate_size": 24}, {"dtype": "bfloat16"}),
     "mla": (V3, {"dtype": "bfloat16"}),
 }

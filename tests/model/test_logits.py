@@ -69,7 +69,7 @@ def test_mla_matches_transformers_in_both_forms_at_any_chunk_size(variant, tmp_p
         assert torch.equal(results[0], results[-1]) == (form == "absorbed")
 
 
-def test_block_scaled_fp8_weights_are_widened(tmp_path):
+def test_block_scaled_fp8_weights_keep_their_values(tmp_path):
     wide = write_checkpoint(tmp_path / "wide", **V3, dtype=torch.float32)
     narrow = shutil.copytree(wide, tmp_path / "narrow")
     widened = store_as_fp8(narrow)

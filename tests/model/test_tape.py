@@ -27,7 +27,7 @@ def test_an_operation_that_no_tape_takes_is_an_error():
     ("variant", "settings", "taped_rows"),
     [
         ({}, {}, [1, 9, 10]),
-        ({}, {"dtype": "bfloat16", "int8": True}, [1, 9, 10]),
+        ({}, {"dtype": "bfloat16", "quantization": "int8"}, [1, 9, 10]),
         ({"attention_bias": True, "mlp_bias": True}, {}, [1, 9, 10]),
         ({"family": "Mistral", "sliding_window": 20}, {"cache_dtype": "fp8"}, [1, 9, 10]),
         ({"family": "Qwen3", "head_dim": 32}, {}, [1, 9, 10]),

@@ -9,6 +9,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.commands import fails_with, run
+from support.gguf_files import write_gguf
 
 
 @pytest.fixture
@@ -24,6 +25,9 @@ def hub(monkeypatch, tmp_path):
                 entry = {"type": "file", "size": 1, "oid": "0"}
                 listing = [entry | {"path": path.name} for path in server.folder.iterdir()]
                 status, code, body = 200, "", json.dumps(listing).encode()
+            elif self.path.startswith("/api/models/acme/model"):
+                status, code = 200, ""
+                body = json.dumps({"id": "acme/model", "sha": "a" * 40}).encode()
             elif self.path.startswith("/acme/model/"):
                 path = server.folder / self.path.rsplit("/", 1)[1]
                 found = path.exists()
@@ -70,4 +74,22 @@ def test_unknown_gated_and_gguf_models_are_explained(hub, tmp_path):
     hub.folder = tmp_path / "model"
     hub.folder.mkdir()
     (hub.folder / "model.Q8_0.gguf").touch()
-    fails_with("GGUF weights.*safetensors", "serve", "acme/model")
+    (hub.folder / "model-Q4_K_M-00001-of-00002.gguf").touch()
+    fails_with("choose one as acme/model:TYPE, where TYPE is Q4_K_M or Q8_0", "serve", "acme/model")
+
+
+def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
+    hub, target, tmp_path, monkeypatch
+):
+    hub.folder = tmp_path / "model"
+    hub.folder.mkdir()
+    write_gguf(target, hub.folder / "model-F16.gguf", "F16", tensors_a_part=12)
+    for other in ("model-BF16.gguf", "mmproj-model-F16.gguf"):
+        (hub.folder / other).write_text("not wanted")
+    command = ["generate", "Hi", "--model=acme/model:f16", "--max-tokens=8", "--temperature=0"]
+    online = run(*command)
+    assert online.returncode == 0, online.stderr
+    assert len(list(tmp_path.glob("home/**/snapshots/*/*.gguf"))) == 2
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = run(*command)
+    assert (offline.returncode, offline.stdout) == (0, online.stdout)

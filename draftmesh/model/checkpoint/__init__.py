@@ -1,10 +1,11 @@
-"""Hugging Face checkpoints, read without torch."""
+"""Hugging Face checkpoints and GGUF files, read without torch."""
 
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files
-from draftmesh.model.checkpoint.tensors import TensorInfo, index_tensors
+from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
+from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
 from draftmesh.model.families import parse_config
 from draftmesh.model.spec import ModelConfig
 
@@ -26,21 +27,23 @@ class Checkpoint:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
-        self.files = Files(model, revision)
+        self.files = GgufFiles(model, revision) if names_gguf(model) else Files(model, revision)
         self.config: ModelConfig = parse_config(self.files.json("config.json"), model)
 
     @property
-    def folder(self) -> Path:
-        return self.files.folder
+    def location(self) -> Path:
+        return self.files.location
 
     def download(self) -> None:
-        """Fetches every file that a service reads, so that `folder` serves without the Hub."""
+        """Fetches every file that a service reads, so that `location` serves without the Hub."""
         for name in _SMALL_FILES:
             self.files.find(name)
-        self.tensors()
+        if not isinstance(self.files, GgufFiles):
+            index_tensors(self.files)
 
-    def tensors(self) -> dict[str, TensorInfo]:
-        return index_tensors(self.files)
+    def has_tensor(self, name: str) -> bool:
+        files = self.files
+        return name in files.sources if isinstance(files, GgufFiles) else has_tensor(files, name)
 
     def require_context(self, max_model_len: int | None) -> None:
         if max_model_len and max_model_len > self.config.max_length:

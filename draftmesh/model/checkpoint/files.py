@@ -4,6 +4,9 @@
 import json
 import logging
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +20,19 @@ def damaged(path: Path, reason: object) -> DraftmeshError:
     return DraftmeshError(f"{path} is damaged ({reason}); delete it and download or copy it again")
 
 
-def _is_gguf(model: str) -> DraftmeshError:
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise DraftmeshError(
+                f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
+            )
+
+
+def _holds_gguf(model: str, names: list[str]) -> DraftmeshError:
+    stems = (re.sub(r"(-\d+-of-\d+)?\.gguf$", "", name) for name in names if name.endswith(".gguf"))
+    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems if "mmproj" not in stem})
     return DraftmeshError(
-        f"{model} holds GGUF weights, which are not supported; "
-        "use the original safetensors checkpoint"
+        f"{model} holds GGUF files; choose one as {model}:TYPE, where TYPE is {' or '.join(tags)}"
     )
 
 
@@ -37,10 +49,10 @@ class Files:
         self._revision = revision
         path = Path(os.path.expanduser(model))
         self._on_hub = not os.path.isdir(path)
-        if self._on_hub and path.suffix.lower() == ".gguf":
-            raise _is_gguf(model)
         if os.path.isfile(path):
-            raise DraftmeshError(f"{model} is a file; give the checkpoint's folder")
+            raise DraftmeshError(
+                f"{model} is a file; give the checkpoint's folder, or a .gguf file"
+            )
         if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise DraftmeshError(f"there is no folder {model}; check the path")
         self.folder = path.absolute()
@@ -52,6 +64,15 @@ class Files:
             self._revision = self.folder.name  # the commit, so that all files are of one version
         if self.find(_ADAPTER):
             raise _is_adapter(model)
+
+    @property
+    def location(self) -> Path:
+        """What opens these files with no Hub, once they are downloaded."""
+        return self.folder
+
+    def path_of(self, name: str) -> Path:
+        """The file to blame for what is read under that name."""
+        return self.folder / name
 
     def find(self, name: str) -> Path | None:
         if self._on_hub:
@@ -91,7 +112,7 @@ class Files:
         if _ADAPTER in names:
             return _is_adapter(self.model)
         if ".gguf" in suffixes:
-            return _is_gguf(self.model)
+            return _holds_gguf(self.model, names)
         if suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
             return DraftmeshError(
                 f"{self.model} holds only pickled PyTorch weights, which are not safe to load; "
@@ -116,11 +137,31 @@ def _download(model: str, revision: str | None, name: str, complete: bool) -> Pa
     # Imported here: it is slow, and services that are given a folder never need it.
     from huggingface_hub import errors, hf_hub_download
 
+    with hub_errors(model, revision, name):
+        try:
+            return Path(hf_hub_download(model, name, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception as error:
+            response = getattr(error.__cause__ or error, "response", None)
+            offline = response is None and isinstance(error, errors.LocalEntryNotFoundError)
+            # A mirror says only 404; and offline, a model serves with the files that it has.
+            absent = (offline and complete) or getattr(response, "status_code", None) == 404
+            if absent and name != "config.json":
+                return None
+            raise
+
+
+@contextmanager
+def hub_errors(model: str, revision: str | None, wanted: str) -> Iterator[None]:
+    """Tells the user what to do about a failed download."""
+    from huggingface_hub import errors
+
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return Path(hf_hub_download(model, name, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
+        yield
     except errors.GatedRepoError:
         raise DraftmeshError(
             f"{model} is gated; accept its terms at https://huggingface.co/{model}, "
@@ -134,15 +175,8 @@ def _download(model: str, revision: str | None, name: str, complete: bool) -> Pa
             "check the name, or set HF_TOKEN if it is private"
         ) from None
     except Exception as error:  # the HTTP library's own errors come through too
-        cause = error.__cause__ or error
-        response = getattr(cause, "response", None)
-        offline = response is None and isinstance(error, errors.LocalEntryNotFoundError)
-        # A mirror says only 404; and offline, a model serves with the files that it has.
-        absent = (offline and complete) or getattr(response, "status_code", None) == 404
-        if absent and name != "config.json":
-            return None
-        reason = str(cause).strip().partition("\n")[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise DraftmeshError(
-            f"{model} is not a folder, and its {name} could not be downloaded ({reason}); "
+            f"{model} is not a folder, and its {wanted} could not be downloaded ({reason}); "
             "check the name, the network and HF_TOKEN"
         ) from None

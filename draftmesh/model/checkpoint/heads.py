@@ -7,7 +7,7 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import Files
-from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
+from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, ModelConfig
@@ -46,7 +46,7 @@ class HeadCheckpoint:
         return None if safe else files.find("pytorch_model.bin")
 
     def download(self) -> None:
-        if not self.pickled():
+        if not self.config.first_layer and not self.pickled():  # a model's own comes with it
             index_tensors(self.files)
 
 
@@ -59,7 +59,7 @@ def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint |
     if drafters and not spec:
         return None
     config, number = target.config, len(target.config.layers)
-    if config.mtp_layer and has_tensor(target.files, f"model.layers.{number}.enorm.weight"):
+    if config.mtp_layer and target.has_tensor(f"model.layers.{number}.enorm.weight"):
         block = replace(config, layers=(config.mtp_layer,))
         return HeadCheckpoint(target.files, HeadConfig("mtp", block, number))
     if spec:

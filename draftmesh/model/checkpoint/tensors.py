@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.files import Files, damaged, refuse_lfs_pointer
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -28,11 +28,7 @@ def index_tensors(files: Files) -> dict[str, TensorInfo]:
                     view = file.get_slice(name)
                     tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
         except (SafetensorError, OSError) as error:
-            with path.open("rb") as raw:
-                if raw.read(23) == b"version https://git-lfs":
-                    raise DraftmeshError(
-                        f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
-                    ) from None
+            refuse_lfs_pointer(path)
             raise damaged(path, error) from None
     return tensors
 

@@ -32,7 +32,8 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
         # A template names its tokens, and would misread a name with a space or a colon.
         tokens = [
             {"id": f"t{n}", "ids": [n], "tokens": [tokenizer.id_to_token(n)]}
-            for n in set(pieces) - {"$A"}
+            for n in set(pieces)
+            if isinstance(n, int)
         ]
         names = [piece if piece == "$A" else f"t{piece}" for piece in pieces]
         tokenizer.post_processor = TemplateProcessing(names, None, tokens)
@@ -40,7 +41,7 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model, self.folder = checkpoint.name, checkpoint.folder
+        self._model, self.location = checkpoint.name, checkpoint.location
         text = checkpoint.files.text("tokenizer.json")
         if text is None:
             raise DraftmeshError(
@@ -50,7 +51,7 @@ class Vocabulary:
         try:
             self.tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise damaged(checkpoint.folder / "tokenizer.json", error) from None
+            raise damaged(checkpoint.files.path_of("tokenizer.json"), error) from None
         # Some checkpoints keep the settings of their training run.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -65,7 +66,7 @@ class Vocabulary:
             named = checkpoint.files.json(name).get("eos_token_id")
             for token in named if isinstance(named, list) else [named]:
                 if not isinstance(token, int | None):
-                    raise damaged(checkpoint.folder / name, f"eos_token_id is {named!r}")
+                    raise damaged(checkpoint.files.path_of(name), f"eos_token_id is {named!r}")
                 ends.add(token)
         self.end_tokens = {token for token in ends if token is not None and 0 <= token < self.size}
 

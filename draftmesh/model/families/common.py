@@ -7,6 +7,7 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import read_rope
+from draftmesh.model.families.storage import read_storage
 from draftmesh.model.spec import (
     AttentionSpec,
     CacheSpec,
@@ -146,19 +147,6 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
         tied_embeddings=fields.flag("tie_word_embeddings"),
         stored_as_float32=fields.get("dtype", str, fields.values.get("torch_dtype")) == "float32",
         mtp_layer=layer(count) if has_mtp else None,
-        fp8_block=_fp8_block(fields),
+        storage=read_storage(fields),
     )
     return replace(config, **changes)
-
-
-def _fp8_block(fields: Fields) -> tuple[int, ...]:
-    if not (given := fields.get("quantization_config", dict)):
-        return ()
-    method = str(given.get("quant_method", "quantized")).upper()
-    block = Fields(given, fields.model).integers("weight_block_size")
-    if method != "FP8" or len(block) != 2 or min(block) < 1:
-        raise DraftmeshError(
-            f"{fields.model} holds {method} weights, which are not supported; "
-            "use the unquantized checkpoint, or one in block-scaled FP8"
-        )
-    return block

@@ -25,7 +25,7 @@ def scale_for(
     if load.settings.cache_dtype != "fp8" or norm is None:
         return 1.0
     norm = norm.cpu()
-    rows = norm.abs() if projection is None else (projection.weight * norm).norm(dim=1)
+    rows = norm.abs() if projection is None else (projection.weight.float() * norm).norm(dim=1)
     bound = math.sqrt(len(norm)) * float(rows.max())
     if projection and projection.bias is not None:
         bound += float(projection.bias.abs().max())

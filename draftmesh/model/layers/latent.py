@@ -46,8 +46,10 @@ class LatentAttention(SelfAttention):
         self._kv_norm = replace(kv_norm, weight=kv_norm.weight * latent_scale)
         up = load.projection(spec.kv_up, share(heads, pair_dim)).taking(latent_scale)
         self._up = load.linear(up)
-        by_head = up.weight.view(-1, pair_dim, rank)
-        self._absorb = load.stack(([w[: spec.nope_dim].T] for w in by_head), len(by_head))
+        by_head = [up.weight[n : n + pair_dim] for n in range(0, len(up.weight), pair_dim)]
+        # Groups of quantised weights do not survive transposing, so these are held as floats.
+        keys = ([w[: spec.nope_dim].float().T] for w in by_head)
+        self._absorb = load.stack(keys, len(by_head))
         self._value_up = load.stack(([w[spec.nope_dim :]] for w in by_head), len(by_head))
         self._output = load.linear(
             load.projection(spec.output, columns=share(heads, spec.value_dim))

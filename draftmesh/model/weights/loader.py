@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.model.spec import LinearSpec, NormSpec
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.runtime import host
-from draftmesh_kernels import Kernels, Matrix, Stack
+from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
+from draftmesh_kernels.formats import Floats, joined
+from draftmesh_kernels.quantize import quantize
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
 
@@ -24,7 +26,7 @@ class Settings:
     kernels: Kernels
     dtype: str
     cache_dtype: str
-    int8: bool = False
+    quantization: str = "none"  # what float weights are rounded to
     mla_prefill: str = "auto"
     group: RankGroup = field(default_factory=RankGroup)
     max_model_len: int | None = None  # LongRoPE has other frequencies for a long context
@@ -53,20 +55,22 @@ class Linear:
 class Projection:
     """A linear layer's weights, on the CPU, before the kernels take them."""
 
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None = None
 
     def times(self, factor: float | Tensor) -> "Projection":
         """One factor, or one for each output."""
-        if isinstance(factor, float) and factor == 1:
-            return self
         factors = torch.as_tensor(factor).expand(len(self.weight))
+        if (factors == 1).all():
+            return self
         bias = None if self.bias is None else self.bias * factors
+        if isinstance(self.weight, Quantized):
+            return Projection(self.weight.times(factors), bias)
         return Projection(self.weight.float() * factors[:, None], bias)
 
     def taking(self, factor: float) -> "Projection":
         """The same layer, for inputs that have been multiplied by `factor`."""
-        return self if factor == 1 else Projection(self.weight.float() / factor, self.bias)
+        return Projection(self.times(1 / factor).weight, self.bias)
 
     def reordered(self, outputs: Tensor) -> "Projection":
         return Projection(self.weight[outputs], None if self.bias is None else self.bias[outputs])
@@ -94,6 +98,12 @@ class Loader:
         inner.prefix += f"{name}."
         return inner
 
+    def for_tokens(self) -> Self:
+        """Embeddings and the output layer lose most by rounding, so they keep 8 bits."""
+        inner, rounding = copy.copy(self), self.settings.quantization
+        inner.settings = replace(self.settings, quantization=rounding.replace("int4", "int8"))
+        return inner
+
     def vector(self, name: str, size: int) -> Tensor:
         stored = self.weights.read(self.prefix + name, (size,))
         return stored.to(self.kernels.device, torch.float32, copy=True)
@@ -105,30 +115,48 @@ class Loader:
     def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
         """Of ranks that share the columns, and so add up their results, the first has the bias."""
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
-        weight = self.weights.read(f"{name}.weight", (outputs, spec.inputs), rows, columns)
+        weight = self.weights.matrix(name, (outputs, spec.inputs), rows, columns)
         if not spec.bias or columns.start:
             return Projection(weight)
         return Projection(weight, self.weights.read(f"{name}.bias", (outputs,), rows).float())
 
-    def expert(self, spec: LinearSpec, number: int) -> Tensor:
-        name, (outputs, rows) = f"{self.prefix}{spec.name}.weight", _stored_rows(spec, ALL)
+    def expert(self, spec: LinearSpec, number: int) -> Weight:
+        name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, ALL)
         if not spec.stacked:
-            return self.weights.read(name.format(number), (outputs, spec.inputs), rows)
-        shape = (spec.stacked, outputs, spec.inputs)
-        return self.weights.read(name, shape, slice(number, number + 1), rows)[0]
+            return self.weights.matrix(name.format(number), (outputs, spec.inputs), rows)
+        rows = slice(number * outputs + rows.start, number * outputs + rows.stop)
+        return self.weights.matrix(name, (spec.stacked, outputs, spec.inputs), rows)
 
     def linear(self, *parts: Projection) -> Linear:
         """One layer that computes all the parts, side by side."""
         host.return_freed_memory()  # the copies that earlier layers were made from
-        matrix = self.kernels.matrix(self._joined([p.weight for p in parts]), self.settings.int8)
+        weights = self._held([part.weight for part in parts])
+        if all(isinstance(weight, Quantized) for weight in weights):
+            weights = list(joined(cast(list[Quantized], weights)))
+        matrix = self.kernels.matrix(*weights)
         if all(part.bias is None for part in parts):
             return Linear(matrix, None)
         biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
         return Linear(matrix, torch.cat(biases).to(self.kernels.device))
 
-    def stack(self, matrices: Iterable[Sequence[Tensor]], count: int) -> Stack:
-        """Each matrix is given as parts, as in `linear`."""
-        return self.kernels.stack(map(self._joined, matrices), count, self.settings.int8)
+    def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
+        """Each matrix is given as parts. Quantised ones stay apart, as not all may be joinable."""
+        return self.kernels.stack(map(self._held, matrices), count)
+
+    def _held(self, parts: Sequence[Weight]) -> list[Weight]:
+        """Floats get the dtype and the quantization. What came quantised stays as it is."""
+        rounding = self.settings.quantization
+        if rounding != "none":
+            parts = [_as_floats(part) for part in parts]
+        floats = [part for part in parts if isinstance(part, Tensor)]
+        if len(floats) == len(parts):
+            parts = [self._joined(floats)]
+        else:
+            parts = [p.to(self._staging.dtype) if isinstance(p, Tensor) else p for p in parts]
+        return [
+            quantize(part, rounding) if rounding != "none" and isinstance(part, Tensor) else part
+            for part in parts
+        ]
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1 and parts[0].dtype == self._staging.dtype:
@@ -138,6 +166,11 @@ class Loader:
         for rows, part in zip(torch.split(weight, sizes), parts, strict=True):
             rows.copy_(part)
         return weight
+
+
+def _as_floats(weight: Weight) -> Weight:
+    held = isinstance(weight, Quantized) and isinstance(weight.format, Floats)
+    return weight.float() if held else weight
 
 
 def _stored_rows(spec: LinearSpec, rows: slice) -> tuple[int, slice]:

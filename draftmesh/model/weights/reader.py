@@ -1,3 +1,5 @@
+"""Reads a checkpoint's tensors one at a time, checking and hashing each."""
+
 from collections.abc import Mapping
 
 import torch
@@ -6,9 +8,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import Files, damaged
-from draftmesh.model.checkpoint.heads import HeadCheckpoint
+from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import index_tensors
+from draftmesh_kernels import Weight
 
 ALL = slice(None)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -16,12 +18,13 @@ _IDENTIFYING_VALUES = 256  # of each tensor
 
 
 class Weights:
-    """Reads a checkpoint's tensors one at a time, checking and hashing each."""
+    """Of safetensors files that hold floats."""
 
-    def __init__(self, files: Files, fp8_block: tuple[int, ...] = ()) -> None:
-        self._model = files.model
-        self._fp8_block = fp8_block
-        self._hash = xxhash.xxh3_128()
+    # False for a converted copy, whose `identity` is not that of the model that it stands for.
+    original = True
+
+    def __init__(self, files: Files) -> None:
+        self._model, self._hash = files.model, xxhash.xxh3_128()
         self._paths = {name: info.path for name, info in index_tensors(files).items()}
         self._index: Mapping[str, object] = self._paths
 
@@ -34,15 +37,22 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
         """Only the part is read. It may map its file until it is dropped: copy what is kept."""
         tensor = self._checked(name, shape)
-        scaled = tensor.dtype == torch.float8_e4m3fn and self._fp8_block and len(shape) == 2
-        if not scaled and tensor.dtype not in _FLOATS:
+        if tensor.dtype not in _FLOATS:
             raise DraftmeshError(
                 f"{self._model} holds {str(tensor.dtype).removeprefix('torch.')} weights, "
-                "which are not supported; "
-                "use the unquantized checkpoint"
+                "which its config.json does not explain; use the unquantized checkpoint"
             )
-        tensor = self._hashed(tensor[part])
-        return tensor.float() * self._scales(name, shape, part) if scaled else tensor
+        return self._hashed(tensor[part])
+
+    def matrix(
+        self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
+    ) -> Weight:
+        """A linear layer's weights, as narrow as they are stored. A stack's rows count through."""
+        if len(shape) == 2:
+            return self.read(f"{layer}.weight", shape, rows, columns)
+        number, first = divmod(rows.start, shape[1])
+        own = slice(first, first + rows.stop - rows.start)
+        return self.read(f"{layer}.weight", shape, slice(number, number + 1), own, columns)[0]
 
     def integers(self, name: str, size: int) -> Tensor:
         return self._hashed(self._checked(name, (size,))).to(torch.long, copy=True)
@@ -64,46 +74,32 @@ class Weights:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._get(name) if name in self else None
-        if tensor is None or tensor.shape != shape:
-            found = (
-                "is missing" if tensor is None else f"is {list(tensor.shape)}, not {list(shape)}"
-            )
-            raise DraftmeshError(
-                f"the weights of {self._model} do not match its config.json ({name} {found}); "
-                "download or copy the checkpoint again"
-            )
+    def _checked(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        """It must have one of the shapes."""
+        if name not in self:
+            raise self._mismatch(f"{name} is missing")
+        if (tensor := self._get(name)).shape not in shapes:
+            raise self._mismatch(f"{name} is {list(tensor.shape)}, not {list(shapes[0])}")
         return tensor
+
+    def _mismatch(self, problem: str) -> DraftmeshError:
+        return DraftmeshError(
+            f"the weights of {self._model} do not match its config ({problem}); "
+            "download or copy the checkpoint again"
+        )
 
     def _hashed(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous()
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
         return tensor
-
-    def _scales(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        blocks = [torch.arange(n) // size for n, size in zip(shape, self._fp8_block, strict=True)]
-        scales = self.read(f"{name}_scale_inv", tuple(int(block[-1]) + 1 for block in blocks))
-        rows, columns = (*part, ALL, ALL)[:2]
-        return scales.float()[blocks[0][rows]][:, blocks[1][columns]]
 
 
 class HeldWeights(Weights):
     """Of tensors that are in memory."""
 
     def __init__(self, model: str, tensors: dict[str, Tensor]) -> None:
-        self._model, self._fp8_block, self._hash = model, (), xxhash.xxh3_128()
+        self._model, self._hash = model, xxhash.xxh3_128()
         self._index = self._tensors = tensors
 
     def _get(self, name: str) -> Tensor:
         return self._tensors[name].detach()
-
-
-def head_weights(head: HeadCheckpoint) -> Weights:
-    if not (path := head.pickled()):
-        return Weights(head.files, head.config.block.fp8_block)
-    try:  # torch's restricted unpickler builds nothing but tensors and plain data
-        loaded = torch.load(path, "cpu", weights_only=True).items()
-    except Exception:  # of many kinds, some with advice to lift the restriction
-        raise damaged(path, "it is not a file of named tensors alone") from None
-    return HeldWeights(head.files.model, {name: t for name, t in loaded if torch.is_tensor(t)})

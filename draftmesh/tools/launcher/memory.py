@@ -4,7 +4,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.spec import DTYPE_BYTES, ModelConfig
+from draftmesh.model.spec import ModelConfig
 from draftmesh.runtime.host import format_bytes
 from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
 from draftmesh.runtime.parallelism import Parallelism
@@ -108,11 +108,10 @@ def total_bytes(options: ServeOptions, pools: tuple[PoolSize, ...]) -> int:
 def _verifier_weight_bytes(
     options: ServeOptions, config: ModelConfig, head: HeadConfig | None
 ) -> int:
-    size = DTYPE_BYTES[config.resolve_dtype(options.dtype)]
-    count = config.weight_bytes(options.dtype) // size
-    count += (options.parallelism.pools - 1) * sum(each.attention.weights for each in config.layers)
+    count = (options.parallelism.pools - 1) * sum(each.attention.weights for each in config.layers)
     if head:
         count += round(sum(layer.weights_read() for layer in head.block.layers))
         if head.kind == "eagle3":
             count += (head.draft_vocab_size or config.vocab_size) * config.hidden_size
-    return count * (1 if options.quantization == "int8" else size)
+    held = (options.dtype, options.quantization)
+    return config.weight_bytes(*held) + round(count * config.bytes_per_weight(*held))

@@ -50,11 +50,11 @@ def plan_services(
         its_options = narrow(options, kind, run_dir=run_dir, admin_address=admin, **fields)
         services.append(Service(name, command, its_options, at(name)))
 
-    # Services get folders, so that they need no network and all read one revision.
-    model = {"model": str(target.folder), "revision": None}
+    # Services get paths, so that they need no network and all read one revision.
+    model = {"model": str(target.location), "revision": None}
     folders = {
-        "model": draft and draft.folder,
-        head and head.config.kind: head and head.files.folder,
+        "model": draft and draft.location,
+        head and head.config.kind: head and head.files.location,
     }
     specs = tuple(
         f"{kind}:{folders[kind]}" if named and kind in folders else spec

@@ -19,7 +19,7 @@ from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.checkpoint.heads import default_taps, parse_head
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import LoadedModel, settings_for
-from draftmesh.model.weights.reader import Weights
+from draftmesh.model.weights.opening import open_weights
 from draftmesh.runtime import host
 from draftmesh.runtime.flags import narrow
 from draftmesh.runtime.options import ComputeFlags
@@ -62,7 +62,8 @@ def _train(options: TrainOptions) -> None:
     checkpoint = Checkpoint(options.model, options.revision)
     vocabulary = Vocabulary(checkpoint)
     prompts = _tokenized(options, checkpoint, vocabulary)
-    identity = Weights(checkpoint.files).identity()
+    weights = open_weights(checkpoint.files, checkpoint.config)
+    identity = weights.identity()
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     source = {"model": identity, "prompts": digest, "--max-tokens": options.max_tokens}
     runs = {work: source | {"--kind": options.kind}, kept: source}
@@ -86,7 +87,9 @@ def _train(options: TrainOptions) -> None:
     held_out = answers[:: max(_HELD_OUT_EVERY, -(-len(answers) // _MOST_HELD_OUT))]
     answers = [answer for answer in answers if not any(answer is other for other in held_out)]
 
-    raw, fixed = new_head(options.kind, checkpoint, identity, model, answers)
+    raw, fixed = new_head(
+        options.kind, checkpoint, identity if weights.original else "", model, answers
+    )
     raw = json.loads(json.dumps(raw))
     trainer = Trainer(model, parse_head(raw, str(out), checkpoint.config), fixed)
     torch.set_num_threads(options.threads or host.cores())

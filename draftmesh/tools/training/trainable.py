@@ -1,6 +1,7 @@
 """Builds the verifier's heads on trainable parameters, so training and serving share code."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class TrainableLoader(Loader):
         return Projection(self._parameter(name, _SPREAD * torch.randn(spec.outputs, spec.inputs)))
 
     def linear(self, *parts: Projection) -> Linear:
-        return Linear(_Matrix([part.weight for part in parts]), None)
+        return Linear(_Matrix([cast(Tensor, part.weight) for part in parts]), None)
 
     def _parameter(self, name: str, value: Tensor) -> Tensor:
         self.parameters[name] = value.to(self.kernels.device).requires_grad_()

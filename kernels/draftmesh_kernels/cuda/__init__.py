@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from draftmesh_kernels.cuda import pieces, sample, support
 from draftmesh_kernels.cuda.cache import PagedCache
-from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
+from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack, widened
+from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Stack
 from draftmesh_kernels.reference import ReferenceKernels
 
@@ -28,16 +29,15 @@ class CudaKernels(ReferenceKernels):
         self._missing = support.missing(self._generation)
         self._reported: set[str] = set()
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
-        """`int8` is not used: there is no kernel here that it would make faster."""
+    def matrix(self, *parts: Weight) -> Matrix:
         if self._generation < support.OLDEST_GENERATION:
-            return super().matrix(weight)
-        return CudaMatrix(weight.to(self.device, copy=True))
+            return super().matrix(*parts)
+        return CudaMatrix(widened(parts).to(self.device, copy=True))
 
-    def stack(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Stack:
+    def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         if self._generation < support.OLDEST_GENERATION:
-            return super().stack(weights, count)
-        return CudaStack(weights, count, self.device)
+            return super().stack(matrices, count)
+        return CudaStack(map(widened, matrices), count, self.device)
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         if self._falls_back(support.cache_obstacle(memory, shape, self._generation)):

@@ -8,6 +8,13 @@ from torch import Tensor
 
 from draftmesh_kernels.cuda.experts import grouped_product
 from draftmesh_kernels.cuda.transfer import upload
+from draftmesh_kernels.formats import Weight
+from draftmesh_kernels.reference import dense
+
+
+def widened(parts: Sequence[Weight]) -> Tensor:
+    """There is no kernel here for narrow formats, so they become bfloat16."""
+    return dense([part if isinstance(part, Tensor) else part.float().bfloat16() for part in parts])
 
 
 class CudaMatrix:

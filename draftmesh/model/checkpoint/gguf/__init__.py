@@ -1,0 +1,54 @@
+"""A GGUF file, presented as the Hugging Face checkpoint that it was converted from."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.gguf import config, tokenizer
+from draftmesh.model.checkpoint.gguf.header import Header
+from draftmesh.model.checkpoint.gguf.locate import locate, names_gguf
+from draftmesh.model.checkpoint.gguf.names import Source, sources
+
+__all__ = ["GgufFiles", "names_gguf"]
+
+_WRITERS: dict[str, Callable[[Header], dict[str, Any]]] = {
+    "config.json": config.model_config,
+    "generation_config.json": tokenizer.generation_config,
+    "tokenizer.json": tokenizer.tokenizer,
+    "tokenizer_config.json": tokenizer.tokenizer_config,
+}
+
+
+class GgufFiles(Files):
+    """Everything comes from the file's own metadata, and nothing from the files beside it."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self.model, self._paths = model, locate(model, revision)
+        self._header = Header(self._paths)
+
+    @property
+    def location(self) -> Path:
+        return self._paths[0]
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """By the tensors' Hugging Face names."""
+        return sources(self._header, self.json("config.json"))
+
+    def path_of(self, name: str) -> Path:
+        return self.location
+
+    def find(self, name: str) -> Path | None:
+        return None
+
+    def text(self, name: str) -> str | None:
+        return json.dumps(self.json(name)) if name in _WRITERS else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            return _WRITERS[name](self._header) if name in _WRITERS else {}
+        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise damaged(self.location, f"its metadata makes no sense: {error}") from None

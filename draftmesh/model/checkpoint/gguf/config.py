@@ -1,0 +1,197 @@
+"""Writes the config.json that a GGUF file's metadata stands for."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.gguf.header import Header
+
+Config = dict[str, Any]
+
+# Keys that mean the same in every family that has them.
+_KEYS = {
+    "hidden_size": ".embedding_length",
+    "intermediate_size": ".feed_forward_length",
+    "max_position_embeddings": ".context_length",
+    "num_attention_heads": ".attention.head_count",
+    "num_key_value_heads": ".attention.head_count_kv",
+    "head_dim": ".attention.key_length",
+    "rms_norm_eps": ".attention.layer_norm_rms_epsilon",
+    "rope_theta": ".rope.freq_base",
+    "sliding_window": ".attention.sliding_window",
+    "num_local_experts": ".expert_count",
+    "n_routed_experts": ".expert_count",
+    "num_experts_per_tok": ".expert_used_count",
+    "moe_intermediate_size": ".expert_feed_forward_length",
+    "n_shared_experts": ".expert_shared_count",
+    "first_k_dense_replace": ".leading_dense_block_count",
+    "routed_scaling_factor": ".expert_weights_scale",
+    "n_group": ".expert_group_count",
+    "topk_group": ".expert_group_used_count",
+    "num_nextn_predict_layers": ".nextn_predict_layers",
+    "attention_multiplier": ".attention.scale",
+    "embedding_multiplier": ".embedding_scale",
+    "residual_multiplier": ".residual_scale",
+    "logits_scaling": ".logit_scale",
+    "final_logit_softcapping": ".final_logit_softcapping",
+    "rope_local_base_freq": ".rope.freq_base_swa",
+    "no_rope_layers": ".attention.rope_pattern",
+}
+_SCALING_KEYS = {
+    "factor": ".rope.scaling.factor",
+    "original_max_position_embeddings": ".rope.scaling.original_context_length",
+    "attention_factor": ".rope.scaling.yarn_attn_factor",
+    "beta_fast": ".rope.scaling.yarn_beta_fast",
+    "beta_slow": ".rope.scaling.yarn_beta_slow",
+    "truncate": ".rope.scaling.yarn_truncate",
+}
+_SIGMOID = 2  # of expert_gating_func
+_GEMMA_27B_LAYERS = 62
+
+
+def model_config(header: Header) -> Config:
+    if header.architecture not in _FAMILIES:
+        raise DraftmeshError(
+            f"{header.path} has the unsupported architecture {header.architecture}; "
+            f"use a GGUF file of one of {', '.join(_FAMILIES)}"
+        )
+    tensors = header.tensors
+    sizes = [(prod(each.shape), each.rows * each.row_bytes) for each in tensors.values()]
+    weights, size = map(sum, zip(*sizes, strict=True))
+    config = _given(header, _KEYS) | {
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_hidden_layers": header.get(".block_count") - header.get(".nextn_predict_layers", 0),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": any(f"blk.0.attn_{n}.bias" in tensors for n in ("q", "kv_a_mqa")),
+        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "dtype": "float32" if all(each.type == "F32" for each in tensors.values()) else "bfloat16",
+        "quantization_config": {"quant_method": "gguf", "bits": 8 * size / weights},
+        "rope_scaling": _rope_scaling(header),
+    }
+    family = _FAMILIES[header.architecture]
+    return config | ({"model_type": family} if isinstance(family, str) else family(header, config))
+
+
+def _given(header: Header, keys: dict[str, str]) -> Config:
+    values = {name: header.get(key, None) for name, key in keys.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _rope_scaling(header: Header) -> Config | None:
+    if "rope_freqs.weight" in header.tensors:  # Llama 3's, as a divisor for each frequency
+        factors = header.floats("rope_freqs.weight")
+        both = {"short_factor": factors, "long_factor": factors}
+        return {"rope_type": "longrope", "attention_factor": 1.0, **both}
+    scaling = _given(header, _SCALING_KEYS)
+    if "rope_factors_long.weight" in header.tensors:
+        for length in ("short", "long"):
+            scaling[f"{length}_factor"] = header.floats(f"rope_factors_{length}.weight")
+        magnitude = header.get(".rope.scaling.attn_factor", 1.0)
+        return scaling | {"rope_type": "longrope", "attention_factor": magnitude}
+    if mscale := 10 * header.get(".rope.scaling.yarn_log_multiplier", 0):
+        scaling |= {"mscale": mscale, "mscale_all_dim": mscale}
+    kind = header.get(".rope.scaling.type", "none")
+    return None if kind == "none" else scaling | {"rope_type": kind}
+
+
+def _llama(header: Header, config: Config) -> Config:
+    if config.get("num_local_experts"):
+        return {"model_type": "mixtral"}
+    return {"model_type": "mistral" if config.get("sliding_window") else "llama"}
+
+
+def _qwen3_moe(header: Header, config: Config) -> Config:
+    layers = range(config["num_hidden_layers"])
+    return {
+        "model_type": "qwen3_moe",
+        "norm_topk_prob": header.get(".expert_weights_norm", True),
+        "mlp_only_layers": [n for n in layers if f"blk.{n}.ffn_down.weight" in header.tensors],
+    }
+
+
+def _partial_rope(header: Header, config: Config) -> Config:
+    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return {"partial_rotary_factor": header.get(".rope.dimension_count", size) / size}
+
+
+def _phi3(header: Header, config: Config) -> Config:
+    original = header.get(".rope.scaling.original_context_length", None)
+    return _partial_rope(header, config) | {
+        "model_type": "phi3",
+        "original_max_position_embeddings": original,
+    }
+
+
+def _routing(header: Header, config: Config) -> Config:
+    return {
+        "norm_topk_prob": header.get(".expert_weights_norm", False),
+        "n_group": config.get("n_group") or 1,
+        "topk_group": config.get("topk_group") or 1,
+    }
+
+
+def _glm4_moe(header: Header, config: Config) -> Config:
+    return _partial_rope(header, config) | _routing(header, config) | {"model_type": "glm4_moe"}
+
+
+def _deepseek(header: Header, config: Config) -> Config:
+    """Older files have a head's sizes under the plain keys, and newer ones the latent's there."""
+    key, value = (
+        header.get(f".attention.{name}_length_mla", 0) or header.get(f".attention.{name}_length")
+        for name in ("key", "value")
+    )
+    rope = header.get(".rope.dimension_count")
+    biased = any(name.endswith("exp_probs_b.bias") for name in header.tensors)
+    v3 = header.get(".expert_gating_func", _SIGMOID if biased else 0) == _SIGMOID
+    return _routing(header, config) | {
+        "model_type": "deepseek_v3" if v3 else "deepseek_v2",
+        "topk_method": "group_limited_greedy",
+        "q_lora_rank": header.get(".attention.q_lora_rank", 0),
+        "kv_lora_rank": header.get(".attention.kv_lora_rank"),
+        "qk_nope_head_dim": key - rope,
+        "qk_rope_head_dim": rope,
+        "v_head_dim": value,
+    }
+
+
+def _layer_types(header: Header) -> Config:
+    pattern = header.get(".attention.sliding_window_pattern", None)
+    if not isinstance(pattern, list):
+        return {"sliding_window_pattern": pattern}
+    return {"layer_types": ["sliding_attention" if each else "full_attention" for each in pattern]}
+
+
+def _olmo(header: Header, config: Config) -> Config:
+    family = "olmo3" if config.get("sliding_window") else "olmo2"
+    return _layer_types(header) | {"model_type": family}
+
+
+def _gemma3(header: Header, config: Config) -> Config:
+    """No key has the attention's scale: llama.cpp knows the one exception by its depth."""
+    largest = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
+    scalar = (
+        config["hidden_size"] / config["num_attention_heads"] if largest else config["head_dim"]
+    )
+    windows = (
+        _layer_types(header) if config.get("sliding_window") else {"sliding_window_pattern": 1}
+    )
+    return windows | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
+
+
+# By `general.architecture`: the `model_type`, or what gives it and the family's own keys.
+_FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
+    "deepseek2": _deepseek,
+    "gemma3": _gemma3,
+    "glm4moe": _glm4_moe,
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "llama": _llama,
+    "olmo2": _olmo,
+    "phi3": _phi3,
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": _qwen3_moe,
+    "smollm3": "smollm3",
+}

@@ -1,0 +1,153 @@
+"""A GGUF file's metadata, and where its tensors lie."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGUFValueType
+from numpy.typing import NDArray
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.files import damaged, refuse_lfs_pointer
+from draftmesh.runtime.textfile import unreadable
+
+TYPES = (
+    *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+)
+_LENGTH = struct.Struct("<Q")
+_REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor, or some of its rows. A row is the last dimension, and is whole blocks."""
+
+    path: Path
+    offset: int  # in bytes
+    type: str
+    shape: tuple[int, ...]
+    block_bytes: int
+    row_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    def split(self, count: int) -> list["Stored"]:
+        """Into matrices of one height."""
+        rows = self.rows // count
+        piece = replace(self, shape=(rows, self.shape[-1]))
+        return [
+            replace(piece, offset=self.offset + n * rows * self.row_bytes) for n in range(count)
+        ]
+
+
+class _Reader(gguf.GGUFReader):
+    """Takes an array in one piece. The package's own way takes ten seconds over a vocabulary."""
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
+        if self.endianess != gguf.GGUFEndian.LITTLE:
+            raise ValueError("it is big-endian")
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, start = self.data.data, int(orig_offs) + 12
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        if kind == GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if kind == GGUFValueType.STRING:
+            end = start
+            for _ in range(count):
+                end += 8 + _LENGTH.unpack_from(data, end)[0]
+            array = np.frombuffer(data, np.uint8, end - start, start)
+        else:
+            array = np.frombuffer(data, self.gguf_scalar_to_np[kind], count, start)
+        return 12 + array.nbytes, [array], [0], [GGUFValueType.ARRAY, GGUFValueType(kind)]
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """The package would stop at a type that it lacks, without naming the tensor."""
+        self.tensor_fields = fields
+
+
+class Header:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.path, self.tensors = paths[0], dict[str, Stored]()
+        self._fields = [self._read(path) for path in paths][0]  # noqa: RUF015 - each adds tensors
+        if (parts := self.get("split.count", 1) or 1) != len(paths):
+            raise DraftmeshError(
+                f"{self.path} is one of {parts} parts; put them in one folder, named as they "
+                f"were: NAME-00001-of-{parts:05}.gguf and so on"
+            )
+        if (kind := self.get("general.type", "model")) != "model":
+            raise DraftmeshError(f"{self.path} holds no model, but: {kind}; give the model's file")
+        self.architecture = self.get("general.architecture")
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        """A key that starts with a dot is the architecture's own."""
+        key = self.architecture + key if key.startswith(".") else key
+        if (field := self._fields.get(key)) is None:
+            if default is _REQUIRED:
+                raise damaged(self.path, f"it has no {key}")
+            return default
+        try:
+            if field.types == [GGUFValueType.ARRAY, GGUFValueType.STRING]:
+                return _strings(field.parts[-1].tobytes())
+            return field.contents()
+        except UnicodeDecodeError:
+            raise damaged(self.path, f"{key} is not UTF-8") from None
+
+    def floats(self, name: str) -> list[float]:
+        """A small float32 tensor."""
+        if (stored := self.tensors[name]).type != "F32":
+            raise damaged(stored.path, f"{name} is {stored.type}, not F32")
+        return list(
+            np.fromfile(stored.path, "<f4", stored.shape[-1], offset=stored.offset).tolist()
+        )
+
+    def _read(self, path: Path) -> dict[str, gguf.ReaderField]:
+        try:
+            refuse_lfs_pointer(path)
+            reader = _Reader(path)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        except (IndexError, OverflowError, struct.error):
+            raise damaged(path, "it is cut short, within its header") from None
+        except (ValueError, KeyError, RecursionError) as error:
+            raise damaged(path, f"its GGUF header is cut short or wrong: {error}") from None
+        for field in reader.tensor_fields:
+            stored = self.tensors[field.name] = _stored(path, int(reader.data_offset), field)
+            if stored.offset + stored.rows * stored.row_bytes > len(reader.data):
+                raise damaged(path, f"it is cut short: the tensor {field.name} is not all there")
+        return reader.fields
+
+
+def _stored(path: Path, start: int, field: gguf.ReaderField) -> Stored:
+    shape, number, offset = (part.tolist() for part in field.parts[3:])
+    if not (shape and all(shape) and number and offset):
+        raise damaged(path, f"it is cut short, or the tensor {field.name} is empty")
+    kind = next((each for each in gguf.GGMLQuantizationType if each == number[0]), None)
+    if kind is None or kind.name not in TYPES:
+        raise DraftmeshError(
+            f"{path} holds {field.name} as {kind.name if kind else f'type {number[0]}'}, which is "
+            f"not supported; use a file whose tensors are all of {', '.join(TYPES)}"
+        )
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    if shape[0] % block:
+        raise damaged(path, f"the rows of {field.name} are not whole {kind.name} blocks")
+    row_bytes = shape[0] // block * size
+    return Stored(path, start + offset[0], kind.name, tuple(shape[::-1]), size, row_bytes)
+
+
+def _strings(data: bytes) -> list[str]:
+    strings, end = [], 0
+    while end < len(data):
+        start, end = end + 8, end + 8 + _LENGTH.unpack_from(data, end)[0]
+        strings.append(data[start:end].decode(errors="replace"))
+    return strings

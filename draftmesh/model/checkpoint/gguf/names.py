@@ -1,0 +1,118 @@
+"""Gives a GGUF file's tensors the names that they had before they were converted."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.gguf.header import Header, Stored
+
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    **{f"attn_{n}": f"self_attn.{n}_proj" for n in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b")},
+    **{f"attn_{n}_norm": f"self_attn.{n}_norm" for n in ("q", "k")},
+    **{f"attn_{n}_norm": f"self_attn.{n}_layernorm" for n in ("q_a", "kv_a")},
+    **{f"ffn_{n}": f"mlp.{n}_proj" for n in ("gate", "up", "down")},
+    **{f"ffn_{n}_shexp": f"mlp.shared_experts.{n}_proj" for n in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+    **{f"nextn.{n}": n for n in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{n}": f"shared_head.{n}" for n in ("norm", "head")},
+}
+_OF_FAMILY = {
+    "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"},
+    "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
+    "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"},
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+}
+_MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
+# The architectures whose queries and keys llama.cpp's converter reorders.
+_INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
+_HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What one tensor of the original has become. Its rows are those of the pieces, in order."""
+
+    shape: tuple[int, ...]
+    pieces: tuple[Stored, ...]
+    interleaved_heads: int = 0  # of that many heads, each has its two halves' rows interleaved
+    plus_one: bool = False  # 1 has been added to it
+    split_by_head: bool = False  # MLA: the pieces are each head's keys, transposed, and its values
+
+
+def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
+    """A tensor that nothing would read is refused: the model would quietly be another."""
+    found: dict[str, Source] = {}
+    layers: dict[str, dict[str, Stored]] = defaultdict(dict)
+    plus_one = config["model_type"] == "gemma3_text"
+    for name, stored in header.tensors.items():
+        if inner := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
+            layers[inner[1]][inner[2]] = stored
+        elif outer := _OUTER.get(name.removesuffix(".weight")):
+            normed = plus_one and "norm" in name
+            found[f"{outer}.weight"] = Source(stored.shape, (stored,), plus_one=normed)
+        elif not name.startswith("rope_"):  # those are in the config
+            raise _unknown(header, name)
+    names = _IN_LAYER | _OF_FAMILY.get(config["model_type"], {})
+    for number, tensors in layers.items():
+        layer = _take_experts(tensors, config["model_type"]) | _take_up_projection(tensors)
+        if bias := tensors.pop("exp_probs_b.bias", None):
+            layer["mlp.gate.e_score_correction_bias"] = Source(bias.shape, (bias,))
+        for name, stored in tensors.items():
+            stem, _, kind = name.rpartition(".")
+            if stem not in names or kind not in ("weight", "bias"):
+                raise _unknown(header, f"blk.{number}.{name}")
+            count = _HEAD_COUNTS.get(stem) if header.architecture in _INTERLEAVED else None
+            heads = config.get(count, config["num_attention_heads"]) if count else 0
+            normed = plus_one and "norm" in stem
+            layer[f"{names[stem]}.{kind}"] = Source(stored.shape, (stored,), heads, normed)
+        found |= {f"model.layers.{number}.{name}": source for name, source in layer.items()}
+    return found
+
+
+def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
+    stacks = {
+        part: stored.split(stored.shape[0])
+        for part in ("gate", "up", "down")
+        if (stored := tensors.pop(f"ffn_{part}_exps.weight", None))
+    }
+    if fused := tensors.pop("ffn_gate_up_exps.weight", None):
+        halves = fused.split(2 * fused.shape[0])
+        stacks |= {"gate": halves[::2], "up": halves[1::2]}
+    if family == "granitemoe" and len(stacks) == 3:
+        pairs = [each for pair in zip(stacks["gate"], stacks["up"], strict=False) for each in pair]
+        count, (rows, inputs), down = len(stacks["up"]), pairs[0].shape, stacks["down"]
+        return {
+            "block_sparse_moe.input_linear.weight": Source((count, 2 * rows, inputs), (*pairs,)),
+            "block_sparse_moe.output_linear.weight": Source((len(down), *down[0].shape), (*down,)),
+        }
+    return {
+        f"block_sparse_moe.experts.{number}.{_MIXTRAL_EXPERTS[part]}.weight"
+        if family == "mixtral"
+        else f"mlp.experts.{number}.{part}_proj.weight": Source(expert.shape, (expert,))
+        for part, experts in stacks.items()
+        for number, expert in enumerate(experts)
+    }
+
+
+def _take_up_projection(tensors: dict[str, Stored]) -> dict[str, Source]:
+    keys, values = tensors.pop("attn_k_b.weight", None), tensors.pop("attn_v_b.weight", None)
+    if not (keys and values):
+        return {}
+    shape = (keys.shape[0] * keys.shape[-1] + values.rows, values.shape[-1])
+    return {"self_attn.kv_b_proj.weight": Source(shape, (keys, values), split_by_head=True)}
+
+
+def _unknown(header: Header, name: str) -> DraftmeshError:
+    return DraftmeshError(
+        f"{header.path} has the tensor {name}, which no {header.architecture} model that is "
+        "supported has; use another model"
+    )

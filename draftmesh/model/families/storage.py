@@ -1,0 +1,57 @@
+"""Reads `quantization_config`, and refuses what the weights' readers would misread."""
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.families.fields import Fields
+from draftmesh.model.spec import Storage
+
+_SCALE_BITS = 0.5  # a float16 scale and a float32 offset for a group of about 128
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+
+def read_storage(config: Fields) -> Storage | None:
+    if not (given := config.get("quantization_config", dict)):
+        return None
+    fields = Fields(given, config.model)
+    method = str(given.get("quant_method", "quantized")).lower()
+    if method == "gguf":  # as GgufFiles writes it
+        return Storage(method, fields.number("bits"))
+    if method == "compressed-tensors":
+        return _compressed_tensors(fields)
+    if method in ("awq", "gptq"):
+        layout = given.get("version") if method == "awq" else given.get("checkpoint_format")
+        layout, bits = str(layout or method).lower(), fields.count("bits")
+        if layout not in (method, "gemm", "gptq_v2"):
+            raise _unsupported(fields, f"{method.upper()} weights in the layout {layout}")
+        if bits not in ((4,) if method == "awq" else (4, 8)):
+            raise _unsupported(fields, f"{method.upper()} weights of {bits or 'unknown'} bits")
+        group = max(0, fields.get("group_size", int, 0))
+        return Storage(layout if layout == "gptq_v2" else method, bits + _SCALE_BITS, group)
+    block = fields.integers("weight_block_size")
+    if method != "fp8" or len(block) != 2 or min(block) < 1:
+        raise _unsupported(fields, f"{method.upper()} weights")
+    return Storage(method, 8 + 32 / block[1], fp8_block=block)
+
+
+def _compressed_tensors(fields: Fields) -> Storage:
+    sparsity = fields.get("sparsity_config", dict, {}).get("format", "dense")
+    if fields.values.get("transform_config") or sparsity != "dense":
+        raise _unsupported(fields, "compressed-tensors weights with transforms or sparse storage")
+    most = 0
+    block: tuple[int, ...] = ()
+    groups = Fields(fields.get("config_groups", dict, {}), fields.model)
+    for name in groups.values:
+        group = Fields(groups.get(name, dict, {}), fields.model)
+        layout = group.get("format", str) or fields.get("format", str)
+        weights = Fields(group.get("weights", dict, {}), fields.model)
+        bits, kind = weights.size("num_bits", 8), weights.get("type", str, "int")
+        if layout not in _COMPRESSED_FORMATS or f"{kind}{bits}" not in ("int4", "int8", "float8"):
+            raise _unsupported(fields, f"compressed-tensors weights of type {kind}{bits}, {layout}")
+        most, block = max(most, bits), weights.integers("block_structure") or block
+    return Storage("compressed-tensors", most + _SCALE_BITS if most else 16, fp8_block=block)
+
+
+def _unsupported(fields: Fields, what: str) -> DraftmeshError:
+    return DraftmeshError(
+        f"{fields.model} holds {what}, which are not supported; use the unquantized checkpoint, "
+        "a GGUF file, 4-bit AWQ, 4-bit or 8-bit GPTQ or compressed-tensors, or block-scaled FP8"
+    )

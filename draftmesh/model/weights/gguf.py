@@ -1,0 +1,81 @@
+"""Reads GGUF tensors under their Hugging Face names, and undoes its converter's changes."""
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from draftmesh.model.checkpoint.gguf import GgufFiles
+from draftmesh.model.checkpoint.gguf.header import Stored
+from draftmesh.model.weights.gguf_blocks import BLOCKS
+from draftmesh.model.weights.reader import ALL, Weights
+from draftmesh_kernels import Quantized, Weight
+from draftmesh_kernels.formats import Floats
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class GgufWeights(Weights):
+    original = False
+
+    def __init__(self, files: GgufFiles) -> None:
+        self._model, self._hash = files.model, xxhash.xxh3_128()
+        self._index = self._sources = files.sources
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._sources[name].shape if name in self else ()
+
+    def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
+        """For vectors."""
+        self._require(name, shape)
+        source = self._sources[name]
+        values = self._rows(source.pieces[0], ALL).float().view(shape)
+        if source.interleaved_heads:
+            values = values[_stored_order(len(values), source.interleaved_heads)]
+        return (values - 1 if source.plus_one else values)[part]
+
+    def matrix(
+        self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
+    ) -> Weight:
+        self._require(f"{layer}.weight", shape)
+        source = self._sources[f"{layer}.weight"]
+        if source.split_by_head:
+            keys, values = (self._rows(p, ALL).float().view(p.shape) for p in source.pieces)
+            return torch.cat([keys.mT, values], 1).flatten(0, 1)[rows, columns]
+        height = source.pieces[0].rows  # no matrix that is asked for spans two pieces
+        wanted = range(height * len(source.pieces))[rows]
+        number, first = divmod(wanted.start, height)
+        own: slice | Tensor = slice(first, first + len(wanted))
+        if source.interleaved_heads:
+            own = _stored_order(height, source.interleaved_heads)[own]
+        weight = self._rows(source.pieces[number], own)
+        return weight.columns(columns) if isinstance(weight, Quantized) else weight[:, columns]
+
+    def _rows(self, stored: Stored, rows: slice | Tensor) -> Weight:
+        data, inputs = self._hashed(_mapped(stored)[rows]), stored.shape[-1]
+        if stored.type in _FLOATS:
+            values = data.view(_FLOATS[stored.type])
+            plain = stored.type == "BF16"
+            return values if plain else Quantized(Floats(), inputs, {"values": values})
+        layout, split = BLOCKS[stored.type]
+        tensors = split(data.view(len(data), -1, stored.block_bytes))
+        return Quantized(layout, inputs, {name: t.flatten(1) for name, t in tensors.items()})
+
+    def _require(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self.shape(name)) != shape:
+            problem = f"is {list(found)}, not {list(shape)}" if found else "is missing"
+            raise self._mismatch(f"{name} {problem}")
+
+    def _get(self, name: str) -> Tensor:
+        return _mapped(self._sources[name].pieces[0])
+
+
+def _mapped(stored: Stored) -> Tensor:
+    """Bytes `[rows, n]`. A mapping for each tensor keeps the whole file from being resident."""
+    shape = (stored.rows, stored.row_bytes)
+    return torch.from_numpy(np.memmap(stored.path, np.uint8, "c", stored.offset, shape))
+
+
+def _stored_order(rows: int, heads: int) -> Tensor:
+    """Where each row lies, once the two halves of each head have been interleaved."""
+    return torch.arange(rows).view(heads, -1, 2).mT.flatten()

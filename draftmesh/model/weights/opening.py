@@ -1,0 +1,27 @@
+"""Chooses the reader for a checkpoint's weights."""
+
+import torch
+
+from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.gguf import GgufFiles
+from draftmesh.model.checkpoint.heads import HeadCheckpoint
+from draftmesh.model.spec import ModelConfig
+from draftmesh.model.weights.gguf import GgufWeights
+from draftmesh.model.weights.quantized import QuantizedWeights
+from draftmesh.model.weights.reader import HeldWeights, Weights
+
+
+def open_weights(files: Files, config: ModelConfig) -> Weights:
+    if isinstance(files, GgufFiles):
+        return GgufWeights(files)
+    return QuantizedWeights(files, config.storage) if config.storage else Weights(files)
+
+
+def head_weights(head: HeadCheckpoint) -> Weights:
+    if not (path := head.pickled()):
+        return open_weights(head.files, head.config.block)
+    try:  # torch's restricted unpickler builds nothing but tensors and plain data
+        loaded = torch.load(path, "cpu", weights_only=True).items()
+    except Exception:  # of many kinds, some with advice to lift the restriction
+        raise damaged(path, "it is not a file of named tensors alone") from None
+    return HeldWeights(head.files.model, {name: t for name, t in loaded if torch.is_tensor(t)})

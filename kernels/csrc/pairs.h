@@ -1,0 +1,91 @@
+// Readers of a panel, a pair of inputs at a time. Each widens its own layout for tile.h's sums.
+#pragma once
+
+#include "bytes.h"
+#include "panels.h"
+#include "tile.h"
+
+namespace draftmesh {
+namespace {
+
+template <class W> struct Pairs {
+    using Weight = W;
+    static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(W);
+
+    Pairs(const Matrix &m, int64_t panel) : pairs(m.data + panel * plain_panel_bytes(m)) {}
+
+    template <int ROWS, class X> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const X *x) const {
+        add_pair<RUN>(sums, reinterpret_cast<const W *>(pairs + pair * PAIR_BYTES), PANEL_WIDTH, x);
+    }
+
+    const char *pairs;
+};
+
+template <> struct Pairs<fp8> {
+    using Weight = fp8;
+    static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH;
+
+    Pairs(const Matrix &m, int64_t panel)
+        : scales(reinterpret_cast<const float *>(m.data + panel * plain_panel_bytes(m))),
+          pairs(reinterpret_cast<const char *>(scales) + scale_bytes(m)), shift(m.scale_shift - 1) {}
+
+    template <int ROWS> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const float *x) const {
+        alignas(64) float wide[2 * PANEL_WIDTH];
+        const fp8 *weights = reinterpret_cast<const fp8 *>(pairs + pair * PAIR_BYTES);
+        UNROLLED for (int n = 0; n < PANEL_WIDTH; n += LANES) {
+            const Vec scale = load(scales + (pair >> shift) * PANEL_WIDTH + n);
+            UNROLLED for (int half = 0; half < 2; half++)
+                store(wide + half * PANEL_WIDTH + n, inputs_of(weights, half, n, PANEL_WIDTH) * scale);
+        }
+        add_pair<RUN>(sums, wide, PANEL_WIDTH, x);
+    }
+
+    const float *scales;
+    const char *pairs;
+    int shift;
+};
+
+// AMX would have to widen the weights through memory, and Arm has not been measured.
+#if defined(__AVX2__) && !defined(__AMX_BF16__)
+constexpr bool READS_12_BITS = true;
+
+struct PairsIn12Bits {
+    using Weight = bf16;
+    static constexpr int PAIR_BYTES = 3 * PANEL_WIDTH;
+
+    PairsIn12Bits(const Matrix &m, int64_t panel) {
+        const twelve::Header &header = reinterpret_cast<const twelve::Header *>(m.data)[panel];
+        table = read_table(header.table);
+        masks = reinterpret_cast<const twelve::Mask *>(m.data + header.masks);
+        exceptions = reinterpret_cast<const bf16 *>(m.data + header.exceptions);
+        pairs = m.data + header.pairs;
+    }
+
+    template <int ROWS, class X> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const X *x) const {
+        const char *packed = pairs + pair * PAIR_BYTES;
+        const Words low = read<Words>(packed), high = look_up(table, read_nibbles(packed + 2 * PANEL_WIDTH));
+        Words plain[2] = {interleave_bytes(low, high, 0), interleave_bytes(low, high, 1)};
+        if (const bf16 *exception = twelve::exception(masks, exceptions, pair, PANEL_WIDTH))
+            plain[0] = read<Words>(exception), plain[1] = read<Words>(exception + PANEL_WIDTH);
+        add_pair<RUN>(sums, reinterpret_cast<const bf16 *>(plain), PANEL_WIDTH, x);
+    }
+
+    Words table;
+    const twelve::Mask *masks;
+    const bf16 *exceptions;
+    const char *pairs;
+};
+#else
+constexpr bool READS_12_BITS = false;
+using PairsIn12Bits = Pairs<bf16>;
+#endif
+
+// Calls body with the reader of a panel.
+template <class W, class Body> INLINE void with_reader(const Matrix &m, int64_t panel, const Body &body) {
+    if constexpr (READS_12_BITS && __is_same(W, bf16))
+        if (m.dtype == DType::bf16_in_12_bits) return body(PairsIn12Bits(m, panel));
+    body(Pairs<W>(m, panel));
+}
+
+}  // namespace
+}  // namespace draftmesh

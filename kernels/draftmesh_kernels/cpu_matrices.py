@@ -1,0 +1,98 @@
+"""Packs weights of each format into the C++ kernels' panels, and multiplies by them."""
+
+import contextlib
+import mmap
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from draftmesh_kernels import _cpu
+from draftmesh_kernels.formats import BlockFp8, Grouped, Int8, Quantized, Weight
+from draftmesh_kernels.tape import call, result_of, share
+
+_CHUNK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: "_cpu.PackedMatrix"
+    outputs: int
+    inputs: int
+
+
+class Packer:
+    """Owns the weights' memory, in huge pages that small matrices share."""
+
+    def __init__(self, ops: "_cpu.Ops", compress: bool) -> None:
+        self._ops, self._compress, self._rest = ops, compress, memoryview(b"")
+
+    def pack(self, weight: Weight) -> Packed:
+        return Packed(self._matrix(weight), *weight.shape)
+
+    def _matrix(self, weight: Weight) -> "_cpu.PackedMatrix":
+        given = weight.tensors if isinstance(weight, Quantized) else {"values": weight}
+        arrays = {name: share(tensor.contiguous()) for name, tensor in given.items()}
+        new, where = _cpu.PackedMatrix, (self._ops, self._allocate)
+        match weight:
+            case Quantized(Int8()):
+                return new.int8(*where, arrays["values"], arrays["scales"])
+            case Quantized(BlockFp8(block)):
+                return new.fp8(*where, arrays["values"], arrays["scales"], block)
+            case Quantized(Grouped(bits, fields, zero, table, order), inputs):
+                planes = [(arrays.pop(field.name), field.width, field.run) for field in fields]
+                layout = {"bits": bits, "zero": zero, "table": table, "order": order}
+                return new.grouped(*where, inputs=inputs, fields=planes, **layout, **arrays)
+        return new.floats(*where, arrays["values"], self._compress)
+
+    def _allocate(self, size: int) -> memoryview:
+        size = -(-size // 64) * 64
+        if size > len(self._rest):
+            chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):  # a kernel built without huge pages
+                    chunk.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = memoryview(chunk)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+
+class CpuMatrix:
+    def __init__(self, parts: Sequence[Packed]) -> None:
+        *firsts, self.outputs = accumulate((part.outputs for part in parts), initial=0)
+        self._inputs = parts[0].inputs
+        self.parts = {first: part.matrix for first, part in zip(firsts, parts, strict=True)}
+
+    def linear(
+        self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        y = result_of(x, len(x), self.outputs)
+        for first, part in self.parts.items():
+            call(_cpu.linear, part, x, bias, residual, first, y)
+        return y
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        [whole] = self.parts.values()
+        return call(_cpu.embed, whole, ids, torch.empty(len(ids), self._inputs))
+
+
+class CpuStack:
+    def __init__(self, matrices: list[CpuMatrix]) -> None:
+        self._outputs = matrices[0].outputs
+        self._parts = {
+            first: _cpu.PackedStack([matrix.parts[first] for matrix in matrices])
+            for first in matrices[0].parts
+        }
+        self._all = torch.arange(len(matrices), dtype=torch.int32)
+
+    def chosen(self, x: Tensor, which: Tensor) -> Tensor:
+        y = result_of(x, *x.shape[:-1], self._outputs)
+        for first, part in self._parts.items():
+            call(_cpu.chosen, part, x, which, first, y)
+        return y
+
+    def each(self, x: Tensor) -> Tensor:
+        return self.chosen(x.contiguous(), self._all.repeat(len(x), 1))

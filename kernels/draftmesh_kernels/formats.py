@@ -1,0 +1,197 @@
+"""The formats that weights are held in. Each says what its tensors mean, and how they are cut."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+RUN = 32  # inputs that the grouped kernel rounds to int8 with one scale
+
+Tensors = dict[str, Tensor]  # each is `[outputs, ...]`
+
+
+class Format(ABC):
+    @abstractmethod
+    def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
+        """The reference: float32 `[outputs, inputs]`."""
+
+    @abstractmethod
+    def cut(self, tensors: Tensors, inputs: range) -> "Quantized":
+        """Keeps those inputs, and changes no value."""
+
+    def times(self, tensors: Tensors, factors: Tensor) -> Tensors:
+        return tensors | {
+            name: tensors[name].float() * factors
+            for name in ("scales", "offsets")
+            if name in tensors
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Weights `[outputs, inputs]` in some format. Indexing takes outputs, as a tensor's does."""
+
+    format: Format
+    inputs: int
+    tensors: Tensors
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.inputs
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors.values())))
+
+    def __getitem__(self, outputs: slice | Tensor) -> "Quantized":
+        return replace(self, tensors={name: t[outputs] for name, t in self.tensors.items()})
+
+    def columns(self, inputs: slice) -> "Quantized":
+        kept = range(self.inputs)[inputs]
+        return self if len(kept) == self.inputs else self.format.cut(self.tensors, kept)
+
+    def times(self, factors: Tensor) -> "Quantized":
+        """One for each output. Exact for powers of two."""
+        return replace(self, tensors=self.format.times(self.tensors, factors[:, None]))
+
+    def float(self) -> Tensor:
+        return self.format.dequantize(self.tensors, self.inputs)
+
+    def _kind(self) -> object:
+        return self.format, [(name, t.dtype, t.shape[1:]) for name, t in self.tensors.items()]
+
+
+Weight = Tensor | Quantized
+
+
+def joined(parts: Sequence[Quantized]) -> Iterator[Quantized]:
+    """Makes one of each run of parts that are alike, so that one kernel call serves it."""
+    start = 0
+    for end in range(1, len(parts) + 1):
+        if end == len(parts) or parts[end]._kind() != parts[start]._kind():
+            first, run, start = parts[start], parts[start:end], end
+            tensors = (
+                (name, torch.cat([part.tensors[name] for part in run])) for name in first.tensors
+            )
+            yield first if len(run) == 1 else replace(first, tensors=dict(tensors))
+
+
+@dataclass(frozen=True)
+class Floats(Format):
+    """`values` that keep their type, whatever the model's other floats are rounded to."""
+
+    def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
+        return tensors["values"].float()
+
+    def cut(self, tensors: Tensors, inputs: range) -> Quantized:
+        values = tensors["values"][:, inputs.start : inputs.stop]
+        return Quantized(self, len(inputs), {"values": values})
+
+    def times(self, tensors: Tensors, factors: Tensor) -> Tensors:
+        return {"values": tensors["values"].float() * factors}  # float16 could overflow
+
+
+@dataclass(frozen=True)
+class Int8(Format):
+    """int8 `values`, and float32 `scales` `[outputs, 1]`. Meets inputs of 16 bits."""
+
+    def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
+        return tensors["values"] * tensors["scales"]
+
+    def cut(self, tensors: Tensors, inputs: range) -> Quantized:
+        values = tensors["values"][:, inputs.start : inputs.stop]
+        return Quantized(self, len(inputs), tensors | {"values": values})
+
+
+@dataclass(frozen=True)
+class BlockFp8(Format):
+    """e4m3 `values` as bytes, and float32 `scales` for each `block` inputs. Meets float32."""
+
+    block: int
+
+    def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
+        scales = tensors["scales"][:, torch.arange(inputs) // self.block]
+        return tensors["values"].view(torch.float8_e4m3fn).float() * scales
+
+    def cut(self, tensors: Tensors, inputs: range) -> Quantized:
+        """Also makes the block a power of two, as the kernel wants it."""
+        whole = tensors["scales"].shape[1] == 1
+        block = 1 << 20 if whole else math.gcd(self.block, inputs.start, 1 << 20)
+        if block == 1:
+            values = self.dequantize(tensors, tensors["values"].shape[1])
+            return Floats().cut({"values": values}, inputs)
+        firsts = torch.arange(inputs.start, inputs.stop, block)
+        values = tensors["values"][:, inputs.start : inputs.stop]
+        scales = tensors["scales"][:, firsts // self.block]
+        return Quantized(BlockFp8(block), len(inputs), {"values": values, "scales": scales})
+
+
+@dataclass(frozen=True)
+class BitField:
+    """`width` bits of each code, in the uint8 tensor of that name.
+
+    In each `run` bytes, byte j holds those of codes j, j + run and so on, from its low bits up.
+    """
+
+    name: str
+    width: int
+    run: int = 1
+
+    def unpack(self, data: Tensor) -> Tensor:
+        runs = data.reshape(len(data), -1, 1, self.run)
+        shifts = torch.arange(0, 8, self.width, dtype=torch.uint8)[:, None]
+        return (runs >> shifts & (1 << self.width) - 1).flatten(1)
+
+
+@dataclass(frozen=True)
+class Grouped(Format):
+    """Small integers in groups: `scale * (code - zero) + offset`. Meets int8 inputs.
+
+    `scales`, and `offsets` if there are any, have one float for each block of columns. Where a
+    block has several groups, int8 `scale_factors` and `offset_factors` multiply them for each.
+    """
+
+    bits: int
+    fields: tuple[BitField, ...]  # from a code's low bits up
+    zero: int = 0
+    table: tuple[int, ...] = ()  # the code that each stored value stands for
+    order: tuple[int, ...] = ()  # the input that each column meets, or -1; by default, its own
+
+    def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
+        codes, below = torch.tensor(0), 0
+        for field in self.fields:
+            codes, below = (
+                codes | field.unpack(tensors[field.name]).int() << below,
+                below + field.width,
+            )
+        codes = torch.tensor(self.table)[codes] if self.table else codes
+
+        def spread(name: str) -> Tensor | float:
+            if name not in tensors:
+                return 0 if name == "offsets" else 1
+            each = codes.shape[1] // tensors[name].shape[1]
+            return tensors[name].float().repeat_interleave(each, 1)
+
+        values: Tensor = spread("scales") * spread("scale_factors") * (codes - self.zero)
+        values += spread("offsets") * spread("offset_factors")
+        if not self.order:
+            return values[:, :inputs]
+        return values[:, torch.tensor(self.order).argsort()[-inputs:]]
+
+    def cut(self, tensors: Tensors, inputs: range) -> Quantized:
+        """Keeps whole units, and has the columns that are not wanted meet no input."""
+        columns = tensors[self.fields[0].name].shape[1] * 8 // self.fields[0].width
+        unit = columns // tensors["scales"].shape[1]
+        unit = math.lcm(unit, *(field.run * 8 // field.width for field in self.fields))
+        met = (torch.tensor(self.order) if self.order else torch.arange(columns)) - inputs.start
+        met = met.where((met >= 0) & (met < len(inputs)), -1).view(-1, unit)
+        kept = (met >= 0).any(1)
+        order = met[kept].flatten().tolist()
+        in_place = order[: len(inputs)] == list(range(len(inputs)))
+        return Quantized(
+            replace(self, order=() if in_place else tuple(order)),
+            len(inputs),
+            {n: t.reshape(len(t), len(kept), -1)[:, kept].flatten(1) for n, t in tensors.items()},
+        )

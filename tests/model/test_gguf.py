@@ -1,0 +1,192 @@
+import shutil
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch.testing import assert_close
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.weights.opening import open_weights
+from support.checkpoints import CHAT_TEMPLATE, CORPUS, END, V3, VOCAB_SIZE, write_checkpoint
+from support.families import MOE, VARIANTS
+from support.gguf_files import random_blocks, write_gguf
+from support.models import load, logits_of
+
+TOKENS = torch.randint(VOCAB_SIZE, (50,), generator=torch.Generator().manual_seed(0)).tolist()
+# One of each architecture. `make test-gguf` has llama.cpp's own converter write more variants.
+FAMILIES = {
+    name: VARIANTS[name]
+    for name in [
+        "llama-tied",
+        "llama-biases",
+        "mistral-sliding",
+        "qwen2",
+        "qwen3",
+        "deepseek-v2",
+        "granite",
+        "granite-moe",
+        "phi3",
+        "olmo2",
+        "mixtral",
+        "glm4.5",
+    ]
+} | {
+    "qwen3-moe": MOE | {"norm_topk_prob": True},
+    "deepseek-v3": V3,
+    "smollm3": {"family": "SmolLM3", "pad_token_id": 0, "num_hidden_layers": 4},
+    "gemma3": VARIANTS["gemma3"] | {"query_pre_attn_scalar": 24},
+}
+
+
+@pytest.fixture
+def file(target, tmp_path):
+    return write_gguf(target, tmp_path / "model-Q8_0.gguf", "Q8_0")
+
+
+def refused(model, cause):
+    with pytest.raises(DraftmeshError, match=cause) as caught:
+        Vocabulary(Checkpoint(str(model)))
+        load(model)
+    assert "; " in str(caught.value), "no remedy"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_file_of_each_family_gives_its_checkpoints_logits(family, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", **FAMILIES[family])
+    expected = logits_of(load(folder).model, TOKENS)
+    actual = logits_of(load(write_gguf(folder, tmp_path / "f32.gguf")).model, TOKENS)
+    assert_close(actual, expected, atol=1e-4, rtol=0)
+    model = load(write_gguf(folder, tmp_path / "q8.gguf", "Q8_0")).model
+    rounded = logits_of(model, TOKENS)
+    assert 0 < (rounded - expected).norm(dim=1).median() < 0.15 * expected.norm(dim=1).median()
+    assert torch.equal(rounded, logits_of(model, TOKENS, [1, 8, 9, 46]))
+
+
+def test_bf16_gives_the_bits_of_its_checkpoint(target, tmp_path):
+    file = write_gguf(target, tmp_path / "m.gguf", "BF16")
+    assert torch.equal(
+        *(logits_of(load(m, dtype="bfloat16").model, TOKENS) for m in (target, file))
+    )
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q4_1", "Q5_0", "Q3_K", "Q4_K", "MXFP4"])
+def test_a_tensor_reaches_the_kernels_narrow_and_with_the_packages_values(kind, tmp_path):
+    floats = np.random.default_rng(0).normal(size=(VOCAB_SIZE, 256)).astype("f4")
+    data = gguf.quantize(floats, Type[kind]) if "F" in kind[:2] else random_blocks(kind, 320, 256)
+
+    def replace(writer):
+        del writer.tensors[0]["token_embd.weight"]
+        writer.add_tensor("token_embd.weight", data, raw_dtype=Type[kind])
+
+    folder = write_checkpoint(tmp_path / "model", hidden_size=256, num_hidden_layers=1)
+    file = write_gguf(folder, tmp_path / "m.gguf", "Q4_0", edit=replace)
+    expected = torch.from_numpy(gguf.dequantize(data, Type[kind]))
+    embeddings = load(file, dtype="bfloat16").model.embeddings
+    assert torch.equal(embeddings.embed(range(VOCAB_SIZE)), expected)
+    checkpoint = Checkpoint(str(file))
+    weight = open_weights(checkpoint.files, checkpoint.config).matrix(
+        "model.embed_tokens", (320, 256)
+    )
+    held = [weight] if kind == "BF16" else weight.tensors.values()
+    assert sum(tensor.nbytes for tensor in held) < 1.07 * data.nbytes
+    assert checkpoint.config.weight_bytes("auto") == pytest.approx(file.stat().st_size, rel=0.05)
+
+
+def test_the_tokenizer_template_and_defaults_come_from_the_file_alone(target, tmp_path):
+    def add(writer):
+        writer.add_eot_token_id(7)
+        writer.add_add_bos_token(True)
+        writer.add_sampling_temp(0.7)
+
+    (tmp_path / "chat_template.jinja").write_text("another model's")
+    checkpoint = Checkpoint(str(write_gguf(target, tmp_path / "m.gguf", edit=add)))
+    ours, original = Vocabulary(checkpoint), Vocabulary(Checkpoint(str(target)))
+    text = f"<|start|><think>{CORPUS}  it's 1234 é 日本\n\n<|end|>"
+    ids = original.tokenizer.encode(text).ids
+    assert ours.tokenizer.encode(text).ids == [1, *ids]
+    assert ours.tokenizer.decode(ids) == original.tokenizer.decode(ids)
+    assert ours.fingerprint() == original.fingerprint()
+    assert ours.end_tokens == {END, 7}
+    assert checkpoint.files.json("generation_config.json")["temperature"] == 0.7
+    assert load_templates(checkpoint.files, ours.named_tokens, None)[0].source == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_sentencepiece_merges_by_score_and_keeps_its_leading_space_rule(target, tmp_path, prefix):
+    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -2, "▁a": -1, "▁abc": -4}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *pieces]
+
+    def replace(writer):
+        for key in [key for key in writer.kv_data[0] if key.startswith("tokenizer.ggml")]:
+            del writer.kv_data[0][key]
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * len(pieces)])
+        writer.add_token_scores([*[0.0] * 259, *map(float, pieces.values())])
+        writer.add_bos_token_id(1)
+        writer.add_add_space_prefix(prefix)
+
+    file = write_gguf(target, tmp_path / "m.gguf", edit=replace)
+    tokenizer = Vocabulary(Checkpoint(str(file))).tokenizer
+    encoding = tokenizer.encode("abc abé")
+    first = ["▁abc"] if prefix else ["a", "bc"]
+    assert encoding.tokens == ["<s>", *first, "▁a", "b", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(encoding.ids) == "abc abé"
+
+
+def test_a_file_is_found_by_any_part_by_its_type_or_with_no_suffix(target, file, tmp_path):
+    expected = load(file).fingerprint
+    (tmp_path / "split").mkdir()
+    first = write_gguf(target, tmp_path / "split" / "m.Q8_0.gguf", "Q8_0", tensors_a_part=8)
+    last = sorted(first.parent.iterdir())[-1]
+    blob = shutil.copy(file, tmp_path / "sha256:0123 é")
+    for name in (first, last, f"{first.parent}:q8_0", f"{tmp_path}:{file.name}", blob):
+        assert load(name).fingerprint == expected
+    refused(f"{tmp_path}:Q8_0", "several Q8_0 files")
+    refused(f"{tmp_path}:8_0", "no GGUF file of type 8_0")
+    refused(tmp_path, "TYPE is Q8_0")
+    refused(shutil.copy(first, tmp_path / "renamed.gguf"), "one of 3 parts")
+    last.unlink()
+    refused(first, f"no GGUF file .*{last.name}")
+
+
+def test_a_cut_file_is_named(file):
+    data = file.read_bytes()
+    header = data.index(b"blk.0")
+    for size in (0, 3, 10, 30, *range(100, header + 1500, 211), len(data) // 2, len(data) - 40):
+        file.write_bytes(data[:size])
+        refused(file, f"{file.name} is damaged")
+    refused(file, "cut short: the tensor .*weight is not all there")
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused(file, "git lfs pull")
+
+
+@pytest.mark.parametrize(("number", "name"), [(Type.IQ2_XXS, "IQ2_XXS"), (200, "type 200")])
+def test_another_type_is_named(file, number, name):
+    data = bytearray(file.read_bytes())
+    struct.pack_into("<I", data, data.index(b"token_embd.weight") + 17 + 4 + 16, number)
+    file.write_bytes(data)
+    refused(file, f"holds token_embd.weight as {name}")
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda w: w.add_string("general.architecture", "mamba"), "unsupported architecture mamba"),
+        (lambda w: w.add_type("adapter"), "holds no model, but: adapter"),
+        (lambda w: w.add_tokenizer_pre("falcon"), "the pre-tokenizer falcon"),
+        (lambda w: w.add_tokenizer_model("bert"), "the tokenizer bert"),
+        (lambda w: w.add_string("llama.block_count", "two"), "metadata makes no sense"),
+        (lambda w: w.kv_data[0].pop("llama.block_count"), "has no llama.block_count"),
+        (lambda w: w.add_feed_forward_length(96), r"gate_proj.weight is \[104, 64\], not \[96, 64"),
+        (lambda w: w.add_tensor("blk.0.attn_sinks.weight", np.ones(4, "f4")), "attn_sinks"),
+    ],
+)
+def test_a_file_that_cannot_be_run_is_refused(target, tmp_path, edit, cause):
+    refused(write_gguf(target, tmp_path / "m.gguf", edit=edit), cause)

@@ -1,0 +1,79 @@
+"""Files that llama.cpp's own converter writes. LLAMA_CPP names a checkout of it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+from torch.testing import assert_close
+
+from draftmesh.model.checkpoint.gguf import GgufFiles
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.families import MOE, VARIANTS, YARN
+from support.models import load, logits_of
+
+pytestmark = pytest.mark.slow
+
+TOKENS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_seed(0)).tolist()
+# The converter drops these settings, so llama.cpp too runs another model.
+LOST = ("mistral-sliding", "qwen2-sliding", "smollm3-sliding")
+LOST += ("deepseek-v3-plain", "qwen3-moe-every-other")
+CASES = {name: settings for name, settings in VARIANTS.items() if name not in LOST} | {
+    "mixtral": {"family": "Mixtral"},
+    "qwen3-yarn": {"family": "Qwen3", "rope_parameters": YARN | {"beta_fast": 8}},
+    "qwen3-moe": MOE | {"norm_topk_prob": True},
+    "gemma3": {"family": "Gemma3Text", "num_hidden_layers": 7, "sliding_window": 20}
+    | {"head_dim": 24, "query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0},
+}
+BYTE_LEVEL = (
+    "deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "refact", "starcoder",
+)  # fmt: skip
+# It knows published tokenizers only, so it is told to write none.
+CONVERT = """
+import sys, convert_hf_to_gguf as converter, conversion
+conversion.load_all_models()
+for model in conversion.ModelBase._model_classes[conversion.ModelType.TEXT].values():
+    model.set_vocab = lambda self: None
+for folder in sys.argv[1:]:
+    sys.argv = ["", folder, "--outtype=f32", f"--outfile={folder}.gguf"]
+    converter.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def checkout():
+    return Path(os.environ["LLAMA_CPP"])
+
+
+@pytest.fixture(scope="module")
+def converted(checkout, tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    folders = [write_checkpoint(root / name, **settings) for name, settings in CASES.items()]
+    for folder in folders:
+        (folder / "tokenizer.json").unlink()
+    done = subprocess.run(
+        [sys.executable, "-c", CONVERT, *folders], cwd=checkout, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return root
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_converted_file_gives_its_checkpoints_logits(converted, name):
+    file, folder = (load(converted / each).model for each in (f"{name}.gguf", name))
+    assert_close(logits_of(file, TOKENS), logits_of(folder, TOKENS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*BYTE_LEVEL, "llama-spm", "phi-3"])
+def test_a_vocabulary_gives_the_ids_that_its_original_gave(checkout, name):
+    path = f"{checkout}/models/ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer.from_str(GgufFiles(path, None).text("tokenizer.json"))
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    for text, line in zip(texts, lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert ids == [int(each) for each in line.split()], text
+        assert tokenizer.decode(ids, skip_special_tokens=False) == text

@@ -1,0 +1,90 @@
+"""Rewrites a checkpoint as AWQ, GPTQ or compressed-tensors stores it."""
+
+import numpy as np
+import torch
+
+from support.checkpoints import edit_json, edit_weights
+
+
+def _words(codes, bits):
+    """Packs the last dimension into int32, from the low bits up."""
+    codes = np.pad(codes.numpy(), ((0, 0), (0, -codes.shape[1] % (32 // bits))))
+    each = codes.astype(np.uint32).reshape(len(codes), -1, 32 // bits)
+    words = (each << np.arange(0, 32, bits, dtype=np.uint32)).sum(2, dtype=np.uint32)
+    return torch.from_numpy(words.view(np.int32))
+
+
+def _awq(codes, zeros, scales, group_of, bits):
+    def interleaved(each):
+        return _words(each.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}
+
+
+def _gptq(codes, zeros, scales, group_of, bits, less=1):
+    stored = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T - less, bits)}
+    return stored | {"scales": scales.T, "g_idx": group_of.int()}
+
+
+def _packed(codes, zeros, scales, group_of, bits):
+    stored = {"weight_packed": _words(codes, bits), "weight_scale": scales}
+    if (group_of.diff() < 0).any():
+        stored["weight_g_idx"] = group_of.int()
+    if (zeros != 1 << bits - 1).any():
+        stored["weight_zero_point"] = _words(zeros.T, bits).T
+    return stored | {"weight_shape": torch.tensor(codes.shape)}
+
+
+def _int8(codes, zeros, scales, group_of, bits):
+    return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}
+
+
+def _compressed(layout, bits):
+    groups = {"group_0": {"weights": {"num_bits": bits, "type": "int"}, "targets": ["Linear"]}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+
+
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+# Each has a writer, a quantization_config, and how it rounds.
+METHODS = {
+    "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, {}),
+    "gptq": (_gptq, _GPTQ, {"symmetric": True}),
+    "gptq-desc-act": (_gptq, _GPTQ | {"desc_act": True}, {"shuffled": True}),
+    "gptq-v2-8-bit": (
+        lambda *given: _gptq(*given, less=0),
+        _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
+        {"bits": 8, "group": 0},
+    ),
+    "w4a16": (_packed, _compressed("pack-quantized", 4), {"symmetric": True}),
+    "w4a16-asymmetric": (_packed, _compressed("pack-quantized", 4), {"shuffled": True}),
+    "w8a8": (_int8, _compressed("int-quantized", 8), {"bits": 8, "group": 0, "symmetric": True}),
+}
+
+
+def _rounded(weight, bits=4, group=32, symmetric=False, shuffled=False):
+    inputs, middle = weight.shape[1], 1 << bits - 1
+    group_of = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // (group or inputs)
+    tops = [weight[:, group_of == n].abs().amax(1) for n in range(int(group_of.max()) + 1)]
+    scales = (torch.stack(tops, 1) / (middle - 2)).half()
+    zeros = middle + torch.randint(-1, 2, scales.shape) * (not symmetric)
+    steps = (weight / scales[:, group_of]).round().long()
+    return (steps + zeros[:, group_of], zeros, scales, group_of, bits), steps * scales.float()[
+        :, group_of
+    ]
+
+
+def store_quantized(folder, method):
+    """The first layer's keys stay floats. Returns the tensors that the result stands for."""
+    write, config, rounding = METHODS[method]
+    torch.manual_seed(0)
+    values = {}
+
+    def quantize(tensors):
+        for name in [n for n in tensors if n.endswith("_proj.weight") and "0.self_attn.k" not in n]:
+            parts, values[name] = _rounded(tensors.pop(name).float(), **rounding)
+            layer = name.removesuffix("weight")
+            tensors |= {layer + part: each.contiguous() for part, each in write(*parts).items()}
+
+    edit_weights(folder, quantize)
+    edit_json(folder / "config.json", quantization_config=config)
+    return values
