@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-speculators test-gguf models bench accuracy accuracy-heads chaos isolation \
+	test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos isolation \
 	lint stubs check-stubs always
 
 demo: .venv/installed
@@ -59,6 +59,16 @@ test-gguf: .venv/installed-dev
 	@: "$${LLAMA_CPP:?give LLAMA_CPP=FOLDER}"
 	$(PIP) sentencepiece
 	$(BIN)/pytest tests/model/test_gguf_converter.py
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -DDRAFTMESH_ARM -Ikernels/csrc
+test-arm:
+	mkdir -p build/arm
+	$(ARM_CXX) -DISA=portable -c kernels/csrc/isa.cpp -o build/arm/portable.o
+	$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c kernels/csrc/isa.cpp -o build/arm/neon_dot.o
+	$(ARM_CXX) -static tests/kernels/arm/check.cpp build/arm/*.o -o build/arm/check \
+		$(addprefix kernels/csrc/,pack.cpp pack_grouped.cpp processor.cpp threads.cpp)
+	qemu-aarch64 -cpu max build/arm/check
 
 # Three published models against transformers and the promise. Needs 16 GB of memory.
 models: .venv/installed-dev
