@@ -96,6 +96,7 @@ class DraftModelProposer:
                 and self._backlog(sequence) > 1
                 and not self._prefix_in_flight(sequence)
                 and self._reserve(sequence, length)
+                and self._pool.settle(self._cached[sequence].table)
             ):
                 self._compute_chunk(sequence)
                 return True
@@ -139,6 +140,9 @@ class DraftModelProposer:
         compiling = cached.compiling is not None and not cached.compiling.done()
         cached.wanted = deadline is not None and (compiling or self._prefix_in_flight(sequence))
         if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):
+            return None
+        if not self._pool.settle(cached.table, wait=deadline is None):
+            cached.wanted = True
             return None
         while deadline is None and self._backlog(sequence) > _CHUNK_TOKENS:
             self._compute_chunk(sequence)

@@ -135,6 +135,14 @@ drafter:
 
 kvcache:
   flags: {}
+  # A disk tier for each pod that has a pool.
+  disk:
+    enabled: false
+    size: 16Gi
+    # Any volume source. The default lasts as long as its pod; a claim or a hostPath outlasts it.
+    volume: {}
+    # With `gpus`, the host memory in front of it. The pod's `resources` must cover that.
+    hostMemory: 4Gi
   # Its container requests, and is limited to, its pools and this much more.
   extraMemory: 512Mi
   resources:

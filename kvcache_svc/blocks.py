@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from kvcache_svc.policy import ReusePolicy
+from kvcache_svc.unsaved import Unsaved
 
 
 class Exhausted(Exception):
@@ -21,6 +22,7 @@ class Blocks:
         self.total = total
         self.evicted = 0
         self.policy = ReusePolicy()
+        self.unsaved = Unsaved()
         self._reserve = reserve
         self._untouched = 0  # this block and all after it have never been handed out
         self._empty: list[int] = []  # free and uncached; used first, so that few pages are touched
@@ -52,21 +54,28 @@ class Blocks:
         self.evicted += evictions
         blocks = hits + [self._empty.pop() for _ in range(needed - evictions)]
         blocks += self.policy.evict(evictions)
+        self.unsaved.discard(blocks[len(hits) :])
         self._references.update(blocks)
         self._held[holder].update(blocks)
         return blocks, len(hits)
 
-    def publish(
-        self, holder: Hashable, blocks: Sequence[int], keys: Sequence[bytes], start: int
+    def require_writable(
+        self, holder: Hashable, blocks: Sequence[int], keys: Sequence[bytes]
     ) -> None:
         held = self._held[holder]
         if not len(set(blocks)) == len(blocks) == len(keys) or not all(
             block in held and block not in self._keys for block in blocks
         ):
-            raise ValueError("only held blocks can be published, each once and with a key")
+            raise ValueError("only held blocks can be published or loaded, once and with a key")
+
+    def publish(
+        self, holder: Hashable, blocks: Sequence[int], keys: Sequence[bytes], start: int
+    ) -> None:
+        self.require_writable(holder, blocks, keys)
         for depth, (block, key) in enumerate(zip(blocks, keys, strict=True), start):
             self._keys[block], self._depths[block] = key, depth
             self.policy.publish(block, key)
+            self.unsaved.add(block, key)
 
     def release(self, holder: Hashable, blocks: Sequence[int]) -> None:
         held = self._held[holder]
@@ -80,6 +89,8 @@ class Blocks:
             if not self._references[block]:
                 self._references.pop(block)
                 key = self._keys.pop(block, None)
+                if key is not None:  # so that the tiers too evict a leaf before its parent
+                    self.unsaved.add(block, key)
                 if key is None or not self.policy.rest(block, key):
                     self._empty.append(block)
 

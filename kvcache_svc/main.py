@@ -15,6 +15,9 @@ from kvcache_svc.neighbours import Neighbours
 from kvcache_svc.pool import Pool
 from kvcache_svc.servicer import Servicer
 from kvcache_svc.shared_memory import PoolFile, pool_folder
+from kvcache_svc.tiers.copier import Copier
+from kvcache_svc.tiers.disk import DiskStore
+from kvcache_svc.tiers.host import HostStore
 from kvcache_svc.transfer import Transfers
 
 
@@ -34,6 +37,13 @@ def _check_room(options: KVCacheOptions, sizes: dict[str, int | None]) -> None:
         host.require_shm(options.shm_dir, sum(filter(None, sizes.values())))
 
 
+def _stores(options: KVCacheOptions) -> tuple[HostStore | None, DiskStore | None]:
+    if not options.kv_disk_dir:
+        return None, None
+    in_memory = HostStore(options.kv_host_bytes) if options.kv_host_bytes else None
+    return in_memory, DiskStore(options.kv_disk_dir, options.kv_disk_bytes)
+
+
 def run(options: KVCacheOptions) -> None:
     sizes = {pool.name: pool.size_bytes for pool in options.pool}
     if not sizes:
@@ -51,8 +61,11 @@ def run(options: KVCacheOptions) -> None:
         neighbours = Neighbours(pools.values())
         transfers = Transfers(options.kv_transport, lenders, neighbours)
         allocator = Allocator(pools.values(), options.gpu_memory_utilization)
-        servicer = Servicer(pools, epoch, address, allocator, transfers)
+        copier = Copier(pools.values(), *_stores(options), options.kv_transfer_timeout)
+        process.exit_hooks.append(copier.finish)
+        servicer = Servicer(pools, epoch, address, allocator, transfers, copier)
         telemetry.watch(pools)
+        copier.watch()
         terminated = process.catch_sigterm()
         with serving(options, servicer.add_to, Health()):
             # A worker that is stopped at the same time needs its pool to drain.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from kvcache_svc.memory import Memory, Span
+from kvcache_svc.memory import Bytes, Memory, Span
 
 PIECE_BYTES = 1 << 20
 _CHECKSUM_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
@@ -40,6 +40,17 @@ def _cut(spans: Iterable[Span]) -> Iterator[list[Span]]:
                 parts, room = [], PIECE_BYTES
     if parts:
         yield parts
+
+
+def read(memory: Memory[Span], spans: Iterable[Span], into: Bytes) -> None:
+    for index, parts in enumerate(_cut(spans)):
+        with memory.gathered(parts) as data:
+            into[index * PIECE_BYTES :][: len(data)] = data
+
+
+def write(memory: Memory[Span], spans: Iterable[Span], data: Bytes) -> None:
+    for index, parts in enumerate(_cut(spans)):
+        memory.scatter(parts, data[index * PIECE_BYTES :][:PIECE_BYTES])
 
 
 def send(memory: Memory[Span], spans: Iterable[Span]) -> Iterator[bytes]:

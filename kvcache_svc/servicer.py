@@ -20,6 +20,7 @@ from kvcache_svc.leases import NoLease
 from kvcache_svc.lenders import SERVICE
 from kvcache_svc.memory import BlockLayout, spans_of
 from kvcache_svc.pool import Pool
+from kvcache_svc.tiers.copier import Copier
 from kvcache_svc.transfer import Transfers
 
 _MAX_KEY_BYTES = 64
@@ -40,6 +41,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         address: str,
         allocator: Allocator,
         transfers: Transfers,
+        copier: Copier,
     ) -> None:
         self._pools = pools
         self._epoch = epoch
@@ -47,6 +49,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         self._namespaces = cuda.namespaces()
         self._allocator = allocator
         self._transfers = transfers
+        self._copier = copier
 
     def add_to(self, server: grpc.Server) -> None:
         kvcache_pb2_grpc.add_KVCacheServiceServicer_to_server(self, server)
@@ -95,6 +98,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
                 writer=writer,
                 handles=pool.allocated.handles,
                 namespaces=self._namespaces,
+                has_tiers=bool(self._copier.stores(pool)),
             )
         yield response
         ended.wait()
@@ -113,6 +117,21 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
             "cache lookup", started, pool=request.writer.pool.name, **facts
         )
         return pb.AcquireResponse(blocks=blocks, cached_blocks=cached)
+
+    def FindStored(
+        self, request: pb.FindStoredRequest, context: ServicerContext
+    ) -> pb.FindStoredResponse:
+        with self._writing(request.writer, context) as pool:
+            return pb.FindStoredResponse(stored_blocks=self._copier.find(pool, request.keys))
+
+    def Load(self, request: pb.LoadRequest, context: ServicerContext) -> pb.LoadResponse:
+        started, blocks, keys = time.monotonic_ns(), request.blocks[:], request.keys[:]
+        with self._writing(request.writer, context) as pool:
+            pool.blocks.require_writable(pool.writer, blocks, _storable(keys))
+        with _statuses(context):
+            loaded = self._copier.load(pool, request.writer.id, blocks, keys)
+        Trace(request.traceparent).span("cache load", started, pool=pool.name, loaded_blocks=loaded)
+        return pb.LoadResponse(loaded_blocks=loaded)
 
     def Publish(self, request: pb.PublishRequest, context: ServicerContext) -> pb.PublishResponse:
         with self._writing(request.writer, context) as pool:

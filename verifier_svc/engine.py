@@ -104,6 +104,8 @@ class Engine:
         self._liveness.working = any(each.running or each.waiting for each in self._schedulers)
         chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
         if not chunks:
+            # A slow disk is no stall: a load has its own time limit.
+            self._liveness.working &= not any(each.loading for each in self._schedulers)
             return False
         chunks = [chunk for chunk in chunks if chunk.sequence.on_trial][:1] or chunks
         self._begin([chunk.sequence for chunk in chunks], started)
@@ -141,7 +143,7 @@ class Engine:
     def _plan(self, scheduler: Scheduler) -> list[Chunk]:
         if chunks := scheduler.plan():
             scheduler.pool.keep_spare(len(scheduler.running))
-        elif not any(sequence.deferred for sequence in scheduler.running):
+        elif not (scheduler.loading or any(sequence.deferred for sequence in scheduler.running)):
             scheduler.pool.rest()
             if scheduler.running:  # out of blocks: free those that incoming transfers hold
                 self._handoffs.cancel_pulls()

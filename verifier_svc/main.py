@@ -99,7 +99,10 @@ def run(options: VerifierOptions) -> None:
         servicer = Servicer(hello, VerifyResponse(hello=hello))
         terminated = process.catch_sigterm()
         liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
-        pools = [WorkerPool(each, target.fingerprint, options.block_size) for each in services]
+        pools = [
+            WorkerPool(each, target.fingerprint, options.block_size, servicer.wake)
+            for each in services
+        ]
         schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in pools]
         telemetry.watch(schedulers)
         engine = Engine(

@@ -49,6 +49,11 @@ class Scheduler:
         self._max_seqs = max_seqs
         self._max_rows = max_rows
 
+    @property
+    def loading(self) -> bool:
+        """Whether a sequence waits for blocks from a tier."""
+        return any(sequence.table.load for sequence in self.running)
+
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_PRIORITY)
 
@@ -70,11 +75,13 @@ class Scheduler:
         return fresh + min(coming, max(0, self._max_seqs - len(admitted)))
 
     def plan(self) -> list[Chunk]:
-        """Empty only if there is no work, or if others hold the blocks that the oldest needs."""
+        """Empty only if all work is `loading`, or if others hold blocks that the oldest needs."""
         if not self._keep_running():
             return []
         self._admit()
+        self._settle()
         active = [sequence for sequence in self.running if sequence.on_trial][:1] or self.running
+        active = [sequence for sequence in active if not sequence.table.load]
         # Decoding sequences get a row each first. Half of the remaining token budget is reserved
         # for prefill, so that drafts cannot starve it. Prefill also gets what the drafts leave.
         decoding = [sequence for sequence in active if sequence.backlog == 1]
@@ -131,10 +138,14 @@ class Scheduler:
                 index += 1
             elif self.pool.admit(sequence.table, sequence.reusable):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)
-                sequence.note_hit()
                 room -= len(sequence.tokens)
             else:
                 return
+
+    def _settle(self) -> None:
+        for sequence in self.running:
+            if self.pool.settle(sequence.table):
+                sequence.note_hit()
 
     def _chunk(self, sequence: Sequence, count: int, nodes: int) -> Chunk:
         table, end = sequence.table, sequence.table.computed + count

@@ -25,6 +25,7 @@ Response = TypeVar("Response")
 
 _LOCK_SECONDS = 1  # retry this long: the service briefly takes the lock to test for a writer
 _PULL_GRACE_SECONDS = 1  # for the service to report that the lease's time is up
+_LOADS = 8  # at a time
 _ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # no room, no lease
 
 
@@ -69,6 +70,7 @@ class Attachment:
                 self._gpu.close(self._gpu.open(attached.handles[0], attached.namespaces))
             undo.pop_all()
         self.total_blocks, self._writer = attached.total_blocks, attached.writer
+        self._has_tiers = attached.has_tiers
         total, size = self.total_blocks, block_bytes // slices
         self.slices: list[Slice] = [
             DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
@@ -78,6 +80,7 @@ class Attachment:
         ]
         # One thread makes the calls, so that none overtakes another.
         self._calls = ThreadPoolExecutor(1)
+        self._loads = ThreadPoolExecutor(_LOADS)
         threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
 
     def lookup(self, keys: Sequence[bytes]) -> int:
@@ -94,6 +97,23 @@ class Attachment:
             return response.blocks[:], response.cached_blocks
 
         return self._calls.submit(call)
+
+    def stored(self, keys: Sequence[bytes]) -> int:
+        if not (self._has_tiers and keys):
+            return 0
+        request = pb.FindStoredRequest(writer=self._writer, keys=keys)
+        response = self._call(self._stub.FindStored, request)
+        return response.stored_blocks if response else 0
+
+    def load(
+        self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
+    ) -> Future[int]:
+        request = pb.LoadRequest(
+            writer=self._writer, blocks=blocks, keys=keys, traceparent=traceparent
+        )
+        return self._loads.submit(
+            lambda: (self._call(self._stub.Load, request) or pb.LoadResponse()).loaded_blocks
+        )
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None:
         request = pb.PublishRequest(writer=self._writer, blocks=blocks, keys=keys, start=start)
@@ -135,6 +155,7 @@ class Attachment:
         """Gives up the lock, and with it every block."""
         self._closing = True
         self._calls.shutdown(wait=False, cancel_futures=True)
+        self._loads.shutdown(wait=False, cancel_futures=True)
         self._file.close()
         self._channel.close()
 

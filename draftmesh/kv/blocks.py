@@ -19,6 +19,14 @@ class Service(Protocol):
         self, count: int, keys: Sequence[bytes], traceparent: str = ""
     ) -> Future[Acquired]: ...
 
+    def stored(self, keys: Sequence[bytes]) -> int:
+        """How many of the leading keys its tiers seem to have."""
+
+    def load(
+        self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
+    ) -> Future[int]:
+        """Fills held blocks from its tiers, beside other calls. Gives how many it could."""
+
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None: ...
 
     def release(self, blocks: Sequence[int]) -> None: ...
@@ -40,7 +48,14 @@ class Service(Protocol):
 class WorkerPool:
     """A worker's block manager, for one thread. `reusable` caps a prefix-cache hit, in tokens."""
 
-    def __init__(self, service: Service, fingerprint: str, block_size: int) -> None:
+    def __init__(
+        self,
+        service: Service,
+        fingerprint: str,
+        block_size: int,
+        on_loaded: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_loaded = on_loaded  # runs on any thread
         self.block_size = block_size
         self._service = service
         self._keys = Keys(fingerprint, block_size)
@@ -50,8 +65,10 @@ class WorkerPool:
         self._refused: set[tuple[BlockTable, int]] = set()
 
     def lookup(self, table: BlockTable, reusable: int) -> int:
-        """How many tokens are cached."""
-        return self._service.lookup(self._keys_before(table, reusable)) * self.block_size
+        """How many tokens are cached, in the pool or in a tier."""
+        keys = self._keys_before(table, reusable)
+        cached = self._service.lookup(keys)
+        return (cached + self._service.stored(keys[cached:])) * self.block_size
 
     def prefix_in_flight(
         self, table: BlockTable, reusable: int, computing: Iterable[BlockTable]
@@ -65,7 +82,10 @@ class WorkerPool:
         )
 
     def admit(self, table: BlockTable, reusable: int) -> bool:
-        """Gives an empty table blocks for all its tokens, cached as far as possible, or none."""
+        """Gives an empty table blocks for all its tokens, cached as far as possible, or none.
+
+        Compute nothing for it until `settle` says so.
+        """
         count = self._blocks_for(len(table.tokens))
         if (table, count) in self._refused:
             return False
@@ -76,7 +96,18 @@ class WorkerPool:
         table.blocks, table.published, table.computed = blocks, cached, cached * self.block_size
         if not blocks:
             self._refused.add((table, count))
+        elif stored := self._service.stored(keys[cached:]):
+            wanted = slice(cached, cached + stored)
+            table.load = self._service.load(blocks[wanted], keys[wanted], traceparent)
+            table.load.add_done_callback(lambda _: self._on_loaded())
         return bool(blocks)
+
+    def settle(self, table: BlockTable, wait: bool = False) -> bool:
+        """Counts what a tier has given as computed. False while it is still loading."""
+        if table.load and (wait or table.load.done()):
+            loaded, table.load = table.load.result(), None
+            self.commit(table, table.computed + loaded * self.block_size)
+        return not table.load
 
     def grow(self, table: BlockTable, slots: int) -> bool:
         """Extends the table to `slots` tokens, all or nothing. Waits only if spares run out."""
@@ -105,8 +136,12 @@ class WorkerPool:
         return self._release(surplus)
 
     def release(self, table: BlockTable) -> None:
-        self._release(table.blocks)
-        table.blocks, table.computed, table.published = [], 0, 0
+        blocks, load = table.blocks, table.load
+        table.blocks, table.computed, table.published, table.load = [], 0, 0, None
+        if load:  # the service is still writing them
+            load.add_done_callback(lambda _: self._release(blocks))
+        else:
+            self._release(blocks)
 
     def keep_spare(self, count: int) -> None:
         """Gets blocks ahead of need, in the background."""

@@ -1,6 +1,7 @@
 """One sequence's blocks in one pool, and the keys under which they are reused."""
 
 import struct
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -16,6 +17,7 @@ class BlockTable:
     computed: int = 0  # leading tokens whose keys and values are in `blocks`
     published: int = 0  # leading blocks that others can find, and so no one may write
     keys: list[bytes] = field(default_factory=list)  # block hashes, computed lazily
+    load: Future[int] | None = None  # is filling the blocks after `computed` from a tier
 
 
 class Keys:

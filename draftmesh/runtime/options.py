@@ -343,7 +343,14 @@ class PoolFlags:
         one_of("auto", "ipc", "grpc"),
     )
     kv_transfer_timeout: float = flag(
-        20, "how long a prefill node keeps a prompt's blocks for their transfer", seconds
+        20, "how long a prompt's blocks may take to come from a prefill node or a disk", seconds
+    )
+    kv_disk_dir: str | None = flag(
+        None, "keep blocks here, past their eviction and past a restart", metavar="DIR"
+    )
+    kv_disk_bytes: int = flag(16 << 30, "the most to keep in --kv-disk-dir", byte_size, "SIZE")
+    kv_host_bytes: int = flag(
+        4 << 30, "host memory between pools on GPUs and --kv-disk-dir", byte_size, "SIZE"
     )
 
 

@@ -56,6 +56,16 @@ class KVCacheServiceStub:
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.SerializeToString,
                 response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.FromString,
                 _registered_method=True)
+        self.FindStored = channel.unary_unary(
+                '/draftmesh.v1.KVCacheService/FindStored',
+                request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
+                _registered_method=True)
+        self.Load = channel.unary_unary(
+                '/draftmesh.v1.KVCacheService/Load',
+                request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadResponse.FromString,
+                _registered_method=True)
         self.Publish = channel.unary_unary(
                 '/draftmesh.v1.KVCacheService/Publish',
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.PublishRequest.SerializeToString,
@@ -122,6 +132,20 @@ class KVCacheServiceServicer:
 
     def Acquire(self, request, context):
         """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindStored(self, request, context):
+        """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Load(self, request, context):
+        """Fills held blocks from the tiers. The writer must not write or release them until it returns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -196,6 +220,16 @@ def add_KVCacheServiceServicer_to_server(servicer, server):
                     servicer.Acquire,
                     request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.FromString,
                     response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.SerializeToString,
+            ),
+            'FindStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindStored,
+                    request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.SerializeToString,
+            ),
+            'Load': grpc.unary_unary_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadResponse.SerializeToString,
             ),
             'Publish': grpc.unary_unary_rpc_method_handler(
                     servicer.Publish,
@@ -343,6 +377,60 @@ class KVCacheService:
             '/draftmesh.v1.KVCacheService/Acquire',
             draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.SerializeToString,
             draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.KVCacheService/FindStored',
+            draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
+            draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Load(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.KVCacheService/Load',
+            draftmesh_dot_v1_dot_kvcache__pb2.LoadRequest.SerializeToString,
+            draftmesh_dot_v1_dot_kvcache__pb2.LoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

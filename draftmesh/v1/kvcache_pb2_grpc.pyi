@@ -45,6 +45,10 @@ class KVCacheServiceStub:
     """Changes nothing."""
     Acquire: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.AcquireRequest, _kvcache_pb2.AcquireResponse]
     """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
+    FindStored: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.FindStoredRequest, _kvcache_pb2.FindStoredResponse]
+    """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
+    Load: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.LoadRequest, _kvcache_pb2.LoadResponse]
+    """Fills held blocks from the tiers. The writer must not write or release them until it returns."""
     Publish: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.PublishRequest, _kvcache_pb2.PublishResponse]
     """Lets blocks be found. They are written, and will not be written again."""
     Release: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.ReleaseRequest, _kvcache_pb2.ReleaseResponse]
@@ -75,6 +79,10 @@ class KVCacheServiceAsyncStub(KVCacheServiceStub):
     """Changes nothing."""
     Acquire: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.AcquireRequest, _kvcache_pb2.AcquireResponse]  # type: ignore[assignment]
     """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
+    FindStored: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.FindStoredRequest, _kvcache_pb2.FindStoredResponse]  # type: ignore[assignment]
+    """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
+    Load: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.LoadRequest, _kvcache_pb2.LoadResponse]  # type: ignore[assignment]
+    """Fills held blocks from the tiers. The writer must not write or release them until it returns."""
     Publish: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.PublishRequest, _kvcache_pb2.PublishResponse]  # type: ignore[assignment]
     """Lets blocks be found. They are written, and will not be written again."""
     Release: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.ReleaseRequest, _kvcache_pb2.ReleaseResponse]  # type: ignore[assignment]
@@ -126,6 +134,22 @@ class KVCacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_kvcache_pb2.AcquireResponse, _abc.Awaitable[_kvcache_pb2.AcquireResponse]]:
         """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
+
+    @_abc_1.abstractmethod
+    def FindStored(
+        self,
+        request: _kvcache_pb2.FindStoredRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvcache_pb2.FindStoredResponse, _abc.Awaitable[_kvcache_pb2.FindStoredResponse]]:
+        """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
+
+    @_abc_1.abstractmethod
+    def Load(
+        self,
+        request: _kvcache_pb2.LoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvcache_pb2.LoadResponse, _abc.Awaitable[_kvcache_pb2.LoadResponse]]:
+        """Fills held blocks from the tiers. The writer must not write or release them until it returns."""
 
     @_abc_1.abstractmethod
     def Publish(

@@ -103,6 +103,9 @@ kvcache:
   - device
   - drain-timeout
   - gpu-memory-utilization
+  - kv-disk-bytes
+  - kv-disk-dir
+  - kv-host-bytes
   - kv-transfer-timeout
   - kv-transport
   - listen

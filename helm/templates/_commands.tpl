@@ -70,6 +70,13 @@
 {{- else if eq .service "kvcache" }}
 - --shm-dir=/dev/shm
 - --kv-transport=grpc
+  {{- with $values.kvcache.disk }}
+    {{- if .enabled }}
+- --kv-disk-dir=/var/cache/draftmesh
+- --kv-disk-bytes={{ .size }}
+- --kv-host-bytes={{ .hostMemory }}
+    {{- end }}
+  {{- end }}
   {{- range $pool, $size := (get .mesh.workloads .workload).poolsMi }}
     {{- if not (or $size (get $.mesh.workloads $.workload).gpus) }}
       {{- fail (printf "a poolSize of auto is for GPUs: give the %s pods' pools a size, or set gpus" $.workload) }}

@@ -119,6 +119,9 @@ volumeMounts:
   {{- if $workload.poolsMi }}
   - {name: pools, mountPath: /dev/shm}
   {{- end }}
+  {{- if and $values.kvcache.disk.enabled (has "kvcache" .services) }}
+  - {name: kv-disk, mountPath: /var/cache/draftmesh}
+  {{- end }}
   {{- if $values.meshTlsSecret }}
   - {name: mesh-tls, mountPath: /etc/draftmesh/mesh-tls, readOnly: true}
   {{- end }}

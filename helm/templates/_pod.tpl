@@ -32,6 +32,7 @@ imagePullSecrets:
 {{- $values := .root.Values -}}
 {{- $settings := get $values .workload -}}
 {{- $workload := get .mesh.workloads .workload -}}
+{{- $disk := and $values.kvcache.disk.enabled (has "kvcache" $workload.services) -}}
 metadata:
   labels:
     {{- $selector := include "draftmesh.selector" (list .root .workload) | fromYaml }}
@@ -41,7 +42,8 @@ metadata:
   {{- end }}
 spec:
   {{- include "draftmesh.podBasics" (list .root $settings) | nindent 2 }}
-  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+  {{- /* A disk tier has 20 s for its last writes. */}}
+  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 (ternary 20 0 $disk) }}
   {{- with concat $values.initContainers $settings.initContainers }}
   initContainers: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -62,6 +64,10 @@ spec:
       {{- /* A little more than the pools, which must fit beside libraries' own files. NCCL's are large. */}}
       {{- $others := gt (int $workload.gpus) 1 | ternary (mul 512 $workload.gpus) 16 }}
       emptyDir: {medium: Memory, sizeLimit: {{ add (include "draftmesh.poolsMi" $workload) $others }}Mi}
+    {{- end }}
+    {{- if $disk }}
+    - name: kv-disk
+      {{- $values.kvcache.disk.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
     {{- end }}
     {{- with $values.meshTlsSecret }}
     - name: mesh-tls

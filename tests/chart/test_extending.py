@@ -86,6 +86,22 @@ def test_a_roles_own_values_win():
     }
 
 
+def test_a_disk_tier_is_mounted_where_a_pool_is():
+    claim = {"persistentVolumeClaim": {"claimName": "blocks"}}
+    disk = {"enabled": True, "size": "100Gi", "volume": claim}
+    running = pods(render(model=MODEL, kvcache={"disk": disk}))
+    options, spec = services(running["verifier"])["kvcache"], running["verifier"]["spec"]
+    assert options.kv_disk_bytes == 100 << 30
+    mount = {"name": "kv-disk", "mountPath": options.kv_disk_dir}
+    assert [each["name"] for each in spec["containers"] if mount in each["volumeMounts"]] == [
+        "kvcache"
+    ]
+    assert {"name": "kv-disk", **claim} in spec["volumes"]
+    last_write = options.drain_timeout + options.kv_transfer_timeout
+    assert spec["terminationGracePeriodSeconds"] > last_write
+    assert "kv-disk" not in str([running["gateway"], running["drafter"]])
+
+
 def test_every_name_and_label_follows_the_overrides():
     labels = {"team": "a", "app.kubernetes.io/name": "other"}
     objects = render("platform", fullnameOverride="chat", commonLabels=labels)

@@ -252,3 +252,26 @@ def test_what_is_missing_is_named(tmp_path, line):
         assert cuda.device_count() == 0
         with pytest.raises(DraftmeshError, match=line):
             cuda.require_devices(1)
+
+
+def test_host_memory_comes_before_the_disk(services, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    keys, size = [b"first", b"second", b"third"], 2 * BLOCK_BYTES
+    data = np.random.default_rng(0).integers(256, size=(3, 2, BLOCK_BYTES), dtype=np.uint8)
+    flags = [f"--kv-disk-dir={tmp_path}", f"--kv-host-bytes={2 * size}"]
+    with (
+        start_kvcache(tmp_path, "12MiB", *flags) as service,
+        service.attach(size, **BOTH) as writer,
+    ):
+        blocks, _ = writer.acquire(6, []).result()
+        for block, parts in zip(blocks, data, strict=False):
+            for description, part in zip(writer.slices, parts, strict=True):
+                write(description, block, part.tobytes())
+        writer.publish(blocks[:3], keys, 0)
+        eventually(lambda: len(list(tmp_path.rglob("*.kv"))) == 3)
+        for key in keys[1:]:  # the two that host memory still has
+            next(tmp_path.rglob(f"{key.hex()}.kv")).unlink()
+        assert writer.load(blocks[3:], keys).result() == 3
+        loaded = b"".join(read(each, block) for block in blocks[3:] for each in writer.slices)
+        same = loaded == data.tobytes()
+        assert same

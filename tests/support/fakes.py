@@ -1,4 +1,5 @@
 from concurrent.futures import Future
+from itertools import takewhile
 
 from draftmesh.kv.blocks import WorkerPool
 from draftmesh.v1.common_pb2 import Open, Sampling
@@ -11,6 +12,7 @@ class LocalService:
     def __init__(self, total):
         self.blocks = Blocks(total, lambda first, count: None)
         self.calls = 0  # that a worker waits for
+        self.tier, self.loads = set(), []  # its keys, and the loads for a test to end
 
     def lookup(self, keys):
         return len(self.blocks.policy.match(keys))
@@ -23,6 +25,13 @@ class LocalService:
         except Exhausted:
             future.set_result(([], 0))
         return future
+
+    def stored(self, keys):
+        return sum(1 for _ in takewhile(self.tier.__contains__, keys))
+
+    def load(self, blocks, keys, traceparent=""):
+        self.loads.append(Future())
+        return self.loads[-1]
 
     def publish(self, blocks, keys, start):
         self.blocks.publish("writer", blocks, keys, start)

@@ -205,3 +205,35 @@ def test_a_lower_priority_is_admitted_first():
         request.priority = priority
         scheduler.add(Sequence(request))
     assert [chunk.sequence.request.priority for chunk in scheduler.plan()] == [-1, 0]
+
+
+def loading_scheduler():
+    """With a sequence whose first three blocks are in a tier."""
+    pool, sequence = local_pool(16, 4), Sequence(opening(list(range(14))))
+    pool.service.tier.update(pool._keys_before(sequence.table, 12))
+    scheduler = Scheduler(pool, 4, 64)
+    scheduler.add(sequence)
+    assert scheduler.plan() == [] and scheduler.loading
+    return scheduler, sequence, pool.service
+
+
+@pytest.mark.parametrize("loaded", [0, 2, 3])
+def test_others_run_while_a_sequence_loads_and_it_computes_the_rest(loaded):
+    scheduler, sequence, service = loading_scheduler()
+    twin, other = Sequence(opening(list(range(14)))), Sequence(opening([7, 7]))
+    scheduler.add(twin)
+    scheduler.add(other)
+    assert [chunk.sequence for chunk in scheduler.plan()] == [other]
+    [load] = service.loads
+    load.set_result(loaded)
+    [chunk] = [chunk for chunk in scheduler.plan() if chunk.sequence is sequence]
+    assert (chunk.start, chunk.end) == (4 * loaded, 14)
+    assert sequence.admission.cached_tokens == 4 * len(service.blocks.policy.cached) == 4 * loaded
+
+
+def test_a_cancelled_sequence_keeps_its_blocks_until_their_load_ends():
+    scheduler, sequence, service = loading_scheduler()
+    scheduler.remove(sequence)
+    assert service.blocks.free == 12
+    service.loads[0].set_result(3)
+    service.audit()

@@ -48,7 +48,9 @@ def plan_services(
     def add(name: str, command: str, kind: type[ServiceOptions], **fields: object) -> None:
         admin = at(name + SOCKET_SUFFIX)
         its_options = narrow(options, kind, run_dir=run_dir, admin_address=admin, **fields)
-        services.append(Service(name, command, its_options, at(name)))
+        saves = command == "kvcache" and options.kv_disk_dir
+        saving_seconds = options.kv_transfer_timeout if saves else 0
+        services.append(Service(name, command, its_options, at(name), saving_seconds))
 
     # Services get paths, so that they need no network and all read one revision.
     model = {"model": str(target.location), "revision": None}
@@ -76,6 +78,10 @@ def plan_services(
             pool=its_pools,
             listen=at(cache),
             device=device.partition(":")[0],
+            # A folder of its own, so that it finds its blocks in whatever order they all start.
+            kv_disk_dir=options.kv_disk_dir and f"{options.kv_disk_dir}/{name}",
+            kv_disk_bytes=options.kv_disk_bytes // len(device_map.verifiers),
+            kv_host_bytes=options.kv_host_bytes // len(device_map.verifiers),
         )
         add(
             name,

@@ -33,6 +33,7 @@ class Service:
     command: str
     options: ServiceOptions
     address: str  # where it answers health checks
+    saving_seconds: float = 0  # that it may need at a stop
 
 
 def _ending(status: int) -> str:
@@ -44,6 +45,7 @@ def _ending(status: int) -> str:
 class Supervisor:
     def __init__(self, services: list[Service], hang_seconds: float) -> None:
         self.services = {service.name: service for service in services}  # those to keep running
+        self._saving_seconds = {service.name: service.saving_seconds for service in services}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.starting: set[str] = set()  # have not answered yet, so silence is no hang
         self.failure: DraftmeshError | None = None
@@ -78,10 +80,10 @@ class Supervisor:
         """Last started first, so that no service sees one that it depends on go away."""
         with self._lock:
             self.services = {}
-        for child in reversed(self.processes.values()):
+        for name, child in reversed(self.processes.items()):
             child.send_signal(signal.SIGCONT)
             with suppress(subprocess.TimeoutExpired, ValueError):  # ValueError: already reaped
-                child.communicate(b"\n", timeout=_STOP_SECONDS)
+                child.communicate(b"\n", timeout=_STOP_SECONDS + self._saving_seconds[name])
             child.kill()
             child.wait()
 

@@ -1,0 +1,1 @@
+"""Where blocks outlast their pool: host memory and disk."""
