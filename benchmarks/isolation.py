@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 import grpc
 import psutil
+from smg_grpc_proto import vllm_engine_pb2
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from draftmesh.runtime import host
@@ -32,6 +33,7 @@ SERVED, REFUSED = "served", "refused"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 OBJECT = '{"a":"bcdefghijkl","m":1.5}'
+SCORES = {"n": 128, "prompt_logprobs": 20, "max_tokens": 1}
 MB = 1_000_000
 
 
@@ -87,13 +89,22 @@ def metadata(value, count):
     return post(CHAT, f'{start}, "metadata": [{",".join([value] * count)}]}}'.encode())
 
 
-def over_grpc(**fields):
-    data = GenerateRequest(**fields).SerializeToString()
+def over_grpc(method="Generate", **fields):
+    return call(f"/draftmesh.v1.GatewayService/{method}", GenerateRequest(**fields))
+
+
+def as_vllm(**fields):
+    return call("/vllm.grpc.engine.VllmEngine/Generate", vllm_engine_pb2.GenerateRequest(**fields))
+
+
+def call(method, request):
+    data, any_size = request.SerializeToString(), [("grpc.max_receive_message_length", -1)]
 
     def send(mesh):
-        with grpc.insecure_channel(mesh.address) as channel:
+        with grpc.insecure_channel(mesh.address, any_size) as channel:
             try:
-                list(channel.unary_stream("/draftmesh.v1.GatewayService/Generate")(data))
+                for _ in channel.unary_stream(method)(data):
+                    pass
             except grpc.RpcError as error:
                 invalid = error.code() == grpc.StatusCode.INVALID_ARGUMENT
                 return REFUSED if invalid else error.code().name
@@ -228,12 +239,23 @@ CASES = [
     Case(
         "n 128 with prompt_logprobs",
         SERVED,
-        lambda: complete(prompt=ids(1000), n=128, prompt_logprobs=20),
+        lambda: complete(prompt=ids(1000), **SCORES),
+    ),
+    Case("the same, gRPC", SERVED, lambda: over_grpc(prompt_token_ids=ids(1000), sampling=SCORES)),
+    Case(
+        "the same, unary gRPC",
+        SERVED,
+        lambda: over_grpc("Complete", prompt_token_ids=ids(1000), sampling=SCORES),
+    ),
+    Case(
+        "the same, vLLM's gRPC",
+        SERVED,
+        lambda: as_vllm(tokenized={"input_ids": ids(1000)}, sampling_params=SCORES),
     ),
     Case(
         "the same, 8,000 tokens",
         REFUSED,
-        lambda: complete(prompt=ids(8000), n=128, prompt_logprobs=20),
+        lambda: complete(prompt=ids(8000), **SCORES),
     ),
     Case(
         "n 128 with logprobs",

@@ -7,6 +7,9 @@ import grpc
 import pytest
 
 from draftmesh import AsyncClient, join
+from draftmesh.v1.common_pb2 import Sampling
+from gateway.errors import InvalidRequest
+from gateway.frontends.grpc.native import _require_one_message
 from support.web import fetch
 
 
@@ -35,6 +38,13 @@ def test_a_deadline_stops_its_work(mesh):
         mesh.audit()
     finally:
         mesh.processes["drafter"].send_signal(signal.SIGCONT)
+
+
+def test_more_logprobs_than_one_message_should_hold_are_refused():
+    _require_one_message(Sampling(n=128, max_tokens=1560, logprobs=20))
+    _require_one_message(Sampling(n=128, max_tokens=131_072))
+    with pytest.raises(InvalidRequest, match="or use Generate"):
+        _require_one_message(Sampling(n=128, max_tokens=1561, logprobs=20))
 
 
 def test_logprobs_have_the_token_texts_that_http_has(mesh):

@@ -62,7 +62,16 @@ def test_answers_and_logprobs_are_those_of_our_own_protocol(mesh, stub, stream):
         assert [(top.token_ids, top.values) for top in tops] == [
             (e.top_token_ids, e.top_logprobs) for e in (*answer.prompt_logprobs, *answer.logprobs)
         ]
-    assert messages[-1].complete.spec_accepted_tokens == ours.usage.speculation.accepted > 0
+    accepted = sum(message.complete.spec_accepted_tokens for message in messages)
+    assert accepted == ours.usage.speculation.accepted > 0
+
+
+def test_unstreamed_answers_come_by_index_whichever_ends_first(stub):
+    params = {"n": 8, "seed": 1, "temperature": 50, "choice": {"choices": ["x", "y" * 30]}}
+    done = [message.complete for message in generate(stub, params)]
+    assert [each.index for each in done] == list(range(8))
+    lengths = [len(each.output_ids) for each in done]
+    assert lengths != sorted(lengths)
 
 
 def test_constraints_and_stops(mesh, stub):

@@ -7,12 +7,14 @@ from typing import Any
 
 from draftmesh.client import join
 from draftmesh.v1 import gateway_pb2 as pb
-from draftmesh.v1.common_pb2 import Logprobs
+from draftmesh.v1.common_pb2 import Logprobs, Sampling
+from gateway.errors import invalid
 from gateway.frontends.grpc.calls import Calls, parse
 from gateway.request.job import Job, Jobs
-from gateway.telemetry import CHAT, COMPLETION
+from gateway.telemetry import CHAT, COMPLETION, Call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
+_MAX_UNARY_LOGPROBS = 1 << 22
 
 
 def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
@@ -26,6 +28,16 @@ def _tokenize(jobs: Jobs, data: bytes) -> pb.TokenizeResponse:
 
 def _detokenize(jobs: Jobs, data: bytes) -> pb.DetokenizeResponse:
     return pb.DetokenizeResponse(text=jobs.detokenize(parse(pb.DetokenizeRequest, data).token_ids))
+
+
+def _require_one_message(sampling: Sampling) -> None:
+    """Serializing a message holds the event loop."""
+    logprobs = sampling.n * sampling.max_tokens * (1 + sampling.logprobs)
+    if sampling.HasField("logprobs") and logprobs > _MAX_UNARY_LOGPROBS:
+        raise invalid(
+            "logprobs",
+            f"one response may have {_MAX_UNARY_LOGPROBS}; lower max_tokens or n, or use Generate",
+        )
 
 
 def _completed(responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
@@ -45,12 +57,14 @@ class Methods:
         self._generator = calls.generator
 
     async def Generate(self, context: Any) -> None:
-        async with self._answering(context) as responses:
+        async with self._prepared(context) as (job, call), self._answering(job, call) as responses:
             await self._calls.write(responses, context)
 
     async def Complete(self, context: Any) -> pb.CompleteResponse:
-        async with self._answering(context) as responses:
-            return await asyncio.to_thread(_completed, [each async for each in responses])
+        async with self._prepared(context) as (job, call):
+            _require_one_message(job.opening.sampling)
+            async with self._answering(job, call) as responses:
+                return await asyncio.to_thread(_completed, [each async for each in responses])
 
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         return await self._calls.run(_tokenize, context)
@@ -62,13 +76,19 @@ class Methods:
         return self._generator.model_info()
 
     @asynccontextmanager
-    async def _answering(self, context: Any) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
+    async def _prepared(self, context: Any) -> AsyncIterator[tuple[Job, Call]]:
         async with self._calls.prepared(_generate_request, context) as ([job], operation, call):
             call.set_operation(operation)
-            async with self._generator.answering([job], call) as responses:
-                sampling = job.opening.sampling
-                scored = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
-                yield self._with_token_texts(job, responses) if scored else responses
+            yield job, call
+
+    @asynccontextmanager
+    async def _answering(
+        self, job: Job, call: Call
+    ) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
+        sampling = job.opening.sampling
+        scored = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
+        async with self._generator.answering([job], call) as responses:
+            yield self._with_token_texts(job, responses) if scored else responses
 
     async def _with_token_texts(
         self, job: Job, responses: AsyncIterator[pb.GenerateResponse]

@@ -25,6 +25,7 @@ class Writer:
             index: vllm.GenerateResponse(complete=vllm.GenerateComplete(index=index))
             for index in range(job.opening.sampling.n)
         }
+        self._finished: dict[int, vllm.GenerateResponse] = {}  # and not sent yet
 
     def messages(self, response: GenerateResponse) -> list[vllm.GenerateResponse]:
         messages, complete = [], self._unfinished[response.index].complete
@@ -41,20 +42,23 @@ class Writer:
             complete.matched_token_id = response.stop_token_id
         if response.finish_reason:
             at_limit = response.finish_reason == FinishReason.FINISH_REASON_LENGTH
-            messages.append(self._finish(response.index, "length" if at_limit else "stop"))
+            messages += self._finish(response.index, "length" if at_limit else "stop")
         return messages
 
     def aborted(self) -> list[vllm.GenerateResponse]:
-        return [self._finish(index, "abort") for index in list(self._unfinished)]
+        return [each for index in list(self._unfinished) for each in self._finish(index, "abort")]
 
-    def _finish(self, index: int, reason: str) -> vllm.GenerateResponse:
-        message = self._unfinished.pop(index)
+    def _finish(self, index: int, reason: str) -> list[vllm.GenerateResponse]:
+        """Unstreamed answers go out together and by index, as routers number them by arrival."""
+        message = self._finished[index] = self._unfinished.pop(index)
         message.complete.finish_reason = reason
         self._count(message.complete, len(message.complete.output_ids))
         if not self._unfinished:  # these are counted for all answers together
             message.complete.spec_draft_tokens = self._counter.drafted.total()
             message.complete.spec_accepted_tokens = self._counter.accepted.total()
-        return message
+        elif not self._streams:
+            return []
+        return [self._finished.pop(each) for each in sorted(self._finished)]
 
     def _count(self, part: _Part, tokens: int) -> None:
         part.prompt_tokens = self._counter.prompt_tokens
