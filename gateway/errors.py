@@ -1,3 +1,6 @@
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import grpc
 
 
@@ -35,6 +38,10 @@ class UnknownModel(NotFound):
     reason = "model_not_found"
 
 
+class UnknownResponse(NotFound):
+    reason = "previous_response_not_found"
+
+
 class Unauthenticated(RequestError):
     code = grpc.StatusCode.UNAUTHENTICATED
     http_status = 401
@@ -70,3 +77,16 @@ def no_verifier() -> Unavailable:
 
 def invalid(field: str, problem: object) -> InvalidRequest:
     return InvalidRequest(f"{field}: {problem}", field)
+
+
+@contextmanager
+def fields_named(names: Mapping[str, str]) -> Iterator[None]:
+    """Has errors call a native field by the name that it has in the caller's API."""
+    try:
+        yield
+    except RequestError as error:
+        if (native := error.field) and (name := names.get(native)):
+            error.field = name
+            if str(error).startswith(native):
+                error.args = (name + str(error).removeprefix(native),)
+        raise

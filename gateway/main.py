@@ -22,8 +22,10 @@ from draftmesh.v1.common_pb2 import Hello
 from gateway.admission import AdmissionControl
 from gateway.frontends import dashboard, http
 from gateway.frontends import grpc as grpc_frontend
+from gateway.frontends.anthropic import routes as anthropic
 from gateway.frontends.bodies import Parser
 from gateway.frontends.exchange import Frontend
+from gateway.frontends.open_responses import routes as open_responses
 from gateway.frontends.openai import routes as openai
 from gateway.generator import Generator
 from gateway.request.chat import Chat
@@ -87,6 +89,10 @@ async def _serve(
         frontend = Frontend(generator, admission, Parser(names, options.strict_fields))
         paths = [
             *openai.make_routes(frontend, chat_template),
+            *open_responses.make_routes(
+                frontend, options.responses_store_bytes // max(1, len(options.api_key))
+            ),
+            *anthropic.make_routes(frontend),
             *dashboard.make_routes(options.run_dir),
         ]
         web = http.Server(options, paths, admission, lambda: health.serving)

@@ -98,6 +98,7 @@ class ToolCall(_message.Message):
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     WITHDRAWN_FIELD_NUMBER: _builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     arguments: _builtins.str
@@ -108,6 +109,8 @@ class ToolCall(_message.Message):
     """In a response, the last piece of a call that turned out malformed: do not run it. What the
     model wrote follows as text, and the answer does not finish with FINISH_REASON_TOOL_CALLS.
     """
+    text_offset: _builtins.int
+    """In a response, with the id: how many characters of that response's text came before the call."""
     def __init__(
         self,
         *,
@@ -116,10 +119,11 @@ class ToolCall(_message.Message):
         arguments: _builtins.str = ...,
         index: _builtins.int = ...,
         withdrawn: _builtins.bool = ...,
+        text_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name", "withdrawn", b"withdrawn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name", "text_offset", b"text_offset", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ class Calls:
         """Returns the schema of the tool's arguments."""
         if not isinstance(name, str) or name not in self._tools:
             raise Malformed
-        self.out.tool_calls.add(index=self.begun, id=f"call_{secrets.token_hex(12)}", name=name)
+        id_, offset = f"call_{secrets.token_hex(12)}", len(self.out.text)
+        self.out.tool_calls.add(index=self.begun, id=id_, name=name, text_offset=offset)
         self.begun += 1
         self.is_open = True
         return self._tools[name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from gateway.errors import InvalidRequest, UnknownModel, invalid
@@ -56,6 +56,18 @@ def ignore(name: str) -> None:
         raise invalid(name, "is not supported")
     if len(parsing.ignored) < _MAX_NAMED:
         parsing.ignored[name] = None
+
+
+def only_types(name: str, *kinds: str) -> BeforeValidator:
+    """For the list `name`: ignores its entries of other types, such as a provider's own tools."""
+
+    def is_kept(entry: Any) -> bool:
+        kind = entry.get("type") if isinstance(entry, dict) else None
+        if is_other := isinstance(kind, str) and kind not in kinds:
+            ignore(f"{name}.{kind}")
+        return not is_other
+
+    return BeforeValidator(lambda v: [*filter(is_kept, v)] if isinstance(v, list) else v)
 
 
 class Shape(BaseModel):

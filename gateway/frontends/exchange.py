@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 IGNORED_FIELDS = "x-draftmesh-ignored-fields"
 _MAX_BODY_BYTES = 32 << 20
 _WRITE_BYTES = 1 << 20  # a longer reply is made and sent in parts
-_SILENCE_SECONDS = 10  # after this, a stream with nothing to send yet sends a comment
+_SILENCE_SECONDS = 10  # after this, a stream with nothing to send yet shows that it is alive
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,6 +46,7 @@ class Writer(ABC):
 
     streams: bool
     has_long_start = False  # an answer's first event may hold its whole prompt
+    keep_alive = b":\n\n"  # a comment
 
     def first_events(self) -> bytes:
         return b""
@@ -227,7 +228,8 @@ class Exchange:
                 else:
                     events = writer.events(response)
                 if events or time.monotonic() > written + _SILENCE_SECONDS:
-                    await timed(self._write(events or b":\n\n", not response.HasField("usage")))
+                    more = not response.HasField("usage")
+                    await timed(self._write(events or writer.keep_alive, more))
                     written = time.monotonic()
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:

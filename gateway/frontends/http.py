@@ -22,6 +22,7 @@ from draftmesh.runtime import host
 from draftmesh.runtime.options import GatewayOptions
 from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated, no_verifier
+from gateway.frontends.anthropic import errors as anthropic_errors
 from gateway.frontends.connection import KEEP_ALIVE_SECONDS, Connection
 from gateway.frontends.exchange import IGNORED_FIELDS, json_response
 from gateway.frontends.openai import errors as openai_errors
@@ -35,7 +36,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
         status, error = error.status_code, RequestError(error.detail)
         error.http_status = status
     assert isinstance(error, RequestError)
-    response = json_response(openai_errors.error_body(error), error.http_status)
+    api = anthropic_errors if request.scope["path"].startswith("/v1/messages") else openai_errors
+    response = json_response(api.error_body(error), error.http_status)
     if error.retry_seconds:
         response.headers["retry-after"] = str(error.retry_seconds)
     if isinstance(error, Unauthenticated):

@@ -39,6 +39,24 @@ def test_too_many_of_anything_are_refused_by_their_count(mesh, path, fields, cau
     assert reply.status == 400 and cause in reply.body["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/v1/responses", "input"),
+        ("/v1/messages", "messages"),
+        ("/v1/messages/count_tokens", "messages"),
+    ],
+)
+def test_the_agents_apis_have_the_same_limits(mesh, path, field):
+    for fields, cause in [
+        ({"metadata": [[[[]]]] * 350_000}, "1048576 lists and objects at most"),
+        ({field: HI * 16_385}, "16384"),
+        ({"tools": [{"type": "custom", "name": "f"}] * 1025}, "1024"),
+    ]:
+        reply = fetch(mesh, path, {field: HI, "stream": True} | fields)
+        assert reply.status == 400 and cause in reply.body["error"]["message"]
+
+
 def test_grpc_has_the_same_limits(mesh):
     for call in (mesh.ask, mesh.client.tokenize):
         with pytest.raises(grpc.RpcError, match="messages: must be 16384 at most"):

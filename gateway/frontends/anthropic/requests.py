@@ -1,0 +1,97 @@
+"""From a request's body to the native request."""
+
+from dataclasses import dataclass
+
+from draftmesh.v1 import gateway_pb2 as pb
+from gateway.errors import invalid
+from gateway.frontends.anthropic import schema, signatures
+from gateway.frontends.bodies import Json
+from gateway.frontends.options import json_text
+from gateway.frontends.turns import Turns
+
+# Claude Code's first system block. It differs between requests, so it would defeat the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a request asks its reply to have."""
+
+    stream: bool
+    shows_thinking: bool
+    max_tokens: int | None
+
+
+def _add_message(turns: Turns, message: schema.Message) -> None:
+    """A user's texts follow the message's tool results, which must come right after the calls."""
+    texts = []
+    for block in message.content:
+        if isinstance(block, schema.Text):
+            texts.append(block.text)
+        elif message.role != ("user" if isinstance(block, schema.ToolResult) else "assistant"):
+            raise invalid("messages", f"a {block.type} block cannot have the role {message.role}")
+        elif isinstance(block, schema.ToolResult):
+            turns.result(block.tool_use_id, "Error: " * block.is_error + block.content)
+        elif isinstance(block, schema.ToolUse):
+            turns.call(block.id, block.name, json_text(block.input))
+        else:
+            turns.reasoning(block.thinking or signatures.hidden_in(block.signature))
+    if texts:
+        turns.text(message.role, "\n".join(texts))
+
+
+def _conversation(body: schema.MessagesBody) -> Json:
+    turns = Turns()
+    system = [block.text for block in body.system if not block.text.startswith(_BILLING_HEADER)]
+    if any(system):
+        turns.text("system", "\n".join(system))
+    for message in body.messages:
+        _add_message(turns, message)
+    if not (messages := turns.messages()):
+        raise invalid("messages", "none has any content")
+    variables = body.chat_template_kwargs
+    if "thinking" not in variables:  # the other name of this switch
+        thinks = body.thinking is not None and body.thinking.type != "disabled"
+        variables = {"enable_thinking": thinks} | variables
+    last = messages[-1]
+    return {
+        "messages": messages,
+        "tools": [
+            pb.Tool(
+                name=tool.name,
+                description=tool.description,
+                parameters=json_text(tool.input_schema),
+                strict=tool.strict,
+            )
+            for tool in body.tools
+        ],
+        "chat_template_kwargs": json_text(variables),
+        "reasoning_effort": body.output_config.effort,
+        "continue_final_message": last.role == "assistant" and not last.tool_calls,
+    }
+
+
+def generate_request(body: schema.MessagesBody) -> tuple[list[pb.GenerateRequest], Wanted]:
+    choice, wanted_format = body.tool_choice, body.output_config.format or body.output_format
+    if choice.type == "tool" and not choice.name:
+        raise invalid("tool_choice", "must name a tool")
+    only_one = choice.disable_parallel_tool_use
+    request = body.native(
+        pb.StructuredOutput(json_schema=json_text(wanted_format.schema_))
+        if wanted_format
+        else None,
+        {},
+        tool_choice=_CHOICES[choice.type],
+        required_tool=choice.name if choice.type == "tool" else "",
+        parallel_tool_calls=None if only_one is None else not only_one,
+        fit_max_tokens=True,
+        return_running_usage=True,
+        **_conversation(body),
+    )
+    shows_thinking = not (body.thinking and body.thinking.display == "omitted")
+    return [request], Wanted(body.stream, shows_thinking, body.max_tokens)
+
+
+def tokenize_request(body: schema.MessagesBody) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(**_conversation(body))

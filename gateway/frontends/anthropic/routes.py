@@ -1,0 +1,43 @@
+from functools import partial
+
+from pydantic_core import to_json
+from starlette.routing import Route
+
+from gateway.errors import fields_named
+from gateway.frontends.anthropic import requests
+from gateway.frontends.anthropic.schema import MessagesBody
+from gateway.frontends.anthropic.writer import MessageWriter
+from gateway.frontends.exchange import Exchange, Frontend
+from gateway.request.job import Jobs
+from gateway.telemetry import CHAT, TOKENIZE
+
+_FIELDS = {
+    "structured_output": "output_config.format",
+    "reasoning_effort": "output_config.effort",
+    "stop": "stop_sequences",
+}
+
+
+def _count(jobs: Jobs, body: MessagesBody) -> bytes:
+    return to_json({"input_tokens": len(jobs.tokenize(requests.tokenize_request(body)))})
+
+
+async def _create(model: str, exchange: Exchange) -> None:
+    async with exchange.receiving():
+        with fields_named(_FIELDS):
+            jobs, wanted = await exchange.prepare(MessagesBody, requests.generate_request)
+    await exchange.answer(jobs, MessageWriter(wanted, model))
+
+
+async def _count_tokens(exchange: Exchange) -> None:
+    async with exchange.receiving():
+        with fields_named(_FIELDS):
+            reply = await exchange.run(MessagesBody, _count)
+    await exchange.reply([reply])
+
+
+def make_routes(frontend: Frontend) -> list[Route]:
+    return [
+        frontend.post("/v1/messages", CHAT, partial(_create, frontend.generator.name)),
+        frontend.post("/v1/messages/count_tokens", TOKENIZE, _count_tokens),
+    ]

@@ -1,0 +1,98 @@
+"""The shapes of request bodies. Their ranges are checked where all frontends meet."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from gateway.frontends.bodies import Json, Many, Shape, only_types, text_of
+from gateway.frontends.options import Options
+from gateway.request.limits import MAX_MESSAGES, MAX_TOOLS
+
+
+def _blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _result_text(content: Any) -> Any:
+    """A client's own tool search answers with references, which are read as the tools' names."""
+    if isinstance(content, list):
+        content = [
+            {"type": "text", "text": part.get("tool_name")}
+            if isinstance(part, dict) and part.get("type") == "tool_reference"
+            else part
+            for part in content
+        ]
+    return text_of(content, "text")
+
+
+class Text(Shape):
+    type: Literal["text"]
+    text: str
+
+
+class Thinking(Shape):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+class ToolUse(Shape):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json = {}
+
+
+class ToolResult(Shape):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[str, BeforeValidator(_result_text)] = ""
+    is_error: bool = False
+
+
+Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+
+
+class Message(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Many[Block], BeforeValidator(_blocks)]
+
+
+class Tool(Shape):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: Json = {}
+    strict: bool = False
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(Shape):
+    type: Literal["enabled", "adaptive", "disabled"]
+    display: str = "summarized"
+
+
+class Format(Shape):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: str = ""
+    format: Format | None = None
+
+
+class MessagesBody(Options):
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: Annotated[Many[Text], BeforeValidator(_blocks)] = []
+    tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS), only_types("tools", "custom")] = []
+    tool_choice: ToolChoice = ToolChoice.model_construct()
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig.model_construct()
+    output_format: Format | None = None  # the older place of output_config.format
+    chat_template_kwargs: Json = {}

@@ -1,0 +1,1 @@
+"""/v1/responses, as OpenAI and the Open Responses specification define it."""

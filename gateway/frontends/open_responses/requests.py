@@ -1,0 +1,168 @@
+"""From a request's body, and the stored responses that it names, to the native request."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
+
+from draftmesh.v1 import gateway_pb2 as pb
+from gateway.errors import ContextLengthExceeded, NotFound, UnknownResponse, invalid
+from gateway.frontends.bodies import Json
+from gateway.frontends.open_responses import schema, tools
+from gateway.frontends.open_responses.store import Stored, response_of
+from gateway.frontends.options import json_text
+from gateway.frontends.turns import Turns
+from gateway.request.job import Jobs
+
+_MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
+_ITEMS = TypeAdapter(list[schema.Item])
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the reply and the store need of a request."""
+
+    stream: bool
+    store: bool
+    background: bool
+    logprobs: bool
+    tools: dict[str, tools.Offered]  # by the name that the model knows
+    settings: bytes  # the fields that every response repeats, as a JSON object
+    conversation: bytes
+
+
+@dataclass(frozen=True)
+class Named:
+    """The ids of the stored responses that a request needs."""
+
+    responses: set[str]
+    previous: str | None  # one of them
+
+
+def named_in(jobs: Jobs, body: schema.ResponsesBody) -> Named:
+    ids = {response_of(item.id) for item in body.input if isinstance(item, schema.Reference)}
+    previous = body.previous_response_id
+    return Named(ids | {previous} if previous else ids, previous)
+
+
+def _items(body: schema.ResponsesBody, outputs: Mapping[str, list[Json]]) -> Iterator[schema.Item]:
+    """The previous response's output and then the input, with its references looked up."""
+    if body.previous_response_id:
+        yield from _ITEMS.validate_python(outputs[body.previous_response_id])
+    by_id = {item["id"]: item for output in outputs.values() for item in output}
+    for item in body.input:
+        if not isinstance(item, schema.Reference):
+            yield item
+        elif item.id in by_id:  # only once, or a small request could make a huge conversation
+            yield from _ITEMS.validate_python([by_id.pop(item.id)])
+        else:
+            raise NotFound(f"input: the item {item.id!r} is not stored, or is named twice", "input")
+
+
+def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> list[pb.ChatMessage]:
+    responses = {id_: from_json(each.body) for id_, each in stored.items()}
+    earlier = pb.GenerateRequest()
+    if previous := body.previous_response_id:
+        if previous not in stored:
+            raise UnknownResponse(
+                f"previous_response_id: this gateway has not stored {previous!r}, or no longer; "
+                "send the whole conversation",
+                "previous_response_id",
+            )
+        if responses[previous]["status"] == "in_progress":
+            raise invalid("previous_response_id", "that response is still in progress")
+        earlier.ParseFromString(stored[previous].conversation)
+    turns = Turns(earlier.messages)
+    for item in _items(body, {id_: each["output"] for id_, each in responses.items()}):
+        if isinstance(item, schema.Message):
+            turns.text(item.role, item.content)
+        elif isinstance(item, schema.Reasoning):
+            turns.reasoning(item.content or item.summary)
+        elif isinstance(item, schema.Call):
+            name = tools.full_name(item.namespace, item.name)
+            turns.call(item.call_id, name, tools.arguments_of(item))
+        elif isinstance(item, schema.CallOutput):
+            turns.result(item.call_id, item.output)
+    return turns.messages()
+
+
+def _format(wanted: schema.Format) -> pb.StructuredOutput | None:
+    if wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return pb.StructuredOutput(json_object=True)
+    if wanted.schema_ is None:
+        raise invalid("text.format.schema", "is required for this type")
+    return pb.StructuredOutput(json_schema=json_text(wanted.schema_))
+
+
+def _echoed_tool(tool: schema.Tool | schema.Namespace) -> Json:
+    if isinstance(tool, schema.Namespace):
+        return tool.model_dump(exclude={"tools"}) | {"tools": [*map(_echoed_tool, tool.tools)]}
+    if tool.type == "custom":
+        return tool.model_dump(exclude={"parameters", "strict"}, exclude_defaults=True)
+    return tool.model_dump(exclude={"format"})
+
+
+def _settings(body: schema.ResponsesBody) -> bytes:
+    choice, wanted_format = body.tool_choice, body.text.format
+    repeated = {
+        *("instructions", "previous_response_id", "reasoning", "top_logprobs", "truncation"),
+        *("store", "background", "metadata", "safety_identifier", "prompt_cache_key"),
+    }
+    format_fields = None if wanted_format.type == "json_schema" else {"type"}
+    settings = body.model_dump(include=repeated) | {
+        "tools": [*map(_echoed_tool, body.tools)],
+        "tool_choice": choice.type
+        if isinstance(choice, schema.Mode)
+        else choice.model_dump(exclude_none=True),
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "text": {"format": wanted_format.model_dump(include=format_fields, by_alias=True)},
+        "max_output_tokens": body.max_tokens,
+        "max_tool_calls": None,
+        "service_tier": "default",
+    }
+    return to_json(settings)
+
+
+def generate_request(
+    stored: Mapping[str, Stored], body: schema.ResponsesBody
+) -> tuple[list[pb.GenerateRequest], Wanted]:
+    if body.background and not body.store:
+        raise invalid("background", "needs store to be true")
+    conversation = _conversation(body, stored)
+    system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
+    if not (system or conversation):
+        raise invalid("input", "is empty")
+    functions = list(tools.flattened(body))
+    logprobs = "message.output_text.logprobs" in body.include or bool(body.top_logprobs)
+    variables = body.chat_template_kwargs
+    request = body.native(
+        _format(body.text.format),
+        {"logprobs": body.top_logprobs if logprobs else None},
+        messages=system + conversation,
+        tools=[function for function, _ in functions],
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning.effort,
+        chat_template_kwargs=json_text(variables) if variables else None,
+        fit_max_tokens=True,
+        return_sources=logprobs,  # a token at a time, to tell which of them are the text's
+        **tools.choice(body.tool_choice),
+    )
+    wanted = Wanted(
+        body.stream,
+        body.store,
+        body.background,
+        logprobs,
+        {function.name: offered for function, offered in functions},
+        _settings(body),
+        pb.GenerateRequest(messages=conversation if body.store else []).SerializeToString(),
+    )
+    if len(wanted.settings) + len(wanted.conversation) > _MAX_KEPT_BYTES:
+        raise ContextLengthExceeded(
+            f"the prompt is too long: with its settings it takes over {_MAX_KEPT_BYTES >> 20} MiB; "
+            "shorten it",
+            "prompt",
+        )
+    return [request], wanted
