@@ -12,8 +12,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def test_the_api_references_examples_run():
-    page = (DOCS / "api.md").read_text()
-    assert f"draftmesh serve {SMOL}\n" in page
+    page = (DOCS / "api.md").read_text() + (DOCS / "agents.md").read_text()
+    assert page.count(f"draftmesh serve {SMOL}\n") == 2
     with start_mesh(SMOL) as mesh:
         page = page.replace("127.0.0.1:50051", mesh.address)
         page = page.replace("http://127.0.0.1:8000", mesh.local.url)
