@@ -57,7 +57,7 @@ def outcome(client):
     reply.begin()
     failed = False
     while part := reply.read(1 << 20):
-        failed |= b'data: {"error"' in part
+        failed |= b'data: {"error"' in part or b"event: error" in part
     if reply.status == 200:
         return "failed in its stream" if failed else SERVED
     return REFUSED if reply.status in (400, 413) else f"status {reply.status}"
@@ -78,6 +78,20 @@ def post(path, body):
 
 def chat(**fields):
     return post(CHAT, {"messages": HI, "max_tokens": 8, "stream": True} | fields)
+
+
+def respond(**fields):
+    return post("/v1/responses", {"input": HI, "max_output_tokens": 8, "stream": True} | fields)
+
+
+def to_messages(**fields):
+    return post("/v1/messages", {"messages": HI, "max_tokens": 8, "stream": True} | fields)
+
+
+def wide_tools(count, field, **fields):
+    """Each has a schema of a thousand objects."""
+    parameters = {"anyOf": [json.loads(OBJECT)] * 1000}
+    return [{"name": f"f{n}", field: parameters} | fields for n in range(count)]
 
 
 def complete(**fields):
@@ -223,6 +237,21 @@ CASES = [
     ),
     Case("400,000 messages, gRPC", REFUSED, lambda: over_grpc(messages=HI * 400_000)),
     Case("16,000 messages", REFUSED, lambda: chat(messages=HI * 16_000)),
+    Case("400,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 400_000)),
+    Case("30,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 30_000)),
+    Case(
+        "28 MB of tools, /v1/responses",
+        REFUSED,
+        lambda: respond(tools=wide_tools(1000, "parameters", type="function")),
+    ),
+    Case("7 MB kept, /v1/responses", SERVED, lambda: respond(metadata={"a": ["b" * 9] * 600_000})),
+    Case("400,000 messages, /v1/messages", REFUSED, lambda: to_messages(messages=HI * 400_000)),
+    Case("a million blocks, /v1/messages", REFUSED, lambda: to_messages(messages=user([{}] * MB))),
+    Case(
+        "28 MB of tools, /v1/messages",
+        REFUSED,
+        lambda: to_messages(tools=wide_tools(1000, "input_schema")),
+    ),
     Case("100,000 tools", REFUSED, lambda: chat(tools=tools(100_000))),
     Case("200,000 tool calls", REFUSED, lambda: chat(messages=calls(200_000))),
     Case("a million biases", REFUSED, lambda: chat(logit_bias=dict.fromkeys(range(MB), 1))),

@@ -87,7 +87,8 @@ class MessageWriter(BlockWriter):
         signature = ""
         if kind == "reasoning":
             text, hidden = (text, "") if self._wanted.shows_thinking else ("", text)
-            self._emit_delta("signature_delta", signature=(signature := signatures.sign(hidden)))
+            signature = signatures.sign(hidden)
+            self._emit_delta("signature_delta", signature=signature)
         self._stop_block(to_json(_block(kind, text, signature)))
 
     def _call(self, call: ToolCall, cut: bool) -> None:

@@ -7,13 +7,12 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from draftmesh.v1 import gateway_pb2 as pb
-from gateway.errors import ContextLengthExceeded, NotFound, UnknownResponse, invalid
+from gateway.errors import ContextLengthExceeded, NotFound, RequestError, UnknownResponse, invalid
 from gateway.frontends.bodies import Json
 from gateway.frontends.open_responses import schema, tools
 from gateway.frontends.open_responses.store import Stored, response_of
 from gateway.frontends.options import json_text
 from gateway.frontends.turns import Turns
-from gateway.request.job import Jobs
 
 _MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
 _ITEMS = TypeAdapter(list[schema.Item])
@@ -32,18 +31,30 @@ class Wanted:
     conversation: bytes
 
 
-@dataclass(frozen=True)
-class Named:
-    """The ids of the stored responses that a request needs."""
+class NeedsStored(RequestError):
+    """A preparer cannot see the store, so it asks to be run again with these responses."""
 
-    responses: set[str]
+    ids: set[str]
     previous: str | None  # one of them
 
 
-def named_in(jobs: Jobs, body: schema.ResponsesBody) -> Named:
-    ids = {response_of(item.id) for item in body.input if isinstance(item, schema.Reference)}
-    previous = body.previous_response_id
-    return Named(ids | {previous} if previous else ids, previous)
+def _require_none_named(body: schema.ResponsesBody) -> None:
+    needs = NeedsStored("the request names stored responses")
+    needs.ids = {response_of(item.id) for item in body.input if isinstance(item, schema.Reference)}
+    needs.previous = body.previous_response_id
+    if needs.previous:
+        needs.ids.add(needs.previous)
+    if needs.ids:
+        raise needs
+
+
+def _require_small(size: int) -> None:
+    if size > _MAX_KEPT_BYTES:
+        raise ContextLengthExceeded(
+            f"the prompt is too long: with its settings it takes over {_MAX_KEPT_BYTES >> 20} MiB; "
+            "shorten it",
+            "prompt",
+        )
 
 
 def _items(body: schema.ResponsesBody, outputs: Mapping[str, list[Json]]) -> Iterator[schema.Item]:
@@ -127,15 +138,21 @@ def _settings(body: schema.ResponsesBody) -> bytes:
 
 
 def generate_request(
-    stored: Mapping[str, Stored], body: schema.ResponsesBody
+    stored: Mapping[str, Stored] | None, body: schema.ResponsesBody
 ) -> tuple[list[pb.GenerateRequest], Wanted]:
+    """`stored` is None until the store has been asked."""
+    if stored is None:
+        _require_none_named(body)
     if body.background and not body.store:
         raise invalid("background", "needs store to be true")
-    conversation = _conversation(body, stored)
+    conversation = _conversation(body, stored or {})
     system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
     if not (system or conversation):
         raise invalid("input", "is empty")
-    functions = list(tools.flattened(body))
+    functions, size = [], 0
+    for function, offered in tools.flattened(body):
+        _require_small(size := size + len(function.parameters))  # before they are all written
+        functions.append((function, offered))
     logprobs = "message.output_text.logprobs" in body.include or bool(body.top_logprobs)
     variables = body.chat_template_kwargs
     request = body.native(
@@ -159,10 +176,5 @@ def generate_request(
         _settings(body),
         pb.GenerateRequest(messages=conversation if body.store else []).SerializeToString(),
     )
-    if len(wanted.settings) + len(wanted.conversation) > _MAX_KEPT_BYTES:
-        raise ContextLengthExceeded(
-            f"the prompt is too long: with its settings it takes over {_MAX_KEPT_BYTES >> 20} MiB; "
-            "shorten it",
-            "prompt",
-        )
+    _require_small(len(wanted.settings) + len(wanted.conversation))
     return [request], wanted

@@ -13,6 +13,7 @@ from gateway.frontends.open_responses import requests
 from gateway.frontends.open_responses.schema import ResponsesBody
 from gateway.frontends.open_responses.store import Store, Stored
 from gateway.frontends.open_responses.writer import ResponseWriter
+from gateway.request.job import Job
 from gateway.telemetry import CHAT
 
 _MAX_NAMED_BYTES = 32 << 20  # as for a body
@@ -26,19 +27,27 @@ _FIELDS = {
 }
 
 
-def _look_up(store: Store, named: requests.Named) -> dict[str, Stored]:
+def _look_up(store: Store, needs: requests.NeedsStored) -> dict[str, Stored]:
     """Those that are missing are left out, for the preparer to name."""
     found, size = {}, 0
-    for id_ in named.responses:
+    for id_ in needs.ids:
         if stored := store.get(id_):
             # Of a response whose items are named, the conversation is not needed.
-            found[id_] = stored if id_ == named.previous else Stored(stored.body, b"")
+            found[id_] = stored if id_ == needs.previous else Stored(stored.body, b"")
             if (size := size + found[id_].size) > _MAX_NAMED_BYTES:
                 limit = f"{_MAX_NAMED_BYTES >> 20} MiB"
                 raise ContextLengthExceeded(
                     f"input: the stored responses that it names take over {limit}", "input"
                 )
     return found
+
+
+async def _prepare(exchange: Exchange, store: Store) -> tuple[list[Job], requests.Wanted]:
+    try:
+        return await exchange.prepare(ResponsesBody, partial(requests.generate_request, None))
+    except requests.NeedsStored as needs:
+        stored = _look_up(store, needs)
+    return await exchange.prepare(ResponsesBody, partial(requests.generate_request, stored))
 
 
 def _not_found() -> NotFound:
@@ -82,10 +91,7 @@ class _Routes:
         store = self._stores[exchange.request.state.key]
         async with exchange.receiving():
             with fields_named(_FIELDS):
-                # Preparers cannot see the store, so a first pass finds what to send them.
-                named = await exchange.run(ResponsesBody, requests.named_in)
-                translate = partial(requests.generate_request, _look_up(store, named))
-                jobs, wanted = await exchange.prepare(ResponsesBody, translate)
+                jobs, wanted = await _prepare(exchange, store)
         writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator)
         async with self._generator.answering(jobs, exchange.call) as responses:
             with store.running(writer.id, writer.snapshot, wanted.store) as running:
