@@ -15,6 +15,7 @@ from gateway.errors import RequestError
 from gateway.preparers import Preparers
 from gateway.prompt_scores import PromptScores
 from gateway.request.job import Job, Jobs
+from gateway.request.models import Models
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
 from gateway.routing import Relay
@@ -33,22 +34,24 @@ _TURN_SECONDS = 0.002  # a request with a backlog lets the others run this often
 
 
 def _prepare(
-    translate: Translate[Kept], max_model_len: int, jobs: Jobs, data: bytes
+    translate: Translate[Kept], max_model_len: int, models: Models, jobs: Jobs, data: bytes
 ) -> tuple[list[Job], Kept]:
     requests, kept = translate(data)
+    for request in requests:
+        request.model = models.adapter_of(request.model)
     return jobs.prepare(requests, max_model_len), kept
 
 
 class Generator:
     def __init__(
         self,
-        name: str,
+        names: tuple[str, ...],
         vocabulary: Vocabulary,
         prompts: Prompts,
         rules: SamplingRules,
         relay: Relay,
     ) -> None:
-        self.name = name
+        self.name, self._names = names[0], names
         self.vocabulary = vocabulary
         self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
         self.preparers = Preparers(Jobs(vocabulary, prompts, rules))
@@ -63,14 +66,24 @@ class Generator:
             vocab_size=self.vocabulary.size,
             has_chat_template=self._has_chat_template,
             fingerprint=verifier.model_fingerprint,
+            adapters=self._relay.adapters(),
         )
+
+    def models(self) -> Models:
+        """Adapters come and go with the verifiers that have them."""
+        return Models(self._names, tuple(self._relay.adapters()))
+
+    def name_for(self, jobs: list[Job]) -> str:
+        """The model that a reply names."""
+        return jobs[0].opening.adapter or self.name
 
     async def prepare(
         self, translate: Translate[Kept], data: bytes, call: Call
     ) -> tuple[list[Job], Kept]:
         """Refuses all that can be refused, and starts nothing. `translate` runs in a preparer."""
         started, max_model_len = time.monotonic_ns(), self._relay.verifier_hello().max_model_len
-        jobs, kept = await self.preparers.run(partial(_prepare, translate, max_model_len), data)
+        task = partial(_prepare, translate, max_model_len, self.models())
+        jobs, kept = await self.preparers.run(task, data)
         for job in jobs:
             job.opening.request_id, job.opening.traceparent = call.id, call.traceparent
         call.tokenized(started)

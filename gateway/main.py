@@ -23,7 +23,6 @@ from gateway.admission import AdmissionControl
 from gateway.frontends import dashboard, http
 from gateway.frontends import grpc as grpc_frontend
 from gateway.frontends.anthropic import routes as anthropic
-from gateway.frontends.bodies import Parser
 from gateway.frontends.exchange import Frontend
 from gateway.frontends.open_responses import routes as open_responses
 from gateway.frontends.openai import routes as openai
@@ -52,7 +51,7 @@ def run(options: GatewayOptions) -> None:
     templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
     chat = templates and Chat(*templates, options.tool_call_parser, options.reasoning_parser)
     generator = Generator(
-        options.served_model_name or options.model,
+        (options.served_model_name or options.model, *options.served_model_alias),
         vocabulary,
         Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
         SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
@@ -85,8 +84,7 @@ async def _serve(
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"
             await stack.enter_async_context(grpc_frontend.serving(private, None, *parts))
-        names = tuple(dict.fromkeys((generator.name, *options.served_model_alias)))
-        frontend = Frontend(generator, admission, Parser(names, options.strict_fields))
+        frontend = Frontend(generator, admission, options.strict_fields)
         paths = [
             *openai.make_routes(frontend, chat_template),
             *open_responses.make_routes(

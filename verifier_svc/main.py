@@ -95,6 +95,7 @@ def run(options: VerifierOptions) -> None:
             block_size=options.block_size,
             max_num_seqs=max_num_seqs,
             layout=str(parallelism),
+            adapters=target.adapters,
         )
         servicer = Servicer(hello, VerifyResponse(hello=hello))
         terminated = process.catch_sigterm()
@@ -121,7 +122,7 @@ def run(options: VerifierOptions) -> None:
                 target.trees,
             ),
             liveness,
-            partial(Session, checkpoint.config.vocab_size, max_length),
+            partial(Session, checkpoint.config.vocab_size, max_length, target.adapters),
             options.overlap_rounds,
         )
         servicer.heartbeat = engine.heartbeat

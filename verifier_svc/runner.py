@@ -11,7 +11,7 @@ from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import Update
-from draftmesh_kernels import Span
+from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc.head import HeadDrafter
 from verifier_svc.sampling import Report, Rows, Sample, sample_all
@@ -51,7 +51,8 @@ class Runner:
             sequence, tree = chunk.sequence, chunk.tree
             tokens += sequence.tokens[chunk.start : chunk.end] + tree.tokens
             blocks, end = sequence.table.blocks, chunk.end + len(tree)
-            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.dp_rank))
+            adapter = NO_ADAPTER if sequence.adapter is None else sequence.adapter
+            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.dp_rank, adapter))
             counts.append(1 + len(tree) if chunk.samples else 0)
             wanted += range(len(tokens) - counts[-1], len(tokens))
         features = self._target.forward(tokens, spans)

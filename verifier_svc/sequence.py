@@ -19,6 +19,7 @@ class Sequence:
     """The verifier's state for one answer."""
 
     request: Open
+    adapter: int | None = None  # its number among the verifier's
     tokens: list[int] = field(init=False)  # prompt and answer; only `append` adds to it
     finish_reason: FinishReason.ValueType = FinishReason.FINISH_REASON_UNSPECIFIED
     refused: bool = False

@@ -1,6 +1,6 @@
 """The state of one gateway's stream: its sequences, and the drafts requested from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS, check_open
@@ -11,11 +11,13 @@ _MAX_MISSES = 2
 
 
 class Session:
-    def __init__(self, vocab_size: int, max_length: int) -> None:
+    def __init__(self, vocab_size: int, max_length: int, adapters: Mapping[str, str] = {}) -> None:
+        """`adapters` is as in the verifier's Hello, in the order of their numbers."""
         self.sequences: dict[int, Sequence] = {}
         self.stepped_ns = 0  # when the engine last sent it a step
         self._vocab_size = vocab_size
         self._max_length = max_length
+        self._adapters = {named: number for number, named in enumerate(adapters.items())}
         self._budgets: dict[int, Budget] = {}  # of the sequences whose draft has not come
         self._misses = 0
 
@@ -27,7 +29,10 @@ class Session:
     def open(self, request: Open) -> Sequence:
         """Raises ValueError for a sequence that cannot be served."""
         check_open(request, self._vocab_size)
-        sequence = Sequence(request)
+        adapter = (request.adapter, request.adapter_fingerprint)
+        if any(adapter) and adapter not in self._adapters:
+            raise ValueError("this verifier lacks the adapter, or has another version of it")
+        sequence = Sequence(request, self._adapters.get(adapter))
         if request.sequence_id in self.sequences:
             raise ValueError("the sequence id is in use")
         if not len(sequence.tokens) <= sequence.max_length <= self._max_length:

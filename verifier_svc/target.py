@@ -12,6 +12,7 @@ from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.slices import Slice
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
 from draftmesh.model.ranks import RankGroup
@@ -47,7 +48,8 @@ class Target(LoadedModel):
             find_head(options.drafter, checkpoint),
             settings_for(options, checkpoint, group),
         )
-        super().__init__(checkpoint, settings, head)
+        adapters = open_adapters(options.lora_modules, checkpoint)
+        super().__init__(checkpoint, settings, head, adapters=adapters)
         self.kernels, self.block_size, self.announce = (
             settings.kernels,
             options.block_size,

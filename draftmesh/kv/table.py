@@ -21,7 +21,7 @@ class BlockTable:
 
 
 class Keys:
-    """Block hashes for prefix caching, over the model, the salt and all tokens to a block's end."""
+    """Block hashes for prefix caching, over model, adapter, salt and all tokens up to there."""
 
     def __init__(self, fingerprint: str, block_size: int) -> None:
         self._model = sha256(f"{fingerprint} {block_size}".encode()).digest()
@@ -41,4 +41,6 @@ class Keys:
 
     def _root(self, request: Open) -> bytes:
         salt = sha256(request.cache_salt.encode()).digest()
-        return sha256(self._model + salt + request.cache_nonce).digest()
+        root = sha256(self._model + salt + request.cache_nonce).digest()
+        adapter = request.adapter_fingerprint.encode()
+        return sha256(b"adapter" + root + adapter).digest() if adapter else root

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import product
 
 import torch
 
@@ -11,17 +12,19 @@ import draftmesh_kernels
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, held_modules
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
+from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
 from draftmesh.runtime.rpc.network import Network
-from draftmesh_kernels import Kernels, Span
+from draftmesh_kernels import NO_ADAPTER, Kernels, Span
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +80,7 @@ class LoadedModel:
         settings: Settings,
         head: HeadCheckpoint | None = None,
         taps: Sequence[int] = (),
+        adapters: Sequence[AdapterCheckpoint] = (),
     ) -> None:
         config = checkpoint.config
         weights = open_weights(checkpoint.files, config)
@@ -86,8 +90,9 @@ class LoadedModel:
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
         with _enough_memory(checkpoint.name):
+            deltas = [AdapterWeights(adapter) for adapter in adapters]
             self.model = Decoder(
-                config, Loader(weights, settings), head.config.taps if head else taps
+                config, Loader(weights, settings, deltas), head.config.taps if head else taps
             )
             if head:
                 its = head_weights(head)
@@ -103,7 +108,14 @@ class LoadedModel:
         )
         facts += [self.model.passes.variant, settings.group.parallelism]
         facts.append(settings.group.texts(weights.digest()))
-        self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        self.fingerprint = _digest(facts)
+        # Each adapter's fingerprint, by its name. A span gives its adapter's place in this order.
+        self.adapters: dict[str, str] = {}
+        held = held_modules(adapters)
+        for adapter, read in zip(adapters, deltas, strict=True):
+            ranks = [held[name].rank for name in adapter.modules]  # padding can reorder a sum
+            own = [adapter.name, adapter.modules, ranks, settings.group.texts(read.digest())]
+            self.adapters[adapter.name] = _digest([self.fingerprint, *own])
 
     def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
         """For a GPU: compiles each kind of pass, and has torch hold the memory of the largest."""
@@ -115,9 +127,11 @@ class LoadedModel:
         tree = [-1, -1] if cache.trees and (not head_cache or head_cache.trees) else [-1, 0]
         # The large ones last: recording a graph has torch give back the memory that it holds.
         small = [(end, end + 1, []), (end, end + 3, tree)]
-        for start, stop, parents in [*small, (1, chunk_rows + 1, []), (chunk_rows + 1, end, [])]:
+        sizes = [*small, (1, chunk_rows + 1, []), (chunk_rows + 1, end, [])]
+        adapters = [NO_ADAPTER, 0] if self.adapters else [NO_ADAPTER]
+        for (start, stop, parents), adapter in product(sizes, adapters):
             pools = range(model.settings.group.parallelism.pools)
-            spans = [Span(blocks, start, stop, parents, rank) for rank in pools]
+            spans = [Span(blocks, start, stop, parents, rank, adapter) for rank in pools]
             tokens = [0] * (stop - start) * len(pools)
             features = model.forward(tokens, spans, cache)
             logits = model.logits(features[:logit_rows])
@@ -127,6 +141,10 @@ class LoadedModel:
                 )
             for count in (1, min(MAX_BRANCHES, logits.shape[1])):
                 kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
+
+
+def _digest(facts: list[object]) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 @contextmanager

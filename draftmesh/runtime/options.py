@@ -115,6 +115,29 @@ class PoolSize:
         return f"{self.name}={'auto' if self.size_bytes is None else self.size_bytes}"
 
 
+@dataclass(frozen=True)
+class LoraModule:
+    name: str
+    path: str
+
+    @staticmethod
+    def parse(text: str) -> "LoraModule":
+        """Also takes vLLM's JSON form."""
+        name, _, path = text.partition("=")
+        if text.startswith("{"):
+            try:
+                name, path = (json.loads(text)[key] for key in ("name", "path"))
+            except (ValueError, KeyError):
+                name = ""
+        given = all(isinstance(each, str) and each and each.isprintable() for each in (name, path))
+        if not given or not re.fullmatch(r"[^\s={][^\s=]{0,255}", name):
+            raise ValueError("NAME=PATH, such as sql=./sql-adapter")
+        return LoraModule(name, path)
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.path}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class LogFlags:
     log_level: str = flag("warning", "what to log", one_of("debug", "info", "warning", "error"))
@@ -242,6 +265,12 @@ class ComputeFlags(ModelFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class StepFlags:
+    lora_modules: tuple[LoraModule, ...] = flag(
+        (),
+        "a PEFT adapter's folder or Hub name, for requests whose model is NAME; repeatable",
+        LoraModule.parse,
+        "NAME=PATH",
+    )
     max_num_seqs: int = flag(64, "most running sequences", integer(1))
     max_num_batched_tokens: int | None = flag(
         None, "most tokens a step, so the prefill chunk (default: 256; on a GPU, 2048)", integer(1)

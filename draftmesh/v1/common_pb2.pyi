@@ -298,6 +298,26 @@ class Hello(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     VOCABULARY_FINGERPRINT_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
@@ -305,6 +325,7 @@ class Hello(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
     """Identifies what the token ids mean. A drafter may leave it empty."""
@@ -317,6 +338,10 @@ class Hello(_message.Message):
     max_num_seqs: _builtins.int
     layout: _builtins.str
     """How a verifier's ranks share a block. Blocks move only between equal layouts."""
+    @_builtins.property
+    def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A verifier's LoRA adapters: the fingerprint of each, together with the model, by its name."""
+
     def __init__(
         self,
         *,
@@ -327,10 +352,11 @@ class Hello(_message.Message):
         block_size: _builtins.int = ...,
         max_num_seqs: _builtins.int = ...,
         layout: _builtins.str = ...,
+        adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,6 +487,8 @@ class Open(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    ADAPTER_FINGERPRINT_FIELD_NUMBER: _builtins.int
     SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     MIN_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
@@ -483,6 +511,9 @@ class Open(_message.Message):
     traceparent: _builtins.str
     priority: _builtins.int
     """See GenerateRequest.priority."""
+    adapter: _builtins.str
+    """Empty for the base model. The fingerprint is from Hello.adapters, and keys the sequence's blocks."""
+    adapter_fingerprint: _builtins.str
     scored_tokens: _builtins.int
     """The rest is for verifiers.
 
@@ -538,6 +569,8 @@ class Open(_message.Message):
         traceparent: _builtins.str = ...,
         bad_words: _abc.Iterable[Global___TokenIds] | None = ...,
         priority: _builtins.int = ...,
+        adapter: _builtins.str = ...,
+        adapter_fingerprint: _builtins.str = ...,
         scored_tokens: _builtins.int = ...,
         min_cached_tokens: _builtins.int = ...,
         hand_off: _builtins.bool = ...,
@@ -549,7 +582,7 @@ class Open(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

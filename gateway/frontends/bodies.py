@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from gateway.errors import InvalidRequest, UnknownModel, invalid
+from gateway.errors import InvalidRequest, invalid
+from gateway.request.models import Models
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -156,7 +157,7 @@ def _refusal(error: ValidationError) -> InvalidRequest:
 
 @dataclass(frozen=True)
 class Parser:
-    models: tuple[str, ...]  # the names that a request may give
+    models: Models
     strict: bool  # --strict-fields
 
     def parse(self, shape: type[AnyBody], data: bytes) -> tuple[AnyBody, list[str]]:
@@ -166,10 +167,5 @@ class Parser:
             body = shape.model_validate(_json_object(data))
         except ValidationError as error:
             raise _refusal(error) from None
-        self.check_model(body.model)
+        self.models.adapter_of(body.model)
         return body, list(parsing.ignored)
-
-    def check_model(self, name: str) -> None:
-        if name and name not in self.models:
-            names = ", ".join(map(repr, self.models))
-            raise UnknownModel(f"model: this server has only {names}", "model")

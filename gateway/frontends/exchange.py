@@ -70,7 +70,11 @@ class Frontend:
 
     generator: Generator
     admission: AdmissionControl
-    parser: Parser
+    strict_fields: bool
+
+    @property
+    def parser(self) -> Parser:
+        return Parser(self.generator.models(), self.strict_fields)
 
     def post(
         self, path: str, operation: str, handle: Callable[["Exchange"], Awaitable[None]]

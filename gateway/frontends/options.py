@@ -155,6 +155,7 @@ class Options(SamplingFields, RequestFields):
 
         return pb.GenerateRequest(
             sampling=Sampling(**values(SamplingFields) | sampling),
+            model=self.model,
             structured_output=self._structured_output(api_format),
             **values(RequestFields) | fields,
         )

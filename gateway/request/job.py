@@ -49,7 +49,7 @@ def _kept(request: GenerateRequest) -> GenerateRequest:
 
 def _prefix(request: GenerateRequest, token_ids: Sequence[int]) -> bytes:
     """A digest of what a conversation's later turns will start with too."""
-    start = GenerateRequest(cache_salt=request.cache_salt)
+    start = GenerateRequest(cache_salt=request.cache_salt, model=request.model)
     for message in request.messages:
         start.messages.append(message)
         if message.role == "user":
@@ -71,7 +71,10 @@ class Jobs:
         self._rules = rules
 
     def prepare(self, requests: list[GenerateRequest], max_model_len: int) -> list[Job]:
-        """The requests are one client's, and differ only in their prompts."""
+        """The requests are one client's, and differ only in their prompts.
+
+        Their `model` must be an adapter's name, or empty.
+        """
         answers = sum(max(1, request.sampling.n) for request in requests)
         if len(requests) > 1 and answers > limits.MAX_ANSWERS:
             raise InvalidRequest(
@@ -120,6 +123,7 @@ class Jobs:
             prediction_token_ids=[t for t in predicted[:max_predicted] if t < self.vocabulary.size],
             bad_words=self._bad_words(request.bad_words),
             priority=request.priority,
+            adapter=request.model,
             # A salt is its tenant's secret, and drafters may be anyone's.
             cache_salt=request.cache_salt and sha256(request.cache_salt.encode()).hexdigest(),
         )

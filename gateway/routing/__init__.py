@@ -72,6 +72,11 @@ class Relay:
             raise no_verifier()
         return min(hellos, key=lambda hello: hello.max_model_len)
 
+    def adapters(self) -> dict[str, str]:
+        """Those that some ready verifier has, with their fingerprints."""
+        hellos = (link.peer_hello for link in self.decoders.ready())
+        return dict(sorted(named for hello in hellos for named in hello.adapters.items()))
+
     def require_one_layout(self) -> None:
         """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
         layouts = {link.peer_hello.layout for link in self.decoders.ready()}
@@ -85,13 +90,19 @@ class Relay:
     def open(self, request: Open, prefix: bytes, steps: Steps, usage: Usage) -> list[int]:
         """Starts a prompt's `n` answers, and returns their sequences' ids."""
         length = len(request.prompt_token_ids) + request.sampling.max_tokens
-        decoder = self.decoders.choose(prefix, lambda link: link.peer_hello.max_model_len >= length)
+
+        def suits(link: VerifierLink) -> bool:
+            hello = link.peer_hello
+            return hello.max_model_len >= length and request.adapter in ("", *hello.adapters)
+
+        decoder = self.decoders.choose(prefix, suits)
         if decoder is None:
             raise no_verifier()
         sequences = []
         for choice in range(request.sampling.n):
             opening = Open(sequence_id=next(self._ids), choice=choice)
             opening.MergeFrom(request)
+            opening.adapter_fingerprint = decoder.peer_hello.adapters.get(request.adapter, "")
             opening.no_drafter = not self.drafters
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)

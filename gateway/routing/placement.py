@@ -30,9 +30,10 @@ class _Assignment:
 
 
 def _can_run(sequence: Sequence, link: VerifierLink) -> bool:
-    hello = link.peer_hello
+    hello, request = link.peer_hello, sequence.request
     return (
         hello.model_fingerprint == sequence.fingerprint
+        and hello.adapters.get(request.adapter, "") == request.adapter_fingerprint
         and hello.max_model_len >= sequence.max_length
     )
 

@@ -54,6 +54,7 @@ verifier:
   - log-format
   - log-level
   - logprobs-mode
+  - lora-modules
   - max-model-len
   - max-num-batched-tokens
   - max-num-seqs

@@ -6,6 +6,7 @@ from draftmesh_kernels.cpu import CpuKernels, instruction_sets
 from draftmesh_kernels.formats import Quantized, Weight
 from draftmesh_kernels.interface import (
     FP8_MAX,
+    NO_ADAPTER,
     Attention,
     CacheShape,
     Kernels,
@@ -27,6 +28,7 @@ ARITHMETIC_VERSION = 1
 __all__ = [
     "ARITHMETIC_VERSION",
     "FP8_MAX",
+    "NO_ADAPTER",
     "Attention",
     "CacheShape",
     "KVCache",

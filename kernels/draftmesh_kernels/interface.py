@@ -10,6 +10,7 @@ from torch import Tensor
 from draftmesh_kernels.formats import Weight
 
 FP8_MAX = 448.0
+NO_ADAPTER = -1
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Span:
     end: int
     parents: Sequence[int] = ()
     rank: int = 0  # whose pool has the blocks, where ranks have one each; kernels ignore it
+    adapter: int = NO_ADAPTER  # the number of its LoRA adapter; kernels ignore that too
 
     @property
     def trunk(self) -> int:

@@ -6,34 +6,40 @@ import torch
 
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.loader import Settings
+from draftmesh.runtime.options import LoraModule
 from draftmesh.sampling.sampler import sample_rows
-from draftmesh_kernels import Span
+from draftmesh_kernels import NO_ADAPTER, Span
 
 BEST = draftmesh_kernels.available()[0]
 
 
-def load(folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none", **settings):
+def load(
+    folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none", adapters=(), **settings
+):
     checkpoint, kernels = Checkpoint(str(folder)), draftmesh_kernels.load(kernels, threads=2)
     settings = Settings(kernels, dtype, cache_dtype or dtype, **settings)
-    return LoadedModel(checkpoint, settings, find_head((drafter,), checkpoint))
+    adapters = open_adapters([LoraModule(each.name, str(each)) for each in adapters], checkpoint)
+    return LoadedModel(checkpoint, settings, find_head((drafter,), checkpoint), adapters=adapters)
 
 
 def cache_for(model_or_head, slots):
     return model_or_head.passes.private_cache(slots // 16 + 1, 16)
 
 
-def features_of(model, tokens, ends=()):
+def features_of(model, tokens, ends=(), adapter=NO_ADAPTER):
     """In chunks that end at `ends`, and one for the rest."""
     cache, blocks = cache_for(model, len(tokens)), range(len(tokens) // 16 + 1)
     chunks = pairwise(sorted({0, *ends, len(tokens)}))
-    return torch.cat([model.forward(tokens[a:b], [Span(blocks, a, b)], cache) for a, b in chunks])
+    spans = [Span(blocks, start, end, adapter=adapter) for start, end in chunks]
+    return torch.cat([model.forward(tokens[s.start : s.end], [s], cache) for s in spans])
 
 
-def logits_of(model, tokens, ends=()):
-    return model.logits(features_of(model, tokens, ends))
+def logits_of(model, tokens, ends=(), adapter=NO_ADAPTER):
+    return model.logits(features_of(model, tokens, ends, adapter))
 
 
 def head_logits(loaded, tokens, guesses=()):

@@ -22,6 +22,16 @@ def session():
     return session
 
 
+def test_a_sequence_gets_only_the_version_of_its_adapter_that_it_started_with():
+    session, request = Session(10, 200, {"b": "new", "a": "same"}), opening([1, 2, 3])
+    for name, fingerprint in [("b", "old"), ("b", ""), ("", "new"), ("c", "new")]:
+        request.adapter, request.adapter_fingerprint = name, fingerprint
+        with pytest.raises(ValueError, match="adapter"):
+            session.open(request)
+    request.adapter, request.adapter_fingerprint = "a", "same"
+    assert session.open(request).adapter == 1
+
+
 def test_a_draft_is_taken_once(session):
     session.accept(Draft(**GOOD))
     session.accept(Draft(**GOOD | {"token_ids": [6, 7]}))

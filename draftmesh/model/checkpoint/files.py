@@ -13,7 +13,7 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text, unreadable
 
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def damaged(path: Path, reason: object) -> DraftmeshError:
@@ -38,12 +38,15 @@ def _holds_gguf(model: str, names: list[str]) -> DraftmeshError:
 
 def _is_adapter(model: str) -> DraftmeshError:
     return DraftmeshError(
-        f"{model} holds a LoRA adapter, which would not be applied; merge it into its base with "
-        f"PEFT's merge_and_unload, or move {_ADAPTER} away to serve the base alone"
+        f"{model} holds a LoRA adapter, which would not be applied; serve its base with "
+        f"--lora-modules NAME={model}, merge it with PEFT's merge_and_unload, or move "
+        f"{ADAPTER_CONFIG} away to serve the base alone"
     )
 
 
 class Files:
+    config_name = "config.json"  # the file that must be there
+
     def __init__(self, model: str, revision: str | None) -> None:
         self.model = model
         self._revision = revision
@@ -56,13 +59,13 @@ class Files:
         if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise DraftmeshError(f"there is no folder {model}; check the path")
         self.folder = path.absolute()
-        config = self.find("config.json")
+        config = self.find(self.config_name)
         if config is None:
-            raise self.wrong_format("config.json")
+            raise self.wrong_format(self.config_name)
         self.folder = config.parent
         if self._on_hub:
             self._revision = self.folder.name  # the commit, so that all files are of one version
-        if self.find(_ADAPTER):
+        if self.config_name != ADAPTER_CONFIG and self.find(ADAPTER_CONFIG):
             raise _is_adapter(model)
 
     @property
@@ -109,7 +112,7 @@ class Files:
         """Explains a missing file by what the checkpoint has in its place."""
         names = self._names()
         suffixes = {Path(name).suffix.lower() for name in names}
-        if _ADAPTER in names:
+        if ADAPTER_CONFIG in names:
             return _is_adapter(self.model)
         if ".gguf" in suffixes:
             return _holds_gguf(self.model, names)

@@ -20,16 +20,19 @@ class TensorInfo:
 
 
 def index_tensors(files: Files) -> dict[str, TensorInfo]:
+    return {name: info for path in _weight_files(files) for name, info in tensors_in(path).items()}
+
+
+def tensors_in(path: Path) -> dict[str, TensorInfo]:
     tensors = {}
-    for path in _weight_files(files):
-        try:
-            with safe_open(path, framework="np") as file:
-                for name in file.keys():  # noqa: SIM118 - not a mapping
-                    view = file.get_slice(name)
-                    tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
-        except (SafetensorError, OSError) as error:
-            refuse_lfs_pointer(path)
-            raise damaged(path, error) from None
+    try:
+        with safe_open(path, framework="np") as file:
+            for name in file.keys():  # noqa: SIM118 - not a mapping
+                view = file.get_slice(name)
+                tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
+    except (SafetensorError, OSError) as error:
+        refuse_lfs_pointer(path)
+        raise damaged(path, error) from None
     return tensors
 
 

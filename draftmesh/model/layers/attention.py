@@ -34,7 +34,7 @@ class SelfAttention(ABC):
         if not segment.attentions:
             return x.new_zeros(len(x), self._width)
         mixed = self._attend(x, segment, segment.attentions[self._cache])
-        return self._output(mixed, self._sharing.once(residual))
+        return self._output(mixed, self._sharing.once(residual), segment.adapters)
 
     @abstractmethod
     def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
@@ -90,7 +90,7 @@ class GroupedAttention(SelfAttention):
         )
 
     def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
-        qkv = self._qkv(x)
+        qkv = self._qkv(x, adapters=segment.adapters)
         if norms := self._norms:
             query, key, value = self._kernels.split(qkv, self._sizes)
             qkv = self._kernels.concat([norms[0](query), norms[1](key), value])

@@ -14,10 +14,24 @@ from draftmesh.model.layers.fp8_scales import ROTATED, scale_for
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import head_order
 from draftmesh.model.spec import LatentAttentionSpec
+from draftmesh.model.weights.adapters import Delta
 from draftmesh.model.weights.loader import Loader, Projection
-from draftmesh_kernels import Attention, KVCache, Partial, Span
+from draftmesh_kernels import NO_ADAPTER, Attention, KVCache, Partial, Span, Stack
 
 PIECE_TOKENS = 1024
+
+
+class _ByHead:
+    """A matrix for each head. The deltas are each adapter's for each head."""
+
+    def __init__(self, load: Loader, matrices: Stack, deltas: list[Delta]) -> None:
+        self._kernels, self._matrices, self._lora = load.kernels, matrices, load.lora(deltas)
+
+    def __call__(self, x: Tensor, segment: Segment) -> Tensor:
+        y = self._matrices.each(x)
+        if self._lora is None or segment.head_adapters is None:
+            return y
+        return self._kernels.scale_add(self._lora(x, segment.head_adapters), 1, y)
 
 
 class LatentAttention(SelfAttention):
@@ -46,11 +60,14 @@ class LatentAttention(SelfAttention):
         self._kv_norm = replace(kv_norm, weight=kv_norm.weight * latent_scale)
         up = load.projection(spec.kv_up, share(heads, pair_dim)).taking(latent_scale)
         self._up = load.linear(up)
-        by_head = [up.weight[n : n + pair_dim] for n in range(0, len(up.weight), pair_dim)]
+        starts, nope_dim = range(0, len(up.weight), pair_dim), spec.nope_dim
+        by_head = [up.weight[n : n + pair_dim] for n in starts]
+        deltas = [delta.rows(slice(n, n + pair_dim)) for delta in up.deltas for n in starts]
         # Groups of quantised weights do not survive transposing, so these are held as floats.
-        keys = ([w[: spec.nope_dim].float().T] for w in by_head)
-        self._absorb = load.stack(keys, len(by_head))
-        self._value_up = load.stack(([w[spec.nope_dim :]] for w in by_head), len(by_head))
+        keys = load.stack(([w[:nope_dim].float().T] for w in by_head), len(by_head))
+        self._absorb = _ByHead(load, keys, [d.rows(slice(nope_dim)).transposed() for d in deltas])
+        values = load.stack(([w[nope_dim:]] for w in by_head), len(by_head))
+        self._value_up = _ByHead(load, values, [d.rows(slice(nope_dim, None)) for d in deltas])
         self._output = load.linear(
             load.projection(spec.output, columns=share(heads, spec.value_dim))
         )
@@ -64,13 +81,13 @@ class LatentAttention(SelfAttention):
 
     def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
         spec, kernels, rows = self._spec, self._kernels, len(x)
-        rotations = segment.rotations[spec.rope]
-        query, latent, rope_key = kernels.split(self._down(x), self._down_sizes)
+        rotations, adapters = segment.rotations[spec.rope], segment.adapters
+        query, latent, rope_key = kernels.split(self._down(x, adapters=adapters), self._down_sizes)
         rope_key = kernels.rotate(rope_key.view(rows, 1, -1), rotations).view(rows, -1)
         attention.store_latents(self._index, kernels.concat([self._kv_norm(latent), rope_key]))
 
         if spec.query_down:
-            query = self._query_up(self._query_norm(query))
+            query = self._query_up(self._query_norm(query), adapters=adapters)
         sizes = [spec.nope_dim, spec.rope.size]
         nope, rotary = kernels.split(query.view(rows, -1, sum(sizes)), sizes)
         rotary = kernels.rotate(rotary, rotations)
@@ -78,14 +95,15 @@ class LatentAttention(SelfAttention):
             caches, span = segment.expanded
             queries = kernels.concat([nope, rotary])
             return self._attend_expanded(queries, caches[self._cache], span).flatten(1)
-        absorbed = kernels.concat([self._absorb.each(nope), rotary]).view(rows, -1)
+        absorbed = kernels.concat([self._absorb(nope, segment), rotary]).view(rows, -1)
         mixed = attention.attend(self._index, absorbed, spec.scale, None)
-        return self._value_up.each(mixed.view(rows, -1, spec.cache.latent)).view(rows, -1)
+        return self._value_up(mixed.view(rows, -1, spec.cache.latent), segment).view(rows, -1)
 
     def _attend_expanded(self, queries: Tensor, cache: KVCache, span: Span) -> Tensor:
         def attend(start: int, end: int) -> Partial:
             # Its own chunk is read back too, so that every key is rounded as the cache rounds it.
-            keys, values = self._expand(cache.latents(self._index, span.blocks, start, end))
+            cached = cache.latents(self._index, span.blocks, start, end)
+            keys, values = self._expand(cached, span.adapter)
             causal = start == span.start
             return self._kernels.attend_piece(queries, keys, values, self._spec.scale, causal)
 
@@ -95,9 +113,12 @@ class LatentAttention(SelfAttention):
             result = self._kernels.merge(result, piece)
         return result[0]
 
-    def _expand(self, cached: Tensor) -> tuple[Tensor, Tensor]:
+    def _expand(self, cached: Tensor, adapter: int) -> tuple[Tensor, Tensor]:
         rank, nope_dim = self._cache.latent, self._spec.nope_dim
-        pairs = self._up(cached[:, :rank].contiguous())
+        adapters = None
+        if adapter != NO_ADAPTER:
+            adapters = cached.new_full((len(cached), 1), adapter, dtype=torch.int32)
+        pairs = self._up(cached[:, :rank].contiguous(), adapters=adapters)
         pairs = pairs.view(len(cached), -1, nope_dim + self._spec.value_dim)
         rope_keys = cached[:, None, rank:].expand(-1, pairs.shape[1], -1)
         return torch.cat([pairs[..., :nope_dim], rope_keys], 2), pairs[..., nope_dim:]

@@ -9,7 +9,7 @@ from torch import Tensor
 from draftmesh.model.layers.attention import GroupedAttention, SelfAttention
 from draftmesh.model.layers.latent import LatentAttention
 from draftmesh.model.layers.mlp import Experts, Mlp
-from draftmesh.model.layers.passes import Segment
+from draftmesh.model.layers.passes import Segment, adapters_of
 from draftmesh.model.spec import (
     AttentionSpec,
     ExpertsSpec,
@@ -50,10 +50,11 @@ class Layer:
         """Attention's result is added to `residual`, which by default is x."""
         attention = partial(self._attention, _normed(self._before_attention, x), segments=segments)
         x = self._add(attention, self._after_attention, x if residual is None else residual)
-        return self._add(partial(self._feed, _normed(self._before_mlp, x)), self._after_mlp, x)
+        feed = partial(self._feed, _normed(self._before_mlp, x), adapters_of(segments))
+        return self._add(feed, self._after_mlp, x)
 
-    def _feed(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._group.sum(self._mlp(x, self._group.once(residual)))
+    def _feed(self, x: Tensor, adapters: Tensor | None, residual: Tensor | None) -> Tensor:
+        return self._group.sum(self._mlp(x, self._group.once(residual), adapters))
 
     def _add(
         self, block: Callable[[Tensor | None], Tensor], after: Norm | None, residual: Tensor

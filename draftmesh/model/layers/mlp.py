@@ -18,8 +18,9 @@ class Mlp:
         self._gate_up = load.linear(load.projection(spec.gate, own), load.projection(spec.up, own))
         self._down = load.linear(load.projection(spec.down, columns=own))
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._down(_gated(self._kernels, self._spec, self._gate_up(x)), residual)
+    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        inner = _gated(self._kernels, self._spec, self._gate_up(x, adapters=adapters))
+        return self._down(inner, residual, adapters)
 
 
 class Experts:
@@ -46,11 +47,11 @@ class Experts:
         self._gate_up, self._down = stack(spec.expert.gate, spec.expert.up), stack(spec.expert.down)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
         kernels, top_k = self._kernels, self._routing.top_k
         experts, weights = kernels.route(self._router.linear(x), self._bias, self._routing)
         which = experts - self._first if self._first else experts
         copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
         inner = _gated(kernels, self._expert, self._gate_up.chosen(copies, which))
-        base = self._shared(x, residual) if self._shared else residual
+        base = self._shared(x, residual, adapters) if self._shared else residual
         return kernels.weighted_sum(self._down.chosen(inner, which), weights, base)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.spec import LinearSpec, NormSpec
+from draftmesh.model.weights.adapters import AdapterWeights, Delta, Lora
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.runtime import host
 from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
@@ -46,8 +47,14 @@ class Norm:
 class Linear:
     matrix: Matrix
     bias: Tensor | None
+    lora: Lora | None = None
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, adapters: Tensor | None = None
+    ) -> Tensor:
+        """`adapters` is as in a Segment."""
+        if self.lora and adapters is not None:
+            residual = self.lora.add(x, adapters, residual)
         return self.matrix.linear(x, self.bias, residual)
 
 
@@ -57,6 +64,7 @@ class Projection:
 
     weight: Weight
     bias: Tensor | None = None
+    deltas: Sequence[Delta] = ()  # one for each adapter
 
     def times(self, factor: float | Tensor) -> "Projection":
         """One factor, or one for each output."""
@@ -64,16 +72,18 @@ class Projection:
         if (factors == 1).all():
             return self
         bias = None if self.bias is None else self.bias * factors
+        deltas = [delta.times(factors) for delta in self.deltas]
         if isinstance(self.weight, Quantized):
-            return Projection(self.weight.times(factors), bias)
-        return Projection(self.weight.float() * factors[:, None], bias)
+            return Projection(self.weight.times(factors), bias, deltas)
+        return Projection(self.weight.float() * factors[:, None], bias, deltas)
 
     def taking(self, factor: float) -> "Projection":
         """The same layer, for inputs that have been multiplied by `factor`."""
-        return Projection(self.times(1 / factor).weight, self.bias)
+        return replace(self.times(1 / factor), bias=self.bias)
 
     def reordered(self, outputs: Tensor) -> "Projection":
-        return Projection(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+        bias = None if self.bias is None else self.bias[outputs]
+        return Projection(self.weight[outputs], bias, [each.rows(outputs) for each in self.deltas])
 
     def with_heads_in(self, order: Tensor) -> "Projection":
         """Puts each head's outputs in that order."""
@@ -85,8 +95,10 @@ class Projection:
 
 
 class Loader:
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.weights, self.settings = weights, settings
+    def __init__(
+        self, weights: Weights, settings: Settings, adapters: Sequence[AdapterWeights] = ()
+    ) -> None:
+        self.weights, self.settings, self._adapters = weights, settings, adapters
         self.kernels, self.group = settings.kernels, settings.group
         # One buffer for all matrices: malloc would keep much of a fresh one for each.
         self._staging = torch.empty(0, dtype=DTYPES[settings.dtype])
@@ -116,9 +128,11 @@ class Loader:
         """Of ranks that share the columns, and so add up their results, the first has the bias."""
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
         weight = self.weights.matrix(name, (outputs, spec.inputs), rows, columns)
+        deltas = [a.delta(name, (outputs, spec.inputs), rows, columns) for a in self._adapters]
         if not spec.bias or columns.start:
-            return Projection(weight)
-        return Projection(weight, self.weights.read(f"{name}.bias", (outputs,), rows).float())
+            return Projection(weight, None, deltas)
+        bias = self.weights.read(f"{name}.bias", (outputs,), rows).float()
+        return Projection(weight, bias, deltas)
 
     def expert(self, spec: LinearSpec, number: int) -> Weight:
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, ALL)
@@ -133,11 +147,16 @@ class Loader:
         weights = self._held([part.weight for part in parts])
         if all(isinstance(weight, Quantized) for weight in weights):
             weights = list(joined(cast(list[Quantized], weights)))
-        matrix = self.kernels.matrix(*weights)
+        matrix, lora = self.kernels.matrix(*weights), self.lora(*(part.deltas for part in parts))
         if all(part.bias is None for part in parts):
-            return Linear(matrix, None)
+            return Linear(matrix, None, lora)
         biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
-        return Linear(matrix, torch.cat(biases).to(self.kernels.device))
+        return Linear(matrix, torch.cat(biases).to(self.kernels.device), lora)
+
+    def lora(self, *parts: Sequence[Delta]) -> Lora | None:
+        """None if no adapter changes any of the parts. Adapters are never quantised."""
+        adapted = any(delta.rank for part in parts for delta in part)
+        return Lora(self.kernels, self._staging.dtype, parts) if adapted else None
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         """Each matrix is given as parts. Quantised ones stay apart, as not all may be joinable."""

@@ -26,6 +26,7 @@ class AskOptions(ServeOptions):
     )
     tls: bool = flag(False, "the target speaks TLS")
     ssl_ca_certs: str | None = flag(None, "TLS, trusting these certificates", metavar="FILE")
+    adapter: str | None = flag(None, "ask this one of the mesh's --lora-modules", metavar="NAME")
     max_tokens: int | None = flag(None, "most tokens an answer", integer(1))
     temperature: float | None = flag(None, "0 is greedy (default: the model's)", number, "T")
     seed: int | None = flag(None, "repeats a sampled answer", integer(-(2**63), 2**63 - 1))

@@ -51,14 +51,15 @@ def _server(options: BenchOptions) -> Iterator[Ask]:
     if not options.base_url:
         with connect(options) as client:
             chat = not options.raw and client.model_info().has_chat_template
-            yield lambda prompt: measure(client, prompt.to_send(chat), **options.sampling())
+            settings = options.sampling() | {"model": options.adapter}
+            yield lambda prompt: measure(client, prompt.to_send(chat), **settings)
         return
     for_mesh = {"target", "tls", *(field.name for field in fields(ServeOptions))} - _FOR_ANY_SERVER
     for name in sorted(for_mesh.intersection(typed_flags(options))):
         remedy = "name its model with --served-model-name" if name == "model" else "drop one"
         raise DraftmeshError(f"--{name.replace('_', '-')} does not go with --base-url; {remedy}")
     server = HttpClient(options.base_url, next(iter(options.api_key), None), options.ssl_ca_certs)
-    model = options.served_model_name or server.first_model()
+    model = options.adapter or options.served_model_name or server.first_model()
     yield lambda prompt: server.measure(
         prompt.to_send(not options.raw), model, **options.sampling()
     )

@@ -34,7 +34,11 @@ def stream_answer(
     """Prints the text to standard output, and reasoning and figures to standard error."""
     measurement, text, thinking = Measurement(), "", False
     responses = client.generate(
-        prompt, return_sources=options.show_drafts, prediction=prediction, **options.sampling()
+        prompt,
+        model=options.adapter,
+        return_sources=options.show_drafts,
+        prediction=prediction,
+        **options.sampling(),
     )
     for response in responses:
         measurement.record(response)

@@ -22,9 +22,12 @@ _NO_EFFECT = (
     "enable-prompt-tokens-details",
     "enable-request-id-headers",
     "enable-tokenizer-info-endpoint",
+    "fully-sharded-loras",
     "grpc",
     "trust-remote-code",  # a checkpoint's code is never run
 )
+# Limits that nothing here needs: every adapter is in memory, and any can share a batch.
+_NO_LIMIT = ("max-cpu-loras", "max-lora-rank", "max-loras")
 _NO_OFFLOAD = "weights and cache stay on their device; drop it"
 _REMEDIES = {
     "chat-template-content-format": "a template always gets content as a string; drop it",
@@ -42,6 +45,7 @@ _REMEDIES = {
     "kv-transfer-config": "use --prefill N",
     "limit-mm-per-prompt": "prompts are text only; drop it",
     "load-format": "the format follows from the files; drop it",
+    "lora-dtype": "adapters have the model's --dtype; drop it",
     "otlp-traces-endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
     "override-generation-config": "edit generation_config.json in a copy of the checkpoint",
     "pipeline-parallel-size": "use --tensor-parallel-size",
@@ -130,7 +134,7 @@ def translate(arguments: list[str], kind: type) -> list[str]:
     for name in _REMEDIES.keys() - {*ours}:
         parser.add_argument(f"--{name}", dest=name, nargs="?")
         parser.add_argument(f"--no-{name}", action="store_true")
-    for name in (*_VALUES, "speculative-config", *["model"] * model_is_positional):
+    for name in (*_VALUES, *_NO_LIMIT, "speculative-config", *["model"] * model_is_positional):
         parser.add_argument(f"--{name}", dest=name)
     for name in _SEVERAL_WORDS:
         parser.add_argument(f"--{name}", dest=name, action="extend", nargs="+" if several else 1)

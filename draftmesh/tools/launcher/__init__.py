@@ -10,6 +10,7 @@ from draftmesh.client import Client
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import held_weights, open_adapters
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.suggestions import suggest_draft_model
@@ -17,7 +18,7 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.folders import owned_folder
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.runtime.options import LoraModule, ServeOptions
 from draftmesh.runtime.rpc import join_address
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.rpc.tls import front_identity
@@ -57,6 +58,10 @@ class LocalMesh:
         if draft:
             vocabulary.require_compatible(Vocabulary(draft))
         head = find_head(options.drafter, target)
+        _require_own_names(options)
+        adapters = open_adapters(options.lora_modules, target)
+        on_disk = tuple(LoraModule(each.name, str(each.weights.parent)) for each in adapters)
+        options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
         self.hints = _hints(options, target, vocabulary, drafted=bool(draft or head))
         del vocabulary
         head_config = head.config if head else None
@@ -68,6 +73,7 @@ class LocalMesh:
             host.free_memory_bytes(),
             host.free_shm_bytes(options.shm_dir),
             head_config,
+            held_weights(adapters),
         )
         host.require_shm(options.shm_dir, total_bytes(options, pools))
 
@@ -117,6 +123,13 @@ def _hints(
     if options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
         hints.append("this runs on the CPU, though there is a GPU; --device cuda says why")
     return hints
+
+
+def _require_own_names(options: ServeOptions) -> None:
+    of_base = (options.served_model_name or options.model, *options.served_model_alias)
+    for adapter in options.lora_modules:
+        if adapter.name in of_base:
+            raise DraftmeshError(f"{adapter.name} is the base model's name; rename the adapter")
 
 
 def _with_free_ports(options: ServeOptions) -> ServeOptions:

@@ -4,7 +4,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.spec import ModelConfig
+from draftmesh.model.spec import DTYPE_BYTES, ModelConfig
 from draftmesh.runtime.host import format_bytes
 from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
 from draftmesh.runtime.parallelism import Parallelism
@@ -21,6 +21,7 @@ def plan_pools(
     free_memory: int,
     free_shm: int,
     head: HeadConfig | None = None,
+    adapter_weights: int = 0,
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
     replicas, parallelism, device_map = (
@@ -28,9 +29,9 @@ def plan_pools(
         options.parallelism,
         map_devices(options),
     )
-    weights = (
-        0 if device_map.on_gpus else replicas * _verifier_weight_bytes(options, target.config, head)
-    )
+    adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
+    each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
+    weights = 0 if device_map.on_gpus else replicas * each
     weights += (
         draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
     )

@@ -89,7 +89,7 @@ class _ChoicesWriter(Writer):
         self._jobs = jobs
         self._n = jobs[0].opening.sampling.n
         self._spell = generator.token_bytes
-        self._head = head | {"created": int(time.time()), "model": generator.name}
+        self._head = head | {"created": int(time.time()), "model": generator.name_for(jobs)}
         if wanted.usage:
             self._head["usage"] = None
 

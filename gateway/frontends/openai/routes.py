@@ -30,7 +30,6 @@ class _Routes:
     def __init__(self, frontend: Frontend, chat_template: str | None) -> None:
         self._chat_template = chat_template
         self._generator = frontend.generator
-        self._parser = frontend.parser
         self._started = int(time.time())
 
     async def chat(self, exchange: Exchange) -> None:
@@ -66,21 +65,21 @@ class _Routes:
         return json_response({"version": version("draftmesh")})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [*map(self._model, self._parser.models)]})
+        names = self._generator.models().names
+        return json_response({"object": "list", "data": [*map(self._model, names)]})
 
     async def model(self, request: Request) -> Response:
-        self._parser.check_model(name := request.path_params["name"])
-        return json_response(self._model(name or self._generator.name))
+        return json_response(self._model(request.path_params["name"] or self._generator.name))
 
     def _model(self, name: str) -> Json:
-        info = self._generator.model_info()
+        info, adapter = self._generator.model_info(), self._generator.models().adapter_of(name)
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "draftmesh",
             "max_model_len": info.max_model_len,
-        }
+        } | ({"parent": info.name} if adapter else {})
 
 
 def make_routes(frontend: Frontend, chat_template: str | None) -> list[Route]:

@@ -1,0 +1,223 @@
+"""LoRA adapters in PEFT's format, checked against their base model. Needs no torch."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.files import ADAPTER_CONFIG, Files, damaged
+from draftmesh.model.checkpoint.tensors import tensors_in
+from draftmesh.model.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    LinearSpec,
+    MlpSpec,
+    ModelConfig,
+)
+from draftmesh.runtime.options import LoraModule
+
+_WEIGHTS = "adapter_model.safetensors"
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_FLOATS = ("BF16", "F16", "F32")
+_MERGE = "merge it into its base with PEFT's merge_and_unload"
+# Settings that change what a layer computes. PEFT names its variants use_* or *_config, so those
+# that it adds later are refused too.
+_VARIANT = re.compile(
+    r"use_.*|.*_config|alora_invocation_tokens|layer_replication|lora_bias|modules_to_save"
+    r"|target_parameters|trainable_token_indices"
+)
+_PLAIN = re.compile(r"use_rslora|(astra|corda|eva|loftq|lora_ga|megatron|runtime|velora)_config")
+# The others, such as PiSSA, also change the base's weights.
+_PLAIN_STARTS = (True, False, None, "eva", "gaussian", "orthogonal")
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    """A module's output gains `scale * B @ A @ x`."""
+
+    rank: int
+    scale: float
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class AdapterCheckpoint:
+    name: str
+    weights: Path
+    modules: Mapping[str, LoraSpec]  # by the base model's names
+
+
+def tensor_names(module: str) -> tuple[str, str]:
+    """Of A and of B."""
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def open_adapters(given: Sequence[LoraModule], base: Checkpoint) -> list[AdapterCheckpoint]:
+    """Downloads them, if they are on the Hub."""
+    for name, count in Counter(each.name for each in given).items():
+        if count > 1:
+            raise DraftmeshError(f"--lora-modules has {name} twice; give each adapter its own name")
+    return [_Reader(each, base).read() for each in given]
+
+
+def held_modules(adapters: Sequence[AdapterCheckpoint]) -> dict[str, LoraSpec]:
+    """For each module, the adapter of greatest rank. The others are padded to it in memory."""
+    by_rank = sorted(
+        (m for each in adapters for m in each.modules.items()), key=lambda m: m[1].rank
+    )
+    return dict(by_rank)
+
+
+def held_weights(adapters: Sequence[AdapterCheckpoint]) -> int:
+    modules = held_modules(adapters).values()
+    return len(adapters) * sum(each.rank * (each.outputs + each.inputs) for each in modules)
+
+
+def _projections(layer: LayerSpec) -> Iterator[LinearSpec]:
+    attention, mlp = layer.attention, layer.mlp
+    if isinstance(attention, AttentionSpec):
+        yield from (attention.query, attention.key, attention.value, attention.output)
+    elif isinstance(attention, LatentAttentionSpec):
+        yield from (attention.query, attention.kv_down, attention.kv_up, attention.output)
+        yield from [attention.query_down[0]] if attention.query_down else []
+    dense = mlp.shared if isinstance(mlp, ExpertsSpec) else mlp
+    if isinstance(dense, MlpSpec):
+        yield from (dense.gate, dense.up, dense.down)
+
+
+def adaptable_modules(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each module that can be adapted."""
+    return {
+        f"model.layers.{number}.{spec.name}": (spec.fused_outputs or spec.outputs, spec.inputs)
+        for number, layer in enumerate(config.layers)
+        for spec in _projections(layer)
+    }
+
+
+class _AdapterFiles(Files):
+    config_name = ADAPTER_CONFIG
+
+    def __init__(self, path: str) -> None:
+        if path.endswith((".safetensors", ".json", ".gguf", ".bin")):
+            raise DraftmeshError(
+                f"{path} is a file; give the folder of an adapter in PEFT's format"
+            )
+        super().__init__(path, None)
+
+    def wrong_format(self, missing: str) -> DraftmeshError:
+        return DraftmeshError(
+            f"{self.model} has no {missing}; give an adapter as PEFT's save_pretrained writes it"
+        )
+
+
+class _Reader:
+    def __init__(self, given: LoraModule, base: Checkpoint) -> None:
+        self._name, self._base, self._files = given.name, base, _AdapterFiles(given.path)
+        self._config = self._files.json(ADAPTER_CONFIG)
+
+    def read(self) -> AdapterCheckpoint:
+        self._require_plain_lora()
+        if (path := self._files.find(_WEIGHTS)) is None:
+            raise self._files.wrong_format(_WEIGHTS)
+        tensors, shapes = tensors_in(path), adaptable_modules(self._base.config)
+        names = sorted({self._module_of(tensor, shapes) for tensor in tensors})
+        if not names:
+            raise damaged(path, "it has no tensors")
+        self._check_targets(names)
+        ranks = self._by_module("r", "rank_pattern", names, int)
+        alphas = self._by_module("lora_alpha", "alpha_pattern", names, int, float)
+        modules = {}
+        for name in names:
+            rank, (outputs, inputs) = int(ranks[name]), shapes[name]
+            wanted = [(rank, inputs), (outputs, rank)]
+            for tensor, shape in zip(tensor_names(name), wanted, strict=True):
+                if tensor not in tensors or tensors[tensor].dtype not in _FLOATS:
+                    raise damaged(path, f"{tensor} is missing, or does not hold floats")
+                if rank < 1 or tensors[tensor].shape != shape:
+                    raise self._refusal(
+                        f"has {tensor} as {list(tensors[tensor].shape)}, where its config and "
+                        f"{self._base.name} need {list(shape)}; serve it with its own base model"
+                    )
+            scale = alphas[name] / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+            modules[name] = LoraSpec(rank, scale, outputs, inputs)
+        return AdapterCheckpoint(self._name, path, modules)
+
+    def _require_plain_lora(self) -> None:
+        config = self._config
+        if (kind := config.get("peft_type")) != "LORA":
+            raise self._refusal(f"has the peft_type {kind}, and only LORA is supported; {_MERGE}")
+        for key, value in config.items():
+            if value and _VARIANT.fullmatch(key) and not _PLAIN.fullmatch(key):
+                raise self._refusal(f"sets {key}, which is not supported; {_MERGE}")
+        if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise self._refusal(
+                f"has init_lora_weights {start}, which may change the base's weights; save it "
+                f"with path_initial_model_for_weight_conversion, or {_MERGE}"
+            )
+
+    def _module_of(self, tensor: str, shapes: Mapping[str, object]) -> str:
+        if not (match := _TENSOR.fullmatch(tensor)):
+            raise self._refusal(f"has {tensor}, which is not a linear layer's A or B; {_MERGE}")
+        if match[1] not in shapes:
+            raise self._refusal(
+                f"is for {match[1]}, which matches no projection of attention or of a dense MLP "
+                f"in {self._base.name}; serve it with its own base model, or {_MERGE}"
+            )
+        return match[1]
+
+    def _check_targets(self, names: list[str]) -> None:
+        """The config and the tensors must agree: PEFT would skip what either of them lacks."""
+        targets = self._config.get("target_modules")
+        if targets in (None, "all-linear"):
+            return
+        if isinstance(targets, str):
+            patterns = {targets: targets}
+        elif isinstance(targets, list):
+            patterns = {str(each): rf"(.*\.)?{re.escape(str(each))}" for each in targets}
+        else:
+            raise self._bad_config("target_modules must be a list or a regex")
+        found = [self._matching("target_modules", *each, names) for each in patterns.items()]
+        if others := set(names).difference(*found):
+            raise self._bad_config(f"target_modules lacks {min(others)}, which has weights")
+
+    def _by_module(
+        self, key: str, pattern_key: str, names: list[str], *kinds: type
+    ) -> dict[str, float]:
+        """A module has the value of the first pattern that matches its name's end."""
+        patterns = self._config.get(pattern_key) or {}
+        if not isinstance(patterns, dict):
+            raise self._bad_config(f"{pattern_key} must be an object")
+
+        def number(where: str, value: Any) -> float:
+            if type(value) not in kinds or not abs(value) < 2**31:
+                raise self._bad_config(f"{where} has {value!r}, which is no fitting number")
+            return float(value)
+
+        values = dict.fromkeys(names, number(key, self._config.get(key, 8)))
+        for pattern, value in reversed(patterns.items()):
+            matched = self._matching(pattern_key, pattern, rf"(.*\.)?({pattern})", names)
+            values |= dict.fromkeys(matched, number(pattern_key, value))
+        return values
+
+    def _matching(self, key: str, given: str, regex: str, names: list[str]) -> list[str]:
+        try:
+            matched = [name for name in names if re.fullmatch(regex, name)]
+        except re.error as error:
+            raise self._bad_config(f"{key} has {given}, which is no regex: {error}") from None
+        if not matched:
+            raise self._bad_config(f"{key} has {given}, which matches none of its modules")
+        return matched
+
+    def _bad_config(self, problem: str) -> DraftmeshError:
+        return self._refusal(f"cannot be applied: {problem}; mend its {ADAPTER_CONFIG}")
+
+    def _refusal(self, problem: str) -> DraftmeshError:
+        return DraftmeshError(f"the adapter {self._name} {problem}")
