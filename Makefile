@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos isolation \
+	test-adapters test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos isolation \
 	lint stubs check-stubs always
 
 demo: .venv/installed
@@ -47,6 +47,10 @@ test-sanitizers: .venv/installed-dev
 test-cuda: build/cuda/installed
 	CUDA_VISIBLE_DEVICES= build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
 		--numprocesses=2 --dist=worksteal --disable-warnings
+
+# LoRA adapters on two ranks, and with the disk tier.
+test-adapters: .venv/installed-dev
+	$(BIN)/pytest -m slow tests/mesh/test_adapters.py
 
 # EAGLE-3 heads against their oracle. Its own requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev

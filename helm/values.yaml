@@ -11,6 +11,8 @@ model:
   name: ""
   # Give a commit, or pods that start on different days may load different weights.
   revision: ""
+  # LoRA adapters, as {NAME: PATH}, where PATH is a Hugging Face name or a folder on a volume.
+  adapters: {}
   # HF_TOKEN, for gated and private models.
   tokenSecret: {name: "", key: token}
   # Mounted at /models and used as the Hugging Face cache: any volume source, such as

@@ -86,11 +86,12 @@ class LoadedModel:
         weights = open_weights(checkpoint.files, config)
         if head and head.identity and weights.original and head.identity != weights.identity():
             raise another_model(head, checkpoint)
+        deltas = [AdapterWeights(adapter) for adapter in adapters]
+        _require_same_adapters(settings.group, adapters, deltas)
         self.head: Head | None = None
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
         with _enough_memory(checkpoint.name):
-            deltas = [AdapterWeights(adapter) for adapter in adapters]
             self.model = Decoder(
                 config, Loader(weights, settings, deltas), head.config.taps if head else taps
             )
@@ -141,6 +142,18 @@ class LoadedModel:
                 )
             for count in (1, min(MAX_BRANCHES, logits.shape[1])):
                 kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
+
+
+def _require_same_adapters(
+    group: RankGroup, adapters: Sequence[AdapterCheckpoint], weights: list[AdapterWeights]
+) -> None:
+    """Ranks on other hosts have flags and files of their own."""
+    pairs = zip(adapters, weights, strict=True)
+    own = _digest([(adapter.name, adapter.modules, its.identity()) for adapter, its in pairs])
+    if len(set(group.texts(own))) > 1:
+        raise DraftmeshError(
+            "the ranks have different adapters; give all the same --lora-modules, in one order"
+        )
 
 
 def _digest(facts: list[object]) -> str:

@@ -107,6 +107,9 @@
       {{- end }}
     {{- end }}
   {{- else }}
+    {{- range $name, $path := $values.model.adapters }}
+- {{ include "draftmesh.literal" (printf "--lora-modules=%s=%s" $name $path) }}
+    {{- end }}
     {{- if gt (int (get .mesh.workloads .workload).ranks) 1 }}
       {{- $_ := set $flags "tensor-parallel-size" (get .mesh.workloads .workload).ranks }}
     {{- end }}

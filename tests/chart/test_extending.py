@@ -102,6 +102,14 @@ def test_a_disk_tier_is_mounted_where_a_pool_is():
     assert "kv-disk" not in str([running["gateway"], running["drafter"]])
 
 
+def test_adapters_go_to_every_verifier():
+    adapters = {"chat": "org/chat-lora", "sql": "/models/sql"}
+    running = pods(render(model=MODEL | {"adapters": adapters}, prefill={"enabled": True}))
+    for role in ("verifier", "prefill"):
+        modules = services(running[role])["verifier"].lora_modules
+        assert {each.name: each.path for each in modules} == adapters
+
+
 def test_every_name_and_label_follows_the_overrides():
     labels = {"team": "a", "app.kubernetes.io/name": "other"}
     objects = render("platform", fullnameOverride="chat", commonLabels=labels)

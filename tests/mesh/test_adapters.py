@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.cli.main import parse
 from draftmesh.v1.common_pb2 import Logprobs
-from support.adapters import peft_logits, write_adapter
+from support.adapters import LLAMA, peft_logits, write_adapter
 from support.checkpoints import edit_json
 from support.deepseek import prompt_of
 from support.drafters import Puppet
@@ -97,6 +97,18 @@ def test_adapters_are_listed_and_chosen_by_name(mesh):
         mesh.ask("Hi", model="c")
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}),
+        ("messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}),
+        ("responses", {"input": "Hi", "max_output_tokens": 16}),
+    ],
+)
+def test_each_api_names_the_adapter_that_answered(mesh, path, fields):
+    assert mesh.openai().post(path, body={"model": "b", **fields}, cast_to=object)["model"] == "b"
+
+
 def test_an_answer_agrees_with_peft(mesh, trained, folder):
     assert_agrees_with_peft(mesh, trained, folder / "a", prompt_of(trained, 20, seed=1))
 
@@ -157,6 +169,20 @@ def test_an_adapter_cannot_have_the_bases_name(target):
     flags = ["--served-model-alias=a", "--lora-modules=a=./a"]
     with pytest.raises(DraftmeshError, match="base model's name"), start_mesh(target, *flags):
         pass
+
+
+@pytest.mark.slow
+def test_the_disk_tier_keeps_each_adapters_blocks_apart(target, tmp_path):
+    flags = [f"--kv-disk-dir={tmp_path / 'disk'}", *write_two(target, tmp_path, LLAMA)]
+    prompt = list(range(5, 105))
+    with start_mesh(target, *flags) as mesh:
+        first = ask_together(mesh, prompt)
+    write_adapter(target, tmp_path / "b", 3, target_modules=LLAMA[:2], r=9)  # other weights
+    with start_mesh(target, *flags) as mesh:
+        second = ask_together(mesh, prompt)
+        assert [answer.usage.cached_tokens for answer in second] == [96, 96, 0]
+        assert second == ask_plainly(mesh, prompt)
+    assert second[:2] == first[:2] and second[2] != first[2]
 
 
 @pytest.mark.slow

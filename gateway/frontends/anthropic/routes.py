@@ -8,6 +8,7 @@ from gateway.frontends.anthropic import requests
 from gateway.frontends.anthropic.schema import MessagesBody
 from gateway.frontends.anthropic.writer import MessageWriter
 from gateway.frontends.exchange import Exchange, Frontend
+from gateway.generator import Generator
 from gateway.request.job import Jobs
 from gateway.telemetry import CHAT, TOKENIZE
 
@@ -22,11 +23,11 @@ def _count(jobs: Jobs, body: MessagesBody) -> bytes:
     return to_json({"input_tokens": len(jobs.tokenize(requests.tokenize_request(body)))})
 
 
-async def _create(model: str, exchange: Exchange) -> None:
+async def _create(generator: Generator, exchange: Exchange) -> None:
     async with exchange.receiving():
         with fields_named(_FIELDS):
             jobs, wanted = await exchange.prepare(MessagesBody, requests.generate_request)
-    await exchange.answer(jobs, MessageWriter(wanted, model))
+    await exchange.answer(jobs, MessageWriter(wanted, generator.name_for(jobs)))
 
 
 async def _count_tokens(exchange: Exchange) -> None:
@@ -38,6 +39,6 @@ async def _count_tokens(exchange: Exchange) -> None:
 
 def make_routes(frontend: Frontend) -> list[Route]:
     return [
-        frontend.post("/v1/messages", CHAT, partial(_create, frontend.generator.name)),
+        frontend.post("/v1/messages", CHAT, partial(_create, frontend.generator)),
         frontend.post("/v1/messages/count_tokens", TOKENIZE, _count_tokens),
     ]

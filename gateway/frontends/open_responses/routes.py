@@ -92,7 +92,8 @@ class _Routes:
         async with exchange.receiving():
             with fields_named(_FIELDS):
                 jobs, wanted = await _prepare(exchange, store)
-        writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator)
+        model = self._generator.name_for(jobs)
+        writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator, model)
         async with self._generator.answering(jobs, exchange.call) as responses:
             with store.running(writer.id, writer.snapshot, wanted.store) as running:
                 work = _deliver(exchange, writer, wanted.background, responses)

@@ -43,7 +43,9 @@ def _custom_input(arguments: str, cut: bool) -> str:
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, wanted: Wanted, sampling: Sampling, generator: Generator) -> None:
+    def __init__(
+        self, wanted: Wanted, sampling: Sampling, generator: Generator, model: str
+    ) -> None:
         super().__init__(wanted.stream)
         self.id = store.new_id()
         self._wanted = wanted
@@ -61,7 +63,7 @@ class ResponseWriter(BlockWriter):
             "incomplete_details": None,
             "error": None,
             "usage": None,
-            "model": generator.name,
+            "model": model,
             "seed": sampling.seed,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p if sampling.HasField("top_p") else 1,

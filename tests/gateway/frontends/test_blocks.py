@@ -22,6 +22,7 @@ from gateway.frontends.open_responses import requests as responses
 from gateway.frontends.open_responses.schema import ResponsesBody
 from gateway.frontends.open_responses.store import Store, Stored
 from gateway.frontends.open_responses.writer import ResponseWriter
+from gateway.request.models import Models
 
 STOP, LENGTH = FinishReason.FINISH_REASON_STOP, FinishReason.FINISH_REASON_LENGTH
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
@@ -44,13 +45,13 @@ CASES = [
 
 
 def translate(shape, **body):
-    return Parser(("m",), strict=True).parse(shape, json.dumps(body).encode())[0]
+    return Parser(Models(("m",), ()), strict=True).parse(shape, json.dumps(body).encode())[0]
 
 
 def response_writer(stream, tools=({"type": "function", "name": "f"},)):
     body = translate(ResponsesBody, input="Hi", stream=stream, tools=tools)
-    generator = SimpleNamespace(name="m", token_bytes=None)
-    return ResponseWriter(responses.generate_request({}, body)[1], Sampling(), generator)
+    generator = SimpleNamespace(token_bytes=None)
+    return ResponseWriter(responses.generate_request({}, body)[1], Sampling(), generator, "m")
 
 
 def message_writer(stream, **fields):
