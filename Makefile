@@ -43,14 +43,14 @@ test-sanitizers: .venv/installed-dev
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 build/sanitized/bin/python -m pytest --capture=sys tests/kernels
 
-# The CUDA back end on a simulated GPU.
+# The CUDA back end on a simulated GPU. transformers imports Triton before any conftest can set it up.
 test-cuda: build/cuda/installed
-	CUDA_VISIBLE_DEVICES= build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
 		--numprocesses=2 --dist=worksteal --disable-warnings
 
-# LoRA adapters on two ranks, and with the disk tier.
+# LoRA adapters on two ranks, with the disk tier, and from the Hub.
 test-adapters: .venv/installed-dev
-	$(BIN)/pytest -m slow tests/mesh/test_adapters.py
+	$(BIN)/pytest -m slow -k adapter tests/mesh/test_adapters.py tests/tools/test_hub.py
 
 # EAGLE-3 heads against their oracle. Its own requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev

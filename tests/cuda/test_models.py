@@ -6,24 +6,31 @@ import pytest
 import torch
 
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.heads import Mtp
+from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
-from draftmesh.model.weights.reader import Weights, head_weights
-from draftmesh_kernels import Span
+from draftmesh.model.weights.opening import head_weights
+from draftmesh.model.weights.reader import Weights
+from draftmesh.runtime.options import LoraModule
+from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.reference import ReferenceKernels
+from support.adapters import write_adapter
 from support.checkpoints import VOCAB_SIZE
 from support.twins import NAN
 
 BLOCKS = [[7, 2, 9, 0, 4, 14], [11, 5, 1, 13, 3, 15], [6, 12, 8, 10, 16, 17]]
 
 
-def logits_of_passes(kernels, folder, cache_dtype, mla_prefill):
+def logits_of_passes(kernels, folder, cache_dtype, mla_prefill, modules=()):
     """Two chunks, then three steps each of decoding and verifying. Also counts the replays."""
     checkpoint, rng = Checkpoint(str(folder)), random.Random(0)
     settings = Settings(kernels, "bfloat16", cache_dtype, mla_prefill=mla_prefill)
-    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
+    adapters = [AdapterWeights(each) for each in open_adapters(modules, checkpoint)]
+    chosen = [*range(len(adapters)), *[NO_ADAPTER] * (3 - len(adapters))]
+    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings, adapters))
     stages = [model]
     if head := find_head((), checkpoint):
         stages.append(Mtp(head.config, Loader(head_weights(head), settings), model))
@@ -38,8 +45,10 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill):
     lengths, logits, replays = [0, 0, 0], [], 0
     for rows in passes:
         spans = [
-            Span(blocks, length, length + trunk + len(parents), parents)
-            for blocks, length, (trunk, parents) in zip(BLOCKS, lengths, rows, strict=True)
+            Span(blocks, length, length + trunk + len(parents), parents, adapter=adapter)
+            for blocks, length, (trunk, parents), adapter in zip(
+                BLOCKS, lengths, rows, chosen, strict=True
+            )
         ]
         lengths, progress = [span.trunk for span in spans], model.progress
         tokens = rng.choices(range(VOCAB_SIZE), k=sum(span.end - span.start for span in spans))
@@ -65,4 +74,23 @@ def test_logits(request, kernels, name, mla_prefill, cache_dtype):
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < (0.08 if cache_dtype == "fp8" else 0.03)
     if cache == "PagedCache" or kernels.device.type == "cpu":  # a real GPU may lack FlashInfer
+        assert replays >= 4
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"), [("llama", ["q_proj", "v_proj"]), ("deepseek", ["kv_b_proj"])]
+)
+def test_two_adapters_and_the_base_in_one_batch(request, kernels, name, targets, tmp_path):
+    base = request.getfixturevalue(name)
+    folders = [
+        write_adapter(base, tmp_path / f"{n}", n, 0.15, target_modules=targets) for n in (0, 1)
+    ]
+    modules = [LoraModule(each.name, str(each)) for each in folders]
+    arguments = (base, "bfloat16", "absorbed")
+    expected, _, _ = logits_of_passes(ReferenceKernels(), *arguments, modules)
+    plain, _, _ = logits_of_passes(ReferenceKernels(), *arguments)
+    actual, replays, cache = logits_of_passes(kernels, *arguments, modules)
+    errors, effects = ((x - expected).norm(dim=1) / expected.norm(dim=1) for x in (actual, plain))
+    assert errors.max() < 0.03 and effects.max() > 0.2
+    if cache == "PagedCache" or kernels.device.type == "cpu":
         assert replays >= 4

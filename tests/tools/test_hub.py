@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from support.adapters import write_adapter
 from support.checkpoints import write_checkpoint
 from support.commands import fails_with, run
 from support.gguf_files import write_gguf
@@ -93,3 +94,15 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     offline = run(*command)
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_downloaded_and_then_works_offline(hub, target, tmp_path, monkeypatch):
+    hub.folder = write_adapter(target, tmp_path / "adapter", spread=0.3)
+    command = ["generate", "Hi", f"--model={target}", "--max-tokens=8", "--temperature=0"]
+    command += ["--lora-modules=a=acme/model", "--drafter=none"]
+    base = run(*command)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    adapted = run(*command, "--adapter=a")
+    assert (base.returncode, adapted.returncode) == (0, 0), base.stderr + adapted.stderr
+    assert adapted.stdout != base.stdout
