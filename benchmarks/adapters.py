@@ -51,6 +51,14 @@ def tokens_per_second(client, models, prompt_tokens, max_tokens):
         return sum(threads.map(ask, models)) / (time.perf_counter() - started)
 
 
+def one_turn(client, streams, given, base_last):
+    """The base's rate and the adapters'. The order alternates, so a drift favours neither."""
+    batches = [[""] * streams, [NAMES[n % len(NAMES)] for n in range(streams)]]
+    order = -1 if base_last else 1
+    lengths = given.prompt_tokens, given.max_tokens
+    return [tokens_per_second(client, batch, *lengths) for batch in batches[::order]][::order]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="any checkpoint, or a GGUF file")
@@ -60,7 +68,7 @@ def main():
     parser.add_argument("--streams", type=int, nargs="+", default=[4, 16])
     parser.add_argument("--prompt-tokens", type=int, default=32)
     parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=8)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         flags = {"drafter": "none", "quantization": given.quantization, "max_model_len": 2048}
@@ -68,20 +76,13 @@ def main():
             f"{name}={write_adapter(Path(folder, name), given.model, given.rank, given.modules)}"
             for name in NAMES
         ]
-        with draftmesh.serve(given.model, port=0, http_port=0, **flags) as client:
+        with draftmesh.serve(given.model, **flags) as client:
             tokens_per_second(client, NAMES, 8, 2)  # records the tape
             tokens_per_second(client, [""], 8, 2)
             print("| Streams | Base, tokens/s | Four adapters | Share (least to most) |")
             print("| --- | --- | --- | --- |")
             for streams in given.streams:
-                batches = [[""] * streams, [NAMES[n % len(NAMES)] for n in range(streams)]]
-                turns = [
-                    [
-                        tokens_per_second(client, b, given.prompt_tokens, given.max_tokens)
-                        for b in batches
-                    ]
-                    for _ in range(given.turns)
-                ]
+                turns = [one_turn(client, streams, given, n % 2) for n in range(given.turns)]
                 base, adapted = map(statistics.median, zip(*turns, strict=True))
                 shares = [theirs / plain for plain, theirs in turns]
                 print(
