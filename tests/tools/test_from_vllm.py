@@ -30,6 +30,7 @@ def speculative(config):
         ("m --dtype float --kv-cache-dtype fp8_e4m3", "m --dtype float32 --kv-cache-dtype fp8"),
         ("m --tool-call-parser qwen3_xml", "m --tool-call-parser qwen3_coder"),
         ("m --reasoning-parser glm45", "m --reasoning-parser qwen3"),
+        ("m --quantization awq_marlin", "m"),
         ("m --api-key a b", "--api-key a --api-key b m"),
         ("--model m --served-model-name a b", "--served-model-alias b --served-model-name a m"),
         (

@@ -77,7 +77,7 @@ def test_serve_raises_for_a_bad_keyword(target, flags, cause):
 
 
 def test_a_batch_is_answered_by_a_mesh_of_its_own(client, target, files):
-    flags = ["--model", target, "--served-model-name", "a", "--served-model-alias", "b"]
+    flags = ["--model", target, "--served-model-name", "a", "b"]
     done = run("run-batch", "-i", files[0], "-o", files[1], "--drafter=none", *flags)
     assert done.stderr.endswith("has 3 results (0 from before), of which 1 failed\n")
     got = results(files[1])

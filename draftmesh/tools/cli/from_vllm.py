@@ -66,6 +66,10 @@ _VALUES = {
     "dtype": {"float": "float32", "float16": "bfloat16", "half": "bfloat16"},
     "kv-cache-dtype": {"fp8_e4m3": "fp8"},
     "max-model-len": {"-1": "auto"},
+    # A quantised checkpoint says what it is.
+    "quantization": dict.fromkeys(
+        ("awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin"), "none"
+    ),
     "reasoning-parser": dict.fromkeys(("deepseek_v3", "glm45", "kimi_k2"), "qwen3")
     | {"mistral": "auto"},
     "tool-call-parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
@@ -125,7 +129,8 @@ def translate(arguments: list[str], kind: type) -> list[str]:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     words = [_respelled(word) for word in arguments[:end]]
     # A flag takes several words only if MODEL cannot be one of them.
-    several = bool(words) and not words[0].startswith("-")
+    several = not any(flag.positional for flag in ours.values())
+    several |= bool(words) and not words[0].startswith("-")
     several |= model_is_positional and any(re.match("--model(=|$)", word) for word in words)
 
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
