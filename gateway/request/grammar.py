@@ -86,9 +86,20 @@ def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
     return " | ".join([*answers, text])
 
 
+def _lists_its_arguments(schema: Schema) -> bool:
+    """JSON Schema would allow others too, but a function that is given one fails."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+        and schema.keys() & CONSTRAINTS <= _BARE_OBJECT
+    )
+
+
 def _function(tool: Tool, schema: Schema, grammars: Grammars) -> Function:
-    if schema.get("properties") == {} and schema.keys() & CONSTRAINTS <= _BARE_OBJECT:
-        schema = schema | {"additionalProperties": False}  # it takes no arguments
+    if _lists_its_arguments(schema):
+        schema = schema | {"additionalProperties": False}
     rewrite = schemas.exact if tool.strict else schemas.loosened
     schema = rewrite(schema, grammars) | {"type": "object"}
     if tool.strict and '"oneOf"' in tool.parameters:  # a tagged format would read it as anyOf

@@ -145,6 +145,14 @@ def test_a_tool_without_properties_takes_no_arguments(forcing, chat_format):
     assert allows() and not allows(x=1)
 
 
+def test_a_call_has_only_the_listed_arguments_unless_the_schema_asks_for_others(forcing):
+    listed = of_value({"type": "integer"})
+    allows = forcing(HERMES, listed, strict=False)
+    assert allows(x=1) and not allows(x=1, y=2)
+    for wider in ({"additionalProperties": True}, {"required": ["x", "y"]}):
+        assert forcing(HERMES, listed | wider, strict=False)(x=1, y=2)
+
+
 def test_what_is_accepted_can_be_finished(vocabulary, grammars):
     spent = of_value({"type": "boolean"}) | {"additionalProperties": False}
     for schema in (wide(700), spent | {"patternProperties": {"^x$": {"const": True}}}):
