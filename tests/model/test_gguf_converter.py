@@ -52,8 +52,6 @@ def checkout():
 def converted(checkout, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = [write_checkpoint(root / name, **settings) for name, settings in CASES.items()]
-    for folder in folders:
-        (folder / "tokenizer.json").unlink()
     done = subprocess.run(
         [sys.executable, "-c", CONVERT, *folders], cwd=checkout, capture_output=True, text=True
     )

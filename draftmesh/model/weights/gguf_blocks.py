@@ -62,10 +62,13 @@ def _q3_k(blocks: Tensor) -> Tensors:
 
 def _q4_k(blocks: Tensor, **codes: int) -> Tensors:
     """Of its eight 6-bit factors of each kind, the last four borrow the first four's top bits."""
-    parts = _parts(blocks, scales=2, offsets=2, first=8, last=4, **codes)
-    first, last = parts.pop("first").contiguous(), _bits(parts.pop("last"), 4, 4)
-    halves = [each.view(*first.shape[:2], 2, 4) for each in (first & 63, last | first >> 2 & 48)]
-    return _less_minimums(parts, *torch.cat(halves, 3).unbind(2))
+    parts = _parts(blocks, scales=2, offsets=2, factors=12, **codes)
+    *firsts, lasts = parts.pop("factors").view(torch.int32).unbind(2)  # four at a time
+    factors = [
+        torch.stack([first & 0x3F3F3F3F, lasts >> shift & 0x0F0F0F0F | first >> 2 & 0x30303030], 2)
+        for first, shift in zip(firsts, (0, 4), strict=True)
+    ]
+    return _less_minimums(parts, *factors)
 
 
 def _q6_k(blocks: Tensor) -> Tensors:

@@ -1,4 +1,5 @@
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -113,6 +114,7 @@ def _run() -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # by default, collections are a quarter of a worker's start
     process.exit_on_signals()
     try:
         _run()

@@ -164,8 +164,11 @@ def _layer_types(header: Header) -> Config:
 
 
 def _olmo(header: Header, config: Config) -> Config:
-    family = "olmo3" if config.get("sliding_window") else "olmo2"
-    return _layer_types(header) | {"model_type": family}
+    if not config.get("sliding_window"):
+        return {"model_type": "olmo2"}
+    local = _given(header, {"rope_theta": ".rope.freq_base_swa"})
+    ropes = {"sliding_attention": local}
+    return _layer_types(header) | {"model_type": "olmo3", "rope_parameters": ropes}
 
 
 def _gemma3(header: Header, config: Config) -> Config:
