@@ -236,16 +236,6 @@ CASES = [
         lambda: post("/tokenize", {"messages": HI * 400_000}),
     ),
     Case("400,000 messages, gRPC", REFUSED, lambda: over_grpc(messages=HI * 400_000)),
-    Case(
-        "400,000 messages, Responses",
-        REFUSED,
-        lambda: post("/v1/responses", {"input": HI * 400_000}),
-    ),
-    Case(
-        "400,000 messages, Messages",
-        REFUSED,
-        lambda: post("/v1/messages", {"messages": HI * 400_000, "max_tokens": 1}),
-    ),
     Case("16,000 messages", REFUSED, lambda: chat(messages=HI * 16_000)),
     Case("400,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 400_000)),
     Case("30,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 30_000)),
@@ -283,8 +273,13 @@ CASES = [
     Case("the same, gRPC", SERVED, lambda: over_grpc(prompt_token_ids=ids(1000), sampling=SCORES)),
     Case(
         "the same, unary gRPC",
-        SERVED,
+        REFUSED,
         lambda: over_grpc("Complete", prompt_token_ids=ids(1000), sampling=SCORES),
+    ),
+    Case(
+        "the same, unary gRPC, n 48",
+        SERVED,
+        lambda: over_grpc("Complete", prompt_token_ids=ids(1000), sampling=SCORES | {"n": 48}),
     ),
     Case(
         "the same, vLLM's gRPC",

@@ -109,6 +109,8 @@ def _serve_tasks(gateway: Connection, state: State) -> NoReturn:
         signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)  # SIGPROF ends the process
         try:
             gateway.send(task(state, data))
+        except BrokenPipeError:  # the gateway has exited
+            raise
         except RequestError as error:
             gateway.send(error)
         except OutOfRange as error:

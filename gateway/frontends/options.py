@@ -1,9 +1,9 @@
 """The options that every HTTP route that generates takes, under their native names."""
 
-import json
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from draftmesh.runtime.limits import MAX_BIASES
 from draftmesh.v1 import gateway_pb2 as pb
@@ -13,7 +13,7 @@ from gateway.frontends.bodies import Body, Int32, Int64, Json, Many, Shape
 
 
 def json_text(value: str | Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else to_json(value).decode()
 
 
 def _listed(value: Any) -> Any:

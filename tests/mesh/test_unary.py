@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from draftmesh import AsyncClient, join
-from draftmesh.v1.common_pb2 import Sampling
+from draftmesh.v1.common_pb2 import Open
 from gateway.errors import InvalidRequest
 from gateway.frontends.grpc.native import _require_one_message
 from support.web import fetch
@@ -41,10 +41,13 @@ def test_a_deadline_stops_its_work(mesh):
 
 
 def test_more_logprobs_than_one_message_should_hold_are_refused():
-    _require_one_message(Sampling(n=128, max_tokens=1560, logprobs=20))
-    _require_one_message(Sampling(n=128, max_tokens=131_072))
+    both = {"logprobs": 20, "prompt_logprobs": 20}
+    _require_one_message(Open(sampling={"n": 128, "max_tokens": 390, "logprobs": 20}))
+    _require_one_message(Open(sampling={"n": 128, "max_tokens": 131_072}))
     with pytest.raises(InvalidRequest, match="or use Generate"):
-        _require_one_message(Sampling(n=128, max_tokens=1561, logprobs=20))
+        _require_one_message(
+            Open(prompt_token_ids=[5], sampling={"n": 128, "max_tokens": 390} | both)
+        )
 
 
 def test_logprobs_have_the_token_texts_that_http_has(mesh):

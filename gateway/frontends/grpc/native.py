@@ -7,14 +7,14 @@ from typing import Any
 
 from draftmesh.client import join
 from draftmesh.v1 import gateway_pb2 as pb
-from draftmesh.v1.common_pb2 import Logprobs, Sampling
+from draftmesh.v1.common_pb2 import Logprobs, Open
 from gateway.errors import invalid
 from gateway.frontends.grpc.calls import Calls, parse
 from gateway.request.job import Job, Jobs
 from gateway.telemetry import CHAT, COMPLETION, Call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
-_MAX_UNARY_LOGPROBS = 1 << 22
+_MAX_UNARY_LOGPROBS = 1 << 20
 
 
 def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
@@ -30,10 +30,14 @@ def _detokenize(jobs: Jobs, data: bytes) -> pb.DetokenizeResponse:
     return pb.DetokenizeResponse(text=jobs.detokenize(parse(pb.DetokenizeRequest, data).token_ids))
 
 
-def _require_one_message(sampling: Sampling) -> None:
+def _require_one_message(opening: Open) -> None:
     """Serializing a message holds the event loop."""
-    logprobs = sampling.n * sampling.max_tokens * (1 + sampling.logprobs)
-    if sampling.HasField("logprobs") and logprobs > _MAX_UNARY_LOGPROBS:
+    sampling, each = opening.sampling, 0
+    if sampling.HasField("logprobs"):
+        each += sampling.max_tokens * (1 + sampling.logprobs)
+    if sampling.HasField("prompt_logprobs"):
+        each += len(opening.prompt_token_ids) * (1 + sampling.prompt_logprobs)
+    if sampling.n * each > _MAX_UNARY_LOGPROBS:
         raise invalid(
             "logprobs",
             f"one response may have {_MAX_UNARY_LOGPROBS}; lower max_tokens or n, or use Generate",
@@ -62,7 +66,7 @@ class Methods:
 
     async def Complete(self, context: Any) -> pb.CompleteResponse:
         async with self._prepared(context) as (job, call):
-            _require_one_message(job.opening.sampling)
+            _require_one_message(job.opening)
             async with self._answering(job, call) as responses:
                 return await asyncio.to_thread(_completed, [each async for each in responses])
 
