@@ -17,8 +17,8 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
-	test-adapters test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos isolation \
-	lint stubs check-stubs always
+	test-adapters test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
+	isolation lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \

@@ -74,6 +74,9 @@ gateway:
   tlsSecret: ""
 
 verifier:
+  # Pods a verifier, and so a prefill node. Above 1, they run as a LeaderWorkerSet, and `gpus`,
+  # `poolSize` and `resources` are each pod's.
+  hosts: 1
   replicas: 1
   # With GPUs it is on them, and `auto` takes what the weights leave.
   poolSize: 2Gi

@@ -2,6 +2,8 @@ import secrets
 import socket
 import time
 
+import grpc
+
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime import cuda, host, process
 from draftmesh.runtime.options import TARGET_POOL, KVCacheOptions
@@ -57,7 +59,8 @@ def run(options: KVCacheOptions) -> None:
             for name, size in sizes.items()
         }
         address = options.advertise_address or _reachable(options.listen)
-        lenders = Lenders(Network(options.mesh_tls_dir), options.listen, options.pull_from)
+        network = Network(options.mesh_tls_dir)
+        lenders = Lenders(network, options.listen, options.pull_from)
         neighbours = Neighbours(pools.values())
         transfers = Transfers(options.kv_transport, lenders, neighbours)
         allocator = Allocator(pools.values(), options.gpu_memory_utilization)
@@ -67,7 +70,13 @@ def run(options: KVCacheOptions) -> None:
         telemetry.watch(pools)
         copier.watch()
         terminated = process.catch_sigterm()
-        with serving(options, servicer.add_to, Health()):
+
+        def add_to(server: grpc.Server) -> None:
+            servicer.add_to(server)
+            if options.also_listen:
+                network.listen(server, options.also_listen)
+
+        with serving(options, add_to, Health()):
             # A worker that is stopped at the same time needs its pool to drain.
             while (came := terminated()) is None or (
                 any(pool.connected for pool in pools.values())

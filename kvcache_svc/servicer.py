@@ -98,6 +98,7 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
                 writer=writer,
                 handles=pool.allocated.handles,
                 namespaces=self._namespaces,
+                address=self._address,
                 has_tiers=bool(self._copier.stores(pool)),
             )
         yield response

@@ -1,23 +1,21 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.blocks import WorkerPool
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
-from draftmesh.model.loading import attached, longest_sequence
+from draftmesh.model.loading import longest_sequence
 from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import VerifierOptions, target_pools
+from draftmesh.runtime.options import VerifierOptions
 from draftmesh.runtime.rpc import PROTOCOL_VERSION
 from draftmesh.runtime.rpc.health import Health
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
@@ -26,16 +24,17 @@ from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1 import verifier_pb2_grpc
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
-from verifier_svc import telemetry
+from verifier_svc import pools, telemetry
 from verifier_svc.cost_model import CostModel
 from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
-from verifier_svc.ranks import leading
+from verifier_svc.nodes import follower
+from verifier_svc.nodes.leader import Followers
+from verifier_svc.ranks import loading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
-from verifier_svc.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -51,19 +50,6 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
         return self.handle(request_iterator, context, self.heartbeat)
 
 
-def _attach(
-    options: VerifierOptions, target: Target, devices: list[int]
-) -> list[closing[Attachment]]:
-    """To all pools at once, since those of size auto wait for each other."""
-    slices, names = options.parallelism.slices, target_pools(options.parallelism.pools)
-
-    def attach(rank: int) -> closing[Attachment]:
-        return attached(options, names[rank], target.block_bytes, slices, devices[rank:][:slices])
-
-    others = ThreadPoolExecutor(len(names)).map(attach, range(1, len(names)))
-    return [attach(0), *others]
-
-
 def run(options: VerifierOptions) -> None:
     checkpoint, parallelism = Checkpoint(options.model, options.revision), options.parallelism
     checkpoint.require_context(options.max_model_len)
@@ -71,16 +57,25 @@ def run(options: VerifierOptions) -> None:
     sharding.require_dividing(
         parallelism, checkpoint.name, checkpoint.config, head.config if head else None
     )
-    devices = gpus(options.device, parallelism.ranks)
+    devices = gpus(options.device, parallelism.local.ranks)
+    if options.node_rank:
+        follower.run(options)
+        return
     max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
     max_num_seqs = options.max_num_seqs * parallelism.pools
-    with leading(options) as target, ExitStack() as stack:
+    followers = Followers()
+    with (
+        followers.gathered(options),
+        loading(options, followers.store_address, followers.tell) as ranks,
+        ExitStack() as stack,
+    ):
+        target = ranks.target
         if devices:
             target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
         cost = CostModel(target.pass_ns(1), target.pass_ns(24) / 24, checkpoint.config.weights_read)
-        services = [stack.enter_context(each) for each in _attach(options, target, devices)]
-        target.map([each for service in services for each in service.slices])
-        max_length = longest_sequence(options, checkpoint, min(s.total_blocks for s in services))
+        own, others = pools.attach(options, ranks, stack), followers.attach(target.fingerprint)
+        services, blocks = pools.of_all_nodes(options, own, others, stack)
+        max_length = longest_sequence(options, checkpoint, blocks)
         if max_length < (options.max_model_len or 0):
             raise DraftmeshError(
                 f"the KV cache holds {max_length} tokens, fewer than --max-model-len; "
@@ -98,13 +93,17 @@ def run(options: VerifierOptions) -> None:
             adapters=target.adapters,
         )
         servicer = Servicer(hello, VerifyResponse(hello=hello))
-        terminated = process.catch_sigterm()
+        sigterm = process.catch_sigterm()
+
+        def terminated() -> float | None:
+            return sigterm() or followers.draining_since
+
         liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
-        pools = [
+        worker_pools = [
             WorkerPool(each, target.fingerprint, options.block_size, servicer.wake)
             for each in services
         ]
-        schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in pools]
+        schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in worker_pools]
         telemetry.watch(schedulers)
         engine = Engine(
             servicer,

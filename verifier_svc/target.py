@@ -2,6 +2,7 @@
 
 import timeit
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.slices import Slice
+from draftmesh.kv.spread import ids_on
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
@@ -24,16 +26,19 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Announce = Callable[[str, tuple[Any, ...]], None]
 PoolBlock = tuple[int, int]  # a pool's rank, and one of its blocks
+REPEATED: set[str] = set()  # the methods that all ranks run
 
 
 def _together(
     method: Callable[Concatenate["Target", Arguments], Result],
 ) -> Callable[Concatenate["Target", Arguments], Result]:
     """Broadcasts the call to the other ranks, which repeat it. Positional arguments only."""
+    REPEATED.add(method.__name__)
 
     @wraps(method)
     def call(self: "Target", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
-        self.announce(method.__name__, arguments)
+        if self.announce:
+            self.announce(method.__name__, arguments)
         return method(self, *arguments, **none)
 
     return call
@@ -42,7 +47,10 @@ def _together(
 class Target(LoadedModel):
     """Results are replicated: every rank gets all rows."""
 
-    def __init__(self, options: VerifierOptions, group: RankGroup, announce: Announce) -> None:
+    def __init__(
+        self, options: VerifierOptions, group: RankGroup, announce: Announce | None
+    ) -> None:
+        """Only rank 0 of several announces its calls."""
         checkpoint = Checkpoint(options.model, options.revision)
         head, settings = (
             find_head(options.drafter, checkpoint),
@@ -74,10 +82,9 @@ class Target(LoadedModel):
         tries = 4 if self.kernels.device.type == "cuda" else 2 if rows == 1 else 1
         return 1e9 * min(timeit.repeat(lambda: run()[0, 0].item(), number=1, repeat=tries))
 
-    @_together
     def map(self, slices: list[Slice]) -> None:
-        """Maps this rank's part of the pool. `slices` has one entry per rank."""
-        memory = map_slice(slices[self._group.rank])
+        """Maps this rank's part of the pool. `slices` has an entry for each rank of its host."""
+        memory = map_slice(slices[self._group.rank % len(slices)])
         own, *heads = (memory[:, region] for region in self._regions)
         self._cache = self.model.passes.cache(own, self.block_size)
         self.trees = self._cache.trees
@@ -88,7 +95,7 @@ class Target(LoadedModel):
 
     @_together
     def forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
-        return self.model.forward(tokens, spans, self._cache)
+        return self.model.forward(tokens, self._local_spans(spans), self._cache)
 
     @_together
     def logits(self, features: Tensor) -> Tensor:
@@ -96,7 +103,8 @@ class Target(LoadedModel):
 
     @_together
     def move(self, moves: Sequence[tuple[int, Move]]) -> None:
-        self._cache.move([move for rank, move in moves if self._group.owns(rank)])
+        own = (move for rank, move in moves if self._group.owns(rank))
+        self._cache.move([(self._local(blocks), source, to) for blocks, source, to in own])
         self._wait_for_all()
 
     @_together
@@ -110,16 +118,17 @@ class Target(LoadedModel):
         """
         assert self.head
         device, owns = features.device, self._group.owns
-        before = self._states.index_select(
-            0, indices([block * owns(rank) for rank, block in recalled], device)
-        )
+        blocks = self._local([block * owns(rank) for rank, block in recalled])
+        before = self._states.index_select(0, indices(blocks, device))
         if self._group.parallelism.data_parallel:
             own = indices([owns(rank) for rank, _ in recalled], device).bool()
             before = self._group.sum(torch.where(own[:, None], before, 0))
         states = self.head.states(features)
         rows = {block: row for (rank, block), row in kept.items() if owns(rank)}
         self._states.index_copy_(
-            0, indices([*rows], device), states.index_select(0, indices([*rows.values()], device))
+            0,
+            indices(self._local([*rows]), device),
+            states.index_select(0, indices([*rows.values()], device)),
         )
         self._wait_for_all()
         return torch.cat([before, states])
@@ -127,12 +136,24 @@ class Target(LoadedModel):
     @_together
     def head_forward(self, tokens: list[int], states: Tensor, spans: list[Span]) -> Tensor:
         assert self.head
-        return self.head.forward(tokens, states, spans, self._head_cache)
+        return self.head.forward(tokens, states, self._local_spans(spans), self._head_cache)
 
     @_together
     def head_logits(self, states: Tensor) -> Tensor:
         assert self.head
         return self.head.logits(states)
+
+    def _local(self, blocks: Sequence[int]) -> Sequence[int]:
+        """Their ids in this host's pool."""
+        parallelism = self._group.parallelism
+        if parallelism.parts == 1:
+            return blocks
+        return ids_on(self._group.rank // parallelism.local.ranks, blocks)
+
+    def _local_spans(self, spans: list[Span]) -> list[Span]:
+        if self._group.parallelism.parts == 1:
+            return spans
+        return [replace(span, blocks=self._local(span.blocks)) for span in spans]
 
     def _wait_for_all(self) -> None:
         """Rank 0 may publish a block next, so every rank's writes must come first."""

@@ -25,63 +25,42 @@ Response = TypeVar("Response")
 
 _LOCK_SECONDS = 1  # retry this long: the service briefly takes the lock to test for a writer
 _PULL_GRACE_SECONDS = 1  # for the service to report that the lease's time is up
+_REACH_SECONDS = 20
 _LOADS = 8  # at a time
 _ORDINARY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)  # no room, no lease
 
 
-class Attachment:
-    """Waits for the service, and calls `on_lost` if it goes away. It owns the channel.
+class PoolClient:
+    """Makes the calls of a pool's writer, from any host. It owns the channel.
 
-    A block is `slices` equal slices, one a rank. The other ranks must die with this process.
-
-    `devices` are CUDA ordinals, one a slice. This process computes on the first. Publishing,
-    releasing and lending take effect after the work that the caller's stream there has so far.
+    Publishing, releasing and lending take effect after the work that the caller's stream on `gpu`
+    has so far.
     """
 
     def __init__(
         self,
         channel: grpc.Channel,
-        name: str,
-        block_bytes: int,
+        attached: pb.AttachResponse,
         on_lost: Callable[[DraftmeshError], None],
-        slices: int = 1,
-        devices: Sequence[int] = (),
+        gpu: cuda.Device | None,
     ) -> None:
-        self._channel = channel
-        self._stub = KVCacheServiceStub(self._channel)
+        self.attached, self.total_blocks, self.gpu = attached, attached.total_blocks, gpu
+        self._channel, self._stub = channel, KVCacheServiceStub(channel)
+        self._writer = attached.writer
         self._on_lost = on_lost
         self._closing = False
-        gpus = [cuda.device(ordinal) for ordinal in devices]
-        self._gpu = gpus[0] if gpus else None
-        with contextlib.ExitStack() as undo:
-            undo.callback(channel.close)
-            try:
-                describe = pb.DescribePoolRequest(name=name)
-                about = self._stub.DescribePool(describe, wait_for_ready=True)
-                self._lock(about.path, name)
-                undo.callback(self._file.close)
-                request = pb.AttachRequest(pool=about.pool, block_bytes=block_bytes, slices=slices)
-                request.devices.extend(gpu.uuid for gpu in gpus)
-                stream = self._stub.Attach(request)
-                attached = next(stream)
-            except grpc.RpcError as error:
-                raise DraftmeshError(error.details()) from None
-            if self._gpu:  # a probe; on the other devices it would cost this process a context
-                self._gpu.close(self._gpu.open(attached.handles[0], attached.namespaces))
-            undo.pop_all()
-        self.total_blocks, self._writer = attached.total_blocks, attached.writer
-        self._has_tiers = attached.has_tiers
-        total, size = self.total_blocks, block_bytes // slices
-        self.slices: list[Slice] = [
-            DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
-            if gpus
-            else HostSlice(total, size, about.path, block_bytes, rank * size)
-            for rank in range(slices)
-        ]
         # One thread makes the calls, so that none overtakes another.
         self._calls = ThreadPoolExecutor(1)
         self._loads = ThreadPoolExecutor(_LOADS)
-        threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
+
+    def require_reachable(self) -> None:
+        try:
+            self._stub.Lookup(pb.LookupRequest(writer=self._writer), timeout=_REACH_SECONDS)
+        except grpc.RpcError as error:
+            raise DraftmeshError(
+                f"cannot use another node's KV-cache service at {self.attached.address} "
+                f"({error.details()}); node 0 must reach its --listen or --advertise-address"
+            ) from None
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         request = pb.LookupRequest(writer=self._writer, keys=keys)
@@ -99,7 +78,7 @@ class Attachment:
         return self._calls.submit(call)
 
     def stored(self, keys: Sequence[bytes]) -> int:
-        if not (self._has_tiers and keys):
+        if not (self.attached.has_tiers and keys):
             return 0
         request = pb.FindStoredRequest(writer=self._writer, keys=keys)
         response = self._call(self._stub.FindStored, request)
@@ -152,39 +131,20 @@ class Attachment:
         return call.cancel
 
     def close(self) -> None:
-        """Gives up the lock, and with it every block."""
         self._closing = True
         self._calls.shutdown(wait=False, cancel_futures=True)
         self._loads.shutdown(wait=False, cancel_futures=True)
-        self._file.close()
         self._channel.close()
-
-    def _lock(self, path: str, name: str) -> None:
-        try:
-            self._file = Path(path).open("r+b")  # noqa: SIM115 - the lock lives as long as this
-        except OSError as error:
-            raise DraftmeshError(
-                f"cannot map {path} ({error.strerror}); run the worker as the KV-cache service's "
-                "user, with the same shared memory"
-            ) from None
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.02)
-        raise DraftmeshError(
-            f"pool {name!r} already has a writer; give each worker a pool of its own"
-        )
 
     def _after_device(
         self, method: Callable[[Request], Response], request: Request
     ) -> Future[Response | None]:
         """Queues an RPC behind pending GPU work, which may still read or write the blocks."""
-        if not self._gpu:
+        if not self.gpu:
             return self._calls.submit(self._call, method, request)
         from draftmesh.kv.mapping import current_stream  # a pool on the host needs no torch
 
-        wait = self._gpu.record(current_stream(self._gpu.ordinal))
+        wait = self.gpu.record(current_stream(self.gpu.ordinal))
 
         def call() -> Response | None:
             try:
@@ -204,11 +164,6 @@ class Attachment:
                 self._lose(f" ({error.details()})")
             return None
 
-    def _watch(self, stream: Iterator[pb.AttachResponse]) -> None:
-        with contextlib.suppress(grpc.RpcError):
-            next(stream, None)
-        self._lose("")
-
     def _lose(self, why: str) -> None:
         self._fail(f"lost the KV-cache service{why}; restart it and this worker")
 
@@ -216,3 +171,75 @@ class Attachment:
         if not self._closing:
             self._closing = True
             self._on_lost(DraftmeshError(message))
+
+
+class Attachment(PoolClient):
+    """Waits for this host's service, and calls `on_lost` if it goes away.
+
+    A block is `slices` equal slices, one a rank. The other ranks must die with this process.
+    `devices` are CUDA ordinals, one a slice. This process computes on the first.
+    """
+
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        name: str,
+        block_bytes: int,
+        on_lost: Callable[[DraftmeshError], None],
+        slices: int = 1,
+        devices: Sequence[int] = (),
+    ) -> None:
+        stub, gpus = KVCacheServiceStub(channel), [cuda.device(ordinal) for ordinal in devices]
+        gpu = gpus[0] if gpus else None
+        with contextlib.ExitStack() as undo:
+            undo.callback(channel.close)
+            try:
+                describe = pb.DescribePoolRequest(name=name)
+                about = stub.DescribePool(describe, wait_for_ready=True)
+                self._lock(about.path, name)
+                undo.callback(self._file.close)
+                request = pb.AttachRequest(pool=about.pool, block_bytes=block_bytes, slices=slices)
+                request.devices.extend(each.uuid for each in gpus)
+                stream = stub.Attach(request)
+                attached = next(stream)
+            except grpc.RpcError as error:
+                raise DraftmeshError(error.details()) from None
+            if gpu:  # a probe; on the other devices it would cost this process a context
+                gpu.close(gpu.open(attached.handles[0], attached.namespaces))
+            undo.pop_all()
+        super().__init__(channel, attached, on_lost, gpu)
+        total, size = self.total_blocks, block_bytes // slices
+        self.slices: list[Slice] = [
+            DeviceSlice(total, size, gpus[rank].uuid, attached.handles[rank], attached.namespaces)
+            if gpus
+            else HostSlice(total, size, about.path, block_bytes, rank * size)
+            for rank in range(slices)
+        ]
+        threading.Thread(target=self._watch, args=(stream,), daemon=True).start()
+
+    def close(self) -> None:
+        """Gives up the lock, and with it every block."""
+        super().close()
+        self._file.close()
+
+    def _lock(self, path: str, name: str) -> None:
+        try:
+            self._file = Path(path).open("r+b")  # noqa: SIM115 - the lock lives as long as this
+        except OSError as error:
+            raise DraftmeshError(
+                f"cannot map {path} ({error.strerror}); run the worker as the KV-cache service's "
+                "user, with the same shared memory"
+            ) from None
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        raise DraftmeshError(
+            f"pool {name!r} already has a writer; give each worker a pool of its own"
+        )
+
+    def _watch(self, stream: Iterator[pb.AttachResponse]) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            next(stream, None)
+        self._lose("")

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
-    gpu = next(iter(gpus(options.device, group.size)[group.rank :]), None)
+    local_ranks = group.parallelism.local.ranks
+    gpu = next(iter(gpus(options.device, local_ranks)[group.rank % local_ranks :]), None)
     if gpu is not None and not torch.cuda.is_available():
         raise DraftmeshError(
             f"torch {torch.__version__} cannot use this GPU; install a build for its CUDA "
@@ -45,7 +46,7 @@ def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
             f"this {'processor' if gpu is None else 'GPU'} cannot run the {name} kernels; "
             f"set --kernels to one of auto, {', '.join(available)}"
         )
-    threads = options.threads or max(1, host.cores() // group.size)
+    threads = options.threads or max(1, host.cores() // local_ranks)
     return draftmesh_kernels.load(name, threads, gpu, graphs=not options.enforce_eager)
 
 

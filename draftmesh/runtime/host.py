@@ -105,6 +105,36 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from None
 
 
+def address_towards(master: str) -> str:
+    """This host's address on the route to --master-addr."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # sends nothing
+            return str(probe.getsockname()[0])
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DraftmeshError(f"cannot reach --master-addr {master} ({reason})") from None
+
+
+def own_address(master: str) -> str:
+    """The address of --master-addr, which must be this host's."""
+    try:
+        with listen(master, 0, "") as probe:
+            return str(probe.getsockname()[0])
+    except DraftmeshError:
+        raise DraftmeshError(
+            f"--master-addr {master} is not this host, as it must be for --node-rank 0"
+        ) from None
+
+
+def interface_of(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    raise DraftmeshError(f"no network interface has {address}; give another --master-addr")
+
+
 def format_bytes(count: int) -> str:
     for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
         if count >= unit:

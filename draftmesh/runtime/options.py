@@ -290,6 +290,10 @@ class StepFlags:
     data_parallel_attention: bool = flag(
         False, "each rank attends for sequences of its own, and has their cache"
     )
+    nnodes: int = flag(1, "hosts that share a verifier's ranks equally", integer(1, 64))
+    node_rank: int = flag(0, "which of them this is; 0 takes the requests", integer(0, 63))
+    master_addr: str = flag("127.0.0.1", "node 0's name or address", metavar="HOST")
+    master_port: int = flag(29501, "where node 0 waits for the others", integer(1, 65535))
     draft_timeout: float | str = flag(
         "auto",
         "how long a step waits for drafts: auto (a step's time), none (for ever), or 50ms",
@@ -306,7 +310,14 @@ class StepFlags:
     @property
     def parallelism(self) -> Parallelism:
         ranks = self.tensor_parallel_size
-        return Parallelism(ranks, self.data_parallel_attention and ranks > 1)
+        if ranks % self.nnodes:
+            raise DraftmeshError(
+                f"{self.nnodes} nodes cannot share {ranks} ranks equally; --tensor-parallel-size "
+                "counts the ranks of all nodes, so make it a multiple of --nnodes"
+            )
+        if self.node_rank >= self.nnodes:
+            raise DraftmeshError(f"--node-rank must be below --nnodes, which is {self.nnodes}")
+        return Parallelism(ranks, self.data_parallel_attention and ranks > 1, self.nnodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -440,8 +451,10 @@ class KVCacheOptions(InnerOptions, PoolFlags):
         one_of("auto", "cpu", "cuda"),
     )
     advertise_address: str | None = flag(
-        None, "where other KV-cache services reach this one (default: --listen)", _address
+        None, "where other hosts reach this service (default: --listen)", _address
     )
+    # Set by `serve` on a node after the first, for node 0.
+    also_listen: str | None = flag(None, argparse.SUPPRESS, _address)
     pull_from: tuple[str, ...] = flag(
         (), "a network of prefill nodes; repeatable (default: the private ones)", _network, "CIDR"
     )

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -7,6 +7,8 @@ class Parallelism:
 
     ranks: int = 1
     data_parallel: bool = False  # each rank attends with all heads, for sequences of its own
+    # The hosts that share the ranks. They change no bit, so the fingerprint's repr omits them.
+    nodes: int = field(default=1, repr=False)
 
     @property
     def slices(self) -> int:
@@ -17,6 +19,17 @@ class Parallelism:
     def pools(self) -> int:
         return self.ranks // self.slices
 
+    @property
+    def local(self) -> "Parallelism":
+        """The ranks, slices and pools of one host."""
+        return Parallelism(self.ranks // self.nodes, self.data_parallel)
+
+    @property
+    def parts(self) -> int:
+        """How many hosts have slices of each block."""
+        return self.slices // self.local.slices
+
     def __str__(self) -> str:
-        flag = " --data-parallel-attention" * self.data_parallel
-        return f"--tensor-parallel-size {self.ranks}{flag}"
+        flags = " --data-parallel-attention" * self.data_parallel
+        flags += f" --nnodes {self.nodes}" * (self.nodes > 1)
+        return f"--tensor-parallel-size {self.ranks}{flags}"

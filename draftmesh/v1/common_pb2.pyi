@@ -397,12 +397,17 @@ class Lease(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     DURATION_NS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Of the KV-cache service that has them."""
     id: _builtins.int
     duration_ns: _builtins.int
     @_builtins.property
     def pool(self) -> Global___PoolId: ...
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
+        """In place of the above, where several hosts each have a part of every block: a lease from each."""
+
     def __init__(
         self,
         *,
@@ -410,10 +415,11 @@ class Lease(_message.Message):
         pool: Global___PoolId | None = ...,
         id: _builtins.int = ...,
         duration_ns: _builtins.int = ...,
+        parts: _abc.Iterable[Global___Lease] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "duration_ns", b"duration_ns", "id", b"id", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "duration_ns", b"duration_ns", "id", b"id", "parts", b"parts", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -155,11 +155,14 @@ class AttachResponse(_message.Message):
     HANDLES_FIELD_NUMBER: _builtins.int
     NAMESPACES_FIELD_NUMBER: _builtins.int
     HAS_TIERS_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     total_blocks: _builtins.int
     namespaces: _builtins.str
     """The service's PID and IPC namespaces, to explain a handle that does not open."""
     has_tiers: _builtins.bool
     """Without them, FindStored always finds nothing."""
+    address: _builtins.str
+    """Where other hosts reach this service."""
     @_builtins.property
     def writer(self) -> Global___Writer: ...
     @_builtins.property
@@ -174,10 +177,11 @@ class AttachResponse(_message.Message):
         handles: _abc.Iterable[_builtins.bytes] | None = ...,
         namespaces: _builtins.str = ...,
         has_tiers: _builtins.bool = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "has_tiers", b"has_tiers", "namespaces", b"namespaces", "total_blocks", b"total_blocks", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "handles", b"handles", "has_tiers", b"has_tiers", "namespaces", b"namespaces", "total_blocks", b"total_blocks", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,14 +55,18 @@ verifier:
   - log-level
   - logprobs-mode
   - lora-modules
+  - master-addr
+  - master-port
   - max-model-len
   - max-num-batched-tokens
   - max-num-seqs
   - mesh-tls-dir
   - mla-prefill
+  - nnodes
   - no-data-parallel-attention
   - no-enforce-eager
   - no-overlap-rounds
+  - node-rank
   - overlap-rounds
   - quantization
   - revision
@@ -101,6 +105,7 @@ drafter:
 kvcache:
   - admin-address
   - advertise-address
+  - also-listen
   - device
   - drain-timeout
   - gpu-memory-utilization

@@ -83,8 +83,8 @@
     {{- end }}
 - --pool={{ $pool }}={{ if $size }}{{ int $size }}MiB{{ else }}auto{{ end }}
   {{- end }}
-  {{- /* Only a prefill node's blocks are read from another pod. */}}
-  {{- if eq .workload "prefill" }}
+  {{- /* Other pods read a prefill node's blocks, and a group's leader manages its workers'. */}}
+  {{- if or (eq .workload "prefill") (get .mesh.workloads .workload).follows }}
 - --listen={{ $anywhere }}:{{ $ports.grpc }}
 - --advertise-address={{ ternary "[$(POD_IP)]" "$(POD_IP)" $ipv6 }}:{{ $ports.grpc }}
   {{- else }}
@@ -112,6 +112,13 @@
     {{- end }}
     {{- if gt (int (get .mesh.workloads .workload).ranks) 1 }}
       {{- $_ := set $flags "tensor-parallel-size" (get .mesh.workloads .workload).ranks }}
+    {{- end }}
+    {{- with get .mesh.workloads .workload }}
+      {{- if .hosts }}
+- --nnodes={{ .hosts }}
+- --node-rank={{ if .follows }}$(LWS_WORKER_INDEX){{ else }}0{{ end }}
+- --master-addr={{ if .follows }}$(LWS_LEADER_ADDRESS){{ else }}$(POD_IP){{ end }}
+      {{- end }}
     {{- end }}
     {{- range $name, $value := eq .workload "prefill" | ternary $values.prefill.flags dict }}
       {{- $_ := set $flags $name $value }}

@@ -1,12 +1,17 @@
 {{/*
 The shape of the mesh, as YAML for the other templates. A workload is a Deployment, whose pods run
-`services` and hold `poolsMi`. `roles` are what the gateway looks up, each with its workload.
+`services` and hold `poolsMi`, or with several `hosts` a LeaderWorkerSet. `roles` are what the
+gateway looks up, each with its workload.
 */}}
 {{- define "draftmesh.mesh" -}}
 {{- $drafter := .Values.drafter -}}
 {{- $joins := and $drafter.enabled $drafter.withVerifier -}}
 {{- $flags := .Values.verifier.flags -}}
-{{- $ranks := int (get $flags "tensor-parallel-size" | default (max 1 .Values.verifier.gpus)) -}}
+{{- $hosts := int .Values.verifier.hosts -}}
+{{- $ranks := int (get $flags "tensor-parallel-size" | default (mul $hosts (max 1 .Values.verifier.gpus))) -}}
+{{- if mod $ranks $hosts -}}
+  {{- fail "tensor-parallel-size counts the ranks of all hosts: make it a multiple of verifier.hosts" -}}
+{{- end -}}
 {{- $parallel := and (gt $ranks 1) (has (toString (get $flags "data-parallel-attention")) (list "true" "1")) -}}
 {{- range $name := list "tensor-parallel-size" "data-parallel-attention" -}}
   {{- if hasKey $.Values.prefill.flags $name -}}
@@ -24,14 +29,14 @@ workloads:
     services: [gateway]
   verifier:
     services: [verifier, kvcache{{ if $joins }}, drafter{{ end }}]
-    {{- include "draftmesh.verifier" (list .Values.verifier $ranks $parallel) | nindent 4 }}
+    {{- include "draftmesh.verifier" (list .Values.verifier $ranks $parallel $hosts) | nindent 4 }}
       {{- if and $joins $drafter.model }}
       draft: {{ include "draftmesh.mebibytes" $drafter.poolSize }}
       {{- end }}
   {{- if .Values.prefill.enabled }}
   prefill:
     services: [verifier, kvcache]
-    {{- include "draftmesh.verifier" (list .Values.prefill $ranks $parallel) | nindent 4 }}
+    {{- include "draftmesh.verifier" (list .Values.prefill $ranks $parallel $hosts) | nindent 4 }}
   {{- end }}
   {{- if and $apart $drafter.model }}
   drafter:
@@ -54,16 +59,32 @@ roles:
   {{- end }}
 {{- end }}
 
-{{/* Takes (list values ranks dataParallel). With GPUs, each rank gets one. */}}
+{{/* Takes (list values ranks dataParallel hosts). With GPUs, each rank gets one. */}}
 {{- define "draftmesh.verifier" -}}
 {{- $values := first . -}}
-{{- $ranks := index . 1 -}}
-ranks: {{ $ranks }}
-gpus: {{ if $values.gpus }}{{ max $values.gpus $ranks }}{{ else }}0{{ end }}
+{{- $local := div (index . 1) (last .) | int -}}
+ranks: {{ index . 1 }}
+{{- if gt (last .) 1 }}
+hosts: {{ last . }}
+{{- end }}
+gpus: {{ if $values.gpus }}{{ max $values.gpus $local }}{{ else }}0{{ end }}
 poolsMi:
-  {{- range $rank := until (last . | ternary $ranks 1) }}
+  {{- range $rank := until (index . 2 | ternary $local 1) }}
   target{{ $rank | default "" }}: {{ include "draftmesh.mebibytes" $values.poolSize }}
   {{- end }}
+{{- end }}
+
+{{/*
+What runs a workload's pods. Takes (list $ mesh workload). A LeaderWorkerSet makes a Service of its
+own name, so that must not be the role's.
+*/}}
+{{- define "draftmesh.controller" -}}
+{{- $name := printf "%s-%s" (include "draftmesh.fullname" (first .)) (last .) -}}
+{{- if (get (index . 1).workloads (last .)).hosts -}}
+{apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: {{ $name }}-group}
+{{- else -}}
+{apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+{{- end }}
 {{- end }}
 
 {{/* Of a workload's pools together. */}}

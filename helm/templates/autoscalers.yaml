@@ -1,7 +1,7 @@
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
 {{- $settings := get $.Values $name }}
-{{- $target := dict "apiVersion" "apps/v1" "kind" "Deployment" "name" (printf "%s-%s" (include "draftmesh.fullname" $) $name) }}
+{{- $target := include "draftmesh.controller" (list $ $mesh $name) | fromYaml }}
 {{- with $settings.autoscaling }}
 {{- if and .enabled .keda.triggers }}
 ---

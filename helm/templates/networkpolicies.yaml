@@ -36,6 +36,12 @@ spec:
         - podSelector:
             matchLabels: {{- include "draftmesh.selector" (list $ "gateway") | nindent 14 }}
     {{- end }}
+    {{- if $workload.hosts }}
+    {{- /* torch.distributed chooses its own ports. */}}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "draftmesh.selector" (list $ $name) | nindent 14 }}
+    {{- end }}
     {{- if eq $name "prefill" }}
     - ports:
         - port: {{ $mesh.ports.kvcache.grpc }}

@@ -31,6 +31,9 @@ metadata: {{- include "draftmesh.metadata" (list $ $role) | nindent 2 }}
 spec:
   clusterIP: None
   selector: {{- include "draftmesh.selector" (list $ $at.workload) | nindent 4 }}
+    {{- if (get $mesh.workloads $at.workload).hosts }}
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
+    {{- end }}
   ports:
     - name: grpc
       port: {{ (get $mesh.ports $at.service).grpc }}

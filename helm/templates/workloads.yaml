@@ -3,6 +3,33 @@
 {{- range $name, $workload := $mesh.workloads }}
 {{- $settings := get $.Values $name }}
 ---
+{{- if $workload.hosts }}
+{{- $controller := include "draftmesh.controller" (list $ $mesh $name) | fromYaml }}
+{{- /* The other pods of a group run no drafter. */}}
+{{- $forWorkers := deepCopy $mesh }}
+{{- $worker := dict "follows" true "services" (without $workload.services "drafter") "poolsMi" (omit $workload.poolsMi "draft") }}
+{{- range $key, $value := $worker }}{{ $_ := set (get $forWorkers.workloads $name) $key $value }}{{ end }}
+apiVersion: {{ $controller.apiVersion }}
+kind: {{ $controller.kind }}
+metadata:
+  {{- set (include "draftmesh.metadata" (list $ $name) | fromYaml) "name" $controller.name | toYaml | nindent 2 }}
+spec:
+  {{- if not $settings.autoscaling.enabled }}
+  replicas: {{ $settings.replicas }}
+  {{- end }}
+  {{- /* The leader is not ready until its workers have joined. */}}
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: {{ empty $settings.gpus | ternary 1 0 }}
+      maxUnavailable: {{ empty $settings.gpus | ternary 0 1 }}
+  leaderWorkerTemplate:
+    size: {{ $workload.hosts }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate: {{- include "draftmesh.pod" (dict "root" $ "mesh" $mesh "workload" $name) | nindent 6 }}
+    workerTemplate: {{- include "draftmesh.pod" (dict "root" $ "mesh" $forWorkers "workload" $name) | nindent 6 }}
+{{- else }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "draftmesh.metadata" (list $ $name) | nindent 2 }}
@@ -22,6 +49,7 @@ spec:
   selector:
     matchLabels: {{- include "draftmesh.selector" (list $ $name) | nindent 6 }}
   template: {{- include "draftmesh.pod" (dict "root" $ "mesh" $mesh "workload" $name) | nindent 4 }}
+{{- end }}
 
 {{- if $.Values.disruptionBudget.enabled }}
 ---

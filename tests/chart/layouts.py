@@ -2,7 +2,7 @@
 
 import functools
 
-from chart.pods import command_line
+from chart.pods import command_line, group_variables
 from draftmesh.tools.cli.main import parse
 from support.kubernetes import EXAMPLES, render
 
@@ -28,7 +28,7 @@ def pods(objects):
 
 def commands(container, address="10.0.0.1"):
     """The options of each service in it, as the command line reads them."""
-    words = command_line(container, {"POD_IP": address})
+    words = command_line(container, {"POD_IP": address} | group_variables("leader", 1))
     words = words[len(container["command"]) :] if "args" in container else [*words, ";"]
     found = {}
     while words:

@@ -4,6 +4,7 @@ A pod's network is a loopback address of its own, a volume is a folder, and a Se
 becomes the addresses of the pods that it selects. All else is run as it was rendered.
 """
 
+import copy
 import os
 import random
 import re
@@ -28,6 +29,20 @@ def command_line(container, variables):
     return [re.sub(r"\$\$|\$\(([^)]*)\)", expand, word) for word in words]
 
 
+def group_variables(leader, index):
+    """What LeaderWorkerSet's webhook adds to each container."""
+    return {"LWS_LEADER_ADDRESS": leader, "LWS_WORKER_INDEX": str(index)}
+
+
+def group_pods(item):
+    """The templates of a LeaderWorkerSet's first group, with the label that its controller adds."""
+    group = item["spec"]["leaderWorkerTemplate"]
+    for index in range(group["size"]):
+        template = copy.deepcopy(group["workerTemplate" if index else "leaderTemplate"])
+        template["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = str(index)
+        yield template
+
+
 class Pod:
     def __init__(self, template, address, folder):
         self.template, self.address, self.folder = template, address, folder
@@ -37,7 +52,7 @@ class Pod:
             for container in self.containers.values()
             for port in container.get("ports", [])
         }
-        self.processes = {}
+        self.processes, self.variables = {}, {}
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
@@ -61,12 +76,20 @@ class Node:
             for name, item in objects["Deployment"].items()
             for number in range(item["spec"].get("replicas", 1))
         }
+        grouped = {
+            f"{name}-{index}": (template, f"{name}-0", index)
+            for name, item in objects.get("LeaderWorkerSet", {}).items()
+            for index, template in enumerate(group_pods(item))
+        }
+        templates |= {name: template for name, (template, _, _) in grouped.items()}
         templates["test"] = objects["Pod"]["test"]
         network = f"127.{random.randint(1, 254)}.{random.randint(1, 254)}"
         self.pods = {
             name: Pod(template, f"{network}.{number}", folder / name)
             for number, (name, template) in enumerate(templates.items(), 1)
         }
+        for name, (_, leader, index) in grouped.items():
+            self.pods[name].variables = group_variables(self.pods[leader].address, index)
         self._test = self.pods.pop("test")
 
     def __enter__(self):
@@ -113,7 +136,7 @@ class Node:
         }
         for name, container in pod.containers.items():
             mounts = {m["mountPath"]: volumes[m["name"]] for m in container.get("volumeMounts", [])}
-            variables = {
+            variables = pod.variables | {
                 entry["name"]: self._variable(entry, pod, mounts)
                 for entry in container.get("env", [])
             }

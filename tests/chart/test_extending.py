@@ -5,6 +5,8 @@ import re
 import pytest
 
 from chart.layouts import MODEL, pods, rendered, services
+from chart.pods import group_pods
+from draftmesh.runtime.parallelism import Parallelism
 from support.kubernetes import render, selects
 
 DIGEST, OTHER_DIGEST = "sha256:" + "a" * 64, "sha256:" + "b" * 64
@@ -121,3 +123,34 @@ def test_every_name_and_label_follows_the_overrides():
         assert selects(objects["Service"][role]["spec"]["selector"] | {"team": "a"}, pod)
     gateway = services(pods(objects)["gateway"])["gateway"]
     assert gateway.verifier_address == ("dns:chat-verifier:50052",)
+
+
+def test_several_hosts_make_a_leader_worker_set():
+    objects = render(
+        model=MODEL,
+        verifier={
+            "hosts": 2,
+            "gpus": 2,
+            "flags": {"data-parallel-attention": True},
+            "autoscaling": {"enabled": True},
+        },
+        drafter={"withVerifier": True, "model": "some/draft"},
+    )
+    assert objects["Deployment"].keys() == {"gateway"}
+    group = objects["LeaderWorkerSet"]["verifier-group"]
+    assert "verifier-group" not in objects["Service"]  # its controller makes that one
+    target = objects["HorizontalPodAutoscaler"]["verifier"]["spec"]["scaleTargetRef"]
+    assert (target["kind"], target["name"]) == (group["kind"], group["metadata"]["name"])
+    for rank, pod in enumerate(group_pods(group)):
+        running = services(pod)
+        assert running["verifier"].parallelism == Parallelism(4, data_parallel=True, nodes=2)
+        assert running["verifier"].node_rank == rank
+        assert running["verifier"].master_addr == ("leader" if rank else "10.0.0.1")
+        pools = {pool.name for pool in running["kvcache"].pool}
+        assert pools == {"target", "target1"} | (set() if rank else {"draft"})
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 2
+        for role in ("verifier", "drafter"):
+            assert selects(objects["Service"][role]["spec"]["selector"], pod) == (rank == 0)
+        rules = objects["NetworkPolicy"]["verifier"]["spec"]["ingress"]
+        [[peers]] = [rule["from"] for rule in rules if "ports" not in rule]
+        assert selects(peers["podSelector"]["matchLabels"], pod)

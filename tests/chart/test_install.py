@@ -2,6 +2,7 @@
 
 import pytest
 
+from chart.pods import group_pods
 from support.kubernetes import CHART, EXAMPLES, by_kind, start_api_server
 from support.meshes import eventually
 
@@ -10,6 +11,7 @@ CUSTOM_KINDS = {
     "PrometheusRule": "monitoring.coreos.com/v1",
     "HTTPRoute": "gateway.networking.k8s.io/v1",
     "GRPCRoute": "gateway.networking.k8s.io/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "ScaledObject": "keda.sh/v1alpha1",
 }
 
@@ -91,3 +93,15 @@ def test_it_installs_upgrades_and_uninstalls(cluster, example):
 
     cluster.helm("uninstall", *release)
     assert not deployments()
+
+
+def test_a_groups_pods_are_admitted(cluster):
+    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.create("/api/v1/namespaces", {"metadata": {"name": "hosts", "labels": restricted}})
+    values = {"model": {"name": "some/model"}, "verifier": {"hosts": 2, "gpus": 8}}
+    values["kvcache"] = {"disk": {"enabled": True}}
+    cluster.helm("install", "mesh", "--namespace=hosts", CHART, values=values)
+    [group] = cluster.get("/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets")["items"]
+    for pod in group_pods(group):
+        pod["metadata"]["name"] = "trial"
+        cluster.create("/api/v1/namespaces/hosts/pods", pod, dry_run=True)

@@ -113,3 +113,25 @@ def test_disaggregated_with_a_key_and_tls_throughout(sources):
             assert not is_serving(channel)
         for pod in node.pods.values():
             stop(pod)
+
+
+@pytest.mark.slow
+def test_groups_of_two_pods_hand_off_and_drain(sources):
+    objects = render(
+        model=MODEL,
+        verifier=SMALL | {"hosts": 2, "flags": ALWAYS_DRAFT},
+        prefill=SMALL | {"enabled": True},
+        drafter={"withVerifier": True, "model": MODEL["name"], "poolSize": "16Mi"},
+        kvcache={"disk": {"enabled": True}},
+    )
+    with Node(objects, sources, sources) as node:
+        node.start()
+        with Client(*node.endpoints("gateway", 50051)) as client:
+            answer = collect(client.generate(PROMPT, **SETTINGS))
+        assert answer.usage.handoffs.moved_blocks == {"grpc": len(PROMPT) // 16}
+        assert answer.speculation.accepted > 0
+        workers = [pod for name, pod in node.pods.items() if name.endswith("-1")]
+        assert len(workers) == 2
+        for pod in workers:
+            stop(pod)
+            assert len(list(pod.folder.rglob("*.kv"))) >= len(PROMPT) // 16

@@ -264,6 +264,7 @@ def test_values_reach_the_services_as_they_were_given():
         ),
         ({"prefill": {"flags": {"chat-template": "a"}}}, "put it in gateway.flags"),
         ({"image": {"digest": "latest"}}, "digest"),
+        ({"verifier": {"hosts": 2, "flags": {"tensor-parallel-size": 3}}}, "a multiple of"),
         ({"gateway": {"grpcRoute": {"enabled": True}}}, "set gateway.grpcRoute.parentRefs"),
         ({"drafter": {"ngram": False}}, "nothing to draft with"),
     ],

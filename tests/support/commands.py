@@ -46,10 +46,10 @@ def marked(mark):
 
 
 @contextmanager
-def started(*arguments):
+def started(*arguments, prefix=()):
     mark = uuid.uuid4().hex
     with subprocess.Popen(
-        [*COMMAND, *map(str, arguments)],
+        [*prefix, *COMMAND, *map(str, arguments)],
         env=os.environ | {"TEST_MARK": mark, "DRAFTMESH_PORT": "0", "DRAFTMESH_HTTP_PORT": "0"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

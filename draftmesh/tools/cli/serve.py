@@ -7,22 +7,27 @@ from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 
+def _news(options: ServeOptions, mesh: LocalMesh) -> list[str]:
+    if options.node_rank:
+        return [f"node {options.node_rank} is ready; requests go to {options.master_addr}"]
+    with mesh.client() as client:
+        info = client.model_info()
+    return [
+        f"serving {one_line(info.name)} on {mesh.address} (gRPC) and {mesh.url}, "
+        f"with a context of {info.max_model_len} tokens; "
+        f"the dashboard is at {mesh.url}/dashboard",
+        *mesh.hints,
+    ]
+
+
 def run(options: ServeOptions) -> None:
     with LocalMesh(options) as mesh:
-        with mesh.client() as client:
-            info = client.model_info()
-        terminated = process.catch_sigterm()
-        print(
-            f"draftmesh: serving {one_line(info.name)} on {mesh.address} (gRPC) and {mesh.url}, "
-            f"with a context of {info.max_model_len} tokens; "
-            f"the dashboard is at {mesh.url}/dashboard",
-            file=sys.stderr,
-            flush=True,
-        )
-        for hint in mesh.hints:
-            print(f"draftmesh: {hint}", file=sys.stderr, flush=True)
+        news, terminated = _news(options, mesh), process.catch_sigterm()
+        for line in news:
+            print(f"draftmesh: {line}", file=sys.stderr, flush=True)
         while not terminated():
             if mesh.supervisor.failure:
                 raise mesh.supervisor.failure
             time.sleep(0.1)
-        mesh.supervisor.drain("gateway", options.drain_timeout + 2)
+        front = "verifier" if options.node_rank else "gateway"
+        mesh.supervisor.drain(front, options.drain_timeout + 2)

@@ -47,6 +47,10 @@ class LocalMesh:
     def __enter__(self) -> Self:
         # Validate first, so that a mistake is reported before the long downloads.
         options = self._options = _with_free_ports(self._options)
+        if options.parallelism.nodes > 1 and options.verifiers + options.prefill > 1:
+            raise DraftmeshError(
+                "with --nnodes, `serve` runs one verifier; for more, run the services apart"
+            )
         tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
         Network(options.mesh_tls_dir)
         export.protocol()
@@ -54,7 +58,8 @@ class LocalMesh:
         target.require_context(options.max_model_len)
         vocabulary = Vocabulary(target)
         load_templates(target.files, vocabulary.named_tokens, options.chat_template)
-        draft = Checkpoint(options.draft_model) if options.draft_model else None
+        drafts = options.draft_model and not options.node_rank
+        draft = Checkpoint(str(options.draft_model)) if drafts else None
         if draft:
             vocabulary.require_compatible(Vocabulary(draft))
         head = find_head(options.drafter, target)
@@ -96,6 +101,8 @@ class LocalMesh:
         return self
 
     def client(self) -> "LocalClient":
+        if self._options.node_rank:
+            raise DraftmeshError("only node 0 takes requests; run `draftmesh serve` on the others")
         return LocalClient(self, next(iter(self._options.api_key), None))
 
     def __exit__(self, *exception: object) -> None:
@@ -134,6 +141,8 @@ def _require_own_names(options: ServeOptions) -> None:
 
 def _with_free_ports(options: ServeOptions) -> ServeOptions:
     """Checks that the ports are free; for 0, finds one that is."""
+    if options.node_rank:  # it has no gateway
+        return options
     if options.port == options.http_port != 0:
         raise DraftmeshError(
             f"gRPC (--port) and HTTP (--http-port) cannot share port {options.port}; "

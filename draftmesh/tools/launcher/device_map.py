@@ -30,7 +30,7 @@ class DeviceMap:
 
 def map_devices(options: ServeOptions) -> DeviceMap:
     """Assigns GPUs to verifiers round-robin, starting from `--device`."""
-    replicas, ranks = options.verifiers + options.prefill, options.tensor_parallel_size
+    replicas, ranks = options.verifiers + options.prefill, options.parallelism.local.ranks
     verifiers = ["cpu"] * replicas
     if first := gpus(options.device, ranks):
         starts = range(first[0], cuda.device_count() - ranks + 1, ranks)

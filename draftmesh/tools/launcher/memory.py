@@ -31,11 +31,11 @@ def plan_pools(
     )
     adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
     each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
-    weights = 0 if device_map.on_gpus else replicas * each
+    weights = 0 if device_map.on_gpus else replicas * each // parallelism.nodes
     weights += (
         draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
     )
-    processes = (replicas * parallelism.ranks + 1) * _PROCESS_BYTES
+    processes = (replicas * parallelism.local.ranks + 1) * _PROCESS_BYTES
     spare = free_memory - weights - processes
 
     def bytes_of(parallelism: Parallelism, config: ModelConfig, head: HeadConfig | None) -> int:
@@ -45,7 +45,8 @@ def plan_pools(
         )
 
     block_bytes = dict.fromkeys(
-        target_pools(parallelism.pools), bytes_of(parallelism, target.config, head)
+        target_pools(parallelism.local.pools),
+        bytes_of(parallelism, target.config, head) // parallelism.parts,
     )
     if draft:
         block_bytes[DRAFT_POOL] = parallelism.pools * bytes_of(Parallelism(), draft.config, None)

@@ -6,7 +6,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
 from draftmesh.runtime.flags import narrow
-from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES
+from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, address_towards, listen
 from draftmesh.runtime.options import (
     DRAFT_POOL,
     DrafterOptions,
@@ -17,6 +17,7 @@ from draftmesh.runtime.options import (
     ServiceOptions,
     VerifierOptions,
 )
+from draftmesh.runtime.rpc import join_address
 from draftmesh.runtime.telemetry.admin import SOCKET_SUFFIX
 from draftmesh.tools.launcher.device_map import map_devices
 from draftmesh.tools.launcher.supervisor import Service
@@ -24,6 +25,14 @@ from draftmesh.tools.launcher.supervisor import Service
 
 def _numbered(name: str, count: int) -> list[str]:
     return [name, *(f"{name}{number}" for number in range(2, count + 1))][:count]
+
+
+def _address_for_node_0(options: ServeOptions) -> str | None:
+    """Where node 0 reaches the KV-cache service of a later node."""
+    if not options.node_rank:
+        return None
+    with listen(address_towards(options.master_addr), 0, "--master-addr") as probe:
+        return join_address(*probe.getsockname()[:2])
 
 
 def plan_services(
@@ -59,13 +68,13 @@ def plan_services(
         head and head.config.kind: head and head.files.location,
     }
     specs = tuple(
-        f"{kind}:{folders[kind]}" if named and kind in folders else spec
+        f"{kind}:{folders[kind]}" if named and folders.get(kind) else spec
         for spec in options.drafter
         for kind, _, named in [spec.partition(":")]
     )
     verifiers = _numbered("verifier", options.verifiers)
     prefills = _numbered("prefill", options.prefill)
-    device_map = map_devices(options)
+    device_map, exposed = map_devices(options), _address_for_node_0(options)
     for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
         first = name == verifiers[0]
         cache = "kvcache" if first else f"{name}-kvcache"
@@ -77,6 +86,8 @@ def plan_services(
             shm_dir=run_dir,
             pool=its_pools,
             listen=at(cache),
+            also_listen=exposed,
+            advertise_address=exposed,
             device=device.partition(":")[0],
             # A folder of its own, so that it finds its blocks in whatever order they all start.
             kv_disk_dir=options.kv_disk_dir and f"{options.kv_disk_dir}/{name}",
@@ -93,6 +104,8 @@ def plan_services(
             drafter=specs,
             device=device,
         )
+    if options.node_rank:
+        return services
     drafters = [] if "none" in options.drafter else ["drafter"]
     for name in drafters:
         where = {"kvcache_address": at("kvcache"), "listen": at(name)}

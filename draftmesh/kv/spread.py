@@ -1,0 +1,126 @@
+"""One pool whose blocks have a part on each of several hosts.
+
+Each host's KV-cache service manages its parts as an ordinary pool, with its own ids, cache, tiers
+and transfers. A block's id here packs those ids into one integer, so no table maps them.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from draftmesh.kv.blocks import Acquired, Service
+from draftmesh.v1.common_pb2 import Lease, Transfer
+
+Result = TypeVar("Result")
+
+_ID_BITS = 32
+
+
+def ids_on(part: int, blocks: Sequence[int]) -> list[int]:
+    """The ids that the blocks have in that host's pool."""
+    shift, mask = _ID_BITS * part, (1 << _ID_BITS) - 1
+    return [block >> shift & mask for block in blocks]
+
+
+def _packed(ids: Sequence[int]) -> int:
+    return sum(each << _ID_BITS * part for part, each in enumerate(ids))
+
+
+def _collector(count: int, on_all: Callable[[list[Result]], None]) -> Callable[[Result], None]:
+    """A callback for any threads, which passes the results on once `count` have come."""
+    results: list[Result] = []
+    lock = threading.Lock()
+
+    def collect(result: Result) -> None:
+        with lock:
+            results.append(result)
+            complete = len(results) == count
+        if complete:
+            on_all(results)
+
+    return collect
+
+
+class SpreadService:
+    """A Service. A block counts as cached or stored only if every host has its part."""
+
+    def __init__(self, parts: Sequence[Service]) -> None:
+        self._parts = list(enumerate(parts))
+        self._agreeing = ThreadPoolExecutor(1)
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        return min(service.lookup(self._keys(part, keys)) for part, service in self._parts)
+
+    def stored(self, keys: Sequence[bytes]) -> int:
+        return min(service.stored(self._keys(part, keys)) for part, service in self._parts)
+
+    def acquire(self, count: int, keys: Sequence[bytes], traceparent: str = "") -> Future[Acquired]:
+        def ask(keys: Sequence[bytes]) -> list[Future[Acquired]]:
+            return [
+                s.acquire(count, self._keys(part, keys), traceparent) for part, s in self._parts
+            ]
+
+        def agree(asked: list[Future[Acquired]]) -> Acquired:
+            ids, hits = zip(*(each.result() for each in asked), strict=True)
+            if all(ids) and min(hits) == max(hits):
+                return [_packed(each) for each in zip(*ids, strict=True)], hits[0]
+            for part, service in self._parts:
+                service.release(ids[part])
+            # A block must be writable on every host or on none, so take the shortest hit.
+            return agree(ask(keys[: min(hits)])) if all(ids) else ([], 0)
+
+        return self._agreeing.submit(agree, ask(keys))
+
+    def load(
+        self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
+    ) -> Future[int]:
+        loaded: Future[int] = Future()
+        collect: Callable[[Future[int]], None] = _collector(
+            len(self._parts), lambda loads: loaded.set_result(min(each.result() for each in loads))
+        )
+        for part, service in self._parts:
+            load = service.load(ids_on(part, blocks), self._keys(part, keys), traceparent)
+            load.add_done_callback(collect)
+        return loaded
+
+    def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None:
+        for part, service in self._parts:
+            service.publish(ids_on(part, blocks), self._keys(part, keys), start)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for part, service in self._parts:
+            service.release(ids_on(part, blocks))
+
+    def lend(self, keys: Sequence[bytes]) -> Lease:
+        return Lease(parts=[service.lend(self._keys(part, keys)) for part, service in self._parts])
+
+    def end_lease(self, lease: Lease) -> None:
+        for part, service in self._parts:
+            service.end_lease(lease.parts[part])
+
+    def pull(
+        self,
+        lease: Lease,
+        keys: Sequence[bytes],
+        on_done: Callable[[Transfer], None],
+        traceparent: str = "",
+    ) -> Callable[[], object]:
+        """Each host pulls from its counterpart. The worst outcome is the transfer's."""
+        if len(lease.parts) != len(self._parts):
+            on_done(Transfer(outcome="failed"))
+            return lambda: None
+        collect: Callable[[Transfer], None] = _collector(
+            len(self._parts),
+            lambda each: on_done(max(each, key=lambda t: (t.outcome != "done", t.moved_blocks))),
+        )
+        cancels = [
+            service.pull(lease.parts[part], self._keys(part, keys), collect, traceparent)
+            for part, service in self._parts
+        ]
+        return lambda: [cancel() for cancel in cancels]
+
+    def _keys(self, part: int, keys: Sequence[bytes]) -> list[bytes]:
+        """They name the part too, or a host could load another's from a disk that both mount."""
+        suffix = bytes([part, len(self._parts)])
+        return [key + suffix for key in keys]

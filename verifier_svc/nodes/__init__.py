@@ -1,0 +1,1 @@
+"""A verifier that spans hosts. Node 0 leads, and the others follow."""

@@ -1,0 +1,64 @@
+"""What both ends of a node's stream share."""
+
+import io
+import pickle
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.weights.opening import head_weights, open_weights
+from draftmesh.runtime.options import VerifierOptions
+from draftmesh.runtime.rpc import Options
+from draftmesh_kernels import Span
+from verifier_svc.ranks import Call
+from verifier_svc.target import REPEATED
+
+# A collective would wait half an hour for a host that has vanished. This finds out in 10 s.
+_KEEPALIVE = {
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 8000,
+    "grpc.http2.ping_timeout_ms": 8000,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+}
+_SHARED_FLAGS = ("block_size", "dtype", "kv_cache_dtype", "quantization", "mla_prefill")
+_ARGUMENT_TYPES = {(kind.__module__, kind.__name__): kind for kind in (Span, torch.Size, range)}
+
+
+def impatient(options: Options) -> Options:
+    return [*(dict(options) | _KEEPALIVE).items()]
+
+
+def settings(options: VerifierOptions) -> dict[str, str]:
+    """What nodes compare before they load. Their fingerprints are compared afterwards."""
+    checkpoint = Checkpoint(options.model, options.revision)
+    head = find_head(options.drafter, checkpoint)
+    return {
+        "release": version("draftmesh"),
+        "layout": str(options.parallelism),
+        "weights": open_weights(checkpoint.files, checkpoint.config).identity(),
+        "head": head_weights(head).identity() if head else "none",
+    } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in _SHARED_FLAGS}
+
+
+def encode(call: Call) -> bytes:
+    return pickle.dumps(call)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds plain data only, since the bytes come over the network."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ARGUMENT_TYPES:
+            raise DraftmeshError(f"node 0 sent a {module}.{name}, which no call takes")
+        return _ARGUMENT_TYPES[module, name]
+
+
+def decode(data: bytes) -> Call:
+    name, arguments = _Unpickler(io.BytesIO(data)).load()
+    if name not in REPEATED:
+        raise DraftmeshError(f"node 0 sent the unknown call {name!r}")
+    return name, arguments
