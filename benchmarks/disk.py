@@ -56,6 +56,11 @@ def main():
                 f"restarted, {cached} tokens from the {source}: first token after {seconds:.2f} s, "
                 f"{computed / seconds:.0f} times sooner"
             )
+        forget_pages(files)
+        started = time.perf_counter()
+        for file in files:
+            file.read_bytes()
+        print(f"a plain read of the files from the disk: {time.perf_counter() - started:.2f} s")
 
 
 if __name__ == "__main__":

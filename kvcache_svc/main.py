@@ -1,5 +1,6 @@
 import secrets
 import socket
+import threading
 import time
 
 import grpc
@@ -28,11 +29,15 @@ def _reachable(listen: str) -> str:
     return f"{socket.gethostname()}:{port}" if name in ("0.0.0.0", "[::]") else listen
 
 
+def _on_host(options: KVCacheOptions) -> bool:
+    return options.device == "cpu" or (options.device == "auto" and not cuda.device_count())
+
+
 def _check_room(options: KVCacheOptions, sizes: dict[str, int | None]) -> None:
     """With a GPU, only its worker knows where a pool goes, so the allocator checks then."""
     if options.device == "cuda":
         cuda.require_devices(1)
-    elif options.device == "cpu" or not cuda.device_count():
+    elif _on_host(options):
         for name, size in sizes.items():
             if size is None:
                 raise DraftmeshError(AUTO_ON_HOST.format(name))
@@ -44,6 +49,13 @@ def _stores(options: KVCacheOptions) -> tuple[HostStore | None, DiskStore | None
         return None, None
     in_memory = HostStore(options.kv_host_bytes) if options.kv_host_bytes else None
     return in_memory, DiskStore(options.kv_disk_dir, options.kv_disk_bytes)
+
+
+def _preallocate(pools: dict[str, Pool], stored_bytes: int) -> None:
+    """New pages can take longer to get than a disk's blocks, so get them while the model loads."""
+    for pool in pools.values():
+        wanted = min(pool.size_bytes or 0, stored_bytes)
+        threading.Thread(target=pool.file.preallocate, args=(wanted,), daemon=True).start()
 
 
 def run(options: KVCacheOptions) -> None:
@@ -64,7 +76,10 @@ def run(options: KVCacheOptions) -> None:
         neighbours = Neighbours(pools.values())
         transfers = Transfers(options.kv_transport, lenders, neighbours)
         allocator = Allocator(pools.values(), options.gpu_memory_utilization)
-        copier = Copier(pools.values(), *_stores(options), options.kv_transfer_timeout)
+        in_memory, disk = _stores(options)
+        if disk and _on_host(options):
+            _preallocate(pools, disk.used_bytes)
+        copier = Copier(pools.values(), in_memory, disk, options.kv_transfer_timeout)
         process.exit_hooks.append(copier.finish)
         servicer = Servicer(pools, epoch, address, allocator, transfers, copier)
         telemetry.watch(pools)

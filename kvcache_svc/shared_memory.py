@@ -3,7 +3,7 @@ import mmap
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from kvcache_svc.blocks import Exhausted
 from kvcache_svc.memory import Bytes
 
 _PREFIX = "draftmesh-pools-"
+_STEP_BYTES = 8 << 20
 
 
 def _folder_id(epoch: int) -> str:
@@ -77,6 +78,13 @@ class PoolFile:
     def map(self, size_bytes: int) -> SharedMemory:
         os.ftruncate(self._fd, size_bytes)
         return SharedMemory(self._fd, mmap.ACCESS_WRITE)
+
+    def preallocate(self, size_bytes: int) -> None:
+        """In steps, since the kernel locks the file for each. `reserve` reports any failure."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                for offset in range(0, size_bytes, _STEP_BYTES):
+                    os.posix_fallocate(self._fd, offset, min(_STEP_BYTES, size_bytes - offset))
 
     def has_writer(self) -> bool:
         try:

@@ -19,6 +19,7 @@ from kvcache_svc.tiers.copier import Copier
 from kvcache_svc.tiers.disk import DiskStore
 from kvcache_svc.tiers.host import HostStore
 from support.kvcaches import host_bytes, start_kvcache
+from support.meshes import eventually
 
 SIZE, FILE_SIZE = 4000, 4096
 KEYS = [bytes([number]) for number in range(8)]
@@ -195,6 +196,8 @@ def test_kills_in_the_middle_of_a_write_lose_only_unsaved_blocks(tmp_path):
             start_kvcache(tmp_path, "32MiB", f"--kv-disk-dir={tmp_path}/disk") as service,
             service.attach(size, on_lost=lambda error: None) as writer,
         ):
+            pages, saved = Path(service.describe().path).stat, len(files("*")) * size
+            eventually(lambda pages=pages, saved=saved: pages().st_blocks * 512 >= saved)
             blocks, _ = writer.acquire(len(KEYS), []).result()
             memory = np.frombuffer(host_bytes(writer), np.uint8).reshape(-1, size)
             stored = len(files("*"))
