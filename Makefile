@@ -43,6 +43,10 @@ test-sanitizers: .venv/installed-dev
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 build/sanitized/bin/python -m pytest --capture=sys tests/kernels
 
+# Verifiers that span hosts, in network namespaces and as the chart renders them. Needs no root.
+test-nodes: .venv/installed-dev
+	$(BIN)/pytest -m slow tests/faults/test_nodes.py tests/chart/test_pods.py
+
 # The CUDA back end on a simulated GPU. transformers imports Triton before any conftest can set it up.
 test-cuda: build/cuda/installed
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
