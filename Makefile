@@ -27,7 +27,9 @@ demo: .venv/installed
 
 install: .venv/installed
 
+# The tests start hundreds of processes, which must not each compile the source.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q draftmesh gateway *_svc kernels
 	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile
 
 # Builds a wheel and a git URL's package, and runs each outside the checkout.

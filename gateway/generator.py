@@ -71,7 +71,7 @@ class Generator:
 
     def models(self) -> Models:
         """Adapters come and go with the verifiers that have them."""
-        return Models(self._names, tuple(self._relay.adapters()))
+        return Models(self._names, self._relay.adapter_names())
 
     def name_for(self, jobs: list[Job]) -> str:
         """The model that a reply names."""

@@ -19,4 +19,4 @@ class Models:
         if name and name not in self.names:
             names = ", ".join(map(repr, self.names))
             raise UnknownModel(f"model: this server has only {names}", "model")
-        return name if name in self.adapters else ""
+        return "" if name in self.base else name

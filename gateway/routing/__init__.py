@@ -77,6 +77,11 @@ class Relay:
         hellos = (link.peer_hello for link in self.decoders.ready())
         return dict(sorted(named for hello in hellos for named in hello.adapters.items()))
 
+    def adapter_names(self) -> tuple[str, ...]:
+        """A verifier that is down counts, so that its adapters are unavailable and not unknown."""
+        hellos = (link.peer_hello for link in self.decoders.links.values())
+        return tuple(sorted({name for hello in hellos for name in hello.adapters}))
+
     def require_one_layout(self) -> None:
         """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
         layouts = {link.peer_hello.layout for link in self.decoders.ready()}

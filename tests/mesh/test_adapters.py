@@ -146,6 +146,7 @@ def test_an_answer_survives_a_restart_and_a_changed_adapter_has_no_old_blocks(
         assert reached.wait(60)
         mesh.processes["verifier"].kill()
         eventually(lambda: not scrape(mesh.local.url)("draftmesh_ready_replicas", role="verifier"))
+        assert mesh.openai().models.retrieve("a").id == "a"
     assert (answer.result(), answer.result().usage.failovers) == (old_a, 1)
     after = mesh.client.model_info().adapters
     assert after["a"] == before["a"] and after["b"] != before["b"]

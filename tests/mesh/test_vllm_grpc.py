@@ -102,6 +102,7 @@ def test_cached_and_truncated_prompts_are_counted(stub):
         ({}, {"mm_inputs": {"mm_hashes": ["a"]}}, "mm_inputs: is not supported"),
         ({}, {"tokenized": {"input_ids": [2**32 - 1]}}, "out of range"),
         ({}, {"tokenized": {"input_ids": [5] * 256}}, "the prompt is too long"),
+        ({}, {"request_id": "a" * 257}, "request_id: may have 256 characters"),
         ({"temperature": float("nan")}, {}, "temperature"),
     ],
 )

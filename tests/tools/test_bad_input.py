@@ -10,9 +10,8 @@ from support.commands import fails_with, free_port
 
 
 @pytest.fixture(autouse=True)
-def shm(tmp_path, monkeypatch):
-    folder = tmp_path / "shm"
-    folder.mkdir()
+def shm(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("shm")  # short enough for sockets
     monkeypatch.setenv("DRAFTMESH_SHM_DIR", str(folder))
     yield
     assert not list(folder.iterdir())

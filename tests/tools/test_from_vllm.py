@@ -65,6 +65,7 @@ def test_what_differs_is_said(capsys):
         ("m --max-model-len 4x", "such as 4096 or 4K"),
         ("m --speculative-config ngram", "not a JSON object; or use --drafter"),
         (speculative('"method": "medusa"'), "medusa, which is not supported; see --drafter"),
+        (speculative('"method": "suffix"'), "suffix, which is not supported; see --drafter"),
         (speculative('"method": "eagle3"'), "needs a model"),
     ],
 )

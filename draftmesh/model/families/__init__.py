@@ -52,5 +52,5 @@ def parse_config(raw: dict[str, Any], model: str) -> ModelConfig:
             return read(fields)
     raise DraftmeshError(
         f"{model} has the unsupported architecture {name}; "
-        f"use a checkpoint whose model_type is one of {', '.join(FAMILIES)}"
+        f"use a Llama, or any model_type of {', '.join(FAMILIES)}"
     )

@@ -8,6 +8,7 @@ import httpx2
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.batch.files import BatchRequest
 
+_NOT_AT_ONCE = ("stream", "stream_options", "background")  # a result is the whole answer
 _BUSY = (429, 502, 503, 504)
 _NO_ACCESS = (401, 403)
 _PAUSE_SECONDS = 1
@@ -18,7 +19,7 @@ def send(
 ) -> tuple[int, str, object]:
     """Gives the status, the request's id and the body. A busy server gets `patience` seconds."""
     url, deadline = base_url + request.route, None
-    fields = {k: v for k, v in request.body.items() if k not in ("stream", "stream_options")}
+    fields = {k: v for k, v in request.body.items() if k not in _NOT_AT_ONCE}
     data, headers = json.dumps(fields), {"content-type": "application/json"}
     while True:
         try:

@@ -75,7 +75,7 @@ _VALUES = {
     "tool-call-parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
 }
 _SEVERAL_WORDS = ("api-key", "lora-modules", "served-model-name")
-_DRAFTERS = {"draft_model": "model", "dflash": "dflash", "eagle3": "eagle3", "mtp": "mtp"}
+_DRAFTERS = {"draft_model": "model", "eagle3": "eagle3", "mtp": "mtp"}
 _SPECULATIVE_FLAGS = {
     "num_speculative_tokens": "draft-tokens",
     "prompt_lookup_max": "ngram-max-match",
@@ -109,7 +109,7 @@ def _speculative(text: str) -> list[str]:
     model = config.pop("model", None)
     method = str(config.pop("method", "ngram" if model == "ngram" else "draft_model"))
     kind = _DRAFTERS.get("mtp" if method.endswith("_mtp") else method)
-    if method in ("ngram", "suffix"):
+    if method == "ngram":
         drafter = method
     elif kind and (model or kind == "mtp"):
         drafter = f"{kind}:{model}" if model else kind

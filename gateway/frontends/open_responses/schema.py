@@ -157,6 +157,6 @@ class ResponsesBody(Options):
     truncation: Literal["auto", "disabled"] = "disabled"  # "auto" allows it, and we never do
     store: bool = True
     background: bool = False
-    metadata: Annotated[Json, Field(max_length=16)] = {}
+    metadata: Annotated[dict[Label, Label], Field(max_length=16)] = {}
     safety_identifier: Label | None = None
     prompt_cache_key: Label | None = None

@@ -13,7 +13,7 @@ from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.chat_formats import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.chat_formats.parser import ChatParser
-from gateway.errors import no_verifier
+from gateway.errors import InvalidRequest, no_verifier
 from gateway.frontends.anthropic import requests as messages
 from gateway.frontends.anthropic.schema import MessagesBody
 from gateway.frontends.anthropic.writer import MessageWriter
@@ -168,7 +168,18 @@ def test_a_custom_tool_in_a_namespace_is_a_function_only_to_the_model():
     body = translate(ResponsesBody, input=events[-1]["response"]["output"], tools=tools)
     [request], _ = responses.generate_request({}, body)
     [call] = request.messages[0].tool_calls
-    assert (call.name, call.arguments) == (request.tools[0].name, '{"input": "a\\nb"}')
+    assert (call.name, json.loads(call.arguments)) == (request.tools[0].name, {"input": "a\nb"})
+
+
+@pytest.mark.parametrize("metadata", [{"a": "b" * 513}, {"a" * 513: "b"}, {"a": ["b"]}])
+def test_the_metadata_that_a_response_keeps_is_short_text(metadata):
+    with pytest.raises(InvalidRequest, match="metadata"):
+        translate(ResponsesBody, input="Hi", metadata=metadata)
+
+
+def test_an_adapter_cannot_take_the_base_models_name():
+    models = Models(("m",), ("m", "a"))
+    assert (models.adapter_of("m"), models.adapter_of("a")) == ("", "a")
 
 
 def test_thinking_that_is_not_shown_still_goes_back_to_the_model():

@@ -10,6 +10,7 @@ from draftmesh.v1.common_pb2 import Sampling
 from gateway.errors import InvalidRequest, invalid
 from gateway.frontends.grpc.calls import parse
 
+_MAX_ID_CHARACTERS = 256
 _UNSUPPORTED = (
     *("extra_mm_inputs", "media_refs", "mm_inputs"),
     *("kv_transfer_params", "kv_transfer_params_json"),
@@ -65,6 +66,8 @@ def translate(data: bytes) -> tuple[list[pb.GenerateRequest], Wanted]:
     for field, value in given.ListFields():
         if field.name in _UNSUPPORTED and value != "":
             raise invalid(field.name, "is not supported")
+    if len(given.request_id) > _MAX_ID_CHARACTERS:  # it is kept while the request runs
+        raise invalid("request_id", f"may have {_MAX_ID_CHARACTERS} characters at most")
     params = given.sampling_params
     if len(params.logit_bias) > MAX_BIASES:  # copying a million would take seconds
         raise invalid("logit_bias", f"count must be from 0 to {MAX_BIASES}")
