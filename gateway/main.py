@@ -57,6 +57,7 @@ def run(options: GatewayOptions) -> None:
         SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
         relay,
     )
+    host.return_freed_memory()  # what loading needed
     gc.freeze()  # a full collection would walk all that has been loaded, while the streams wait
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(_serve(options, identity, generator, relay, templates and templates[0].source))

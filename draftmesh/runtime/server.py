@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
+from draftmesh.runtime import host
 from draftmesh.runtime.options import InnerOptions
 from draftmesh.runtime.rpc import SERVER_OPTIONS
 from draftmesh.runtime.rpc.health import Health
@@ -22,6 +23,7 @@ def serving(
     options: InnerOptions, add_servicer: Callable[[grpc.Server], None], health: Health
 ) -> Iterator[None]:
     """Serves, and answers health checks, while the block runs."""
+    host.return_freed_memory()  # what loading needed
     server = grpc.server(
         ThreadPoolExecutor(_MAX_CALLS), options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
     )

@@ -69,6 +69,7 @@ class LocalMesh:
         options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
         self.hints = _hints(options, target, vocabulary, drafted=bool(draft or head))
         del vocabulary
+        host.return_freed_memory()
         head_config = head.config if head else None
         sharding.require_dividing(options.parallelism, target.name, target.config, head_config)
         pools = plan_pools(

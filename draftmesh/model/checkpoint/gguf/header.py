@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -80,7 +79,6 @@ class _Reader(gguf.GGUFReader):
 class Header:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.path, self.tensors = paths[0], dict[str, Stored]()
-        self._strings = cache(_strings)  # several files are written from the tokens
         self._fields = [self._read(path) for path in paths][0]  # noqa: RUF015 - each adds tensors
         if (parts := self.get("split.count", 1) or 1) != len(paths):
             raise DraftmeshError(
@@ -100,7 +98,7 @@ class Header:
             return default
         try:
             if field.types == [GGUFValueType.ARRAY, GGUFValueType.STRING]:
-                return list(self._strings(field.parts[-1].tobytes()))
+                return _strings(field.parts[-1].tobytes())
             return field.contents()
         except UnicodeDecodeError:
             raise damaged(self.path, f"{key} is not UTF-8") from None
