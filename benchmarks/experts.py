@@ -57,8 +57,9 @@ def main():
     read = 2 * config.weights_read(1) + CONTEXT * config.kv_bytes_per_token("bfloat16")
     limit = statistics.median(rates)
     print(
-        f"A plain pass reads {read / 1e9:.2f} GB in {ns[1] / 1e6:.1f} ms: "
-        f"{read / ns[1] * 1e9 / limit:.0%} of the memory limit, {limit / 1e9:.1f} GB/s.\n\n"
+        f"A plain pass covers {read / 1e9:.2f} GB in {ns[1] / 1e6:.1f} ms: "
+        f"{read / ns[1] * 1e9 / limit:.0%} of the memory limit, {limit / 1e9:.1f} GB/s. "
+        "Where bfloat16 is held in 12 bits, it reads three quarters of that.\n\n"
         "| Rows | Measured, ms | The cost model | One that knows of no experts |\n"
         "| --- | --- | --- | --- |"
     )
