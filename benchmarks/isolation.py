@@ -4,6 +4,7 @@ Starts a mesh on loopback, and sends it each case while a neighbour streams.
 """
 
 import argparse
+import gc
 import http.client
 import json
 import socket
@@ -409,6 +410,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = arguments.model or write_model(arguments.tokenizer, folder)
         with LocalMesh(ServeOptions(model=model, port=0, http_port=0)) as mesh:
+            gc.freeze()  # or a collection here, over all of transformers, would count as a gap
             chat()(mesh)  # the first request forks a preparer
             print(f"{'':<34}{'reply s':>8}{'gap s':>8}{'more MB':>8}")
             short = [case.name for case in cases if not measure(mesh, case)]
