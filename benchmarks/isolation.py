@@ -245,9 +245,7 @@ CASES = [
         REFUSED,
         lambda: respond(tools=wide_tools(1000, "parameters", type="function")),
     ),
-    Case(
-        "metadata, /v1/responses", REFUSED, lambda: respond(metadata={"a": ["b" * 9] * 600_000})
-    ),
+    Case("metadata, /v1/responses", REFUSED, lambda: respond(metadata={"a": ["b" * 9] * 600_000})),
     Case("400,000 messages, /v1/messages", REFUSED, lambda: to_messages(messages=HI * 400_000)),
     Case("a million blocks, /v1/messages", REFUSED, lambda: to_messages(messages=user([{}] * MB))),
     Case(
