@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import httpx2
 import openai
 import pytest
 import torch
@@ -146,7 +147,8 @@ def test_an_answer_survives_a_restart_and_a_changed_adapter_has_no_old_blocks(
         assert reached.wait(60)
         mesh.processes["verifier"].kill()
         eventually(lambda: not scrape(mesh.local.url)("draftmesh_ready_replicas", role="verifier"))
-        assert mesh.openai().models.retrieve("a").id == "a"
+        still_known = {"model": "a", "tokens": [5]}
+        assert httpx2.post(f"{mesh.local.url}/detokenize", json=still_known).status_code == 200
     assert (answer.result(), answer.result().usage.failovers) == (old_a, 1)
     after = mesh.client.model_info().adapters
     assert after["a"] == before["a"] and after["b"] != before["b"]
