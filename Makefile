@@ -16,7 +16,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/draftmesh/v1/*.pro
 generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: demo install test test-install test-sanitizers test-cuda gpu-check \
+.PHONY: demo install test test-long test-install test-sanitizers test-cuda gpu-check \
 	test-adapters test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
 	isolation lint stubs check-stubs always
 
@@ -27,10 +27,16 @@ demo: .venv/installed
 
 install: .venv/installed
 
+LONG_TESTS := tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
+	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py
+
 # The tests start hundreds of processes, which must not each compile the source.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q draftmesh gateway *_svc kernels
-	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile $(addprefix --ignore=,$(LONG_TESTS))
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile $(LONG_TESTS)
 
 # Builds a wheel and a git URL's package, and runs each outside the checkout.
 test-install: .venv/installed-dev
