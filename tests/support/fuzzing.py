@@ -65,7 +65,8 @@ def some_of(strategies, most=3):
 
 
 def fields_of(descriptor):
-    strategies = {field.name: _values(field) for field in descriptor.fields}
+    fields = [field for field in descriptor.fields if field.message_type is not descriptor]
+    strategies = {field.name: _values(field) for field in fields}  # none that nests without end
     return some_of(strategies) if strategies else st.just({})
 
 
