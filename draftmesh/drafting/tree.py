@@ -61,6 +61,17 @@ class Tree:
             nodes.append(node)
         return nodes[1:]
 
+    def below(self, tokens: list[int]) -> "Tree":
+        """The subtree under the path of these tokens. It is empty if they leave the tree."""
+        tree, path = Tree(), self.path(tokens)
+        renamed = {[ROOT, *path][-1]: ROOT} if len(path) == len(tokens) else {}
+        for node, parent in enumerate(self.parents):
+            if parent in renamed:
+                renamed[node] = tree.add(
+                    renamed[parent], self.tokens[node], self.acceptance[node], self.sources[node]
+                )
+        return tree
+
     def children(self, parent: int) -> list[int]:
         return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
 

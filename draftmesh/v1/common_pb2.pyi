@@ -326,6 +326,7 @@ class Hello(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
     """Identifies what the token ids mean. A drafter may leave it empty."""
@@ -338,6 +339,8 @@ class Hello(_message.Message):
     max_num_seqs: _builtins.int
     layout: _builtins.str
     """How a verifier's ranks share a block. Blocks move only between equal layouts."""
+    predictions_only: _builtins.bool
+    """A drafter has drafts only for sequences with a prediction, so it need not hear of others."""
     @_builtins.property
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A verifier's LoRA adapters: the fingerprint of each, together with the model, by its name."""
@@ -353,10 +356,11 @@ class Hello(_message.Message):
         max_num_seqs: _builtins.int = ...,
         layout: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        predictions_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -534,7 +538,7 @@ class Open(_message.Message):
     alone: _builtins.bool
     """Compute nothing else until it has its next token: it may be what killed those verifiers."""
     no_drafter: _builtins.bool
-    """The gateway has no drafter, so only the verifier's own head can draft."""
+    """The gateway has no drafter for this sequence, so only the verifier's own sources can draft."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -605,6 +609,7 @@ class Budget(_message.Message):
     TOKEN_NS_FIELD_NUMBER: _builtins.int
     BRANCHES_FIELD_NUMBER: _builtins.int
     CHAIN_FIELD_NUMBER: _builtins.int
+    PREFILL_NS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """Most nodes in the tree. 0 asks for no draft."""
     token_ns: _builtins.int
@@ -613,6 +618,10 @@ class Budget(_message.Message):
     """Most children that a model should give a node. 0 means 1."""
     chain: _builtins.bool
     """The verifier's kernels take no tree, so it would keep only the likeliest path."""
+    prefill_ns: _builtins.int
+    """The time that drafts are expected to save in the rest of the answer. A drafter that the
+    verifier must wait for prefills the sequence only if that takes less. Unset: no limit.
+    """
     @_builtins.property
     def min_acceptance(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The chance of being accepted, with all its ancestors, that pays for a tree's first node, its
@@ -627,12 +636,15 @@ class Budget(_message.Message):
         token_ns: _builtins.int = ...,
         branches: _builtins.int = ...,
         chain: _builtins.bool = ...,
+        prefill_ns: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns", "prefill_ns", b"prefill_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "chain", b"chain", "min_acceptance", b"min_acceptance", "token_ns", b"token_ns", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns", "branches", b"branches", "chain", b"chain", "min_acceptance", b"min_acceptance", "prefill_ns", b"prefill_ns", "token_ns", b"token_ns", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prefill_ns: _TypeAlias = _typing.Literal["prefill_ns"]  # noqa: Y015
+    _WhichOneofArgType__prefill_ns: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_ns) -> _WhichOneofReturnType__prefill_ns | None: ...
 
 Global___Budget: _TypeAlias = Budget  # noqa: Y015
 
@@ -648,9 +660,14 @@ class Draft(_message.Message):
     PARENTS_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    PREFILL_NS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     length: _builtins.int
     """The length of the sequence that the tree extends, prompt included."""
+    prefill_ns: _builtins.int
+    """Set if the draft model had yet to prefill the sequence, so that this round says nothing of its
+    later ones. It is the time that the round spent on that: 0 if it would not pay, or runs apart.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -674,11 +691,14 @@ class Draft(_message.Message):
         parents: _abc.Iterable[_builtins.int] | None = ...,
         acceptance: _abc.Iterable[_builtins.float] | None = ...,
         sources: _abc.Iterable[_builtins.str] | None = ...,
+        prefill_ns: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns", "prefill_ns", b"prefill_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "length", b"length", "parents", b"parents", "sequence_id", b"sequence_id", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns", "acceptance", b"acceptance", "length", b"length", "parents", b"parents", "prefill_ns", b"prefill_ns", "sequence_id", b"sequence_id", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prefill_ns: _TypeAlias = _typing.Literal["prefill_ns"]  # noqa: Y015
+    _WhichOneofArgType__prefill_ns: _TypeAlias = _typing.Literal["_prefill_ns", b"_prefill_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_ns) -> _WhichOneofReturnType__prefill_ns | None: ...
 
 Global___Draft: _TypeAlias = Draft  # noqa: Y015
