@@ -79,9 +79,10 @@ test-gguf: .venv/installed-dev
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -DDRAFTMESH_ARM -Ikernels/csrc
 test-arm:
-	mkdir -p build/arm
-	$(ARM_CXX) -DISA=portable -c kernels/csrc/isa.cpp -o build/arm/portable.o
-	$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c kernels/csrc/isa.cpp -o build/arm/neon_dot.o
+	rm -rf build/arm && mkdir -p build/arm
+	for unit in kernels/csrc/isa*.cpp; do out=build/arm/$$(basename $$unit .cpp); \
+		$(ARM_CXX) -DISA=portable -c $$unit -o $$out-portable.o && \
+		$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c $$unit -o $$out-neon_dot.o || exit; done
 	$(ARM_CXX) -static tests/kernels/arm/check.cpp build/arm/*.o -o build/arm/check \
 		$(addprefix kernels/csrc/,pack.cpp pack_grouped.cpp processor.cpp threads.cpp)
 	qemu-aarch64 -cpu max build/arm/check

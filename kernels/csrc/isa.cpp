@@ -2,7 +2,7 @@
 // library's templates out of here and of the headers below: see ops.h.
 #include "attention.h"
 #include "latent.h"
-#include "linear.h"
+#include "pairs.h"
 #include "rowwise.h"
 
 #define QUOTED(name) #name
@@ -10,7 +10,11 @@
 
 namespace draftmesh {
 
-const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, READS_12_BITS, linear, attention,
+namespace compiled::ISA {
+void linear(const Groups &, const Product &);  // in isa_linear.cpp
+}
+
+const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, READS_12_BITS, compiled::ISA::linear, attention,
                  latent_attention, attend_piece, rms_norm, gated, soft_cap};
 
 }  // namespace draftmesh
