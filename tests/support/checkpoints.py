@@ -74,10 +74,18 @@ def write_tokenizer(folder, corpus=CORPUS):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_checkpoint(folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
+def write_checkpoint(
+    folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", wrapper=None, **settings
+):
+    """`wrapper` has the family and the other settings of a multimodal model around this one."""
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**SIZES | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    auto = transformers.AutoModelForCausalLM
+    if wrapper:
+        outer = dict(wrapper, text_config=config)
+        config = getattr(transformers, f"{outer.pop('family')}Config")(**outer)
+        auto = transformers.AutoModelForImageTextToText
+    model = auto.from_config(config)
     with torch.no_grad():
         for parameter in model.state_dict(keep_vars=True).values():
             if parameter.dim() == 2 and not parameter.any():  # a router

@@ -45,6 +45,13 @@ PHI4_MINI = PHI | {
     },
 }
 MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+}
 GLM = {
     "family": "Glm4Moe",
     "head_dim": 24,
@@ -97,4 +104,6 @@ VARIANTS = {
     "glm4.5-air": GLM | {"n_group": 4, "topk_group": 2},
     "gemma3": {"family": "Gemma3Text", **MIXED, "head_dim": 24, "query_pre_attn_scalar": 32}
     | {"final_logit_softcapping": 3.0},
+    "gemma3-multimodal": {"family": "Gemma3Text", **MIXED, "head_dim": 24}
+    | {"wrapper": {"family": "Gemma3", "vision_config": VISION, "mm_tokens_per_image": 4}},
 }

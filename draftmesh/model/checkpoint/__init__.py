@@ -7,6 +7,7 @@ from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
 from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
 from draftmesh.model.families import parse_config
+from draftmesh.model.families.multimodal import text_config
 from draftmesh.model.spec import ModelConfig
 
 __all__ = ["Checkpoint"]
@@ -28,7 +29,8 @@ class Checkpoint:
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
         self.files = GgufFiles(model, revision) if names_gguf(model) else Files(model, revision)
-        self.config: ModelConfig = parse_config(self.files.json("config.json"), model)
+        self.text_config = text_config(self.files.json("config.json"), model)
+        self.config: ModelConfig = parse_config(self.text_config, model)
 
     @property
     def location(self) -> Path:

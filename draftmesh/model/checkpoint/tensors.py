@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, damaged, refuse_lfs_pointer
+from draftmesh.model.families.multimodal import text_name
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -15,12 +16,15 @@ _SINGLE = "model.safetensors"
 @dataclass(frozen=True)
 class TensorInfo:
     path: Path
+    name: str  # in its file
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
 
 
 def index_tensors(files: Files) -> dict[str, TensorInfo]:
-    return {name: info for path in _weight_files(files) for name, info in tensors_in(path).items()}
+    """By their names in the text model, if the checkpoint is a multimodal one."""
+    infos = (info for path in _weight_files(files) for info in tensors_in(path).values())
+    return {text_name(info.name): info for info in infos}
 
 
 def tensors_in(path: Path) -> dict[str, TensorInfo]:
@@ -29,7 +33,7 @@ def tensors_in(path: Path) -> dict[str, TensorInfo]:
         with safe_open(path, framework="np") as file:
             for name in file.keys():  # noqa: SIM118 - not a mapping
                 view = file.get_slice(name)
-                tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
+                tensors[name] = TensorInfo(path, name, tuple(view.get_shape()), view.get_dtype())
     except (SafetensorError, OSError) as error:
         refuse_lfs_pointer(path)
         raise damaged(path, error) from None
@@ -39,7 +43,7 @@ def tensors_in(path: Path) -> dict[str, TensorInfo]:
 def has_tensor(files: Files, name: str) -> bool:
     """Downloads no weights if there is an index."""
     shards = files.json(_INDEX).get("weight_map")
-    return name in (shards if isinstance(shards, dict) else index_tensors(files))
+    return name in map(text_name, shards if isinstance(shards, dict) else index_tensors(files))
 
 
 def _weight_files(files: Files) -> list[Path]:

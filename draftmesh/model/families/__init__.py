@@ -42,10 +42,8 @@ FAMILIES: dict[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
 
 
 def parse_config(raw: dict[str, Any], model: str) -> ModelConfig:
-    """`architectures` decides if it is there: a classifier has a language model's `model_type`."""
     fields = Fields(raw, model)
-    name = (fields.get("architectures", list) or [fields.get("model_type", str)])[0]
-    if name is None:
+    if (name := fields.architecture()) is None:
         raise fields.invalid("it names no architecture")
     for model_type, (architecture, read) in FAMILIES.items():
         if name in (model_type, architecture):

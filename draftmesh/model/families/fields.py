@@ -15,6 +15,10 @@ class Fields:
             f"the config.json of {self.model} is damaged ({problem}); correct or download it again"
         )
 
+    def architecture(self) -> object:
+        """`architectures` decides if it is there: a classifier has its base's `model_type`."""
+        return (self.get("architectures", list) or [self.get("model_type", str)])[0]
+
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         value = self.values.get(key)
         if value is None:

@@ -1,4 +1,4 @@
-"""Gemma 3, text only: GELU, `1 + weight` norms around each block, and mixed windows."""
+"""Gemma 3: GELU, `1 + weight` norms around each block, and mixed windows."""
 
 from dataclasses import replace
 
@@ -12,13 +12,26 @@ from draftmesh.model.spec import (
     NormSpec,
 )
 
+# The multimodal checkpoints give only what differs from these.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+}
+
 
 def gemma3(fields: Fields) -> ModelConfig:
     if fields.flag("use_bidirectional_attention"):
         raise DraftmeshError(f"{fields.model} is an encoder; use a model that generates text")
-    fields = fields.with_defaults(
-        head_dim=256, sliding_window=4096, tie_word_embeddings=True, rope_theta=1e6
-    )
+    fields = fields.with_defaults(**_DEFAULTS)
     fields = fields.overriding(hidden_act=fields.get("hidden_activation", str, "gelu_pytorch_tanh"))
     local = fields.overriding(rope_theta=fields.number("rope_local_base_freq", 10000))
     pattern, size = fields.size("sliding_window_pattern", 6), common.head_dim(fields)

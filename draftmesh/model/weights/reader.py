@@ -25,8 +25,8 @@ class Weights:
 
     def __init__(self, files: Files) -> None:
         self._model, self._hash = files.model, xxhash.xxh3_128()
-        self._paths = {name: info.path for name, info in index_tensors(files).items()}
-        self._index: Mapping[str, object] = self._paths
+        self._stored = index_tensors(files)
+        self._index: Mapping[str, object] = self._stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
@@ -70,8 +70,9 @@ class Weights:
         return identity.hexdigest()
 
     def _get(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        stored = self._stored[name]
+        with safe_open(stored.path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(stored.name)
         return tensor
 
     def _checked(self, name: str, *shapes: tuple[int, ...]) -> Tensor:

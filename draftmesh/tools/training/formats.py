@@ -56,7 +56,7 @@ def new_head(
 def _block(target: Checkpoint) -> dict[str, Any]:
     """One Llama layer of the target's width, whatever the target's own layers are."""
     config, attention = target.config, target.config.layers[0].attention
-    cache, inner = attention.cache, target.files.json("config.json")["intermediate_size"]
+    cache, inner = attention.cache, target.text_config["intermediate_size"]
     return {
         "model_type": "llama",
         "num_hidden_layers": 1,

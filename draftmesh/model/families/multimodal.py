@@ -1,0 +1,33 @@
+"""Finds the text model in a checkpoint that also has image or audio encoders."""
+
+import re
+from typing import Any
+
+from draftmesh.model.families.fields import Fields
+
+# By the wrapper's `model_type`: its name in `architectures`, and its text model's `model_type`.
+WRAPPERS = {
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+}
+# Where the wrapper gives one of these, it holds for the text model too.
+_INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+
+
+def text_config(raw: dict[str, Any], model: str) -> dict[str, Any]:
+    """The config.json that the text model would have alone. Any other config stays as it is."""
+    fields = Fields(raw, model)
+    for model_type, (architecture, text_type) in WRAPPERS.items():
+        if fields.architecture() in (model_type, architecture):
+            inherited = {key: raw[key] for key in _INHERITED if raw.get(key) is not None}
+            text: dict[str, Any] = fields.get("text_config", dict, {})
+            return text | inherited | {"model_type": text_type, "architectures": []}
+    return raw
+
+
+def text_name(tensor: str) -> str:
+    """The name that a tensor would have in the text model alone."""
+    return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", tensor)
