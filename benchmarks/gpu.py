@@ -129,7 +129,7 @@ def report_steps(folder, device, weight_bytes, limit, context, repeats):
     [(spec, sample)] = model.passes.private_cache(1, BLOCK_SIZE).items()
     for name, kernels in back_ends.items():
         memory = torch.zeros(blocks, sample.shape.block_bytes, dtype=torch.uint8, device=device)
-        cache = ModelCache({spec: (group := kernels.cache(memory, sample.shape))})
+        cache = ModelCache([(spec, group := kernels.cache(memory, sample.shape))])
         for batch, drafted in BATCHES:
             seconds = step_seconds(model, cache, batch, drafted, context, repeats)
             read = weight_bytes + batch * context * group.shape.block_bytes / BLOCK_SIZE

@@ -19,14 +19,23 @@ from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.options import VerifierOptions
-from draftmesh_kernels import Move, Span
+from draftmesh_kernels import NO_ADAPTER, Move, Span
 from draftmesh_kernels.indexing import indices
+from verifier_svc import sequence as sequences
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Announce = Callable[[str, tuple[Any, ...]], None]
 PoolBlock = tuple[int, int]  # a pool's rank, and one of its blocks
 REPEATED: set[str] = set()  # the methods that all ranks run
+
+
+def span_of(
+    sequence: "sequences.Sequence", start: int, end: int, parents: Sequence[int] = ()
+) -> Span:
+    """On the target's cache. A pass over it changes only its own slots."""
+    adapter = NO_ADAPTER if sequence.adapter is None else sequence.adapter
+    return Span(sequence.table.blocks, start, end, parents, sequence.dp_rank, adapter, settled=0)
 
 
 def _together(

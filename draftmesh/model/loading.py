@@ -68,7 +68,7 @@ def settings_for(
 def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
     """Returns a function that runs a decoding pass outside the pool and gives its logits."""
     cache = model.passes.private_cache(rows, block_size=2)
-    spans = [Span([row], 1, 2) for row in range(rows)]
+    spans = [Span([row], 1, 2, settled=0) for row in range(rows)]
     return lambda: model.logits(model.forward([0] * rows, spans, cache))
 
 

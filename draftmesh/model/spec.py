@@ -82,10 +82,11 @@ class CacheSpec:
     head_dim: int
     latent: int = 0  # MLA: there are only keys, and this many of a key's elements are its value
     window: int | None = None  # in tokens
+    part: int = 0  # tells apart the groups of windowed layers that are alike
 
     @property
     def group(self) -> "CacheSpec":
-        """Equal for layers that store alike. Blocks behind a window are kept, so it is left out."""
+        """The group that it is in where all blocks are kept."""
         return replace(self, window=None)
 
     @property
@@ -95,6 +96,40 @@ class CacheSpec:
     def of_rank(self, ranks: int) -> "CacheSpec":
         """With one rank's heads. Ranks that outnumber the kv heads each have a copy of one."""
         return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What a recurrent layer keeps for a whole sequence, in float32."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """Of its convolution: the queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def values(self) -> int:
+        matrices = self.value_heads * self.key_dim * self.value_dim
+        return matrices + self.channels * (self.conv_width - 1)
+
+    def of_rank(self, ranks: int) -> "StateSpec":
+        return replace(
+            self, key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks
+        )
+
+
+@dataclass(frozen=True)
+class CachePlace:
+    """Where a layer's cache is: a group, and its number among that group's layers."""
+
+    group: CacheSpec | StateSpec
+    index: int
 
 
 @dataclass(frozen=True)
@@ -109,6 +144,7 @@ class AttentionSpec:
     value: LinearSpec
     output: LinearSpec
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # of each head, or of all heads together
+    shares: int | None = None  # the earlier layer whose keys and values it reads; it stores none
 
     @property
     def weights(self) -> int:
@@ -130,6 +166,7 @@ class LatentAttentionSpec:
     kv_norm: NormSpec
     kv_up: LinearSpec
     output: LinearSpec
+    shares: None = None
 
     @property
     def weights(self) -> int:
@@ -249,11 +286,49 @@ class ModelConfig:
         each = like.bytes_per_weight(dtype, quantization.replace("int4", "int8"))
         return round(layers * self.bytes_per_weight(dtype, quantization) + tokens * each)
 
+    def cache_places(self) -> list[CachePlace]:
+        """Each layer's. Layers that keep every token share a block, side by side.
+
+        Windowed layers form groups that each fill another such block. Where all layers have a
+        window, they keep every token, as a prefix is found by its whole chain of blocks.
+        """
+        caches = [layer.attention.cache for layer in self.layers if layer.attention.shares is None]
+        paged = [cache for cache in caches if isinstance(cache, CacheSpec)]
+        sliding = {cache for cache in paged if cache.window and cache.window < self.max_length}
+        room = sum(cache.values_per_token for cache in paged if cache not in sliding)
+        counts: Counter[CacheSpec | StateSpec] = Counter()
+        places: list[CachePlace] = []
+        for layer in self.layers:
+            kind: CacheSpec | StateSpec = layer.attention.cache
+            if layer.attention.shares is not None:
+                places.append(places[layer.attention.shares])
+                continue
+            if isinstance(kind, CacheSpec) and room and kind in sliding:
+                part, index = divmod(counts[kind], max(1, room // kind.values_per_token))
+                places.append(CachePlace(replace(kind, part=part), index))
+            else:
+                kind = kind.group if isinstance(kind, CacheSpec) else kind
+                places.append(CachePlace(kind, counts[kind]))
+            counts[kind] += 1
+        return places
+
     def cache_groups(self) -> Counter[CacheSpec]:
-        """Each group's number of layers, in the order in which they lie in a block."""
-        return Counter(layer.attention.cache.group for layer in self.layers)
+        """Each paged group's number of layers. Those with a window give back old blocks."""
+        places = dict.fromkeys(self.cache_places())
+        return Counter(place.group for place in places if isinstance(place.group, CacheSpec))
+
+    def state_groups(self) -> Counter[StateSpec]:
+        """The number of recurrent layers. They are all alike."""
+        places = self.cache_places()
+        return Counter(place.group for place in places if isinstance(place.group, StateSpec))
 
     def kv_bytes_per_token(self, dtype: str, ranks: int = 1) -> int:
-        """On each of the ranks that split the heads."""
-        values = sum(layer.attention.cache.of_rank(ranks).values_per_token for layer in self.layers)
+        """With no window, on each of the ranks that split the heads."""
+        groups = self.cache_groups().items()
+        values = sum(layers * group.of_rank(ranks).values_per_token for group, layers in groups)
         return values * DTYPE_BYTES[self.resolve_dtype(dtype)]
+
+    def state_bytes(self, ranks: int = 1) -> int:
+        """Of one sequence's recurrent state, on each of those ranks."""
+        groups = self.state_groups().items()
+        return 4 * sum(layers * group.of_rank(ranks).values for group, layers in groups)

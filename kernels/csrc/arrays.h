@@ -32,6 +32,11 @@ struct Vector {
     int64_t size;
 };
 
+// What a cache has prepared for one pass. A tape is played with those of the current pass.
+struct Prepared {
+    virtual ~Prepared() = default;
+};
+
 // The type in which Python passes a kernel's argument, and the argument's view of it.
 template <class T> struct Argument {
     using Python = T;

@@ -59,7 +59,7 @@ struct PagedCache {
     Cache cache;
 };
 
-struct PagedAttention {
+struct PagedAttention : Prepared {
     using Spans = std::vector<std::tuple<Ids, int, int, Ids>>;  // blocks, start, end, parents
 
     PagedAttention(const PagedCache &paged, Spans given)

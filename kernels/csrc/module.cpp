@@ -27,9 +27,10 @@ NB_MODULE(_cpu, m) {
     nb::class_<PagedCache>(m, "PagedCache")
         .def(nb::init<const Ops &, PagedCache::Blocks, int, int, int, int, int, int, int, int>())
         .def("move", &PagedCache::move);
-    nb::class_<PagedAttention>(m, "PagedAttention")
+    nb::class_<Prepared>(m, "Prepared");
+    nb::class_<PagedAttention, Prepared>(m, "PagedAttention")
         .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>());
-    nb::class_<Tape>(m, "Tape").def(nb::init<int64_t>()).def("play", &Tape::play);
+    nb::class_<Tape>(m, "Tape").def(nb::init<int64_t, Tape::Parts>()).def("play", &Tape::play);
 
     def_kernel(m, "linear", &checked_linear);
     def_kernel(m, "embed", &checked_embed);

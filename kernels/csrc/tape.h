@@ -1,7 +1,9 @@
 // Kernel calls that are recorded once and played with no Python in between; see tape.py.
 #pragma once
 
+#include <concepts>
 #include <functional>
+#include <typeindex>
 
 #include "checked_cache.h"
 
@@ -12,21 +14,26 @@ namespace {
 // Python keeps the arguments alive.
 class Tape {
   public:
-    explicit Tape(int64_t capacity) : capacity(capacity) { require(capacity > 0, "capacity must be positive"); }
+    using Parts = std::vector<const Prepared *>;  // one for each cache
+
+    Tape(int64_t capacity, Parts traced) : capacity(capacity), traced(traced), kinds(kinds_of(traced)) {
+        require(capacity > 0, "capacity must be positive");
+    }
 
     template <class... Args> void record(void (*kernel)(Args...), Args... args) {
         calls.push_back([=](const Pass &pass) { kernel(pass.adapt(args)...); });
     }
 
-    void play(const PagedAttention *attention, int64_t rows) const {
+    void play(const Parts &parts, int64_t rows) const {
+        require(kinds_of(parts) == kinds, "the pass has other caches than the tape");
         require(0 <= rows && rows <= capacity, "the pass has more rows than the tape");
         nb::gil_scoped_release unlocked;
-        for (const auto &call : calls) call({attention, rows, capacity});
+        for (const auto &call : calls) call({traced, parts, rows, capacity});
     }
 
   private:
     struct Pass {
-        const PagedAttention *attention;
+        const Parts &traced, &parts;
         int64_t rows, capacity;
 
         template <class T> T adapt(T value) const { return value; }
@@ -34,10 +41,20 @@ class Tape {
             return {all.data, all.count / capacity * rows, all.width};
         }
         std::optional<Rows> adapt(std::optional<Rows> all) const { return all ? adapt(*all) : all; }
-        const PagedAttention *adapt(const PagedAttention *) const { return attention; }
+        template <std::derived_from<Prepared> T> const T *adapt(const T *part) const {
+            return static_cast<const T *>(parts.at(std::find(traced.begin(), traced.end(), part) - traced.begin()));
+        }
     };
 
+    static std::vector<std::type_index> kinds_of(const Parts &parts) {
+        std::vector<std::type_index> kinds;
+        for (const Prepared *part : parts) kinds.emplace_back(typeid(*part));
+        return kinds;
+    }
+
     int64_t capacity;
+    Parts traced;
+    std::vector<std::type_index> kinds;
     std::vector<std::function<void(const Pass &)>> calls;
 };
 

@@ -14,9 +14,12 @@ from draftmesh_kernels.interface import (
     Matrix,
     Move,
     Partial,
+    Recurrence,
     Routing,
     Span,
     Stack,
+    StateCache,
+    StateShape,
 )
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.reference_cache import rotate
@@ -37,9 +40,12 @@ __all__ = [
     "Move",
     "Partial",
     "Quantized",
+    "Recurrence",
     "Routing",
     "Span",
     "Stack",
+    "StateCache",
+    "StateShape",
     "Weight",
     "available",
     "load",

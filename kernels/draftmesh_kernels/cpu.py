@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from draftmesh_kernels import _cpu
 from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
 from draftmesh_kernels.formats import Weight
-from draftmesh_kernels.interface import CacheShape, Layers, Move, Partial, Routing, Span
+from draftmesh_kernels.interface import CacheShape, Layers, Move, Others, Partial, Routing, Span
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.tape import Tape, call, result_of, share
 
@@ -26,7 +27,7 @@ def instruction_sets() -> list[str]:
 
 class CpuAttention:
     def __init__(self, cache: "_cpu.PagedCache", spans: Sequence[Span], shape: CacheShape) -> None:
-        self.paged = _cpu.PagedAttention(
+        self.prepared = _cpu.PagedAttention(
             cache, [(span.blocks, span.start, span.end, span.parents) for span in spans]
         )
         self._query_size = shape.heads * shape.head_dim
@@ -34,14 +35,14 @@ class CpuAttention:
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         queries = result_of(qkv, len(qkv), self._query_size)
-        return call(_cpu.rope_and_store, self.paged, layer, qkv, rotations, queries)
+        return call(_cpu.rope_and_store, self.prepared, layer, qkv, rotations, queries)
 
     def store_latents(self, layer: int, keys: Tensor) -> None:
-        call(_cpu.store_latents, self.paged, layer, keys)
+        call(_cpu.store_latents, self.prepared, layer, keys)
 
     def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
         y = result_of(queries, len(queries), self._result_size)
-        return call(_cpu.attend, self.paged, layer, queries, scale, window, y)
+        return call(_cpu.attend, self.prepared, layer, queries, scale, window, y)
 
 
 class CpuCache:
@@ -66,13 +67,16 @@ class CpuCache:
     def attention(self, spans: Sequence[Span]) -> CpuAttention:
         return CpuAttention(self._paged, spans, self.shape)
 
-    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
-        attention = self.attention(spans)
+    def run(
+        self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
+    ) -> Tensor:
+        parts: list[Any] = [self.attention(spans), *(cache.attention(its) for cache, its in others)]
         if len(inputs[0]) > _MAX_TAPED_ROWS:
-            return layers(attention, *inputs)
+            return layers(*parts, *inputs)
+        prepared = [part.prepared for part in parts]
         if layers not in self._tapes:
-            self._tapes[layers] = Tape(partial(layers, attention), inputs, _MAX_TAPED_ROWS)
-        return self._tapes[layers].play(attention.paged, inputs)
+            self._tapes[layers] = Tape(partial(layers, *parts), inputs, _MAX_TAPED_ROWS, prepared)
+        return self._tapes[layers].play(prepared, inputs)
 
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:

@@ -38,6 +38,28 @@ class CacheShape:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """Of the recurrent layers. Each has a matrix a value head, and its convolution's history."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def values(self) -> int:
+        """The float32 values of one sequence's state."""
+        matrices = self.value_heads * self.key_dim * self.value_dim
+        return self.layers * (matrices + self.channels * (self.conv_width - 1))
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a token chooses `top_k` experts, from the best `top_groups` of `groups` equal runs."""
 
@@ -65,10 +87,20 @@ class Span:
     parents: Sequence[int] = ()
     rank: int = 0  # whose pool has the blocks, where ranks have one each; kernels ignore it
     adapter: int = NO_ADAPTER  # the number of its LoRA adapter; kernels ignore that too
+    # For each windowed group with a table of its own, the first slot that it has, and its blocks
+    # from there on. Kernels ignore these, and get a span for each group.
+    windows: Sequence[tuple[int, Sequence[int]]] = ()
+    state: int = 0  # which recurrent state is that of the slots before `start`
+    settled: int | None = None  # see `settled_rows`; by default, all of the trunk's
 
     @property
     def trunk(self) -> int:
         return self.end - len(self.parents)
+
+    @property
+    def settled_rows(self) -> int:
+        """The leading rows over which the pass itself advances the recurrent state."""
+        return self.trunk - self.start if self.settled is None else self.settled
 
     def positions(self) -> list[int]:
         """Each row's distance from the sequence's first token."""
@@ -80,7 +112,7 @@ class Span:
 
 
 Move = tuple[Sequence[int], int, int]  # a sequence's blocks, a slot, and the slot to copy it to
-Layers = Callable[..., Tensor]  # takes an Attention, then tensors with an entry for each row
+Layers = Callable[..., Tensor]  # takes what each cache prepared, then tensors with a row each
 Partial = tuple[Tensor, Tensor]  # attention `[rows, heads, size]`, and its log-sum-exp in base e
 
 
@@ -129,6 +161,24 @@ class Attention(Protocol):
         """
 
 
+class Recurrence(Protocol):
+    """The recurrent layers' part in one pass. Its rows are those of its spans, in order."""
+
+
+class StateCache(Protocol):
+    """The recurrent states of the running sequences. A span that starts at 0 starts from zeros."""
+
+    trees: bool
+
+    def attention(self, spans: Sequence[Span]) -> Recurrence: ...
+
+    def commit(self, paths: Sequence[tuple[int, Sequence[int]]]) -> None:
+        """Advances each state over some unsettled rows of the last span that named it."""
+
+
+Others = Sequence[tuple["KVCache | StateCache", Sequence[Span]]]  # further caches of one pass
+
+
 class KVCache(Protocol):
     """A view of a pool. The layout within a block is the back end's."""
 
@@ -137,8 +187,10 @@ class KVCache(Protocol):
 
     def attention(self, spans: Sequence[Span]) -> Attention: ...
 
-    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
-        """`layers(self.attention(spans), *inputs)`, or a replay of an earlier such call.
+    def run(
+        self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
+    ) -> Tensor:
+        """`layers(its attention, those of the others, *inputs)`, or a replay of such a call.
 
         So `layers` may only call these kernels and `view`, and never waits for the device.
         """
@@ -164,6 +216,9 @@ class Kernels(Protocol):
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         """Computes in place in `memory`: bytes `[blocks, shape.block_bytes]`, with any stride."""
+
+    def states(self, memory: Tensor, shape: StateShape) -> StateCache:
+        """Computes in place in `memory`: float32 `[states, shape.values]`."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension."""

@@ -8,7 +8,16 @@ from torch.nn import functional
 
 from draftmesh_kernels import noise
 from draftmesh_kernels.formats import Weight
-from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Routing, Stack
+from draftmesh_kernels.interface import (
+    CacheShape,
+    KVCache,
+    Matrix,
+    Partial,
+    Routing,
+    Stack,
+    StateCache,
+    StateShape,
+)
 from draftmesh_kernels.reference_cache import ReferenceCache, rotate
 
 
@@ -62,6 +71,9 @@ class ReferenceKernels:
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         return ReferenceCache(memory, shape)
+
+    def states(self, memory: Tensor, shape: StateShape) -> StateCache:
+        raise NotImplementedError(f"the {self.name} kernels have no recurrent layer")
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight

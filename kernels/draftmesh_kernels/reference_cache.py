@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.interface import FP8_MAX, Attention, CacheShape, Layers, Move, Span
+from draftmesh_kernels.interface import FP8_MAX, Attention, CacheShape, Layers, Move, Others, Span
 
 
 def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
@@ -56,8 +56,11 @@ class ReferenceCache:
     def attention(self, spans: Sequence[Span]) -> Attention:
         return ReferenceAttention(self, spans)
 
-    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
-        return layers(self.attention(spans), *inputs)
+    def run(
+        self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
+    ) -> Tensor:
+        parts = (cache.attention(its) for cache, its in others)
+        return layers(self.attention(spans), *parts, *inputs)
 
     def move(self, moves: Sequence[Move]) -> None:
         for blocks, source, target in moves:

@@ -45,9 +45,15 @@ class Traced:
 
 
 class Tape:
-    def __init__(self, layers: Callable[..., Tensor], inputs: Sequence[Tensor], rows: int) -> None:
-        """Traces `layers` for inputs like these, of up to `rows` rows."""
-        self.calls = _cpu.Tape(rows)
+    def __init__(
+        self,
+        layers: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        rows: int,
+        prepared: Sequence["_cpu.Prepared"] = (),
+    ) -> None:
+        """Traces `layers`, which uses `prepared`, for inputs like these, of up to `rows` rows."""
+        self.calls = _cpu.Tape(rows, prepared)
         self.kept: list[object] = []  # the calls' arguments, to which C++ holds bare pointers
         self._free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
         traced = [self.empty((rows, x.shape[1]), x.dtype) for x in inputs]
@@ -57,11 +63,11 @@ class Tape:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Traced:
         return Traced(self, _Buffer(self._free[prod(shape), dtype], prod(shape), dtype), shape)
 
-    def play(self, attention: "_cpu.PagedAttention", inputs: Sequence[Tensor]) -> Tensor:
+    def play(self, prepared: Sequence["_cpu.Prepared"], inputs: Sequence[Tensor]) -> Tensor:
         rows = len(inputs[0])
         for buffer, x in zip(self._inputs, inputs, strict=True):
             buffer[:rows] = x
-        self.calls.play(attention, rows)
+        self.calls.play(prepared, rows)
         return self._result[:rows].clone()
 
 

@@ -8,17 +8,23 @@ from torch import Tensor
 from draftmesh.model.layers.fp8_scales import ROTATED, scale_for
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import head_order
-from draftmesh.model.spec import AttentionSpec, LatentAttentionSpec, LinearSpec, NormSpec
+from draftmesh.model.spec import (
+    AttentionSpec,
+    CachePlace,
+    LatentAttentionSpec,
+    LinearSpec,
+    NormSpec,
+)
 from draftmesh.model.weights.loader import Linear, Loader, Projection
-from draftmesh_kernels import Attention
 
 
 class SelfAttention(ABC):
     _output: Linear
 
-    def __init__(self, spec: AttentionSpec | LatentAttentionSpec, load: Loader, index: int) -> None:
-        """`index` is the layer's number within its cache group."""
-        self._cache, self._index, self._width = spec.cache.group, index, spec.output.outputs
+    def __init__(
+        self, spec: AttentionSpec | LatentAttentionSpec, load: Loader, place: CachePlace
+    ) -> None:
+        self._cache, self._index, self._width = place.group, place.index, spec.output.outputs
         self._kernels, self._group = load.kernels, load.group
         self._sharing = load.group.for_attention
 
@@ -33,11 +39,11 @@ class SelfAttention(ABC):
     def _segment(self, x: Tensor, residual: Tensor | None, segment: Segment) -> Tensor:
         if not segment.attentions:
             return x.new_zeros(len(x), self._width)
-        mixed = self._attend(x, segment, segment.attentions[self._cache])
+        mixed = self._attend(x, segment)
         return self._output(mixed, self._sharing.once(residual), segment.adapters)
 
     @abstractmethod
-    def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
+    def _attend(self, x: Tensor, segment: Segment) -> Tensor:
         """Caches the rows, and returns their heads' results side by side."""
 
 
@@ -62,9 +68,11 @@ class QkNorm:
 
 
 class GroupedAttention(SelfAttention):
-    def __init__(self, spec: AttentionSpec, load: Loader, index: int, norm: Tensor | None) -> None:
+    def __init__(
+        self, spec: AttentionSpec, load: Loader, place: CachePlace, norm: Tensor | None
+    ) -> None:
         """`norm` is the weight of the norm that its input comes from, if there is one."""
-        super().__init__(spec, load, index)
+        super().__init__(spec, load, place)
         self._rope, self._window = spec.rope, spec.cache.window
         cache, order = spec.cache, head_order(spec.rope)
 
@@ -89,7 +97,8 @@ class GroupedAttention(SelfAttention):
             load.projection(spec.output, columns=columns).taking(value_scale)
         )
 
-    def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
+    def _attend(self, x: Tensor, segment: Segment) -> Tensor:
+        attention = segment.attentions[self._cache]
         qkv = self._qkv(x, adapters=segment.adapters)
         if norms := self._norms:
             query, key, value = self._kernels.split(qkv, self._sizes)

@@ -13,10 +13,10 @@ from draftmesh.model.layers.attention import SelfAttention
 from draftmesh.model.layers.fp8_scales import ROTATED, scale_for
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import head_order
-from draftmesh.model.spec import LatentAttentionSpec
+from draftmesh.model.spec import CachePlace, LatentAttentionSpec
 from draftmesh.model.weights.adapters import Delta
 from draftmesh.model.weights.loader import Loader, Projection
-from draftmesh_kernels import NO_ADAPTER, Attention, KVCache, Partial, Span, Stack
+from draftmesh_kernels import NO_ADAPTER, KVCache, Partial, Span, Stack
 
 PIECE_TOKENS = 1024
 
@@ -36,9 +36,9 @@ class _ByHead:
 
 class LatentAttention(SelfAttention):
     def __init__(
-        self, spec: LatentAttentionSpec, load: Loader, index: int, norm: Tensor | None
+        self, spec: LatentAttentionSpec, load: Loader, place: CachePlace, norm: Tensor | None
     ) -> None:
-        super().__init__(spec, load, index)
+        super().__init__(spec, load, place)
         self._spec, heads, rank = spec, spec.cache.heads, spec.cache.latent
         share = self._sharing.share
         key_dim, pair_dim = spec.nope_dim + spec.rope.size, spec.nope_dim + spec.value_dim
@@ -79,7 +79,8 @@ class LatentAttention(SelfAttention):
         rotary = torch.arange(len(projection.weight)) % size >= start
         return projection.with_heads_in(order).times(torch.where(rotary, factor, 1.0))
 
-    def _attend(self, x: Tensor, segment: Segment, attention: Attention) -> Tensor:
+    def _attend(self, x: Tensor, segment: Segment) -> Tensor:
+        attention = segment.attentions[self._cache]
         spec, kernels, rows = self._spec, self._kernels, len(x)
         rotations, adapters = segment.rotations[spec.rope], segment.adapters
         query, latent, rope_key = kernels.split(self._down(x, adapters=adapters), self._down_sizes)
@@ -114,7 +115,7 @@ class LatentAttention(SelfAttention):
         return result[0]
 
     def _expand(self, cached: Tensor, adapter: int) -> tuple[Tensor, Tensor]:
-        rank, nope_dim = self._cache.latent, self._spec.nope_dim
+        rank, nope_dim = self._spec.cache.latent, self._spec.nope_dim
         adapters = None
         if adapter != NO_ADAPTER:
             adapters = cached.new_full((len(cached), 1), adapter, dtype=torch.int32)

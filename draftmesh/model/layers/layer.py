@@ -39,9 +39,8 @@ class Layer:
         )
         if self._before_attention:
             input_norm = self._before_attention.weight
-        groups = [each.attention.cache.group for each in config.layers]
-        index = groups[:number].count(groups[number])
-        self._attention = _ATTENTIONS[type(spec.attention)](spec.attention, load, index, input_norm)
+        place = config.cache_places()[number]
+        self._attention = _ATTENTIONS[type(spec.attention)](spec.attention, load, place, input_norm)
         self._mlp = _MLPS[type(spec.mlp)](spec.mlp, load)
 
     def __call__(

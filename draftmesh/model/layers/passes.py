@@ -2,31 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.rope import Rotations
-from draftmesh.model.spec import CacheSpec, ModelConfig, RopeSpec
+from draftmesh.model.spec import CacheSpec, ModelConfig, RopeSpec, StateSpec
 from draftmesh.model.weights.loader import DTYPES, Settings
-from draftmesh_kernels import NO_ADAPTER, Attention, CacheShape, KVCache, Move, Span
+from draftmesh_kernels import NO_ADAPTER, Attention, CacheShape, Recurrence, Span, StateShape
+
+__all__ = ["ModelCache", "Passes", "Segment", "adapters_of"]
 
 # Expanding costs a projection of the whole context, and saves two thirds of each row's attention.
 _ROWS_WORTH_EXPANDING = 160
-
-
-class ModelCache(dict[CacheSpec, KVCache]):
-    """A model's view of a pool: a cache for each group of layers, side by side in each block."""
-
-    @property
-    def trees(self) -> bool:
-        return all(cache.trees for cache in self.values())
-
-    def move(self, moves: Sequence[Move]) -> None:
-        for cache in self.values():
-            cache.move(moves)
 
 
 @dataclass(frozen=True)
@@ -35,11 +27,12 @@ class Segment:
 
     rows: int
     rotations: Mapping[RopeSpec, Tensor]
-    attentions: Mapping[CacheSpec, Attention]  # none if the rows are another rank's
+    attentions: Mapping[CacheSpec | StateSpec, Attention]  # none if the rows are another rank's
     expanded: tuple[ModelCache, Span] | None = None  # one span, in MLA's expanded form
     # These are there only if some row of the pass has an adapter. int32, and negative for none:
     adapters: Tensor | None = None  # [rows, 1]: the number of each row's adapter
     head_adapters: Tensor | None = None  # [rows, heads], for MLA: `adapter * heads + head`
+    recurrence: Recurrence | None = None  # for the recurrent layers
 
 
 def adapters_of(segments: Sequence[Segment]) -> Tensor | None:
@@ -61,9 +54,13 @@ class Passes:
         self._settings, self._layers, self._first_slot = settings, layers, first_slot
         self._groups = config.cache_groups()
         slices = settings.group.parallelism.slices
+        self._state_shapes = [
+            StateShape(layers, *astuple(spec.of_rank(slices)))
+            for spec, layers in config.state_groups().items()
+        ]
         self._latent_heads = max(g.of_rank(slices).heads if g.latent else 1 for g in self._groups)
         context, device = settings.max_model_len or config.max_length, settings.kernels.device
-        ropes = dict.fromkeys(layer.attention.rope for layer in config.layers)
+        ropes = dict.fromkeys(filter(None, (layer.attention.rope for layer in config.layers)))
         self._rotations = {rope: Rotations(rope, device, context) for rope in ropes}
         # The two forms differ in rounding, which an fp8 cache would magnify to whole steps.
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING
@@ -73,62 +70,89 @@ class Passes:
         self.variant = (self._least_expanded, [rope.factors(context) for rope in ropes])
 
     def block_bytes(self, block_size: int) -> int:
-        return sum(shape.block_bytes for shape in self._shapes(block_size))
+        """With all groups side by side."""
+        return sum(shape.block_bytes for shape in self._shapes(block_size).values())
 
-    def cache(self, memory: Tensor, block_size: int) -> ModelCache:
-        """Computes in place in `memory`, which is bytes `[blocks, block_bytes]`."""
-        shapes = self._shapes(block_size)
-        regions = torch.split(memory, [shape.block_bytes for shape in shapes], 1)
-        caches = map(self._settings.kernels.cache, regions, shapes)
-        return ModelCache(zip(self._groups, caches, strict=True))
+    def cache(
+        self, memory: Tensor, block_size: int, states: int = 1, whole: Tensor | None = None
+    ) -> ModelCache:
+        """Computes in place in `memory`, which is bytes `[blocks, block_bytes]`.
 
-    def private_cache(self, blocks: int, block_size: int) -> ModelCache:
+        Given the `whole` blocks that `memory` is a part of, the windowed groups lie in those, and
+        spans need their `windows`. There is room for the recurrent state of `states` sequences.
+        """
+        kernels, shapes = self._settings.kernels, self._shapes(block_size)
+        regions = {
+            group: whole[:, : shape.block_bytes]
+            for group, shape in shapes.items()
+            if group.window and whole is not None
+        }
+        windowed = list(regions)
+        sizes = {group: shapes[group].block_bytes for group in shapes if group not in regions}
+        regions |= zip(sizes, torch.split(memory, list(sizes.values()), 1), strict=True)
+        caches = ((group, kernels.cache(regions[group], shapes[group])) for group in shapes)
+        if not self._state_shapes:
+            return ModelCache(caches, windowed)
+        [shape] = self._state_shapes
+        working = torch.empty(states, shape.values, device=kernels.device)
+        working[0] = 0  # a probe reads it; on a CPU the others take no memory until they are used
+        return ModelCache(caches, windowed, (kernels.states(working, shape), working))
+
+    def private_cache(self, blocks: int, block_size: int, states: int = 1) -> ModelCache:
         """Outside any pool."""
         shape, device = (blocks, self.block_bytes(block_size)), self._settings.kernels.device
-        return self.cache(torch.zeros(shape, dtype=torch.uint8, device=device), block_size)
+        return self.cache(torch.zeros(shape, dtype=torch.uint8, device=device), block_size, states)
 
     def __call__(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
         group, segments = self._settings.group, []
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
-        if group.size == len(cache) == 1 and not any(map(self._expanded, spans)):
-            [only] = cache.values()  # which can replay the pass from a tape or a CUDA graph
+        if group.size == 1 and not any(map(self._expanded, spans)):
+            # The first cache can replay the pass from a tape or a CUDA graph.
+            (first, own_spans), *paged = cache.spans_by_cache(spans)
+            others = [*paged, (cache.states, spans)] if cache.states else paged
             inputs = (*self._rotations_of(spans).values(), *inputs)
             if adapted:
-                return only.run(spans, self._whole_adapted, *self._adapters_of(spans), *inputs)
-            return only.run(spans, self._whole, *inputs)
+                inputs = (*inputs, *self._adapters_of(spans))
+            layers = self._whole_adapted if adapted else self._whole
+            return first.run(own_spans, layers, *inputs, others=others)
         for (own, alone), run in groupby(spans, lambda s: (group.owns(s.rank), self._expanded(s))):
             for its in [[span] for span in run] if alone else [list(run)]:
                 rows = sum(span.end - span.start for span in its)
-                attentions = {spec: each.attention(its) for spec, each in cache.items() if own}
+                paged = cache.spans_by_cache(its) if own else []
+                attentions = dict(zip(cache, (c.attention(s) for c, s in paged), strict=False))
+                recurrence = cache.states.attention(its) if own and cache.states else None
                 expanded = (cache, its[0]) if alone else None
                 rotations = self._rotations_of(its)
                 adapters = self._adapters_of(its) if adapted else (None, None)
-                segments.append(Segment(rows, rotations, attentions, expanded, *adapters))
+                segments.append(
+                    Segment(
+                        rows, rotations, attentions, expanded, adapters[0], adapters[1], recurrence
+                    )
+                )
         return self._layers(segments, *inputs)
 
     def _whole(
-        self,
-        attention: Attention,
-        *inputs: Tensor,
-        adapters: tuple[Tensor | None, Tensor | None] = (None, None),
+        self, *arguments: Any, adapters: tuple[Tensor | None, Tensor | None] = (None, None)
     ) -> Tensor:
-        """The first inputs are the rotations."""
-        rotations = dict(zip(self._rotations, inputs, strict=False))
-        attentions = dict.fromkeys(self._groups, attention)
-        segment = Segment(len(inputs[0]), rotations, attentions, None, *adapters)
-        return self._layers([segment], *inputs[len(rotations) :])
+        """Takes each group's attention, any recurrence, the rotations, and the layers' inputs."""
+        rest = iter(arguments)
+        attentions: dict[CacheSpec | StateSpec, Attention] = {g: next(rest) for g in self._groups}
+        recurrence = next(rest) if self._state_shapes else None
+        rotations = {rope: next(rest) for rope in self._rotations}
+        segment = Segment(len(arguments[-1]), rotations, attentions, None, *adapters, recurrence)
+        return self._layers([segment], *rest)
 
-    def _whole_adapted(self, attention: Attention, *inputs: Tensor) -> Tensor:
+    def _whole_adapted(self, *arguments: Any) -> Tensor:
         """Has a tape of its own, so that a pass with no adapter pays nothing for them."""
-        return self._whole(attention, *inputs[2:], adapters=(inputs[0], inputs[1]))
+        return self._whole(*arguments[:-2], adapters=(arguments[-2], arguments[-1]))
 
-    def _shapes(self, block_size: int) -> list[CacheShape]:
+    def _shapes(self, block_size: int) -> dict[CacheSpec, CacheShape]:
         dtype, ranks = DTYPES[self._settings.cache_dtype], self._settings.group.parallelism.slices
-        shapes = []
+        shapes = {}
         for spec, layers in self._groups.items():
             own = spec.of_rank(ranks)
             sizes = (layers, own.heads, own.kv_heads, own.head_dim, block_size)
-            shapes.append(CacheShape(*sizes, dtype, own.latent, self._first_slot))
+            shapes[spec] = CacheShape(*sizes, dtype, own.latent, self._first_slot)
         return shapes
 
     def _expanded(self, span: Span) -> bool:

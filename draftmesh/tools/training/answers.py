@@ -104,18 +104,18 @@ def _answer(
     model: Decoder, prompts: dict[int, list[int]], ends: set[int], max_tokens: int
 ) -> Iterator[tuple[int, Answer]]:
     blocks = (max(map(len, prompts.values())) + max_tokens) // _BLOCK_SIZE + 1
-    slot_bytes = blocks * model.passes.block_bytes(_BLOCK_SIZE)
+    slot_bytes = blocks * model.passes.block_bytes(_BLOCK_SIZE) + model.config.state_bytes()
     device = model.kernels.device
     free = host.free_memory_bytes() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
     slots = max(1, min(_MAX_SEQS, len(prompts), free // 3 // slot_bytes))
-    cache = model.passes.private_cache(slots * blocks, _BLOCK_SIZE)
+    cache = model.passes.private_cache(slots * blocks, _BLOCK_SIZE, slots)
     waiting, running = list(prompts)[::-1], dict[int, _Running]()
     while waiting or running:
         for slot in set(range(slots)) - running.keys():
             if waiting and sum(len(r.tokens) - r.computed for r in running.values()) < _PROMPT_ROWS:
                 running[slot] = _Running(waiting[-1], list(prompts[waiting.pop()]))
         spans = [
-            Span(range(s * blocks, (s + 1) * blocks), r.computed, len(r.tokens))
+            Span(range(s * blocks, (s + 1) * blocks), r.computed, len(r.tokens), state=s)
             for s, r in running.items()
         ]
         sizes = [span.end - span.start for span in spans]

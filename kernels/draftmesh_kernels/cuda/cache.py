@@ -11,7 +11,7 @@ from draftmesh_kernels.cuda.graphs import Graphs
 from draftmesh_kernels.cuda.pool import Pool
 from draftmesh_kernels.cuda.tables import Paging
 from draftmesh_kernels.cuda.transfer import upload
-from draftmesh_kernels.interface import Attention, CacheShape, Layers, Move, Span
+from draftmesh_kernels.interface import Attention, CacheShape, Layers, Move, Others, Span
 from draftmesh_kernels.reference_cache import ReferenceCache
 
 
@@ -28,9 +28,11 @@ class PagedCache(ReferenceCache):
         places = upload(pool.paging.places(spans), pool.device)
         return PagedAttention(pool, places, EagerReader(self._planner, spans, pool.device))
 
-    def run(self, spans: Sequence[Span], layers: Layers, *inputs: Tensor) -> Tensor:
-        result = self._graphs.run(spans, layers, inputs) if self._graphs else None
-        return super().run(spans, layers, *inputs) if result is None else result
+    def run(
+        self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
+    ) -> Tensor:
+        result = self._graphs.run(spans, layers, inputs) if self._graphs and not others else None
+        return super().run(spans, layers, *inputs, others=others) if result is None else result
 
     def move(self, moves: Sequence[Move]) -> None:
         if not moves:
