@@ -56,16 +56,16 @@ class Head(ABC):
 
 
 class Mtp(Head):
-    """DeepSeek-V3's. Its embeddings and output layer are the target's, as they were in training."""
+    """DeepSeek's and Qwen's. Its embeddings and output layer are the target's, as in training."""
 
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         super().__init__(config, load, target)
-        load, size = load.within(f"model.layers.{config.first_layer}"), config.block.hidden_size
+        names, size = config.names, config.block.hidden_size
         self._token_norm, self._state_norm, self.last_norm = (
-            self._norm(load, name) for name in ("enorm", "hnorm", "shared_head.norm")
+            self._norm(load, name) for name in (names.token_norm, names.state_norm, names.last_norm)
         )
-        self._join = load.linear(load.projection(LinearSpec("eh_proj", size, 2 * size)))
-        self._layer = Layer(config.block, 0, load)
+        self._join = load.linear(load.projection(LinearSpec(names.join, size, 2 * size)))
+        self._layer = Layer(config.block, 0, load.within(names.layer))
 
     def states(self, features: Tensor) -> Tensor:
         return self._target.normed(features)

@@ -31,16 +31,18 @@ class LinearSpec:
     # Set where one stored tensor holds several matrices:
     fused_outputs: int = 0  # the tensor's rows, of which ours start at `first_output`
     first_output: int = 0
+    fused_groups: int = 1  # the rows are this many equal groups, each with a part of every matrix
     stacked: int = 0  # the tensor has a first dimension of this size, with an entry an expert
 
     @property
     def weights(self) -> int:
         return self.outputs * self.inputs
 
-    def split(self, *sizes: int) -> list["LinearSpec"]:
-        """The matrices that lie one above the other in this one."""
+    def split(self, *sizes: int, groups: int = 1) -> list["LinearSpec"]:
+        """The matrices that lie one above the other in this one, or in each group of its rows."""
+        fused = replace(self, fused_outputs=self.outputs, fused_groups=groups)
         return [
-            replace(self, outputs=size, fused_outputs=self.outputs, first_output=end - size)
+            replace(fused, outputs=size, first_output=(end - size) // groups)
             for size, end in zip(sizes, accumulate(sizes), strict=True)
         ]
 

@@ -18,10 +18,33 @@ _MOST_PADDING = 1024  # ids by which two sizes of one vocabulary may differ
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """Of an MTP head's tensors."""
+
+    layer: str
+    token_norm: str
+    state_norm: str
+    join: str
+    last_norm: str
+
+    @classmethod
+    def in_layer(cls, number: int) -> "MtpNames":
+        """DeepSeek's, which GGUF files and trained heads have too."""
+        layer, own = f"model.layers.{number}", ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        return cls(layer, *(f"{layer}.{name}" for name in own))
+
+
+_TRAINED_MTP = MtpNames.in_layer(0)
+_QWEN_MTP = MtpNames(
+    "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+)
+
+
+@dataclass(frozen=True)
 class HeadConfig:
     kind: str  # mtp or eagle3
     block: ModelConfig  # of its decoder layers
-    first_layer: int = 0  # the number in its tensors' names
+    names: MtpNames = _TRAINED_MTP
     # EAGLE-3's:
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     draft_vocab_size: int = 0  # 0: as many tokens as its output layer has
@@ -46,7 +69,7 @@ class HeadCheckpoint:
         return None if safe else files.find("pytorch_model.bin")
 
     def download(self) -> None:
-        if not self.config.first_layer and not self.pickled():  # a model's own comes with it
+        if self.config.names == _TRAINED_MTP and not self.pickled():  # a model's own comes with it
             index_tensors(self.files)
 
 
@@ -58,10 +81,11 @@ def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint |
         return _open(kind, Files(name, None), target)
     if drafters and not spec:
         return None
-    config, number = target.config, len(target.config.layers)
-    if config.mtp_layer and target.has_tensor(f"model.layers.{number}.enorm.weight"):
-        block = replace(config, layers=(config.mtp_layer,))
-        return HeadCheckpoint(target.files, HeadConfig("mtp", block, number))
+    config = target.config
+    for names in (MtpNames.in_layer(len(config.layers)), _QWEN_MTP):
+        if config.mtp_layer and target.has_tensor(f"{names.token_norm}.weight"):
+            block = replace(config, layers=(config.mtp_layer,))
+            return HeadCheckpoint(target.files, HeadConfig("mtp", block, names))
     if spec:
         raise DraftmeshError(
             f"{target.name} has no MTP layer; train one with `draftmesh train-head`, "
@@ -123,6 +147,7 @@ def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfi
     return HeadConfig(
         "eagle3",
         _eagle3_block(fields),
+        names=_TRAINED_MTP,
         taps=taps or default_taps(target),
         draft_vocab_size=fields.count("draft_vocab_size"),
         **{switch: fields.flag(switch) for switch in switches},

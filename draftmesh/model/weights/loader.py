@@ -116,8 +116,8 @@ class Loader:
         inner.settings = replace(self.settings, quantization=rounding.replace("int4", "int8"))
         return inner
 
-    def vector(self, name: str, size: int) -> Tensor:
-        stored = self.weights.read(self.prefix + name, (size,))
+    def vector(self, name: str, *shape: int) -> Tensor:
+        stored = self.weights.read(self.prefix + name, shape)
         return stored.to(self.kernels.device, torch.float32, copy=True)
 
     def norm(self, spec: NormSpec) -> Norm:
@@ -126,6 +126,12 @@ class Loader:
 
     def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
         """Of ranks that share the columns, and so add up their results, the first has the bias."""
+        if spec.fused_groups > 1:
+            groups = torch.arange(spec.fused_outputs).view(spec.fused_groups, -1)
+            own = groups.narrow(1, spec.first_output, spec.outputs // len(groups)).flatten()[rows]
+            whole = replace(spec, outputs=spec.fused_outputs, first_output=0, fused_groups=1)
+            around = slice(int(own[0]), int(own[-1]) + 1)
+            return self.projection(whole, around, columns).reordered(own - around.start)
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
         weight = self.weights.matrix(name, (outputs, spec.inputs), rows, columns)
         deltas = [a.delta(name, (outputs, spec.inputs), rows, columns) for a in self._adapters]

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, checking and hashing each."""
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -15,6 +16,7 @@ from draftmesh_kernels import Weight
 ALL = slice(None)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IDENTIFYING_VALUES = 256  # of each tensor
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 
 class Weights:
@@ -48,11 +50,22 @@ class Weights:
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
     ) -> Weight:
         """A linear layer's weights, as narrow as they are stored. A stack's rows count through."""
+        if (expert := _EXPERT.fullmatch(layer)) and f"{expert[1]}.down_proj" in self:
+            return self._stacked_expert(*expert.groups(), shape=shape)[rows, columns]
         if len(shape) == 2:
             return self.read(f"{layer}.weight", shape, rows, columns)
         number, first = divmod(rows.start, shape[1])
         own = slice(first, first + rows.stop - rows.start)
         return self.read(f"{layer}.weight", shape, slice(number, number + 1), own, columns)[0]
+
+    def _stacked_expert(self, *names: str, shape: tuple[int, ...]) -> Tensor:
+        """From transformers' two stacks. No config tells these from a tensor for each expert."""
+        stack, number, part = names
+        parts = ["down"] if part == "down" else ["gate", "up"]
+        name, (outputs, inputs) = f"{stack}.{'_'.join(parts)}_proj", shape
+        count, first = max((*self.shape(name)[:1], int(number) + 1)), parts.index(part) * outputs
+        own = slice(int(number), int(number) + 1), slice(first, first + outputs)
+        return self.read(name, (count, len(parts) * outputs, inputs), *own)[0]
 
     def integers(self, name: str, size: int) -> Tensor:
         return self._hashed(self._checked(name, (size,))).to(torch.long, copy=True)
