@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda gpu-check \
-	test-adapters test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
+	test-adapters test-dflash test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
 	isolation lint stubs check-stubs always
 
 demo: .venv/installed
@@ -64,7 +64,11 @@ test-cuda: build/cuda/installed
 test-adapters: .venv/installed-dev
 	$(BIN)/pytest -m slow -k adapter tests/mesh/test_adapters.py tests/tools/test_hub.py
 
-# EAGLE-3 heads against their oracle. Its own requirements would replace torch and transformers.
+# A trained DFlash head with chunks, hand-offs, preemption and two ranks.
+test-dflash: .venv/installed-dev
+	$(BIN)/pytest tests/verifier/test_dflash.py
+
+# EAGLE-3 and DFlash heads against their oracle. Its requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
 		speculators==0.9.0 loguru pydantic-settings python-dotenv

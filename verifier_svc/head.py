@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE-3 or MTP head, and keeps its KV cache in step with the target's."""
+"""Drafts with a head, and keeps its KV cache in step with the target's."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +15,7 @@ from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
+from verifier_svc.dflash import BlockDrafting
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import PoolBlock, Target
@@ -25,6 +26,8 @@ class HeadDrafter:
         self, target: Target, source: str, sampler_of: Callable[[Sequence], Sampler]
     ) -> None:
         self._target, self._source, self._sampler_of = target, source, sampler_of
+        dflash = target.head and target.head.config.dflash
+        self._drafting = BlockDrafting(target, dflash) if dflash else StepwiseDrafting(target)
         self._calibration = Calibration()
         # The last round's trees, kept to calibrate on what was accepted.
         self._builders: WeakKeyDictionary[Sequence, TreeBuilder] = WeakKeyDictionary()
@@ -52,12 +55,24 @@ class HeadDrafter:
                         self._source,
                         self._calibration,
                     )
-        states = self._catch_up(features, builders)
-        self._grow({builder: sequence for sequence, builder in builders.items()}, states)
+        self._drafting.run(features, builders)
         self._builders.update(builders)
         return {
             sequence: builder.tree.within(builder.budget) for sequence, builder in builders.items()
         }
+
+
+class StepwiseDrafting:
+    """For MTP and EAGLE-3, which make a pass for each depth of a tree."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def run(
+        self, features: dict[Sequence, tuple[Chunk, Tensor]], builders: dict[Sequence, TreeBuilder]
+    ) -> None:
+        states = self._catch_up(features, builders)
+        self._grow({builder: sequence for sequence, builder in builders.items()}, states)
 
     def _catch_up(
         self, features: dict[Sequence, tuple[Chunk, Tensor]], drafting: dict[Sequence, TreeBuilder]

@@ -16,6 +16,8 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.dflash import DFlash
+from draftmesh.model.heads import Head
 from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.options import VerifierOptions
@@ -125,7 +127,7 @@ class Target(LoadedModel):
         Each block stores the state of its last committed token, so the head can resume after a
         prefix-cache hit. `kept` maps blocks to the rows that are stored in them now.
         """
-        assert self.head
+        assert isinstance(self.head, Head)
         device, owns = features.device, self._group.owns
         blocks = self._local([block * owns(rank) for rank, block in recalled])
         before = self._states.index_select(0, indices(blocks, device))
@@ -144,8 +146,20 @@ class Target(LoadedModel):
 
     @_together
     def head_forward(self, tokens: list[int], states: Tensor, spans: list[Span]) -> Tensor:
-        assert self.head
+        assert isinstance(self.head, Head)
         return self.head.forward(tokens, states, self._local_spans(spans), self._head_cache)
+
+    @_together
+    def dflash_store(self, features: Tensor, spans: list[Span]) -> None:
+        assert isinstance(self.head, DFlash)
+        self.head.store(features, self._local_spans(spans), self._head_cache)
+        self._wait_for_all()
+
+    @_together
+    def dflash_logits(self, anchors: list[int], spans: list[Span]) -> Tensor:
+        assert isinstance(self.head, DFlash)
+        states = self.head.forward(anchors, self._local_spans(spans), self._head_cache)
+        return self.head.logits(states)
 
     @_together
     def head_logits(self, states: Tensor) -> Tensor:

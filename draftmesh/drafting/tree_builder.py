@@ -22,8 +22,8 @@ def branches(budget: Budget) -> int:
 
 
 def slots_wanted(budget: Budget) -> int:
-    """KV slots that drafting needs. Only expanded nodes take one, but a tree prunes some later."""
-    return budget.tokens - 1 if branches(budget) == 1 else 2 * budget.tokens
+    """KV slots that drafting needs: one for each guess. A tree prunes some of its nodes later."""
+    return budget.tokens if branches(budget) == 1 else 2 * budget.tokens
 
 
 class TreeBuilder:

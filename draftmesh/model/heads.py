@@ -35,6 +35,12 @@ class Head(ABC):
         """From the states before the tokens to those after them, for deeper guesses."""
         return self.passes(spans, cache, self.embeddings.embed(tokens), states)
 
+    def warm_up(
+        self, features: Tensor, spans: Sequence[Span], cache: ModelCache, logit_rows: int
+    ) -> None:
+        states = self.forward([0] * len(features), self.states(features), spans, cache)
+        self.logits(states[:logit_rows])
+
     @abstractmethod
     def states(self, features: Tensor) -> Tensor:
         """Of committed positions, from what the target's pass gave for them."""
@@ -81,6 +87,28 @@ class Mtp(Head):
         return self._target.output_logits(states)
 
 
+class DraftVocabulary:
+    """A head's own output layer, which may have only some of the target's tokens."""
+
+    def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
+        self._vocab_size = target.config.vocab_size
+        stored = (*load.weights.shape("lm_head.weight"), config.block.vocab_size)[0]
+        tokens = torch.arange(config.draft_vocab_size or stored)
+        self._output = TokenMatrix(load, "lm_head", len(tokens), config.block.hidden_size)
+        if "d2t" in load.weights or len(tokens) != self._vocab_size:
+            tokens += load.weights.integers("d2t", len(tokens))  # it holds differences
+        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
+            raise DraftmeshError(
+                "the head names tokens that the model lacks; use a head made for this model"
+            )
+        self._tokens = tokens.to(load.kernels.device)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """Over the target's vocabulary."""
+        logits = normed.new_full((len(normed), self._vocab_size), -torch.inf)
+        return logits.index_copy_(1, self._tokens, self._output.logits(normed))
+
+
 class Eagle3(Head):
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         super().__init__(config, load, target)
@@ -105,16 +133,7 @@ class Eagle3(Head):
         self.last_norm = self._norm(load, "norm")
         if "embed_tokens.weight" in load.weights or size != tapped:
             self.embeddings = TokenMatrix(load, "embed_tokens", target.config.vocab_size, size)
-        stored = (*load.weights.shape("lm_head.weight"), block.vocab_size)[0]
-        tokens = torch.arange(config.draft_vocab_size or stored)
-        self._output = TokenMatrix(load, "lm_head", len(tokens), size)
-        if "d2t" in load.weights or len(tokens) != target.config.vocab_size:
-            tokens += load.weights.integers("d2t", len(tokens))  # it holds differences
-        if tokens.min() < 0 or tokens.max() >= target.config.vocab_size:
-            raise DraftmeshError(
-                "the EAGLE-3 head names tokens that the model lacks; use a head made for this model"
-            )
-        self._tokens = tokens.to(load.kernels.device)
+        self._output = DraftVocabulary(config, load, target)
 
     def states(self, features: Tensor) -> Tensor:
         tapped = features[:, self._target.config.hidden_size :].contiguous()
@@ -135,8 +154,7 @@ class Eagle3(Head):
         return states if self.config.norm_output else self.last_norm(states)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = states.new_full((len(states), self._target.config.vocab_size), -torch.inf)
-        return logits.index_copy_(1, self._tokens, self._output.logits(self.normed(states)))
+        return self._output.logits(self.normed(states))
 
 
 HEADS: dict[str, type[Mtp | Eagle3]] = {"mtp": Mtp, "eagle3": Eagle3}

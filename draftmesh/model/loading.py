@@ -15,6 +15,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, held_modules
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.model.decoder import Decoder
+from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
@@ -89,7 +90,7 @@ class LoadedModel:
             raise another_model(head, checkpoint)
         deltas = [AdapterWeights(adapter) for adapter in adapters]
         _require_same_adapters(settings.group, adapters, deltas)
-        self.head: Head | None = None
+        self.head: Head | DFlash | None = None
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
         with _enough_memory(checkpoint.name):
@@ -98,7 +99,8 @@ class LoadedModel:
             )
             if head:
                 its = head_weights(head)
-                self.head = HEADS[head.config.kind](head.config, Loader(its, settings), self.model)
+                build = DFlash if head.config.dflash else HEADS[head.config.kind]
+                self.head = build(head.config, Loader(its, settings), self.model)
                 facts += [head.config, self.head.passes.variant, settings.group.texts(its.digest())]
         if not probe_pass(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
@@ -138,9 +140,7 @@ class LoadedModel:
             features = model.forward(tokens, spans, cache)
             logits = model.logits(features[:logit_rows])
             if head and head_cache:
-                head.logits(
-                    head.forward(tokens, head.states(features), spans, head_cache)[:logit_rows]
-                )
+                head.warm_up(features, spans, head_cache, logit_rows)
             for count in (1, min(MAX_BRANCHES, logits.shape[1])):
                 kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
 

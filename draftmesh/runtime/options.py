@@ -25,7 +25,8 @@ from draftmesh.runtime.parallelism import Parallelism
 
 TARGET_POOL, DRAFT_POOL = "target", "draft"
 MAX_BRANCHES = 8
-_DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL or grpc:HOST:PORT"
+HEAD_KINDS = ("mtp", "eagle3", "dflash")
+_DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL or grpc:HOST:PORT"
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
 
 
@@ -92,7 +93,7 @@ def _drafter(text: str) -> str:
     with contextlib.suppress(ValueError):
         if (
             text in ("none", "ngram", "mtp")
-            or (kind in ("model", "mtp", "eagle3") and rest)
+            or (kind in ("model", *HEAD_KINDS) and rest)
             or (kind == "grpc" and _address(rest))
         ):
             return text
@@ -336,8 +337,8 @@ class DrafterFlag:
             raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
         if len({spec for spec in self.drafter if spec.startswith("model:")}) > 1:
             raise DraftmeshError("there is room for one draft model; give --drafter model: once")
-        if len({spec for spec in self.drafter if spec.startswith(("mtp", "eagle3"))}) > 1:
-            raise DraftmeshError("there is room for one head; give one of mtp and eagle3, once")
+        if len({spec for spec in self.drafter if spec.startswith(HEAD_KINDS)}) > 1:
+            raise DraftmeshError("there is room for one head; give mtp, eagle3 or dflash, once")
 
 
 @dataclass(frozen=True, kw_only=True)

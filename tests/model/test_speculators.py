@@ -1,4 +1,4 @@
-"""EAGLE-3 heads against the `speculators` package, which `make test-speculators` installs."""
+"""EAGLE-3 and DFlash heads against `speculators`, which `make test-speculators` installs."""
 
 import sys
 from unittest.mock import MagicMock
@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from support import dflash
 from support.checkpoints import SIZES, VOCAB_SIZE, write_checkpoint
 from support.models import head_logits, load
 from support.training import train_head
@@ -31,6 +32,35 @@ def model(tmp_path_factory):
     return write_checkpoint(
         tmp_path_factory.mktemp("model"), num_hidden_layers=8, dtype=torch.float32
     )
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("one\ntwo\nthree\nfour\n")
+    return path
+
+
+def about(speculators, model, algorithm):
+    return speculators.SpeculatorsConfig(
+        algorithm=algorithm,
+        proposal_methods=[{"proposal_type": "greedy"}],
+        default_proposal_method="greedy",
+        verifier=speculators.VerifierConfig(name_or_path=str(model), architectures=[]),
+    )
+
+
+def save_random(head, folder):
+    torch.manual_seed(0)
+    if head.use_draft_vocab:
+        kept = torch.randperm(VOCAB_SIZE)[:100].sort().values
+        head.load_vocab_mappings(
+            torch.zeros(VOCAB_SIZE, dtype=torch.bool).index_fill(0, kept, True),
+            kept - torch.arange(100),
+        )
+    for parameter in head.parameters():
+        parameter.data = 0.15 * torch.randn_like(parameter) + (parameter.dim() == 1)
+    head.save_pretrained(folder)
 
 
 @torch.no_grad()
@@ -73,41 +103,90 @@ def assert_same_logits(speculators, model, folder, depths=3):
     ],
 )
 def test_a_head_that_speculators_wrote(speculators, model, tmp_path, family, layers, settings):
-    torch.manual_seed(0)
     windows, settings = (settings, {}) if "sliding_window" in settings else ({}, settings)
     block = getattr(transformers, f"{family}Config")(
         **SIZES | windows | {"num_hidden_layers": layers, "head_dim": 16}
     )
-    about = speculators.SpeculatorsConfig(
-        algorithm="eagle3",
-        proposal_methods=[{"proposal_type": "greedy"}],
-        default_proposal_method="greedy",
-        verifier=speculators.VerifierConfig(name_or_path=str(model), architectures=[]),
-    )
     head = speculators.Eagle3DraftModel(
         speculators.Eagle3SpeculatorConfig(
             transformer_layer_config=block,
-            speculators_config=about,
+            speculators_config=about(speculators, model, "eagle3"),
             **{"draft_vocab_size": 100} | settings,
         )
     )
-    if head.use_draft_vocab:
-        kept = torch.randperm(VOCAB_SIZE)[:100].sort().values
-        head.load_vocab_mappings(
-            torch.zeros(VOCAB_SIZE, dtype=torch.bool).index_fill(0, kept, True),
-            kept - torch.arange(100),
-        )
-    for parameter in head.parameters():
-        parameter.data = 0.15 * torch.randn_like(parameter) + (parameter.dim() == 1)
-    head.save_pretrained(tmp_path)
+    save_random(head, tmp_path)
     # In training, speculators keeps a deeper guess's window where its root had it. Ours slides on.
     assert_same_logits(speculators, model, tmp_path, depths=1 if "layer_types" in windows else 3)
 
 
-def test_a_head_that_we_trained(speculators, model, tmp_path):
-    prompts = tmp_path / "prompts.txt"
-    prompts.write_text("one\ntwo\nthree\nfour\n")
+def test_a_head_that_we_trained(speculators, model, prompts, tmp_path):
     train_head(model, prompts, tmp_path / "head", "--kind=eagle3", "--steps=3")
     # Without this tensor, the comparison passes or fails by what its memory happens to hold.
     assert "embed_tokens.weight" in load_file(tmp_path / "head" / "model.safetensors")
     assert_same_logits(speculators, model, tmp_path / "head")
+
+
+@torch.no_grad()
+def assert_same_blocks(speculators, model, folder, ours=None, anchors=(1, 15, 16, 30)):
+    """`ours` is the same head in another format."""
+    config = speculators.DFlashSpeculatorConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    theirs = speculators.DFlashDraftModel.from_pretrained(
+        folder, config=config, dtype=torch.float32
+    )
+    main = transformers.AutoModelForCausalLM.from_pretrained(model)
+    hidden = main(TOKENS[None], output_hidden_states=True).hidden_states
+    features = torch.cat([hidden[tap] for tap in theirs.target_layer_ids], 2)
+    chosen = torch.zeros(len(TOKENS)).index_fill(0, torch.tensor(anchors), 1)[None]
+    _, logits, *_ = theirs._backbone_forward(
+        features, TOKENS[None], chosen, hidden[-1], 0 * TOKENS[None], max_anchors=len(anchors)
+    )
+    tokens = torch.arange(logits.shape[2]) + (0 if theirs.d2t is None else theirs.d2t)
+
+    loaded = load(model, drafter=f"dflash:{ours or folder}")
+    for anchor, block in zip(anchors, logits[0].split(config.block_size), strict=True):
+        expected = block if config.sample_from_anchor else block[1:]
+        guesses = dflash.block_logits(loaded, TOKENS[: anchor + 1].tolist())
+        assert_close(guesses[:, tokens], expected, atol=1e-4, rtol=0)
+        assert (guesses > -torch.inf).sum() == expected.numel()
+
+
+def windowed(window):
+    kinds = ["sliding_attention", "full_attention"]
+    return {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings"),
+    [
+        ({}, {}),
+        ({"attention_bias": True}, {"draft_vocab_size": VOCAB_SIZE, "sample_from_anchor": True}),
+        (windowed(7), {"sliding_window_non_causal": True}),
+        # In training, speculators keeps a causal row's window where the anchor has it. Ours slides
+        # on, as vLLM's does, so this one is wider than the text.
+        (windowed(40), {}),
+    ],
+)
+def test_a_dflash_head_that_speculators_wrote(speculators, model, tmp_path, layers, settings):
+    config = speculators.DFlashSpeculatorConfig(
+        transformer_layer_config=transformers.Qwen3Config(**SIZES, **layers, head_dim=16),
+        speculators_config=about(speculators, model, "dflash"),
+        aux_hidden_state_layer_ids=[1, 3, 4, 7],
+        mask_token_id=5,
+        **{"draft_vocab_size": 100} | settings,
+    )
+    save_random(speculators.DFlashDraftModel(config), tmp_path)
+    assert_same_blocks(speculators, model, tmp_path)
+
+
+def test_a_head_in_z_labs_format_is_what_speculators_converts_it_to(speculators, model, tmp_path):
+    from speculators.convert.dflash.converter import DFlashConverter
+
+    original = dflash.write_head(tmp_path / "original", taps=[1, 3, 5])
+    DFlashConverter().convert(original, tmp_path / "converted", str(model), validate=False)
+    assert_same_blocks(speculators, model, tmp_path / "converted", original)
+
+
+def test_a_dflash_head_that_we_trained(speculators, model, prompts, tmp_path):
+    train_head(model, prompts, tmp_path, "--kind=dflash", "--steps=3")
+    assert_same_blocks(speculators, model, tmp_path)

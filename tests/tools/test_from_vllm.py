@@ -39,6 +39,7 @@ def speculative(config):
         ),
         (speculative('"model": "a/b"'), "m --drafter model:a/b"),
         (speculative('"method": "eagle3", "model": "a/b"'), "m --drafter eagle3:a/b"),
+        (speculative('"method": "dflash", "model": "a/b"'), "m --drafter dflash:a/b"),
         (speculative('"method": "deepseek_mtp"'), "m --drafter mtp"),
     ],
 )

@@ -2,6 +2,7 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch.testing import assert_close
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.tools.training import answers, trainer
+from draftmesh.tools.training.blocks import Blocks
 from draftmesh.tools.training.unroll import unroll
 from support.checkpoints import edit_json, edit_weights
 from support.commands import fails_with
 from support.deepseek import generated_text
+from support.dflash import block_logits
 from support.meshes import start_mesh
 from support.models import features_of, head_logits, load
 from support.training import STEPS, arguments, train_head
@@ -36,11 +39,11 @@ def heads(trained, prompts, tmp_path_factory):
     flags = [f"--answers={folder / 'answers'}"]
     return {
         k: train_head(trained, prompts, folder / k, f"--kind={k}", *flags)
-        for k in ("mtp", "eagle3")
+        for k in ("mtp", "eagle3", "dflash")
     }
 
 
-@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+@pytest.mark.parametrize("kind", ["mtp", "eagle3", "dflash"])
 def test_a_trained_head_drafts_trees_also_across_a_hand_off(trained, heads, kind):
     flags = [
         f"--drafter={kind}:{heads[kind]}",
@@ -78,6 +81,26 @@ def test_training_computes_what_drafting_does(trained, heads, kind):
         atol=1e-4,
         rtol=0,
     )
+
+
+def test_training_computes_the_blocks_that_drafting_does(trained, heads):
+    loaded = load(trained, "reference", drafter=f"dflash:{heads['dflash']}")
+    head, batch = loaded.head, []
+    for answer in list(answers.read_answers(heads["dflash"].parent / "answers").values())[:2]:
+        features = features_of(loaded.model, answer.tokens[:-1].tolist())
+        batch.append(replace(answer, features=features))
+    rotations = Rotations(head.config.block.layers[0].attention.rope, "cpu", 256)
+    blocks = Blocks(head, rotations, batch, torch.device("cpu"))
+    blocks._scales = 1  # a stored head has them in its weights
+    after = len(batch[1].choices) - 6  # tokens follow the anchor, which is the answer's sixth
+    guesses = [states[depth - after] for depth, states in enumerate(blocks.every(batch, 3))]
+    expected = block_logits(loaded, batch[1].tokens[: batch[1].start + 6].tolist(), rows=3)
+    assert_close(head.logits(torch.stack(guesses)), expected, atol=1e-4, rtol=0)
+
+
+def test_a_head_records_the_first_version_that_has_its_kind(heads):
+    configs = [json.loads((head / "config.json").read_text()) for head in heads.values()]
+    assert [config["draftmesh_head"]["version"] for config in configs] == [1, 1, 2]
 
 
 def test_whoever_may_read_a_heads_config_may_read_its_weights(heads):
@@ -146,7 +169,7 @@ def test_a_head_is_refused_on_another_model_or_as_another_kind(trained, target, 
         with pytest.raises(DraftmeshError, match=cause):
             load(model, drafter=drafter)
     later = shutil.copytree(heads["mtp"], tmp_path / "later")
-    edit_json(later / "config.json", draftmesh_head={"version": 2})
+    edit_json(later / "config.json", draftmesh_head={"version": 3})
     with pytest.raises(DraftmeshError, match="later release"):
         load(trained, drafter=f"mtp:{later}")
 

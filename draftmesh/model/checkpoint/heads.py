@@ -6,14 +6,17 @@ from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.dflash import DFlashSpec, is_dflash, parse_dflash
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, ModelConfig
+from draftmesh.runtime.options import HEAD_KINDS
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
-FORMAT_VERSION = 1
+# A head records the first version that has its kind, so that earlier releases go on reading it.
+FORMAT_VERSIONS = {"mtp": 1, "eagle3": 1, "dflash": 2}
 _MOST_PADDING = 1024  # ids by which two sizes of one vocabulary may differ
 
 
@@ -42,16 +45,18 @@ _QWEN_MTP = MtpNames(
 
 @dataclass(frozen=True)
 class HeadConfig:
-    kind: str  # mtp or eagle3
+    kind: str  # one of HEAD_KINDS
     block: ModelConfig  # of its decoder layers
     names: MtpNames = _TRAINED_MTP
-    # EAGLE-3's:
+    # EAGLE-3's and DFlash's:
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
-    draft_vocab_size: int = 0  # 0: as many tokens as its output layer has
+    draft_vocab_size: int = 0  # 0: as many as EAGLE-3's output layer has; DFlash has the target's
+    # EAGLE-3's:
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    dflash: DFlashSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class HeadCheckpoint:
 
 def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint | None:
     """The one that `--drafter` names. With no drafter named, the target's own, if it has one."""
-    spec = next((s for s in drafters if s.partition(":")[0] in ("mtp", "eagle3")), None)
+    spec = next((s for s in drafters if s.partition(":")[0] in HEAD_KINDS), None)
     if spec and spec != "mtp":
         kind, _, name = spec.partition(":")
         return _open(kind, Files(name, None), target)
@@ -137,6 +142,11 @@ def _eagle3_block(fields: Fields) -> ModelConfig:
 
 def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfig:
     fields = Fields(raw, name)
+    if is_dflash(raw):
+        block, taps, dflash = parse_dflash(fields, target)
+        own = fields.count("draft_vocab_size")
+        own = 0 if own == block.vocab_size else own
+        return HeadConfig("dflash", block, taps=taps, draft_vocab_size=own, dflash=dflash)
     if not _is_eagle3(raw):
         return HeadConfig("mtp", parse_config(raw, name))
     key = "eagle_aux_hidden_state_layer_ids"
@@ -150,6 +160,7 @@ def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfi
         names=_TRAINED_MTP,
         taps=taps or default_taps(target),
         draft_vocab_size=fields.count("draft_vocab_size"),
+        dflash=None,
         **{switch: fields.flag(switch) for switch in switches},
     )
 
@@ -157,13 +168,13 @@ def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfi
 def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     name, raw = files.model, files.json("config.json")
     record = Fields(Fields(raw, name).get(RECORD, dict, {}), name)
-    if record.size("version", FORMAT_VERSION) > FORMAT_VERSION:
+    if record.size("version", 1) > max(FORMAT_VERSIONS.values()):
         raise DraftmeshError(f"the head {name} was written by a later release; upgrade draftmesh")
     config = parse_head(raw, name, target.config)
     if config.kind == "mtp" and not record.values:
         raise DraftmeshError(
             f"{name} is no draft head; give a folder that `draftmesh train-head` wrote, "
-            "an EAGLE-3 head, or --drafter model:MODEL for a whole model"
+            "an EAGLE-3 or DFlash head, or --drafter model:MODEL for a whole model"
         )
     if config.kind != kind:
         raise DraftmeshError(
@@ -175,8 +186,13 @@ def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     ours, theirs = target.config, config.block
     reads = Fields(raw, name).size("target_hidden_size", theirs.hidden_size)
     padding = abs(theirs.vocab_size - ours.vocab_size)
+    # DFlash embeds with the target's table.
+    embeds = not config.dflash or (
+        theirs.hidden_size == ours.hidden_size and config.dflash.mask_token < ours.vocab_size
+    )
     if (
         reads != ours.hidden_size
+        or not embeds
         or padding > _MOST_PADDING
         or not all(0 <= tap <= len(ours.layers) for tap in config.taps)
     ):

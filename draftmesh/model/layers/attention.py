@@ -98,10 +98,14 @@ class GroupedAttention(SelfAttention):
         )
 
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
+        attention, queries = segment.attentions[self._cache], self.store(x, segment)
+        return attention.attend(self._index, queries, self._scale, self._window)
+
+    def store(self, x: Tensor, segment: Segment) -> Tensor:
+        """Caches the rows' keys and values, and returns their queries."""
         attention = segment.attentions[self._cache]
         qkv = self._qkv(x, adapters=segment.adapters)
         if norms := self._norms:
             query, key, value = self._kernels.split(qkv, self._sizes)
             qkv = self._kernels.concat([norms[0](query), norms[1](key), value])
-        queries = attention.rope_and_store(self._index, qkv, segment.rotations[self._rope])
-        return attention.attend(self._index, queries, self._scale, self._window)
+        return attention.rope_and_store(self._index, qkv, segment.rotations[self._rope])

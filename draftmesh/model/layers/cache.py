@@ -14,7 +14,7 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
 
     def __init__(
         self,
-        groups: Iterable[tuple[CacheSpec, KVCache]],
+        groups: Iterable[tuple[CacheSpec | StateSpec, KVCache]],
         windowed: Sequence[CacheSpec] = (),
         states: tuple[StateCache, Tensor] | None = None,
     ) -> None:

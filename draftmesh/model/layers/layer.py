@@ -52,6 +52,11 @@ class Layer:
         feed = partial(self._feed, _normed(self._before_mlp, x), adapters_of(segments))
         return self._add(feed, self._after_mlp, x)
 
+    def store(self, x: Tensor, segment: Segment) -> None:
+        """Only caches the keys and values of x, which is normalised already."""
+        assert isinstance(self._attention, GroupedAttention)
+        self._attention.store(x, segment)
+
     def _feed(self, x: Tensor, adapters: Tensor | None, residual: Tensor | None) -> Tensor:
         return self._group.sum(self._mlp(x, self._group.once(residual), adapters))
 

@@ -10,7 +10,14 @@ from draftmesh.runtime.flags import flag
 from draftmesh.tools.bench.measure import Measurement, summarize
 from draftmesh.tools.cli.asking import AskOptions
 
-_COLOURS = {"model": "32", "mtp": "32", "eagle3": "32", "ngram": "36", "prediction": "35"}
+_COLOURS = {
+    "model": "32",
+    "mtp": "32",
+    "eagle3": "32",
+    "dflash": "32",
+    "ngram": "36",
+    "prediction": "35",
+}
 _OTHER_SOURCE, _DIM = "33", "2"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -75,7 +75,7 @@ _VALUES = {
     "tool-call-parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
 }
 _SEVERAL_WORDS = ("api-key", "lora-modules", "served-model-name")
-_DRAFTERS = {"draft_model": "model", "eagle3": "eagle3", "mtp": "mtp"}
+_DRAFTERS = {"dflash": "dflash", "draft_model": "model", "eagle3": "eagle3", "mtp": "mtp"}
 _SPECULATIVE_FLAGS = {
     "num_speculative_tokens": "draft-tokens",
     "prompt_lookup_max": "ngram-max-match",

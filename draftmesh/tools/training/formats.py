@@ -1,4 +1,4 @@
-"""A new head's config.json. An EAGLE-3 head's is that of the `speculators` package."""
+"""A new head's config.json. An EAGLE-3 or DFlash head's is that of the `speculators` package."""
 
 import math
 from typing import Any
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.heads import FORMAT_VERSION, RECORD, default_taps
+from draftmesh.model.checkpoint.heads import FORMAT_VERSIONS, RECORD, default_taps
 from draftmesh.model.decoder import Decoder
 from draftmesh.tools.training.answers import Answer
 
-_MOST_TOKENS = 32000  # in an EAGLE-3 head's vocabulary
+_MOST_TOKENS = 32000  # in an EAGLE-3 or DFlash head's vocabulary
+_DFLASH_LAYERS, _DFLASH_BLOCK = 2, 8
+_QK_NORM = 1.25  # a DFlash layer's weight for queries and keys; attention is as sharp as they allow
 
 
 def new_head(
@@ -19,7 +21,8 @@ def new_head(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Its config, and the tensors that training leaves as they are."""
     config, block = target.config, _block(target)
-    record = {RECORD: {"version": FORMAT_VERSION, "model": target.name, "identity": identity}}
+    version = FORMAT_VERSIONS[kind]
+    record = {RECORD: {"version": version, "model": target.name, "identity": identity}}
     if kind == "mtp":
         return block | record, {}
     seen = torch.cat(
@@ -29,22 +32,42 @@ def new_head(
     fixed = {
         "d2t": tokens - torch.arange(len(tokens)),
         "t2d": torch.zeros(config.vocab_size, dtype=torch.bool).index_fill(0, tokens, True),
-        # Without them, `speculators` may run on uninitialised memory instead of the target's.
-        "embed_tokens.weight": model.embeddings.embed(range(config.vocab_size)).cpu(),
         "lm_head.weight": model.output_rows(tokens.tolist()).cpu(),
     }
     architectures = target.files.json("config.json").get("architectures", [])
-    return record | {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+    guesses = _DFLASH_BLOCK if kind == "dflash" else 3
+    raw = record | {
+        "speculators_model_type": kind,
         "speculators_config": {
-            "algorithm": "eagle3",
+            "algorithm": kind,
             "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": guesses}],
             "verifier": {"name_or_path": target.name, "architectures": architectures},
         },
-        "transformer_layer_config": block,
         "draft_vocab_size": len(tokens),
+    }
+    if kind == "dflash":
+        # The layers take these norms' weights in when they are built, so they cannot be learned.
+        fixed |= {
+            f"layers.{layer}.self_attn.{norm}.weight": torch.full([block["head_dim"]], _QK_NORM)
+            for layer in range(_DFLASH_LAYERS)
+            for norm in ("q_norm", "k_norm")
+        }
+        block |= {"model_type": "qwen3", "num_hidden_layers": _DFLASH_LAYERS}
+        return raw | {
+            "architectures": ["DFlashDraftModel"],
+            "transformer_layer_config": block,
+            "aux_hidden_state_layer_ids": default_taps(config),
+            "block_size": _DFLASH_BLOCK,
+            # The rarest token that came up. One that never does may have an embedding of zeros.
+            "mask_token_id": int(tokens[seen[tokens].argmin()]),
+            "sample_from_anchor": True,  # which saves a row
+        }, fixed
+    # Without them, `speculators` may run on uninitialised memory instead of the target's.
+    fixed["embed_tokens.weight"] = model.embeddings.embed(range(config.vocab_size)).cpu()
+    return raw | {
+        "architectures": ["Eagle3DraftModel"],
+        "transformer_layer_config": block,
         "eagle_aux_hidden_state_layer_ids": default_taps(config),
         # The tapped states differ in size by orders of magnitude, which a short run cannot learn.
         "fc_norm": True,

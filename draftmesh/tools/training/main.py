@@ -71,8 +71,8 @@ def _train(options: TrainOptions) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / _RUN, runs[folder])
 
-    # Answers saved with --answers store the features for both kinds of head.
-    tapped = options.kind == "eagle3" or options.answers
+    # Answers saved with --answers store the features for every kind of head.
+    tapped = options.kind != "mtp" or options.answers
     settings = settings_for(narrow(options, ComputeFlags), checkpoint)
     model = LoadedModel(
         checkpoint, settings, taps=default_taps(checkpoint.config) if tapped else ()
@@ -91,11 +91,9 @@ def _train(options: TrainOptions) -> None:
         options.kind, checkpoint, identity if weights.original else "", model, answers
     )
     raw = json.loads(json.dumps(raw))
-    trainer = Trainer(model, parse_head(raw, str(out), checkpoint.config), fixed)
+    trainer = Trainer(model, parse_head(raw, str(out), checkpoint.config), fixed, answers)
     torch.set_num_threads(options.threads or host.cores())
-    steps, seconds = trainer.train(
-        answers, options.train_time, options.steps, work / "state.safetensors"
-    )
+    steps, seconds = trainer.train(options.train_time, options.steps, work / "state.safetensors")
     per_step, by_depth = trainer.evaluate(held_out)
     write_whole(
         out / "model.safetensors", partial(save_file, trainer.tensors(), metadata={"format": "pt"})

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from draftmesh.runtime.flags import REQUIRED, flag, integer, one_of, seconds
-from draftmesh.runtime.options import ModelFlags, device_name
+from draftmesh.runtime.options import HEAD_KINDS, ModelFlags, device_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +10,7 @@ class TrainOptions(ModelFlags):
     out: str = flag(
         REQUIRED, "the head's folder; an interrupted run goes on from it", metavar="DIR"
     )
-    kind: str = flag("mtp", "of head", one_of("mtp", "eagle3"))
+    kind: str = flag("mtp", "of head", one_of(*HEAD_KINDS))
     count: int | None = flag(None, "use only the first prompts", integer(2))
     max_tokens: int = flag(256, "most tokens an answer", integer(8))
     train_time: float = flag(600, "how long to train, once the answers are there", seconds)

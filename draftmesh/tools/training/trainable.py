@@ -42,8 +42,10 @@ class TrainableLoader(Loader):
         self.parameters: dict[str, Tensor] = {}
         self.fixed = fixed
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._parameter(self.prefix + name, torch.ones(size))
+    def vector(self, name: str, *shape: int) -> Tensor:
+        if (given := self.fixed.get(self.prefix + name)) is not None:
+            return given.to(self.kernels.device)
+        return self._parameter(self.prefix + name, torch.ones(shape))
 
     def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
         name = f"{self.prefix}{spec.name}.weight"

@@ -1,4 +1,4 @@
-"""Trains a head of either kind to make the target's choices, and measures its acceptance."""
+"""Trains a head of any kind to make the target's choices, and measures its acceptance."""
 
 import random
 import time
@@ -16,13 +16,15 @@ from tqdm import tqdm
 from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.heads import HEADS
+from draftmesh.model.dflash import DFlash
+from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.model.weights.loader import DTYPES
 from draftmesh.tools.training.answers import Answer, interval, write_whole
+from draftmesh.tools.training.blocks import Blocks
 from draftmesh.tools.training.optimizer import Optimizer
 from draftmesh.tools.training.trainable import TrainableLoader
-from draftmesh.tools.training.unroll import unroll
+from draftmesh.tools.training.unroll import Unrolled
 
 DEPTHS = 3
 _BATCH_TOKENS = 1500
@@ -33,13 +35,22 @@ _SAVE_SECONDS = 20
 
 
 class Trainer:
-    def __init__(self, model: Decoder, config: HeadConfig, fixed: dict[str, Tensor]) -> None:
+    def __init__(
+        self, model: Decoder, config: HeadConfig, fixed: dict[str, Tensor], answers: list[Answer]
+    ) -> None:
         torch.manual_seed(0)
-        self._model, self._device = model, model.kernels.device
+        self._model, self._answers, self._device = model, answers, model.kernels.device
         self._load = TrainableLoader(fixed, self._device)
-        self._head = HEADS[config.kind](config, self._load, model)
         rope = config.block.layers[0].attention.rope
-        self._rotations = Rotations(rope, self._device, config.block.max_length)
+        rotations = Rotations(rope, self._device, config.block.max_length)
+        self._head: Head | DFlash
+        self._guesses: Unrolled | Blocks
+        if config.dflash:
+            self._head = DFlash(config, self._load, model)
+            self._guesses = Blocks(self._head, rotations, answers, self._device)
+        else:
+            self._head = HEADS[config.kind](config, self._load, model)
+            self._guesses = Unrolled(self._head, rotations, DEPTHS, self._device)
         fast = self._device.type == "cuda" or model.kernels.name in ("amx", "avx512_bf16")
         self._dtype = torch.bfloat16 if fast else torch.float32
         self._optimizer = Optimizer(self._load.parameters, self._dtype)
@@ -48,13 +59,12 @@ class Trainer:
 
     def tensors(self) -> dict[str, Tensor]:
         exact = DTYPES[self._model.settings.dtype]  # the fixed tensors are the target's
-        return {n: t.detach().bfloat16().cpu() for n, t in self._load.parameters.items()} | {
+        learned = self._guesses.stored(self._load.parameters)
+        return {n: t.detach().bfloat16().cpu() for n, t in learned.items()} | {
             n: t.to(exact) if t.is_floating_point() else t for n, t in self._load.fixed.items()
         }
 
-    def train(
-        self, answers: list[Answer], seconds: float, steps: int | None, saved: Path
-    ) -> tuple[int, float]:
+    def train(self, seconds: float, steps: int | None, saved: Path) -> tuple[int, float]:
         """Resumes from `saved`, and checkpoints to it. Returns steps and seconds over all runs."""
         clock = torch.zeros(2, dtype=torch.float64)  # steps, seconds
         state = self._load.parameters | self._optimizer.state | {"clock": clock}
@@ -69,10 +79,10 @@ class Trainer:
         with tqdm(
             None, "training", 1, initial=min(1, share()), bar_format=layout, mininterval=interval()
         ) as progress:
-            batches = islice(_batches(answers), int(clock[0]), None)
+            batches = islice(_batches(self._answers), int(clock[0]), None)
             for batch in takewhile(lambda _: share() < 1, batches):
                 started = time.monotonic()
-                loss = self._loss(batch)
+                loss = self._loss(batch, random.Random(int(clock[0])))
                 torch.autograd.backward(loss)
                 self._optimizer.step(_RATE * min(0.1 + share() / _WARM_UP, 1 - share()))
                 shown = loss.item()  # waits for a GPU, so it comes before the clock is read
@@ -93,7 +103,8 @@ class Trainer:
         for answer in answers:
             tokens = answer.tokens[answer.start + 1 :].tolist()
             guesses = [
-                self._head.logits(states).argmax(1).tolist() for states in self._unroll([answer])
+                self._head.logits(states).argmax(1).tolist()
+                for states in self._guesses.every([answer], DEPTHS)
             ]
             at = 0
             while at < len(tokens):
@@ -106,10 +117,7 @@ class Trainer:
         by_depth = [sum(run > depth for run in runs) / len(runs) for depth in range(DEPTHS)]
         return 1 + sum(by_depth), by_depth
 
-    def _unroll(self, answers: list[Answer]) -> Iterator[Tensor]:
-        return unroll(self._head, self._rotations, answers, DEPTHS, self._device)
-
-    def _loss(self, batch: list[Answer]) -> Tensor:
+    def _loss(self, batch: list[Answer], rng: random.Random) -> Tensor:
         # The full output layer would cost more than the head, so the softmax covers only the
         # batch's top choices. A loss on the hidden state keeps the other tokens' logits sensible.
         tokens, columns = torch.cat([a.choices for a in batch]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
@@ -117,14 +125,10 @@ class Trainer:
         chances = (_SHARPNESS * torch.cat([a.logits for a in batch])).softmax(1)
         features = torch.cat([a.features[a.start - 1 :] for a in batch])
         wanted = self._model.normed(features.to(self._device).float())
-        spread, places = (
-            wanted.var(0).sum(),
-            torch.cat([torch.arange(len(a.choices)) for a in batch]),
-        )
+        spread = wanted.var(0).sum()
         total = torch.zeros((), device=self._device)
         with torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
-            for depth, states in enumerate(self._unroll(batch)):
-                rows, normed = places > depth, self._head.normed(states)
+            for depth, (rows, normed) in enumerate(self._guesses.sampled(batch, rng)):
                 guessed = (
                     (normed @ output.T)
                     .float()

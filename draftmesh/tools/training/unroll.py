@@ -4,6 +4,8 @@ Depth 0 reads the target's states. Each later depth reads the head's own, and at
 committed slots up to its root and to its own chain, with the answer's tokens as the guesses.
 """
 
+import random
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -18,21 +20,23 @@ from draftmesh.tools.training.answers import Answer
 from draftmesh_kernels import rotate
 
 
-class _Attention:
-    """For a head of one layer. `roots` has, for each answer and depth so far, the rows' roots."""
+class MaskedAttention:
+    """Each answer's rows attend to what it has stored in a layer so far, under a given mask."""
 
-    def __init__(self, cache: CacheSpec, answers: int) -> None:
+    def __init__(self, cache: CacheSpec) -> None:
         self._cache = cache
-        self.roots: list[list[Tensor]] = [[] for _ in range(answers)]
-        self._pairs: list[list[Tensor]] = [[] for _ in range(answers)]  # keys and values
+        # The caller sets these before each pass, with an entry for each answer:
+        self.rows: list[int] = []
+        self.visible: list[Tensor] = []  # [rows, stored rows]
+        # Keys and values, by layer, pass and answer.
+        self._pairs: dict[int, list[tuple[Tensor, ...]]] = defaultdict(list)
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         cache = self._cache
         sizes = [cache.heads, cache.kv_heads, cache.kv_heads]
         queries, keys, values = torch.split(qkv.view(len(qkv), -1, cache.head_dim), sizes, 1)
         pairs = torch.stack([rotate(keys, rotations), values], 1)
-        for held, new in zip(self._pairs, self._by_answer(pairs), strict=True):
-            held.append(new)
+        self._pairs[layer].append(torch.split(pairs, self.rows))
         return rotate(queries, rotations)
 
     def store_latents(self, layer: int, keys: Tensor) -> None:
@@ -40,11 +44,9 @@ class _Attention:
 
     def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
         results = []
-        for own, (trunk, *chains), pairs in zip(
-            self._by_answer(queries), self.roots, self._pairs, strict=True
+        for own, visible, *pairs in zip(
+            torch.split(queries, self.rows), self.visible, *self._pairs[layer], strict=True
         ):
-            roots = (chains or [trunk])[-1][:, None]
-            visible = torch.cat([trunk <= roots, *(chain == roots for chain in chains)], 1)
             keys, values = torch.cat(pairs).permute(1, 2, 0, 3)[:, None]
             mixed = functional.scaled_dot_product_attention(
                 own.transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
@@ -52,8 +54,25 @@ class _Attention:
             results.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
 
-    def _by_answer(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return torch.split(rows, [len(roots[-1]) for roots in self.roots])
+
+class Unrolled:
+    """How the trainer runs an MTP or EAGLE-3 head."""
+
+    def __init__(self, head: Head, rotations: Rotations, depths: int, device: torch.device) -> None:
+        self._head, self._rotations, self._depths, self._device = head, rotations, depths, device
+
+    def stored(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        return parameters
+
+    def every(self, answers: list[Answer], depths: int) -> Iterator[Tensor]:
+        """As `unroll`."""
+        return unroll(self._head, self._rotations, answers, depths, self._device)
+
+    def sampled(self, answers: list[Answer], rng: random.Random) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each depth: rows of the answers' `choices`, and the normed states that guess them."""
+        places = torch.cat([torch.arange(len(answer.choices)) for answer in answers])
+        for depth, states in enumerate(self.every(answers, self._depths)):
+            yield places > depth, self._head.normed(states)
 
 
 def unroll(
@@ -64,12 +83,16 @@ def unroll(
     Every answer must have more than `depths` tokens.
     """
     spec = head.config.block.layers[0].attention
-    attention = _Attention(spec.cache, len(answers))
+    attention = MaskedAttention(spec.cache)
+    roots: list[list[Tensor]] = [[] for _ in answers]  # of each answer's rows, by depth
     states = head.states(torch.cat([answer.features[:-1] for answer in answers]).to(device).float())
     for depth in range(depths):
         slots = [range(a.start + depth if depth else 1, len(a.tokens) - 1) for a in answers]
-        for roots, own in zip(attention.roots, slots, strict=True):
-            roots.append(torch.arange(own.start - depth, own.stop - depth, device=device))
+        attention.rows, attention.visible = [*map(len, slots)], []
+        for its, own in zip(roots, slots, strict=True):
+            its.append(torch.arange(own.start - depth, own.stop - depth, device=device))
+            (trunk, *chains), root = its, its[-1][:, None]
+            attention.visible.append(torch.cat([trunk <= root, *(c == root for c in chains)], 1))
         tokens = torch.cat(
             [a.tokens[own.start : own.stop] for a, own in zip(answers, slots, strict=True)]
         )
@@ -78,9 +101,7 @@ def unroll(
         after = head.step([segment], head.embeddings.embed(tokens.tolist()), states)
         guessing = [
             rows[a.start + depth - own.start :]
-            for rows, a, own in zip(
-                torch.split(after, [*map(len, slots)]), answers, slots, strict=True
-            )
+            for rows, a, own in zip(torch.split(after, attention.rows), answers, slots, strict=True)
         ]
         yield torch.cat(guessing)
         states = torch.cat([rows[:-1] for rows in guessing])
