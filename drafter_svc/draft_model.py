@@ -256,5 +256,5 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
             loaded.model.passes.cache(memory, options.block_size),
             longest_sequence(options, checkpoint, service.total_blocks),
             target.size,
-            sampler_factory(target, settings.kernels),
+            sampler_factory(target),
         )

@@ -110,7 +110,7 @@ def run(options: VerifierOptions) -> None:
             schedulers,
             Runner(
                 target,
-                sampler_factory(vocabulary, target.kernels),
+                sampler_factory(vocabulary),
                 options.logprobs_mode == "raw_logits",
             ),
             DraftPolicy(

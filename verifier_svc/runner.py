@@ -1,12 +1,11 @@
 """Executes a step: one forward pass over all chunks, draft verification, then the head."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from draftmesh.drafting.tree import Tree, moves_along
+from draftmesh.drafting.tree import ROOT, Tree, moves_along
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.common_pb2 import Budget
@@ -14,7 +13,7 @@ from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc.head import HeadDrafter
-from verifier_svc.sampling import Report, Rows, Sample, sample_all
+from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Target
@@ -30,7 +29,7 @@ class Output:
     chunk: Chunk
     features: Tensor  # the target's hidden states, one per row of the chunk
     logits: Tensor  # if the chunk samples: after its last token, then after each node
-    samples: list[Sample] = field(default_factory=list)  # one per row of logits, if sampled ahead
+    samples: Samples = field(default_factory=dict)
     path: list[int] = field(default_factory=list)  # the accepted nodes
 
 
@@ -59,8 +58,7 @@ class Runner:
         logits = self._target.logits(take(features, wanted))
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
         outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
-        if self._target.kernels.asynchronous:
-            self._sample_ahead([output for output in outputs if output.chunk.samples])
+        self._sample(outputs, logits)
         return outputs
 
     def advance(self, chunk: Chunk, output: Output) -> Update | None:
@@ -106,29 +104,16 @@ class Runner:
                 )
         return self._head.step(features, budgets) if features else {}
 
-    def _rows(self, sequence: Sequence, logits: Tensor, depths: list[int]) -> Rows:
-        sampling = sequence.request.sampling
-        alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
-        return Rows(self._sampler(sequence), logits, depths, alternatives)
-
-    def _sample_ahead(self, outputs: list[Output]) -> None:
-        """Samples at all tree nodes in one batch, so that a GPU is synchronized only once.
-
-        Sequences whose sampler depends on earlier tokens are left to the walk.
-        """
-        batch = []
-        for output in outputs:
-            with suppress(GrammarError):  # `advance` hits the same error, and reports it
-                rows = self._rows(
-                    output.chunk.sequence, output.logits, [0, *output.chunk.tree.depths()]
-                )
-                batch += [] if rows.sampler.reads_tokens else [(output, rows)]
-        if batch:
-            sampled = sample_all(
-                self._target.kernels, [rows for _, rows in batch], self._report_logits
-            )
-            for (output, _), samples in zip(batch, sampled, strict=True):
-                output.samples = samples
+    def _sample(self, outputs: list[Output], logits: Tensor) -> None:
+        drafts, row = [], 0
+        for output in (each for each in outputs if each.chunk.samples):
+            try:
+                sampler = self._sampler(output.chunk.sequence)
+                drafts.append(Draft(sampler, output.chunk.tree, row, output.samples))
+            except GrammarError as error:
+                output.samples[ROOT] = error
+            row += 1 + len(output.chunk.tree)
+        sample_drafts(self._target.kernels, drafts, logits, self._report_logits)
 
     def _score_prompt(self, chunk: Chunk, features: Tensor, update: Update) -> None:
         sequence = chunk.sequence
@@ -147,13 +132,9 @@ class Runner:
         sequence, tree = output.chunk.sequence, output.chunk.tree
 
         def sample_after(node: int) -> int:
-            if output.samples:
-                token, logprobs = output.samples[node + 1]
-            else:
-                rows = self._rows(sequence, output.logits[node + 1 : node + 2], [])
-                [[(token, logprobs)]] = sample_all(
-                    self._target.kernels, [rows], self._report_logits
-                )
+            if isinstance(sample := output.samples[node], GrammarError):
+                raise sample
+            token, logprobs = sample
             if logprobs:
                 update.logprobs.append(logprobs)
             return token

@@ -1,25 +1,35 @@
-"""Samples tokens from rows of logits, with their logprobs, and waits for the device only once."""
+"""Samples along draft trees, all sequences in one batch, and reports the tokens' logprobs."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from draftmesh.sampling.sampler import Sampler, sample_rows
+from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.sampling.batch import process, sample_rows
+from draftmesh.sampling.grammar import GrammarError
+from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Logprobs
 from draftmesh_kernels import Kernels
+from draftmesh_kernels.indexing import take
 
 Sample = tuple[int, Logprobs | None]
+Samples = dict[int, Sample | GrammarError]  # by the node that they follow
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Some of one sequence's logits."""
+class Draft:
+    """One sequence's tree, and the samples after at least the nodes that its walk will reach."""
 
-    sampler: Sampler
-    logits: Tensor
-    depths: list[int]  # each row's depth in the draft tree; empty for one row during the walk
-    alternatives: int | None  # None asks for no logprobs
+    sampler: Sampler  # at the root
+    tree: Tree
+    first_row: int  # of the step's logits: the root's, which each node's follows
+    samples: Samples
+
+
+_Node = tuple[Draft, int, Sampler]  # with the sampler that has taken in its path
 
 
 class Report:
@@ -38,24 +48,53 @@ class Report:
         ]
 
 
-def sample_all(kernels: Kernels, batch: list[Rows], raw: bool) -> list[list[Sample]]:
-    processed = [
-        rows.sampler.process(rows.logits, rows.depths)
-        if rows.depths
-        else rows.sampler.process(rows.logits[0])[None]
-        for rows in batch
-    ]
-    noises = [rows.sampler.noise(depth) for rows in batch for depth in rows.depths or [0]]
-    tokens = sample_rows(kernels, torch.cat(processed) if len(batch) > 1 else processed[0], noises)[
-        0
-    ]
-    sizes = [len(rows.logits) for rows in batch]
+def sample_drafts(kernels: Kernels, drafts: Sequence[Draft], logits: Tensor, raw: bool) -> None:
+    """Fills in the drafts' samples, a level of accepted nodes at a time.
+
+    A GPU samples after all nodes at once, so that it is waited for once. Not so with a grammar,
+    where a node that is never reached could exhaust the lexer that the grammar's matchers share.
+    """
+    level: list[_Node] = []
+    for draft in drafts:
+        samplers = {ROOT: draft.sampler}
+        if kernels.asynchronous and not draft.sampler.has_grammar:
+            for node, parent in enumerate(draft.tree.parents):
+                samplers[node] = samplers[parent].after(draft.tree.tokens[node])
+        level += [(draft, node, sampler) for node, sampler in samplers.items()]
+    while level:
+        _sample(kernels, level, logits, raw)
+        reached = []
+        for draft, node, sampler in level:
+            if not isinstance(sample := draft.samples[node], GrammarError):
+                child = draft.tree.child(node, sample[0])
+                if child is not None and child not in draft.samples:
+                    reached.append((draft, child, sampler.after(sample[0])))
+        level = reached
+
+
+def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, raw: bool) -> None:
+    """Waits for the device once."""
+    logits = _rows(logits, [draft.first_row + 1 + node for draft, node, _ in nodes])
+    samplers = [sampler for _, _, sampler in nodes]
+    processed, errors = process(kernels, samplers, logits)
+    tokens = sample_rows(kernels, samplers, processed)[0]
+    # Apart by their number of alternatives, on which the order of equal ones may depend.
+    asking: dict[int, list[int]] = defaultdict(list)
+    for row, sampler in enumerate(samplers):
+        if sampler.alternatives is not None:
+            asking[sampler.alternatives].append(row)
     reports = [
-        None if rows.alternatives is None else Report(rows.logits, its, rows.alternatives, raw)
-        for rows, its in zip(batch, torch.split(tokens, sizes), strict=True)
+        (rows, Report(_rows(logits, rows), _rows(tokens, rows), alternatives, raw))
+        for alternatives, rows in asking.items()
     ]
-    sampled = iter(tokens.cpu()[:, 0].tolist())
-    return [
-        [(next(sampled), logprobs) for logprobs in (report.read() if report else [None] * size)]
-        for report, size in zip(reports, sizes, strict=True)
-    ]
+    sampled = tokens.cpu().tolist()
+    logprobs = {r: each for rows, its in reports for r, each in zip(rows, its.read(), strict=True)}
+    for row, (draft, node, _) in enumerate(nodes):
+        draft.samples[node] = errors.get(row) or (sampled[row][0], logprobs.get(row))
+
+
+def _rows(tensor: Tensor, rows: list[int]) -> Tensor:
+    """They ascend. Consecutive ones are not copied."""
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return torch.narrow(tensor, 0, rows[0], len(rows))
+    return take(tensor, rows)

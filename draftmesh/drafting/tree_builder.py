@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from draftmesh.drafting.calibration import Calibration, Kind, kind_of
 from draftmesh.drafting.tree import ROOT, Tree, pays, price
 from draftmesh.runtime.options import MAX_BRANCHES
-from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import Sampler, sample_rows
+from draftmesh.sampling.batch import process, sample_rows
+from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import Kernels
 
@@ -89,8 +88,7 @@ class TreeBuilder:
         for node in frontier:
             parent, token = self.tree.parents[node], self.tree.tokens[node]
             self._slot_of[node] = self.computed.add(self._slot_of[parent], token, 0, self._source)
-            self._samplers[node] = self._samplers[parent].fork()
-            self._samplers[node].push(token)
+            self._samplers[node] = self._samplers[parent].after(token)
         return True
 
     def learn(self, tokens: list[int]) -> None:
@@ -118,9 +116,9 @@ def grow(
         started = time.monotonic()
         nodes = [(builder, node) for builder in builders for node in builder.frontier]
         samplers = [builder.sampler(node) for builder, node in nodes]
-        processed = torch.stack(list(map(_process, samplers, logits_after(builders))))
+        processed, _ = process(kernels, samplers, logits_after(builders))
         count = min(MAX_BRANCHES, processed.shape[1])
-        tokens, scores = sample_rows(kernels, processed, [s.noise() for s in samplers], count)
+        tokens, scores = sample_rows(kernels, samplers, processed, count)
         shares = (_SHARPNESS * scores.double()).softmax(1).to("cpu", non_blocking=True)
         for (builder, node), *choices in zip(nodes, tokens.tolist(), shares.tolist(), strict=True):
             builder.add_children(node, *choices)
@@ -129,10 +127,3 @@ def grow(
             return  # before `advance`, which counts its nodes as computed
         share_ns = 1e9 * seconds / len(builders)
         builders = [builder for builder in builders if builder.advance(share_ns)]
-
-
-def _process(sampler: Sampler, logits: Tensor) -> Tensor:
-    try:
-        return sampler.process(logits)
-    except GrammarError:
-        return torch.full_like(logits, -torch.inf)

@@ -5,66 +5,59 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from draftmesh.sampling.bad_words import BadWords
-from draftmesh.sampling.filters import apply_filters
 from draftmesh.sampling.grammar import GrammarError, Grammars, Vocabulary, allowed_tokens
 from draftmesh.sampling.noise import noise_key
+from draftmesh.sampling.penalties import Penalties
 from draftmesh.v1.common_pb2 import Open, Sampling
-from draftmesh_kernels import Kernels
-from draftmesh_kernels.indexing import indices
+from draftmesh_kernels import Filter
 
-Noise = tuple[float, int]  # a temperature and a key
 _COLDEST = 1e-30  # a lower temperature could overflow, and is as good as greedy
 
 
-def _bias(sampling: Sampling, vocab_size: int) -> Tensor:
-    """The request's logit_bias, and minus infinity for each token that it does not allow."""
-    bias = torch.zeros(vocab_size)
-    if sampling.allowed_token_ids:
-        bias.fill_(-torch.inf)[sampling.allowed_token_ids[:]] = 0
-    if sampling.logit_bias:
-        tokens, biases = zip(*sampling.logit_bias.items(), strict=True)
-        bias[list(tokens)] += torch.tensor(biases)
-    return bias
-
-
-def _has_a_token(logits: Tensor) -> Tensor:
-    """For each row. A ban is lifted where it would leave nothing to sample."""
-    return logits.amax(-1, keepdim=True) > -torch.inf
+def _filter(sampling: Sampling, vocab_size: int) -> Filter | None:
+    top_p = sampling.top_p if sampling.HasField("top_p") else 1
+    top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+    settings = Filter(sampling.temperature, sampling.min_p, top_k, top_p)
+    return settings if sampling.temperature and settings != Filter(sampling.temperature) else None
 
 
 class Sampler:
-    """Samples one sequence's tokens in order. Its state is a function of the tokens so far."""
+    """What decides one sequence's next token. Its state is a function of the tokens so far.
 
-    def __init__(
-        self, request: Open, vocab_size: int, kernels: Kernels, grammars: Grammars
-    ) -> None:
+    All of it is on the host. `batch.process` applies it to logits.
+    """
+
+    def __init__(self, request: Open, vocab_size: int, grammars: Grammars) -> None:
         self.length = len(request.prompt_token_ids)
-        self._request = request
-        self._kernels = kernels
-        self._grammars = grammars
+        self._request, self._vocab_size, self._grammars = request, vocab_size, grammars
         self._matcher = grammars.matcher(request.grammar) if request.grammar else None
-        sampling = self._sampling = request.sampling
-        self._repetition = sampling.repetition_penalty or 1
-        self._stops = indices(sampling.stop_token_ids[:], kernels.device)
-        self._temperature = sampling.temperature if sampling.temperature > _COLDEST else 0
-        self._counts = self._in_prompt = self._bias = None
-        if sampling.presence_penalty or sampling.frequency_penalty or self._repetition != 1:
-            self._counts = torch.zeros(vocab_size, device=kernels.device)  # of the answer's tokens
-        if self._repetition != 1:
-            self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=kernels.device)
-            self._in_prompt[list(set(request.prompt_token_ids))] = True
-        if sampling.logit_bias or sampling.allowed_token_ids:
-            self._bias = _bias(sampling, vocab_size).to(kernels.device, non_blocking=True)
+        self.has_grammar = self._matcher is not None
+        sampling = request.sampling
+        self.temperature = sampling.temperature if sampling.temperature > _COLDEST else 0
+        self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
+        self.filter, self.penalties = _filter(sampling, vocab_size), Penalties.of(request)
+        self.bias: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
+        if sampling.logit_bias:
+            tokens, biases = zip(*sampling.logit_bias.items(), strict=True)
+            self.bias = np.array(tokens, np.int64), np.array(biases, np.float32)
+        self._listed: NDArray[np.bool_] | None = None
+        if sampling.allowed_token_ids:
+            self._listed = np.zeros(vocab_size, np.bool_)
+            self._listed[sampling.allowed_token_ids[:]] = True
         self._bad_words = BadWords(request.bad_words) if request.bad_words else None
+        self._stops = sampling.stop_token_ids[:]
+        self._min_length = self.length + sampling.min_tokens
+        parts = (self._matcher, self.filter, self.penalties, self.bias, self._listed)
+        self._always_busy = any(part is not None for part in (*parts, self._bad_words))
 
     @property
-    def reads_tokens(self) -> bool:
-        """If not, only their number matters, and it can sample at any depth without them."""
-        return any(each is not None for each in (self._counts, self._matcher, self._bad_words))
+    def plain(self) -> bool:
+        """Whether it samples from the logits as they are."""
+        return not self._always_busy and self.length >= self._min_length
 
     def follow(self, tokens: list[int]) -> None:
         """Takes in those of the sequence's tokens that it has not seen."""
@@ -73,82 +66,57 @@ class Sampler:
 
     def push(self, token: int) -> None:
         self.length += 1
-        if self._counts is not None:
-            self._counts[token] += 1
+        if self.penalties:
+            self.penalties = self.penalties.after(token)
         if self._matcher:
             self._matcher.consume_token(token)
         if self._bad_words:
             self._bad_words = self._bad_words.after(token)
 
-    def fork(self) -> "Sampler":
-        """A copy that guesses can be pushed to."""
+    def after(self, guess: int) -> "Sampler":
+        """A copy that has taken in that token."""
         twin = copy.copy(self)
-        twin._counts = None if self._counts is None else self._counts.clone()
         twin._matcher = self._matcher and self._matcher.deep_copy()
+        twin.push(guess)
         return twin
 
-    def process(self, logits: Tensor, depths: Sequence[int] = ()) -> Tensor:
-        """Penalties, bias, grammar, bad words and filters; `sample_rows` applies the temperature.
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """The tokens that the request lists and its grammar allows, or None for all.
 
-        Unless it `reads_tokens`, it also takes several rows, each that many tokens ahead.
         Raises GrammarError if the grammar has become too costly to follow.
         """
-        sampling, counts = self._sampling, self._counts
-        if counts is not None:
-            used = counts > 0
-            if self._in_prompt is not None:
-                lowered = torch.where(
-                    logits > 0, logits / self._repetition, logits * self._repetition
-                )
-                logits = torch.where(used | self._in_prompt, lowered, logits)
-            logits = logits - sampling.frequency_penalty * counts - sampling.presence_penalty * used
-        if self._bias is not None:
-            logits = logits + self._bias
-        if self._matcher:
-            try:
-                allowed = torch.frombuffer(allowed_tokens(self._matcher), dtype=torch.uint8)
-            except GrammarError:
-                self._grammars.forget(self._request.grammar)
-                raise
-            logits = logits.masked_fill(
-                allowed[: logits.shape[-1]].to(logits.device) == 0, -torch.inf
-            )
-        if self._bad_words and (banned := self._bad_words.banned()):
-            clean = logits.index_fill(-1, indices(banned, logits.device), -torch.inf)
-            logits = torch.where(_has_a_token(clean), clean, logits)
-        missing = sampling.min_tokens + len(self._request.prompt_token_ids) - self.length
-        if missing > 0:
-            unstopped = logits.index_fill(-1, self._stops, -torch.inf)
-            barred = _has_a_token(unstopped)
-            if depths:
-                barred &= indices(depths, logits.device)[:, None] < missing
-            logits = torch.where(barred, unstopped, logits)
-        return apply_filters(logits, sampling)
+        if not self._matcher:
+            return self._listed
+        try:
+            codes = np.frombuffer(allowed_tokens(self._matcher), np.uint8, self._vocab_size)
+        except GrammarError:
+            self._grammars.forget(self._request.grammar)
+            raise
+        allowed: NDArray[np.bool_] = codes != 0
+        return allowed if self._listed is None else allowed & self._listed
 
-    def noise(self, depth: int = 0) -> Noise:
-        key = noise_key(self._sampling.seed, self._request.choice, self.length + depth)
-        return self._temperature, key
+    def bad_tokens(self) -> Sequence[int]:
+        return self._bad_words.banned() if self._bad_words else ()
 
+    def early_stops(self) -> Sequence[int]:
+        """The stop tokens, until the answer has its `min_tokens`."""
+        return self._stops if self.length < self._min_length else ()
 
-def sample_rows(
-    kernels: Kernels, processed: Tensor, noises: list[Noise], count: int = 1
-) -> tuple[Tensor, Tensor]:
-    """See `Kernels.sample`."""
-    return kernels.sample(processed, [t for t, _ in noises], [key for _, key in noises], count)
+    def noise_key(self) -> int:
+        return noise_key(self._request.sampling.seed, self._request.choice, self.length)
 
 
 @dataclass(frozen=True)
 class SamplerFactory:
     vocab_size: int
-    kernels: Kernels
     grammars: Grammars
 
     def __call__(self, request: Open) -> Sampler:
-        return Sampler(request, self.vocab_size, self.kernels, self.grammars)
+        return Sampler(request, self.vocab_size, self.grammars)
 
 
-def sampler_factory(vocabulary: Vocabulary, kernels: Kernels) -> SamplerFactory:
-    return SamplerFactory(vocabulary.size, kernels, Grammars(vocabulary))
+def sampler_factory(vocabulary: Vocabulary) -> SamplerFactory:
+    return SamplerFactory(vocabulary.size, Grammars(vocabulary))
 
 
 class _Sequence(Protocol):

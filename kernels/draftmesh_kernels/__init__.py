@@ -3,6 +3,7 @@
 import torch
 
 from draftmesh_kernels.cpu import CpuKernels, instruction_sets
+from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Quantized, Weight
 from draftmesh_kernels.interface import (
     FP8_MAX,
@@ -34,6 +35,7 @@ __all__ = [
     "NO_ADAPTER",
     "Attention",
     "CacheShape",
+    "Filter",
     "KVCache",
     "Kernels",
     "Matrix",

@@ -88,7 +88,7 @@ class CpuCache:
 
 
 class CpuKernels(ReferenceKernels):
-    """Only `merge` is the reference's."""
+    """Only `merge` and `filter` are the reference's."""
 
     asynchronous = False
 

@@ -1,12 +1,13 @@
 """What every back end provides. Activations and logits are float32 tensors on its device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Weight
 
 FP8_MAX = 448.0
@@ -260,6 +261,9 @@ class Kernels(Protocol):
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         """The attention over both sets of keys. It may overwrite `first`."""
+
+    def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
+        """In those rows, which ascend, sets each logit that its filter drops to minus infinity."""
 
     def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1

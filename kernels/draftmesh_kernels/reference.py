@@ -1,13 +1,16 @@
 """Each operation in plain torch, on any device. Right to rounding, but not row-invariant."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from draftmesh_kernels import noise
+from draftmesh_kernels.filters import Filter, dropped
 from draftmesh_kernels.formats import Weight
+from draftmesh_kernels.indexing import indices
 from draftmesh_kernels.interface import (
     CacheShape,
     KVCache,
@@ -19,6 +22,8 @@ from draftmesh_kernels.interface import (
     StateShape,
 )
 from draftmesh_kernels.reference_cache import ReferenceCache, rotate
+
+_FILTERED_ROWS = 4  # at a time, so that their float64 copies stay in the cache
 
 
 def dense(parts: Sequence[Weight]) -> Tensor:
@@ -130,6 +135,16 @@ class ReferenceKernels:
         total = torch.logaddexp(first[1], second[1])
         share = (second[1] - total).exp().nan_to_num()  # both may be -inf
         return first[0].lerp_(second[0], share[..., None]), total
+
+    def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
+        alike = defaultdict(list)
+        for row, settings in filters.items():
+            alike[settings].append(row)
+        for settings, rows in alike.items():
+            for index in torch.split(indices(rows, logits.device), _FILTERED_ROWS):
+                its = logits.index_select(0, index)
+                its.masked_fill_(dropped(its, settings, self.asynchronous), -torch.inf)
+                logits.index_copy_(0, index, its)
 
     def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1

@@ -26,7 +26,7 @@ def make(draft, target):
         model = load(draft, dtype="bfloat16").model
         cache, samplers = (
             cache_for(model, 16 * blocks),
-            sampler_factory(vocabulary, model.kernels),
+            sampler_factory(vocabulary),
         )
         return DraftModelProposer(
             model, local_pool(blocks, 16), cache, max_length, VOCAB_SIZE, samplers

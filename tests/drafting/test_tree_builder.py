@@ -17,7 +17,7 @@ KERNELS = ReferenceKernels()
 
 @pytest.fixture(scope="module")
 def grown(target):
-    samplers = sampler_factory(Vocabulary(Checkpoint(str(target))), KERNELS)
+    samplers = sampler_factory(Vocabulary(Checkpoint(str(target))))
 
     def grown(leading, budget, calibration=None, **sampling):
         """With a model that gives tokens 10, 11, ... the `leading` logits after anything."""

@@ -1,6 +1,5 @@
 import pytest
 
-import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.sampler import sampler_factory
@@ -13,4 +12,4 @@ def vocabulary(target):
 
 @pytest.fixture
 def make_sampler(vocabulary):
-    return sampler_factory(vocabulary, draftmesh_kernels.load(draftmesh_kernels.available()[0], 1))
+    return sampler_factory(vocabulary)

@@ -6,12 +6,11 @@ import torch
 
 import draftmesh_kernels
 from draftmesh.sampling import sampler as sampler_module
+from draftmesh.sampling.batch import process, sample_rows
 from draftmesh.sampling.noise import noise_key
-from draftmesh.sampling.sampler import sampler_factory
 from draftmesh_kernels import noise
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import opening
-from support.models import sample_with
 from support.statistics import p_value
 
 LOGITS = torch.full((VOCAB_SIZE,), -3.0)
@@ -21,16 +20,17 @@ PROCESSED = (torch.tensor([2.0, 1.5, 1.0, 0.75, 0.5]) / 0.8).softmax(0)
 KEPT = [10, 11, 12, 13, 15]
 
 
-def pairs_p_value(make_sampler, varied):
+def pairs_p_value(make_sampler, varied, back_end=None):
     """Of pairs of samples that differ only in seed, choice or position, so dependence shows too."""
-    processed = make_sampler(opening([1], **SETTINGS)).process(LOGITS)
+    kernels = draftmesh_kernels.load(back_end or draftmesh_kernels.available()[0], 1)
+    processed, _ = process(kernels, [make_sampler(opening([1], **SETTINGS))], LOGITS[None])
 
     def sample(key):
         request = opening([1], seed=key if varied == "seed" else 7, **SETTINGS)
         request.choice = key if varied == "choice" else 0
         sampler = make_sampler(request)
         sampler.length = key if varied == "position" else 1
-        return KEPT.index(sample_with(sampler, processed))
+        return KEPT.index(int(sample_rows(kernels, [sampler], processed)[0]))
 
     counts = torch.zeros(5, 5)
     for key in range(0, 8000, 2):
@@ -48,11 +48,10 @@ def test_samples_are_independent(make_sampler, varied):
     [np.negative, lambda gumbel: 0.8 * gumbel, lambda gumbel: np.exp(-np.exp(-gumbel))],
     ids=["negated", "scaled", "uniform"],
 )
-def test_wrong_noise_is_caught(vocabulary, monkeypatch, wrong):
-    make_sampler = sampler_factory(vocabulary, draftmesh_kernels.load("reference", 1))
+def test_wrong_noise_is_caught(make_sampler, monkeypatch, wrong):
     right = noise.gumbel
     monkeypatch.setattr(noise, "gumbel", lambda key, size: wrong(right(key, size)))
-    assert pairs_p_value(make_sampler, "seed") < 1e-6
+    assert pairs_p_value(make_sampler, "seed", "reference") < 1e-6
 
 
 def test_noise_that_neighbouring_positions_share_is_caught(make_sampler, monkeypatch):

@@ -11,7 +11,7 @@ from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.loader import Settings
 from draftmesh.runtime.options import LoraModule
-from draftmesh.sampling.sampler import sample_rows
+from draftmesh.sampling.batch import process, sample_rows
 from draftmesh_kernels import NO_ADAPTER, Span
 
 BEST = draftmesh_kernels.available()[0]
@@ -53,5 +53,5 @@ def head_logits(loaded, tokens, guesses=()):
     return head.logits(torch.cat(states))
 
 
-def sample_with(sampler, processed):
-    return int(sample_rows(sampler._kernels, processed[None], [sampler.noise()])[0])
+def sample_with(kernels, sampler, logits):
+    return int(sample_rows(kernels, [sampler], process(kernels, [sampler], logits[None])[0])[0])

@@ -1,4 +1,4 @@
-"""Samples that are made for all nodes at once, as on a GPU, against those made along the walk."""
+"""Samples that are made for all nodes at once, as on a GPU, against those made level by level."""
 
 from types import SimpleNamespace
 
@@ -18,9 +18,9 @@ from verifier_svc.sequence import Sequence
 SETTINGS = [
     {"temperature": 0, "logprobs": 2},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 30, "min_p": 0.01, "seed": 1},
+    {"temperature": 0.5, "frequency_penalty": 1, "repetition_penalty": 1.2, "logprobs": 2},
     {"temperature": 1, "logit_bias": {7: 9}, "stop_token_ids": [7], "min_tokens": 5, "logprobs": 0},
 ]
-PENALIZED = {"temperature": 0.5, "frequency_penalty": 1}
 
 
 class Waits(TorchFunctionMode):
@@ -41,7 +41,7 @@ class Waits(TorchFunctionMode):
         return result
 
 
-def decode(target, settings, asynchronous, answers=None):
+def decode(target, settings, asynchronous, answers=None, grammar=""):
     """Each sequence's tokens and logprobs, and each step's waits. `answers` are drafted."""
     model = load(target).model
     model.kernels.asynchronous, cache = asynchronous, cache_for(model, 512)
@@ -52,14 +52,13 @@ def decode(target, settings, asynchronous, answers=None):
         logits=model.logits,
         move=lambda moves: cache.move([move for _, move in moves]),
     )
-    runner = Runner(
-        stand_in, sampler_factory(Vocabulary(Checkpoint(str(target))), model.kernels), False
-    )
+    runner = Runner(stand_in, sampler_factory(Vocabulary(Checkpoint(str(target)))), False)
     scheduler, waits = Scheduler(local_pool(32, 16), 8, 256), []
     logprobs = {
         Sequence(opening([5, 6 + n], max_tokens=12, **each)): [] for n, each in enumerate(settings)
     }
     for sequence in logprobs:
+        sequence.request.grammar = grammar
         scheduler.add(sequence)
     while chunks := scheduler.plan():
         with Waits() as step:
@@ -78,9 +77,16 @@ def decode(target, settings, asynchronous, answers=None):
     return [sequence.tokens for sequence in logprobs], list(logprobs.values()), waits
 
 
-@pytest.mark.parametrize("settings", [SETTINGS, [*SETTINGS, PENALIZED]])
-def test_a_step_waits_once_unless_a_sample_needs_the_one_before(target, settings):
-    tokens, logprobs, plain_steps = decode(target, settings, False)
-    *ahead, waits = decode(target, settings, True, tokens)
+def test_a_gpus_step_waits_once(target):
+    tokens, logprobs, plain_steps = decode(target, SETTINGS, False)
+    *ahead, waits = decode(target, SETTINGS, True, tokens)
     assert ahead == [tokens, logprobs] and len(waits) < len(plain_steps) / 2
-    assert (set(waits) == {1}) == (PENALIZED not in settings)
+    assert set(waits) == {1}
+
+
+@pytest.mark.parametrize(("asynchronous", "grammar"), [(False, ""), (True, "start: /[a-z ]+/")])
+def test_a_level_of_all_sequences_trees_is_one_batch(target, asynchronous, grammar):
+    settings = [{"temperature": 1, "seed": seed, "presence_penalty": 1} for seed in range(4)]
+    tokens, _, plain_steps = decode(target, settings, asynchronous, grammar=grammar)
+    drafted, _, waits = decode(target, settings, asynchronous, tokens, grammar)
+    assert drafted == tokens and set(plain_steps) == {1} and max(waits) == 3
