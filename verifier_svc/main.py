@@ -53,7 +53,7 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
 def run(options: VerifierOptions) -> None:
     checkpoint, parallelism = Checkpoint(options.model, options.revision), options.parallelism
     checkpoint.require_context(options.max_model_len)
-    vocabulary, head = Vocabulary(checkpoint), find_head(options.drafter, checkpoint)
+    head = find_head(options.drafter, checkpoint)
     sharding.require_dividing(
         parallelism, checkpoint.name, checkpoint.config, head.config if head else None
     )
@@ -61,6 +61,9 @@ def run(options: VerifierOptions) -> None:
     if options.node_rank:
         follower.run(options)
         return
+    vocabulary = Vocabulary(checkpoint)
+    vocabulary_fingerprint, samplers = vocabulary.fingerprint(), sampler_factory(vocabulary)
+    del vocabulary  # its tokenizer is tens of megabytes
     max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
     max_num_seqs = options.max_num_seqs * parallelism.pools
     followers = Followers()
@@ -84,7 +87,7 @@ def run(options: VerifierOptions) -> None:
         log.info("the context is %d tokens", max_length)
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
-            vocabulary_fingerprint=vocabulary.fingerprint(),
+            vocabulary_fingerprint=vocabulary_fingerprint,
             model_fingerprint=target.fingerprint,
             max_model_len=max_length,
             block_size=options.block_size,
@@ -110,7 +113,7 @@ def run(options: VerifierOptions) -> None:
             schedulers,
             Runner(
                 target,
-                sampler_factory(vocabulary),
+                samplers,
                 options.logprobs_mode == "raw_logits",
             ),
             DraftPolicy(

@@ -15,10 +15,11 @@ import tuning
 from footprint import footprint
 from perplexity import perplexity
 from results import Result, bars_table, draw, markdown, save
-from rig import Rig, gguf_parts, is_gguf, machine
+from rig import Rig, is_gguf, machine
 from turns import say
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.gguf.locate import locate
 from draftmesh.runtime import host, process
 from draftmesh.tools.bench.plot import require_plottable
 
@@ -89,9 +90,8 @@ def plan(arguments: argparse.Namespace) -> list[str]:
     for model in filter(None, (*arguments.model, arguments.draft_model)):
         if is_gguf(model) != gguf:
             raise DraftmeshError("give GGUF files for all models and the draft model, or for none")
-        for part in gguf_parts(model) if gguf else ():
-            if not part.is_file():
-                raise DraftmeshError(f"there is no file {part}; check the path")
+        if gguf:
+            locate(model, None)
     impossible = dict.fromkeys(_NEED_GGUF, f"a GGUF file; {_GIVE_GGUF}")
     if gguf:
         impossible = dict.fromkeys(_NEED_SAFETENSORS, "a safetensors checkpoint as --model")

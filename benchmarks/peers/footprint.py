@@ -10,7 +10,9 @@ from pathlib import Path
 
 import psutil
 from results import Bar, Result, Row, Table
-from rig import Rig, gguf_parts, is_gguf, weight_bytes
+from rig import Rig, is_gguf, weight_bytes
+
+from draftmesh.model.checkpoint.gguf.locate import locate
 
 _SAMPLE_SECONDS = 0.25
 _ALLOWANCE_GB = 0.9
@@ -30,7 +32,7 @@ def _peak(shm_dir: Path, stopped: threading.Event) -> tuple[int, int]:
 def footprint(rig: Rig) -> Iterator[Result]:
     """Must run while no other server does. The sampling slows the start a little."""
     arguments, stopped = rig.arguments, threading.Event()
-    for part in (part for name in rig.models if is_gguf(name) for part in gguf_parts(name)):
+    for part in (part for name in rig.models if is_gguf(name) for part in locate(name, None)):
         with part.open("rb") as file:  # into the page cache
             while file.read(1 << 24):
                 continue

@@ -15,6 +15,7 @@ import ours
 from llama_server import Choice, LlamaCpp, LlamaServer
 
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.gguf.locate import locate
 from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"
@@ -52,17 +53,9 @@ def is_gguf(model: str) -> bool:
     return model.lower().endswith(".gguf")
 
 
-def gguf_parts(model: str) -> list[Path]:
-    """The file, or all parts of a split one."""
-    path = Path(model)
-    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)):
-        return [path]
-    return [path.with_name(f"{split[1]}-{n + 1:05}{split[2]}") for n in range(int(split[3]))]
-
-
 def weight_bytes(model: str) -> int:
     if is_gguf(model):
-        return sum(part.stat().st_size for part in gguf_parts(model))
+        return sum(part.stat().st_size for part in locate(model, None))
     return Checkpoint(model).config.weight_bytes(DTYPE)
 
 

@@ -35,7 +35,7 @@ class Packer:
 
     def _matrix(self, weight: Weight) -> "_cpu.PackedMatrix":
         given = weight.tensors if isinstance(weight, Quantized) else {"values": weight}
-        arrays = {name: share(tensor.contiguous()) for name, tensor in given.items()}
+        arrays = {name: share(tensor.flatten(1).contiguous()) for name, tensor in given.items()}
         new, where = _cpu.PackedMatrix, (self._ops, self._allocate)
         match weight:
             case Quantized(Int8()):

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -42,6 +42,10 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return len(self), self.inputs
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def __len__(self) -> int:
         return len(next(iter(self.tensors.values())))
 
@@ -66,16 +70,23 @@ class Quantized:
 Weight = Tensor | Quantized
 
 
-def joined(parts: Sequence[Quantized]) -> Iterator[Quantized]:
-    """Makes one of each run of parts that are alike, so that one kernel call serves it."""
+def joined(
+    parts: Sequence[Quantized],
+    join: Callable[[list[Tensor], Hashable], Tensor] = lambda tensors, _: torch.cat(tensors),
+) -> Iterator[Quantized]:
+    """Makes one of each run of parts that are alike, so that one kernel call serves it.
+
+    `join` gets the parts of one tensor, and a key that no other of the call's tensors has.
+    """
     start = 0
     for end in range(1, len(parts) + 1):
         if end == len(parts) or parts[end]._kind() != parts[start]._kind():
             first, run, start = parts[start], parts[start:end], end
-            tensors = (
-                (name, torch.cat([part.tensors[name] for part in run])) for name in first.tensors
-            )
-            yield first if len(run) == 1 else replace(first, tensors=dict(tensors))
+            tensors = {
+                name: join([part.tensors[name] for part in run], (end, name))
+                for name in first.tensors
+            }
+            yield replace(first, tensors=tensors)
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,7 @@ class BitField:
     """`width` bits of each code, in the uint8 tensor of that name.
 
     In each `run` bytes, byte j holds those of codes j, j + run and so on, from its low bits up.
+    An output's bytes may span several dimensions, so that the tensor can be a view of a file.
     """
 
     name: str
@@ -182,7 +194,7 @@ class Grouped(Format):
 
     def cut(self, tensors: Tensors, inputs: range) -> Quantized:
         """Keeps whole units, and has the columns that are not wanted meet no input."""
-        columns = tensors[self.fields[0].name].shape[1] * 8 // self.fields[0].width
+        columns = math.prod(tensors[self.fields[0].name].shape[1:]) * 8 // self.fields[0].width
         unit = columns // tensors["scales"].shape[1]
         unit = math.lcm(unit, *(field.run * 8 // field.width for field in self.fields))
         met = (torch.tensor(self.order) if self.order else torch.arange(columns)) - inputs.start

@@ -52,14 +52,16 @@ class GgufWeights(Weights):
         return weight.columns(columns) if isinstance(weight, Quantized) else weight[:, columns]
 
     def _rows(self, stored: Stored, rows: slice | Tensor) -> Weight:
-        data, inputs = self._hashed(_mapped(stored)[rows]), stored.shape[-1]
+        data, inputs = _mapped(stored), stored.shape[-1]
+        data = self._hashed(data[rows] if isinstance(rows, slice) else data.index_select(0, rows))
         if stored.type in _FLOATS:
             values = data.view(_FLOATS[stored.type])
             plain = stored.type == "BF16"
             return values if plain else Quantized(Floats(), inputs, {"values": values})
         layout, split = BLOCKS[stored.type]
         tensors = split(data.view(len(data), -1, stored.block_bytes))
-        return Quantized(layout, inputs, {name: t.flatten(1) for name, t in tensors.items()})
+        codes = {field.name: tensors.pop(field.name) for field in layout.fields}  # not copied yet
+        return Quantized(layout, inputs, codes | {n: t.flatten(1) for n, t in tensors.items()})
 
     def _require(self, name: str, shape: tuple[int, ...]) -> None:
         if (found := self.shape(name)) != shape:

@@ -63,7 +63,8 @@ def _q3_k(blocks: Tensor) -> Tensors:
 def _q4_k(blocks: Tensor, **codes: int) -> Tensors:
     """Of its eight 6-bit factors of each kind, the last four borrow the first four's top bits."""
     parts = _parts(blocks, scales=2, offsets=2, factors=12, **codes)
-    *firsts, lasts = parts.pop("factors").view(torch.int32).unbind(2)  # four at a time
+    words = parts.pop("factors").view(torch.int32)  # four at a time
+    *firsts, lasts = (each.contiguous() for each in words.unbind(2))
     factors = [
         torch.stack([first & 0x3F3F3F3F, lasts >> shift & 0x0F0F0F0F | first >> 2 & 0x30303030], 2)
         for first, shift in zip(firsts, (0, 4), strict=True)

@@ -12,7 +12,7 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.model.spec import LinearSpec, NormSpec
 from draftmesh.model.weights.adapters import AdapterWeights, Delta, Lora
 from draftmesh.model.weights.reader import ALL, Weights
-from draftmesh.runtime import host
+from draftmesh.model.weights.staging import Staging
 from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
 from draftmesh_kernels.formats import Floats, joined
 from draftmesh_kernels.quantize import quantize
@@ -100,8 +100,7 @@ class Loader:
     ) -> None:
         self.weights, self.settings, self._adapters = weights, settings, adapters
         self.kernels, self.group = settings.kernels, settings.group
-        # One buffer for all matrices: malloc would keep much of a fresh one for each.
-        self._staging = torch.empty(0, dtype=DTYPES[settings.dtype])
+        self._dtype, self._staging = DTYPES[settings.dtype], Staging()
         self.prefix = ""
 
     def within(self, name: str) -> Self:
@@ -114,6 +113,7 @@ class Loader:
         """Embeddings and the output layer lose most by rounding, so they keep 8 bits."""
         inner, rounding = copy.copy(self), self.settings.quantization
         inner.settings = replace(self.settings, quantization=rounding.replace("int4", "int8"))
+        inner._staging = Staging()  # they are the largest matrices, so their buffers must not last
         return inner
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -149,10 +149,9 @@ class Loader:
 
     def linear(self, *parts: Projection) -> Linear:
         """One layer that computes all the parts, side by side."""
-        host.return_freed_memory()  # the copies that earlier layers were made from
         weights = self._held([part.weight for part in parts])
         if all(isinstance(weight, Quantized) for weight in weights):
-            weights = list(joined(cast(list[Quantized], weights)))
+            weights = list(joined(cast(list[Quantized], weights), self._staging.joined))
         matrix, lora = self.kernels.matrix(*weights), self.lora(*(part.deltas for part in parts))
         if all(part.bias is None for part in parts):
             return Linear(matrix, None, lora)
@@ -162,7 +161,7 @@ class Loader:
     def lora(self, *parts: Sequence[Delta]) -> Lora | None:
         """None if no adapter changes any of the parts. Adapters are never quantised."""
         adapted = any(delta.rank for part in parts for delta in part)
-        return Lora(self.kernels, self._staging.dtype, parts) if adapted else None
+        return Lora(self.kernels, self._dtype, parts) if adapted else None
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         """Each matrix is given as parts. Quantised ones stay apart, as not all may be joinable."""
@@ -170,27 +169,19 @@ class Loader:
 
     def _held(self, parts: Sequence[Weight]) -> list[Weight]:
         """Floats get the dtype and the quantization. What came quantised stays as it is."""
+        self._staging.expect(sum(part.nbytes for part in parts))
         rounding = self.settings.quantization
         if rounding != "none":
             parts = [_as_floats(part) for part in parts]
         floats = [part for part in parts if isinstance(part, Tensor)]
         if len(floats) == len(parts):
-            parts = [self._joined(floats)]
+            parts = [self._staging.joined(floats, "floats", self._dtype)]
         else:
-            parts = [p.to(self._staging.dtype) if isinstance(p, Tensor) else p for p in parts]
+            parts = [p.to(self._dtype) if isinstance(p, Tensor) else p for p in parts]
         return [
             quantize(part, rounding) if rounding != "none" and isinstance(part, Tensor) else part
             for part in parts
         ]
-
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
-        if len(parts) == 1 and parts[0].dtype == self._staging.dtype:
-            return parts[0]
-        sizes = [len(part) for part in parts]
-        weight = self._staging.resize_(sum(sizes), parts[0].shape[1])
-        for rows, part in zip(torch.split(weight, sizes), parts, strict=True):
-            rows.copy_(part)
-        return weight
 
 
 def _as_floats(weight: Weight) -> Weight:

@@ -1,11 +1,11 @@
 import argparse
 import gc
-import importlib
 import os
+import pkgutil
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import grpc
 
@@ -14,37 +14,44 @@ from draftmesh.runtime import flags, options, process
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.telemetry import export, logs
 from draftmesh.tools.cli import config, from_vllm
-from draftmesh.tools.cli.bench import BenchOptions
-from draftmesh.tools.cli.chat import ChatOptions
-from draftmesh.tools.cli.generate import GenerateOptions
-from draftmesh.tools.cli.run_batch import BatchOptions
-from draftmesh.tools.training.options import TrainOptions
+
+_FLAGS, _CLI = "draftmesh.runtime.options", "draftmesh.tools.cli"
 
 
 @dataclass(frozen=True)
 class _Command:
+    """Its parts are given by name, so that a process imports only its own command's."""
+
     help: str
-    options: type[options.LogFlags]
-    module: str  # has `run(options)`; by name, since the CLI does not import the services
+    module: str  # has `run(options)`
+    options_name: str
+
+    @property
+    def options(self) -> type[options.LogFlags]:
+        return cast(type[options.LogFlags], pkgutil.resolve_name(self.options_name))
 
 
 _COMMANDS = {
-    "serve": _Command(
-        "run the whole mesh on this host", options.ServeOptions, "draftmesh.tools.cli.serve"
+    "serve": _Command("run the whole mesh on this host", f"{_CLI}.serve", f"{_FLAGS}:ServeOptions"),
+    "generate": _Command(
+        "stream one answer", f"{_CLI}.generate", f"{_CLI}.generate:GenerateOptions"
     ),
-    "generate": _Command("stream one answer", GenerateOptions, "draftmesh.tools.cli.generate"),
-    "chat": _Command("talk to a model", ChatOptions, "draftmesh.tools.cli.chat"),
-    "bench": _Command("measure a running mesh", BenchOptions, "draftmesh.tools.cli.bench"),
+    "chat": _Command("talk to a model", f"{_CLI}.chat", f"{_CLI}.chat:ChatOptions"),
+    "bench": _Command("measure a running mesh", f"{_CLI}.bench", f"{_CLI}.bench:BenchOptions"),
     "run-batch": _Command(
-        "answer a file in OpenAI's batch format", BatchOptions, "draftmesh.tools.cli.run_batch"
+        "answer a file in OpenAI's batch format",
+        f"{_CLI}.run_batch",
+        f"{_CLI}.run_batch:BatchOptions",
     ),
     "train-head": _Command(
-        "distil a draft head from a model", TrainOptions, "draftmesh.tools.training.main"
+        "distil a draft head from a model",
+        "draftmesh.tools.training.main",
+        "draftmesh.tools.training.options:TrainOptions",
     ),
-    "gateway": _Command("run a gateway", options.GatewayOptions, "gateway.main"),
-    "drafter": _Command("run a drafter", options.DrafterOptions, "drafter_svc.main"),
-    "verifier": _Command("run a verifier", options.VerifierOptions, "verifier_svc.main"),
-    "kvcache": _Command("run a KV-cache service", options.KVCacheOptions, "kvcache_svc.main"),
+    "gateway": _Command("run a gateway", "gateway.main", f"{_FLAGS}:GatewayOptions"),
+    "drafter": _Command("run a drafter", "drafter_svc.main", f"{_FLAGS}:DrafterOptions"),
+    "verifier": _Command("run a verifier", "verifier_svc.main", f"{_FLAGS}:VerifierOptions"),
+    "kvcache": _Command("run a KV-cache service", "kvcache_svc.main", f"{_FLAGS}:KVCacheOptions"),
 }
 
 
@@ -60,7 +67,7 @@ def long_flags(command: str) -> list[str]:
     )
 
 
-def _make_parser() -> _Parser:
+def _make_parser(arguments: list[str]) -> _Parser:
     parser = _Parser(prog="draftmesh", description="LLM serving with exact speculative decoding.")
     parser.add_argument("--version", action="version", version=version("draftmesh"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -73,7 +80,8 @@ def _make_parser() -> _Parser:
             allow_abbrev=False,
         )
         subparser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
-        flags.add_flags(subparser, command.options)
+        if name in arguments:
+            flags.add_flags(subparser, command.options)
     return parser
 
 
@@ -85,7 +93,7 @@ def _collect(parser: _Parser, arguments: list[str]) -> argparse.Namespace:
 
 def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
     """Each option from its flag, else from --config, else from the environment."""
-    parser = _make_parser()
+    parser = _make_parser(arguments)
     parsed = _collect(parser, arguments)
     command = parsed.command
     if path := parsed.config or os.environ.get(flags.ENV_PREFIX + "CONFIG"):
@@ -110,7 +118,7 @@ def _run() -> None:
             process.exit_with_supervisor(settings.run_dir)
         Network(settings.mesh_tls_dir)  # refuses bad files before a model is loaded
         export.start(name)
-    importlib.import_module(_COMMANDS[name].module).run(settings)
+    process.import_for_good(_COMMANDS[name].module).run(settings)
 
 
 def main() -> NoReturn:

@@ -146,8 +146,9 @@ def _stored(path: Path, start: int, field: gguf.ReaderField) -> Stored:
 
 
 def _strings(data: bytes) -> list[str]:
-    strings, end = [], 0
-    while end < len(data):
-        start, end = end + 8, end + 8 + _LENGTH.unpack_from(data, end)[0]
-        strings.append(data[start:end].decode(errors="replace"))
+    strings, end, size, length_at = [], 0, len(data), _LENGTH.unpack_from
+    while end < size:
+        start = end + 8
+        end = start + length_at(data, end)[0]
+        strings.append(data[start:end].decode("utf-8", "replace"))
     return strings

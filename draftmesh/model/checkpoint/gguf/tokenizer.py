@@ -77,6 +77,7 @@ _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>"),
 )
+_ADDED = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {
     "temperature": "temp",
@@ -107,7 +108,7 @@ def tokenizer(header: Header) -> Json:
             "single_word": False,
         }
         for number, (token, kind) in enumerate(zip(tokens, types, strict=True))
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+        if kind in _ADDED
     ]
     rest = _sentencepiece(header, vocab, types) if model == "llama" else _byte_level(header, vocab)
     return {"version": "1.0", "added_tokens": added} | rest
