@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from draftmesh.model.layers.layer import Layer
-from draftmesh.model.layers.passes import ModelCache, Passes, Segment
+from draftmesh.model.layers.passes import ModelCache, Passes, Segment, adapters_of
+from draftmesh.model.layers.per_layer import PerLayerInputs
 from draftmesh.model.spec import LinearSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh_kernels import Span
@@ -42,9 +43,16 @@ class Decoder:
         self.embeddings = self.output = TokenMatrix(load, "model.embed_tokens", *shape)
         if not config.tied_embeddings:
             self.output = TokenMatrix(load, "lm_head", *shape)
-        self._layers = [
-            Layer(config, n, load.within(f"model.layers.{n}")) for n in range(len(config.layers))
-        ]
+        self._tables, self._per_layer = [self.embeddings], None
+        if spec := config.per_layer:
+            self._tables.append(
+                TokenMatrix(load, spec.table.name, spec.table.outputs, spec.table.inputs)
+            )
+            self._per_layer = PerLayerInputs(spec, load)
+        self._layers: list[Layer] = []
+        for n in range(len(config.layers)):
+            own = load.within(f"model.layers.{n}")
+            self._layers.append(Layer(config, n, own, earlier=self._layers))
         self.last_norm = load.norm(config.last_norm)
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
@@ -55,7 +63,7 @@ class Decoder:
         Returns each row's features: the last hidden state, then the tapped ones.
         """
         self.progress += 1
-        return self.passes(spans, cache, self.embeddings.embed(tokens))
+        return self.passes(spans, cache, *(table.embed(tokens) for table in self._tables))
 
     def normed(self, features: Tensor) -> Tensor:
         return self.last_norm(features[:, : self.config.hidden_size].contiguous())
@@ -73,14 +81,17 @@ class Decoder:
         """Those of the output layer, with its multiplier."""
         return self.output.embed(tokens) * self.config.logit_scale
 
-    def _through_layers(self, segments: list[Segment], x: Tensor) -> Tensor:
+    def _through_layers(self, segments: list[Segment], x: Tensor, *looked_up: Tensor) -> Tensor:
         if self.config.embedding_scale != 1:
             x = self.kernels.scale_add(x, self.config.embedding_scale)
+        embedded: Sequence[Tensor | None] = [None] * len(self._layers)
+        if self._per_layer:
+            embedded = self._per_layer(x, looked_up[0], adapters_of(segments))
         inputs = {}
         for number, layer in enumerate(self._layers):
             if number in self._taps:
                 inputs[number] = x
-            x = layer(x, segments)
+            x = layer(x, segments, embedded=embedded[number])
             self.progress += 1
         tapped = [inputs.get(tap, x) for tap in self._taps]
         return self.kernels.concat([x, *tapped]) if tapped else x

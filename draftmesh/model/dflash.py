@@ -109,11 +109,19 @@ class _BlockAttention:
         self._spec, self._causal, self._whole = spec, causal, whole
         self.rope_and_store, self.store_latents = causal.rope_and_store, causal.store_latents
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if self._spec.causal_sliding if window else self._spec.causal_full:
-            return self._causal.attend(layer, queries, scale, window)
+            return self._causal.attend(layer, queries, scale, window, sinks)
         # The window covers the context, and the block comes on top.
-        return self._whole.attend(layer, queries, scale, window and window + self._spec.block_size)
+        window = window and window + self._spec.block_size
+        return self._whole.attend(layer, queries, scale, window, sinks)
 
 
 def _last_rows(spans: Sequence[Span]) -> list[Span]:

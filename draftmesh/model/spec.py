@@ -50,7 +50,7 @@ class LinearSpec:
 @dataclass(frozen=True)
 class RopeSpec:
     head_dim: int
-    size: int  # how many of a head's first elements turn; 0 for a layer without rope
+    size: int  # how many of a head's elements turn; 0 for a layer without rope
     kind: str = "default"
     theta: float = 10000.0
     original_length: int = 0
@@ -69,6 +69,11 @@ class RopeSpec:
     # LongRoPE
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+
+    @property
+    def paired(self) -> int:
+        """How many first elements form pairs. Proportional rope turns only its fastest pairs."""
+        return self.head_dim if self.kind == "proportional" else self.size
 
     def factors(self, context: int) -> tuple[float, ...]:
         """LongRoPE's, by the server's context: switching in mid-answer would void the cache."""
@@ -147,10 +152,13 @@ class AttentionSpec:
     output: LinearSpec
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # of each head, or of all heads together
     shares: int | None = None  # the earlier layer whose keys and values it reads; it stores none
+    value_norm_eps: float | None = None  # set if, beside `qk_norms`, values have one with no weight
+    sinks: str | None = None  # the whole name of a tensor; see `Attention.attend`
 
     @property
     def weights(self) -> int:
-        return sum(each.weights for each in (self.query, self.key, self.value, self.output))
+        own = (self.key, self.value) if self.shares is None else ()
+        return sum(each.weights for each in (self.query, *own, self.output))
 
 
 @dataclass(frozen=True)
@@ -178,16 +186,35 @@ class LatentAttentionSpec:
 
 
 @dataclass(frozen=True)
+class Clamped:
+    """gpt-oss's activation; see `Kernels.gated_clamped`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
 class MlpSpec:
     """`down(activation(gate(x)) * up(x))`."""
 
-    activation: str  # silu or gelu
+    activation: str | Clamped  # silu or gelu
     gate: LinearSpec
     up: LinearSpec
     down: LinearSpec
 
     def weights_read(self, rows: float) -> float:
         return self.gate.weights + self.up.weights + self.down.weights
+
+
+@dataclass(frozen=True)
+class ExpertNorms:
+    """Gemma 4's. The shared expert, the routed ones and the router each normalise x apart."""
+
+    before_shared: NormSpec
+    after_shared: NormSpec
+    before_routed: NormSpec
+    after_routed: NormSpec
+    router_scale: str  # the whole name of the router's norm's weight, less its `size ** -0.5`
 
 
 @dataclass(frozen=True)
@@ -199,6 +226,8 @@ class ExpertsSpec:
     top_k: int
     shared: MlpSpec | None = None
     router_bias: str | None = None  # the whole name of a tensor that biases the choice alone
+    expert_scales: str | None = None  # the same, of one that multiplies each expert's result
+    norms: ExpertNorms | None = None
     # As in draftmesh_kernels.Routing:
     normalize: bool = True
     groups: int = 1
@@ -218,6 +247,25 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class PerLayerSpec:
+    """Per-layer embeddings. A row of `table` has a token's for all layers, each of `norm.size`."""
+
+    table: LinearSpec
+    projection: LinearSpec  # of the ordinary embedding, to as many
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
+class LayerEmbeddingSpec:
+    """Adds `norm(up(activation(gate(x)) * embedding))` to x, with the layer's own embedding."""
+
+    activation: str
+    gate: LinearSpec
+    up: LinearSpec
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """Attention, then an MLP. Each adds `residual_scale * after(block(before(x)))` to x."""
 
@@ -228,17 +276,20 @@ class LayerSpec:
     before_mlp: NormSpec | None = None
     after_mlp: NormSpec | None = None
     residual_scale: float = 1.0
+    embedding: LayerEmbeddingSpec | None = None  # follows the MLP
+    output_scale: str | None = None  # the whole name of a tensor of one factor, for the result
 
     def weights_read(self, rows: float = float("inf")) -> float:
         """By a pass over that many rows. By default, all that it has."""
-        return self.attention.weights + self.mlp.weights_read(rows)
+        embedding = 2 * self.embedding.gate.weights if self.embedding else 0
+        return self.attention.weights + self.mlp.weights_read(rows) + embedding
 
 
 @dataclass(frozen=True)
 class Storage:
     """How a checkpoint holds its matrices. A matrix's own tensors say the rest."""
 
-    method: str  # awq, compressed-tensors, fp8, gguf, gptq or gptq_v2
+    method: str  # awq, compressed-tensors, fp8, gguf, gptq, gptq_v2 or mxfp4
     bits: float  # that a weight takes in memory, about
     group: int = 0  # inputs that share a scale, if all matrices agree
     fp8_block: tuple[int, ...] = ()  # the rows and columns of fp8 weights that share a scale
@@ -256,6 +307,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
+    per_layer: PerLayerSpec | None = None
     mtp_layer: LayerSpec | None = None  # one that config.json claims to follow the last
     storage: Storage | None = None  # None for plain floats
 
@@ -267,7 +319,8 @@ class ModelConfig:
     def weights_read(self, rows: float) -> float:
         """How many weights a pass over that many rows is expected to read."""
         layers = sum(layer.weights_read(rows) for layer in self.layers)
-        return layers + self.vocab_size * self.hidden_size
+        projection = self.per_layer.projection.weights if self.per_layer else 0
+        return layers + projection + self.vocab_size * self.hidden_size
 
     def bytes_per_weight(self, dtype: str, quantization: str = "none") -> float:
         """In the layers, on a CPU."""
@@ -281,6 +334,9 @@ class ModelConfig:
     def weight_bytes(self, dtype: str, quantization: str = "none") -> int:
         layers = sum(layer.weights_read() for layer in self.layers)
         tokens = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        if self.per_layer:
+            layers += self.per_layer.projection.weights
+            tokens += self.per_layer.table.weights
         # Of the quantised files, only GGUF ones round their embeddings.
         like = (
             self if self.storage and self.storage.method == "gguf" else replace(self, storage=None)

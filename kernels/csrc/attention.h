@@ -65,12 +65,14 @@ void mask(const Span &span, int slot, int window, int first, int64_t count, floa
 }
 
 // Turns `count` scores, a multiple of LANES, into softmax weights that are not yet normalised.
-void exponentiate(float *scores, int64_t count, float scale) {
+// Returns the greatest score, whose weight is 1.
+float exponentiate(float *scores, int64_t count, float scale) {
     Vec tops = splat(MASKED);
     for (int64_t i = 0; i < count; i += LANES) tops = max(tops, load(scores + i));
-    const Vec top = splat(greatest(tops));
+    const float top = greatest(tops);
     for (int64_t i = 0; i < count; i += LANES)
-        store(scores + i, exp((load(scores + i) - top) * splat(scale)));
+        store(scores + i, exp((load(scores + i) - splat(top)) * splat(scale)));
+    return top;
 }
 
 // Adds `count` weighted values to VECS vectors of each row of mixed. `left` of each lie in the head.
@@ -114,12 +116,13 @@ void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) 
 
 template <int ROWS, class T>
 void attend(const Cache &cache, const Span &span, int first_query, int layer, int kv_head,
-            float scale, int window, const float *queries, float *y) {
+            float scale, int window, const float *sinks, const float *queries, float *y) {
     const int head_dim = cache.head_dim, group = cache.heads / cache.kv_heads;
     const auto slot = [&](int r) { return span.start + (first_query + r) / group; };
+    const auto head = [&](int r) { return kv_head * group + (first_query + r) % group; };
     const auto offset = [&](int r) {
         const int64_t row = span.first_row + (first_query + r) / group;
-        return (row * cache.heads + kv_head * group + (first_query + r) % group) * head_dim;
+        return (row * cache.heads + head(r)) * head_dim;
     };
     const int oldest = greater(0, lesser(slot(0), span.trunk) + 1 - window);
     const Keys<T> in{cache, span, layer, kv_head, oldest - oldest % cache.block_size, slot(ROWS - 1) + 1};
@@ -133,12 +136,13 @@ void attend(const Cache &cache, const Span &span, int first_query, int layer, in
         for (int k = 0; k < head_dim; k += 2) memcpy(interleaved + k * ROWS + 2 * r, query + k, 8);
     }
     score<ROWS>(in, interleaved, reinterpret_cast<T *>(mixed + ROWS * padded), scores, stride);
+    double totals[ROWS] = {};  // a sequential float sum would drift over a long context
     for (int r = 0; r < ROWS; r++) {
         mask(span, slot(r), window, in.first, count, scores + r * stride);
         for (int s = in.first; s < cache.first_slot; s++) scores[r * stride + s - in.first] = MASKED;
-        exponentiate(scores + r * stride, count, scale);
+        const float top = exponentiate(scores + r * stride, count, scale);
+        if (sinks) totals[r] = exp(repeat(sinks[head(r)] - top * scale))[0];
     }
-    double totals[ROWS] = {};  // a sequential float sum would drift over a long context
     for (int i = 0; i < in.last - in.first; i++)
         UNROLLED for (int r = 0; r < ROWS; r++) totals[r] += scores[r * stride + i];
     memset(mixed, 0, ROWS * padded * sizeof(float));
@@ -148,14 +152,14 @@ void attend(const Cache &cache, const Span &span, int first_query, int layer, in
             store(y + offset(r) + d, load(mixed + r * padded + d) / splat(totals[r]), head_dim - d);
 }
 
-void attention(const Cache &cache, const Batch &batch, int layer, float scale, int window,
+void attention(const Cache &cache, const Batch &batch, int layer, float scale, int window, const float *sinks,
                const float *queries, float *y) {
     with_cache_type(cache.dtype, [&]<class T>(T) {
         parallel_for(int64_t(cache.kv_heads) * batch.tile_count, [&](int64_t task) {
             const QueryTile &tile = batch.tiles[task % batch.tile_count];
             with_rows(tile.count, [&]<int ROWS> () {
                 attend<ROWS, T>(cache, batch.spans[tile.span], tile.first, layer,
-                                task / batch.tile_count, scale, window, queries, y);
+                                task / batch.tile_count, scale, window, sinks, queries, y);
             });
         });
     });

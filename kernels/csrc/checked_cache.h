@@ -117,15 +117,17 @@ void checked_load_latents(const PagedCache *paged, int layer, Ids blocks, int st
 }
 
 void checked_attend(const PagedAttention *pass, int layer, Rows queries, float scale, std::optional<int> window,
-                    Output y) {
+                    std::optional<Vector> sinks, Output y) {
     const Cache &cache = pass->paged.cache;
     const Ops &ops = pass->paged.ops;
-    pass->paged.check(layer, cache.latent && !window);
+    pass->paged.check(layer, cache.latent && !window && !sinks);
     require_shape(queries, pass->rows, cache.heads * cache.head_dim, "queries");
     require_shape(y, pass->rows, cache.heads * (cache.latent ? cache.latent : cache.head_dim), "y");
     require(window.value_or(1) > 0 && scale > 0, "window and scale must be positive");
-    if (cache.latent) ops.latent_attention(cache, pass->batch(), layer, scale, queries.data, y.data);
-    else ops.attention(cache, pass->batch(), layer, scale, window.value_or(MAX_SLOTS), queries.data, y.data);
+    require(!sinks || sinks->size == cache.heads, "sinks must have one value a head");
+    if (cache.latent) return ops.latent_attention(cache, pass->batch(), layer, scale, queries.data, y.data);
+    ops.attention(cache, pass->batch(), layer, scale, window.value_or(MAX_SLOTS), sinks ? sinks->data : nullptr,
+                  queries.data, y.data);
 }
 
 // queries and y are [rows, heads, size]; keys and values are [heads, count, size]; lse is [rows, heads].

@@ -21,6 +21,11 @@ template <Activation ACTIVATION> void checked_gated(const Ops *ops, Rows x, Outp
     ops->gated(ACTIVATION, x.data, y.count, y.width, y.data);
 }
 
+void checked_gated_clamped(const Ops *ops, Rows x, float alpha, float limit, Output y) {
+    require_shape(x, y.count, 2 * y.width, "x");
+    ops->gated_clamped(x.data, y.count, y.width, alpha, limit, y.data);
+}
+
 void checked_soft_cap(const Ops *ops, Rows x, float cap, Output y) {
     require_shape(y, x.count, x.width, "y");
     ops->soft_cap(x.data, x.count, x.width, cap, y.data);
@@ -63,6 +68,21 @@ void weighted_sum(Rows x, Rows weights, std::optional<Rows> residual, Output y) 
             for (int64_t i = 0; i < y.width; i++) sum[i] = k ? sum[i] + term[i] * weight : term[i] * weight;
         }
         for (int64_t i = 0; residual && i < y.width; i++) sum[i] += (*residual)[row][i];
+    });
+}
+
+// Row i becomes `x[i] * scales[e] + biases[e]` for e = which[i], or zeros if there is no such expert.
+void scale_add_chosen(Rows x, RowsOf<const int32_t> which, Vector scales, std::optional<Vector> biases, Output y) {
+    require_shape(x, which.count * which.width, y.width, "x");
+    require_shape(y, x.count, x.width, "y");
+    require(!biases || biases->size == scales.size * x.width, "biases must have a row for each scale");
+    parallel_for(x.count, [&](int64_t row) {
+        const int64_t expert = which.data[row];
+        if (expert < 0 || expert >= scales.size) return void(memset(y[row], 0, y.width * sizeof(float)));
+        const float *in = x[row], *bias = biases ? biases->data + expert * x.width : nullptr;
+        const float scale = scales.data[expert];
+        float *out = y[row];
+        for (int64_t i = 0; i < x.width; i++) out[i] = bias ? in[i] * scale + bias[i] : in[i] * scale;
     });
 }
 

@@ -15,6 +15,6 @@ void linear(const Groups &, const Product &);  // in isa_linear.cpp
 }
 
 const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, TILE_ROWS, READS_12_BITS, compiled::ISA::linear, attention,
-                 latent_attention, attend_piece, rms_norm, gated, soft_cap};
+                 latent_attention, attend_piece, rms_norm, gated, gated_clamped, soft_cap};
 
 }  // namespace draftmesh

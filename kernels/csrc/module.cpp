@@ -47,7 +47,9 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "sample", &checked_sample);
     def_kernel(m, "gated_silu", &checked_gated<Activation::silu>);
     def_kernel(m, "gated_gelu", &checked_gated<Activation::gelu>);
+    def_kernel(m, "gated_clamped", &checked_gated_clamped);
     def_kernel(m, "scale_add", &scale_add);
+    def_kernel(m, "scale_add_chosen", &scale_add_chosen);
     def_kernel(m, "copy_columns", &copy_columns);
     def_kernel(m, "weighted_sum", &weighted_sum);
 }

@@ -121,7 +121,7 @@ struct Ops {
     int panel_width, tile_rows;
     bool reads_12_bits;  // whether bfloat16 weights are best held in 12 bits
     void (*linear)(const Groups &, const Product &);
-    void (*attention)(const Cache &, const Batch &, int layer, float scale, int window,
+    void (*attention)(const Cache &, const Batch &, int layer, float scale, int window, const float *sinks,
                       const float *queries, float *y);
     void (*latent_attention)(const Cache &, const Batch &, int layer, float scale, const float *queries,
                              float *y);
@@ -129,6 +129,7 @@ struct Ops {
     void (*rms_norm)(const float *x, int64_t rows, int64_t size, const float *weight, float eps,
                      float *y);
     void (*gated)(Activation, const float *x, int64_t rows, int64_t size, float *y);
+    void (*gated_clamped)(const float *x, int64_t rows, int64_t size, float alpha, float limit, float *y);
     void (*soft_cap)(const float *x, int64_t rows, int64_t size, float cap, float *y);
 };
 

@@ -36,6 +36,19 @@ void gated(Activation activation, const float *x, int64_t rows, int64_t size, fl
     });
 }
 
+// g * sigmoid(alpha * g) * (u + 1), where the gate g is at most `limit`, and u is within it of 0.
+void gated_clamped(const float *x, int64_t rows, int64_t size, float alpha, float limit, float *y) {
+    const auto at_most = [&](Vec v) { return splat(0) - max(splat(-limit), splat(0) - v); };
+    parallel_for(rows, [&](int64_t row) {
+        const float *gates = x + row * 2 * size, *ups = gates + size;
+        for (int64_t i = 0; i < size; i += LANES) {
+            const Vec gate = at_most(load(gates + i, size - i));
+            const Vec up = max(splat(-limit), at_most(load(ups + i, size - i)));
+            store(y + row * size + i, gate / (splat(1) + exp(gate * splat(-alpha))) * (up + splat(1)), size - i);
+        }
+    });
+}
+
 // cap * tanh(x / cap), where tanh(z) = 1 - 2 / (e^2z + 1).
 void soft_cap(const float *x, int64_t rows, int64_t size, float cap, float *y) {
     parallel_for(rows, [&](int64_t row) {

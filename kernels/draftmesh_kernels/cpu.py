@@ -40,9 +40,16 @@ class CpuAttention:
     def store_latents(self, layer: int, keys: Tensor) -> None:
         call(_cpu.store_latents, self.prepared, layer, keys)
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         y = result_of(queries, len(queries), self._result_size)
-        return call(_cpu.attend, self.prepared, layer, queries, scale, window, y)
+        return call(_cpu.attend, self.prepared, layer, queries, scale, window, sinks, y)
 
 
 class CpuCache:
@@ -118,11 +125,21 @@ class CpuKernels(ReferenceKernels):
     def gated_gelu(self, x: Tensor) -> Tensor:
         return call(_cpu.gated_gelu, self._ops, x, result_of(x, *x.shape[:-1], x.shape[-1] // 2))
 
+    def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        y = result_of(x, *x.shape[:-1], x.shape[-1] // 2)
+        return call(_cpu.gated_clamped, self._ops, x, alpha, limit, y)
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return call(_cpu.soft_cap, self._ops, x, cap, result_of(x, *x.shape))
 
     def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
         return call(_cpu.scale_add, x, factor, residual, result_of(x, *x.shape))
+
+    def scale_add_chosen(
+        self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
+    ) -> Tensor:
+        flat = None if biases is None else biases.view(-1)
+        return call(_cpu.scale_add_chosen, x, which, scales, flat, result_of(x, *x.shape))
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         return [

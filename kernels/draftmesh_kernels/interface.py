@@ -155,10 +155,18 @@ class Attention(Protocol):
     def store_latents(self, layer: int, keys: Tensor) -> None:
         """In place of that for MLA: writes `[rows, head_dim]`, already rotated."""
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attends to each row's path, or to its last `window` tokens (never with MLA).
 
-        From `[rows, heads * head_dim]` to `[rows, heads * value_dim]`.
+        From `[rows, heads * head_dim]` to `[rows, heads * value_dim]`. `sinks` has for each head
+        a score, already scaled, that joins its softmax with a value of zeros (never with MLA).
         """
 
 
@@ -230,11 +238,19 @@ class Kernels(Protocol):
     def gated_gelu(self, x: Tensor) -> Tensor:
         """The same with GELU, in its tanh form."""
 
+    def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        """`gate * sigmoid(alpha * gate) * (up + 1)`, once gate and |up| are clamped to `limit`."""
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """`cap * tanh(x / cap)`."""
 
     def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
         """`x * factor + residual`."""
+
+    def scale_add_chosen(
+        self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
+    ) -> Tensor:
+        """After `Stack.chosen`: `x * scales[which] + biases[which]`, or zeros as there."""
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         """Along the last dimension."""

@@ -91,11 +91,23 @@ class ReferenceKernels:
         gate, up = x.chunk(2, -1)
         return functional.gelu(gate, approximate="tanh") * up
 
+    def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)
 
     def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
         return x * factor if residual is None else x * factor + residual
+
+    def scale_add_chosen(
+        self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
+    ) -> Tensor:
+        held = which.clamp(0, len(scales) - 1)
+        y = x * scales[held][..., None]
+        return (y if biases is None else y + biases[held]) * (held == which)[..., None]
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(sizes), -1)

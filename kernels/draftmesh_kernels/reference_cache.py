@@ -33,6 +33,13 @@ def visible(span: Span, window: int | None, first_slot: int = 0) -> Tensor:
     return seen
 
 
+def _with_sinks(cached: Tensor, seen: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds a key and a value of zeros, to whose score each head's mask adds its sink."""
+    hidden = torch.where(seen, 0, -torch.inf).expand(len(sinks), -1, -1)
+    mask = torch.cat([hidden, sinks[:, None, None].expand(-1, len(seen), 1)], 2)
+    return functional.pad(cached, (0, 0, 0, 1)), mask
+
+
 class ReferenceCache:
     trees = True
 
@@ -87,17 +94,27 @@ class ReferenceAttention:
     def store_latents(self, layer: int, keys: Tensor) -> None:
         self._store(layer, keys[:, None, None])
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         shape, outputs = self._cache.shape, []
         heads = queries.view(len(queries), shape.heads, -1)
         for span, rows in zip(self._spans, torch.split(heads, self._rows), strict=True):
             cached = self._cache.read(layer, span.blocks, shape.first_slot, span.end)
             cached = cached.permute(1, 2, 0, 3)
+            seen = visible(span, window)[:, shape.first_slot :].to(queries.device)
+            if sinks is not None:
+                cached, seen = _with_sinks(cached, seen, sinks)
             mixed = functional.scaled_dot_product_attention(
                 rows.transpose(0, 1),
                 cached[0],
                 cached[-1, ..., : shape.value_dim],
-                visible(span, window)[:, shape.first_slot :].to(queries.device),
+                seen,
                 scale=scale,
                 enable_gqa=True,
             )

@@ -56,13 +56,21 @@ def test_a_window_follows_a_trees_paths_as_it_grows(eager, name, window):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_size"),
-    [(9, 3, 64, 1), (32, 8, 128, 16), (2, 2, 256, 5)],
+    [(9, 3, 64, 1), (32, 8, 128, 16), (2, 2, 256, 5), (8, 1, 512, 4)],
 )
 def test_other_sizes(eager, heads, kv_heads, head_dim, block_size):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "block_size": block_size}
     twins = Twins(eager, dataclasses.replace(HEADS, **sizes))
     [span] = twins.prefill([17])
     twins.check([Span(span.blocks, 17, 21, [-1, -1, 0])])
+
+
+def test_sinks_in_chunks_trees_and_graphs(kernels, flashinfer):
+    twins, sinks = Twins(kernels, HEADS, windows=(3, None)), torch.tensor([-20, 0, 1.5, 4])
+    twins.sinks = {device: sinks.to(device) for device in (sinks.device, kernels.device)}
+    first, second = twins.prefill([11, 6])
+    spans = [Span(first.blocks, 11, 15, [-1, -1, 0]), Span(second.blocks, 6, 7)]
+    assert [twins.check(spans) for _ in range(2)] == [False, True]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -30,6 +31,9 @@ class Bench:
         self.projections = torch.randn(200, width, generator=generator)
         angles = torch.randn(200, shape.head_dim // 2, generator=generator)
         self.rotations = torch.cat([angles.cos(), angles.sin()], 1)
+        # Two shapes have sinks, from one that counts for nothing to one that takes all.
+        sinks = {SHAPES[1]: torch.arange(-4.0, 5) ** 3 * 3, SHAPES[3]: torch.tensor([2.0, -1])}
+        self.sinks = sinks.get(sizes)
 
     def run(self, tokens, *spans):
         attention = self.cache.attention(spans)
@@ -41,7 +45,7 @@ class Bench:
             attention.store_latents(LAYER, qkv[:, :size].contiguous())
         else:
             queries = attention.rope_and_store(LAYER, qkv, self.rotations[positions])
-        return attention.attend(LAYER, queries, size**-0.5, self.window)
+        return attention.attend(LAYER, queries, size**-0.5, self.window, self.sinks)
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
@@ -148,3 +152,15 @@ def test_fp8_rounds_as_torch_does_and_saturates(native):
 def test_a_bad_span_is_refused(native, span, cause):
     with pytest.raises(ValueError, match=cause):
         Bench(native, SHAPES[0], torch.float32, None).cache.attention([span])
+
+
+def test_a_sink_is_a_score_whose_value_is_zero(native):
+    """With queries of zeros every key scores 0, so a sink of log n counts as n keys."""
+    bench = Bench(native, SHAPES[0], torch.float32, None)
+    bench.run(range(4), span := Span(bench.blocks, 0, 4))
+    attend = partial(bench.cache.attention([span]).attend, LAYER, torch.zeros(4, 256), 0.1, None)
+    counts, keys = torch.tensor([0, 1, 2, 5.0]), torch.arange(1, 5)[:, None]
+    shares = (keys / (keys + counts)).repeat_interleave(64, 1)
+    assert_close(attend(counts.log()), attend() * shares)
+    with pytest.raises(ValueError, match="one value a head"):
+        attend(counts[:3])

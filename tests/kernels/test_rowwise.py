@@ -20,8 +20,12 @@ def test_gated_silu_matches_the_reference_to_rounding(native, reference, size, s
 @pytest.mark.parametrize("scale", [1, 200])
 def test_the_other_operations_on_rows_match_the_reference(native, reference, size, scale):
     x, rows, weights = torch.randn(7, 3, size) * scale, torch.randn(7, size), torch.rand(7, 3)
+    which = torch.randint(-1, 4, (7, 3), dtype=torch.int32)
     for name, *arguments in [
         ("gated_gelu", x),
+        ("gated_clamped", x, 1.7, 1.5),
+        ("scale_add_chosen", x, which, weights[0], None),
+        ("scale_add_chosen", x, which, weights[0], rows[:3]),
         ("soft_cap", x, 30),
         ("scale_add", x, 0.22),
         ("scale_add", rows, 0.22, rows * scale),
@@ -42,6 +46,7 @@ def test_wrong_shapes_are_refused(native):
         ("split", x, [4, 3]),
         ("concat", [x, x[:3]]),
         ("scale_add", x, 1, x[:3]),
+        ("scale_add_chosen", x, torch.zeros(4, dtype=torch.int32), x[0], x),
         ("rotate", x[:, None], x[:3]),
         ("weighted_sum", x[:, None], x, None),
     ]:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import draftmesh_kernels
 from draftmesh.errors import DraftmeshError
 from draftmesh_kernels import NO_ADAPTER, Span
-from support.adapters import peft_logits, write_adapter
+from support.adapters import LLAMA, peft_logits, write_adapter
 from support.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from support.families import VARIANTS
 from support.gguf_files import write_gguf
@@ -84,6 +84,9 @@ def test_each_of_several_adapters_agrees_with_peft(target, three, kernels):
         ("llama-biases", "all-linear", {}),
         ("phi4-mini", "all-linear", {"max_model_len": 64}),  # fused, and its heads are reordered
         ("gemma3", "all-linear", {}),
+        ("gemma3-multimodal", LLAMA, {}),  # which names some of the image encoder's too
+        ("gemma4-small", "all-linear", {}),
+        ("gemma4-unified", "all-linear", {}),
         ("olmo2", "all-linear", {}),
         ("granite", "all-linear", {}),
         ("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"], {}),

@@ -14,7 +14,7 @@ from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.weights.opening import open_weights
 from support.checkpoints import CHAT_TEMPLATE, CORPUS, END, V3, VOCAB_SIZE, write_checkpoint
-from support.families import MOE, VARIANTS
+from support.families import GPT_OSS, MOE, VARIANTS
 from support.gguf_files import random_blocks, write_gguf
 from support.models import load, logits_of
 
@@ -35,10 +35,12 @@ FAMILIES = {
         "olmo2",
         "mixtral",
         "glm4.5",
+        "gemma4",
     ]
 } | {
     "qwen3-moe": MOE | {"norm_topk_prob": True},
     "deepseek-v3": V3,
+    "gpt-oss": GPT_OSS,
     "smollm3": {"family": "SmolLM3", "pad_token_id": 0, "num_hidden_layers": 4},
     "gemma3": VARIANTS["gemma3"] | {"query_pre_attn_scalar": 24},
 }

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from torch.testing import assert_close
 
 from draftmesh.model.checkpoint.gguf import GgufFiles
-from support.checkpoints import VOCAB_SIZE, write_checkpoint
-from support.families import MOE, VARIANTS, YARN
+from support.checkpoints import VOCAB_SIZE, store_as_mxfp4, write_checkpoint
+from support.families import GPT_OSS, MOE, VARIANTS, YARN
 from support.models import load, logits_of
 
 pytestmark = pytest.mark.slow
@@ -27,6 +27,11 @@ CASES = {name: settings for name, settings in VARIANTS.items() if name not in LO
     "qwen3-moe": MOE | {"norm_topk_prob": True},
     "gemma3": {"family": "Gemma3Text", "num_hidden_layers": 7, "sliding_window": 20}
     | {"head_dim": 24, "query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0},
+    "gemma3-multimodal": VARIANTS["gemma3-multimodal"]
+    | {"num_hidden_layers": 7, "layer_types": None, "query_pre_attn_scalar": 24},
+    "gemma4-unified": VARIANTS["gemma4-unified"] | {"wrapper": {"family": "Gemma4Unified"}},
+    "gpt-oss": GPT_OSS,
+    "gpt-oss-mxfp4": GPT_OSS,
 }
 BYTE_LEVEL = (
     "deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "refact", "starcoder",
@@ -52,6 +57,7 @@ def checkout():
 def converted(checkout, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = [write_checkpoint(root / name, **settings) for name, settings in CASES.items()]
+    store_as_mxfp4(root / "gpt-oss-mxfp4")
     done = subprocess.run(
         [sys.executable, "-c", CONVERT, *folders], cwd=checkout, capture_output=True, text=True
     )
@@ -65,7 +71,7 @@ def test_a_converted_file_gives_its_checkpoints_logits(converted, name):
     assert_close(logits_of(file, TOKENS), logits_of(folder, TOKENS), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*BYTE_LEVEL, "llama-spm", "phi-3"])
+@pytest.mark.parametrize("name", [*BYTE_LEVEL, "gemma-4", "llama-spm", "phi-3"])
 def test_a_vocabulary_gives_the_ids_that_its_original_gave(checkout, name):
     path = f"{checkout}/models/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.from_str(GgufFiles(path, None).text("tokenizer.json"))

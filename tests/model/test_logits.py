@@ -13,6 +13,7 @@ import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.layers import latent
 from draftmesh.model.loading import LoadedModel
+from draftmesh.model.weights.opening import open_weights
 from support.checkpoints import (
     SMOL,
     V3,
@@ -20,6 +21,7 @@ from support.checkpoints import (
     edit_json,
     edit_weights,
     store_as_fp8,
+    store_as_mxfp4,
     write_checkpoint,
 )
 from support.families import VARIANTS
@@ -78,8 +80,23 @@ def test_block_scaled_fp8_weights_keep_their_values(tmp_path):
     assert_close(actual, their_logits(wide, TOKENS), atol=1e-4, rtol=0)
 
 
+def test_mxfp4_experts_stay_narrow_and_keep_their_values(tmp_path):
+    wide = write_checkpoint(tmp_path / "wide", **VARIANTS["gpt-oss"])
+    narrow = shutil.copytree(wide, tmp_path / "narrow")
+    widened = store_as_mxfp4(narrow)
+    edit_weights(wide, lambda tensors: tensors.update(widened))
+    checkpoint, expected = Checkpoint(str(narrow)), their_logits(wide, TOKENS)
+    weights = open_weights(checkpoint.files, checkpoint.config)
+    assert weights.matrix("model.layers.1.mlp.experts.3.up_proj", (96, 64)).format.bits == 4
+    assert_close(our_logits(narrow, TOKENS, "reference", "float32"), expected, atol=1e-4, rtol=0)
+    for kernels in draftmesh_kernels.available()[:-1]:  # which round the experts' inputs to int8
+        actual = our_logits(narrow, TOKENS, kernels, "float32")
+        assert 0 < divergence(expected, actual).median() < 1e-3
+        assert torch.equal(actual, logits_of(load(narrow, kernels).model, TOKENS))
+
+
 @pytest.mark.parametrize(
-    "variant", ["llama-biases", "qwen3", "deepseek-v2", "deepseek-v3", "glm4.5"]
+    "variant", ["llama-biases", "qwen3", "gpt-oss", "deepseek-v2", "deepseek-v3", "glm4.5"]
 )
 @pytest.mark.parametrize("size", [1e-4, 1, 1e4])
 def test_an_fp8_cache_is_scaled_to_its_values_and_is_the_same_in_any_chunks(

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 320
@@ -141,4 +142,21 @@ def store_as_fp8(folder, block=(16, 24)):
     edit_weights(folder, quantize)
     method = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
     edit_json(folder / "config.json", quantization_config=method)
+    return widened
+
+
+def store_as_mxfp4(folder):
+    """Gives gpt-oss random experts, as they are published. Returns them as transformers would."""
+    widened = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            shape = (count, outputs, inputs // 32)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+            widened[name] = convert_moe_packed_tensors(blocks, scales)
+
+    edit_weights(folder, quantize)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return widened

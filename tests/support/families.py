@@ -2,7 +2,7 @@
 
 import torch
 
-from support.checkpoints import V2, V3
+from support.checkpoints import V2, V3, VOCAB_SIZE
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -59,6 +59,42 @@ GLM = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 24,
 }
+# As E2B and E4B are: with per-layer embeddings, and two layers that read earlier ones' caches.
+GEMMA4_SMALL = {
+    "family": "Gemma4Text",
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *MIXED["layer_types"] * 2],
+    "sliding_window": 20,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+}
+# As 12B and 31B are: layers without a window have fewer kv heads, and no values of their own.
+GEMMA4_LARGE = MIXED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+# Every kind of layer at once, with experts as 26B has them.
+GEMMA4 = (
+    GEMMA4_LARGE
+    | GEMMA4_SMALL
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+)
+GPT_OSS = {
+    "family": "GptOss",
+    "head_dim": 16,
+    "intermediate_size": 96,
+    "sliding_window": 20,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "rope_parameters": YARN | {"truncate": False},
+}
 VARIANTS = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True},
@@ -106,4 +142,8 @@ VARIANTS = {
     | {"final_logit_softcapping": 3.0},
     "gemma3-multimodal": {"family": "Gemma3Text", **MIXED, "head_dim": 24}
     | {"wrapper": {"family": "Gemma3", "vision_config": VISION, "mm_tokens_per_image": 4}},
+    "gemma4-small": GEMMA4_SMALL | {"wrapper": {"family": "Gemma4"}},
+    "gemma4-unified": GEMMA4_LARGE | {"family": "Gemma4UnifiedText"},
+    "gemma4": GEMMA4,
+    "gpt-oss": GPT_OSS | {"swiglu_alpha": 1.3, "swiglu_limit": 1.5},
 }

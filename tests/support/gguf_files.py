@@ -17,7 +17,9 @@ ARCHITECTURES = {
     "deepseek_v2": "deepseek2",
     "deepseek_v3": "deepseek2",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "glm4_moe": "glm4moe",
+    "gpt_oss": "gpt-oss",
     "mistral": "llama",
     "mixtral": "llama",
     "olmo3": "olmo2",
@@ -38,6 +40,9 @@ SETTINGS = {
     "num_experts": "expert_count",
     "n_routed_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "top_k_experts": "expert_used_count",
+    "num_kv_shared_layers": "shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
     "moe_intermediate_size": "expert_feed_forward_length",
     "n_shared_experts": "expert_shared_count",
     "first_k_dense_replace": "leading_dense_block_count",
@@ -93,9 +98,10 @@ def write_gguf(folder, path, kind="F32", tensors_a_part=0, edit=lambda writer: N
     mtp_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, 8)
     suffixes = (".weight", ".bias")
     for name, tensor in _converted(tensors, config, architecture):
-        name = names.get_name(name, suffixes) or mtp_names.get_name(name, suffixes)
+        if not name.startswith("blk."):
+            name = names.get_name(name, suffixes) or mtp_names.get_name(name, suffixes)
         its = kind(name) if callable(kind) else kind
-        if tensor.dim() == 1 or "gate_inp" in name:
+        if tensor.dim() == 1 or "gate_inp" in name or name.endswith(".bias"):
             its = "F32"
         elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[Type[its]][0]:
             its = "F16"
@@ -117,12 +123,29 @@ def _add_settings(writer, config, mtp_layers):
         writer.add_block_count(config["num_hidden_layers"] + mtp_layers)
     rope = config["rope_parameters"]
     writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
-    if config["model_type"] in ("gemma3_text", "olmo3"):
+    if config["model_type"] in ("gemma3_text", "gemma4_text", "olmo3"):
         writer.add_sliding_window_pattern(["sliding" in kind for kind in config["layer_types"]])
+    if config["model_type"] == "gemma4_text":
+        _add_gemma4_sizes(writer, config)
+    if rope.get("rope_type") == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if "kv_lora_rank" in config:
         writer.add_key_length_mla(config["qk_nope_head_dim"] + config["qk_rope_head_dim"])
     if config["model_type"] == "glm4_moe":
         writer.add_rope_dimension_count(config["head_dim"] // 2)
+
+
+def _add_gemma4_sizes(writer, config):
+    count = config["num_hidden_layers"]
+    layers = [config | config["per_layer_config"].get(str(n), {}) for n in range(count)]
+    wide = [n >= count - config["num_kv_shared_layers"] for n in range(count)]
+    writer.add_key_length(size := layers[-1]["head_dim"])
+    writer.add_key_length_swa(config["head_dim"])
+    writer.add_head_count_kv([layer["num_key_value_heads"] for layer in layers])
+    writer.add_feed_forward_length([config["intermediate_size"] << each for each in wide])
+    writer.add_tensor("rope_freqs.weight", np.float32([1] * (size // 8) + [1e30] * (size // 8 * 3)))
 
 
 def _add_tokenizer(writer, folder):
@@ -153,6 +176,18 @@ def _converted(tensors, config, architecture):
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 stacked = f"mlp.experts.{part}_proj"
                 yield name.replace("block_sparse_moe.input_linear", stacked), half
+        elif architecture == "gpt-oss" and (stack := re.search(r"(gate_up|down)_proj", name)):
+            parts, kind = stack[1].split("_"), "bias" if name.endswith("bias") else "weight"
+            for first, part in enumerate(parts):
+                own = tensor[..., first :: len(parts)]
+                yield (
+                    f"{name[: stack.start()]}{part}_proj.{kind}",
+                    own if kind == "bias" else own.mT,
+                )
+        elif scale := re.fullmatch(r"model.layers.(\d+).router.(per_expert_)?scale", name):
+            yield f"blk.{scale[1]}.ffn_{'down_exps' if scale[2] else 'gate_inp'}.scale", tensor
+        elif name.endswith(("_proj", "layer_scalar", "sinks")):
+            yield f"{name}.weight", tensor
         elif "kv_b_proj" in name:
             by_head = tensor.view(config["num_attention_heads"], -1, tensor.shape[1])
             yield name.replace("kv_b", "k_b"), by_head[:, : config["qk_nope_head_dim"]].mT

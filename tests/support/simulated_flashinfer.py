@@ -50,6 +50,8 @@ def plan_heads(
     group, items = heads // kv_heads, 2 * MULTIPROCESSORS // kv_heads
     pairs = (rows - batch + 1) * group if graph else rows * group // batch
     tile = 128 if pairs > 64 and value_size < 256 else 64 if pairs > 16 else 16
+    if value_size >= 512:
+        tile = min(tile, 32)
     if graph:
         items = max(items, -(-rows * group // tile) + batch - 1)
     assert heads * -(-items * tile // group) * (value_size + 1) * 4 + 16 <= floats.nbytes
@@ -81,7 +83,9 @@ def run_heads(
         if window_left >= 0:
             seen = seen.triu(length - count - window_left)
         cached = [tokens(cache, own, length) for cache in (keys, values)]
-        out[rows] = attention(queries[rows], *cached, seen, scale)[0]
+        out[rows], its_lse = attention(queries[rows], *cached, seen, scale)
+        if lse is not None:
+            lse[rows] = its_lse
 
 
 def plan_latents(

@@ -46,7 +46,7 @@ class Twins:
         self.reference = ReferenceKernels().cache(self.expected_memory[:, own], shape)
         self.free = random.Random(0).sample(range(blocks), blocks)
         self.shift = len(self.memory) - blocks  # a larger memory's last blocks stand for these
-        self.calls = 0
+        self.calls, self.sinks = 0, {}  # by device
 
     def take(self, count):
         return [self.free.pop() for _ in range(count)]
@@ -59,7 +59,8 @@ class Twins:
                 attention.store_latents(layer, entries[:, layer])
             else:
                 queries = attention.rope_and_store(layer, entries[:, layer], rotations)
-            outputs.append(attention.attend(layer, queries, 0.04 * (layer + 1), window))
+            sinks = self.sinks.get(queries.device)
+            outputs.append(attention.attend(layer, queries, 0.04 * (layer + 1), window, sinks))
         return torch.cat(outputs, 1)
 
     def inputs(self, spans):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import ADAPTER_CONFIG, Files, damaged
 from draftmesh.model.checkpoint.tensors import tensors_in
+from draftmesh.model.families.multimodal import is_encoders, text_name
 from draftmesh.model.spec import (
     AttentionSpec,
     ExpertsSpec,
@@ -24,7 +26,8 @@ from draftmesh.model.spec import (
 from draftmesh.runtime.options import LoraModule
 
 _WEIGHTS = "adapter_model.safetensors"
-_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_PREFIX = "base_model.model."
+_TENSOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_[AB]\.weight")
 _FLOATS = ("BF16", "F16", "F32")
 _MERGE = "merge it into its base with PEFT's merge_and_unload"
 # Settings that change what a layer computes. PEFT names its variants use_* or *_config, so those
@@ -57,7 +60,12 @@ class AdapterCheckpoint:
 
 def tensor_names(module: str) -> tuple[str, str]:
     """Of A and of B."""
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+
+
+def text_tensor_name(tensor: str) -> str:
+    """As it would be in an adapter for the text model alone."""
+    return _PREFIX + text_name(tensor.removeprefix(_PREFIX))
 
 
 def open_adapters(given: Sequence[LoraModule], base: Checkpoint) -> list[AdapterCheckpoint]:
@@ -91,11 +99,14 @@ def _projections(layer: LayerSpec) -> Iterator[LinearSpec]:
     dense = mlp.shared if isinstance(mlp, ExpertsSpec) else mlp
     if isinstance(dense, MlpSpec):
         yield from (dense.gate, dense.up, dense.down)
+    if layer.embedding:
+        yield from (layer.embedding.gate, layer.embedding.up)
 
 
 def adaptable_modules(config: ModelConfig) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of each module that can be adapted."""
-    return {
+    outer = [config.per_layer.projection] if config.per_layer else []
+    return {spec.name: (spec.outputs, spec.inputs) for spec in outer} | {
         f"model.layers.{number}.{spec.name}": (spec.fused_outputs or spec.outputs, spec.inputs)
         for number, layer in enumerate(config.layers)
         for spec in _projections(layer)
@@ -135,8 +146,8 @@ class _Reader:
         ranks = self._by_module("r", "rank_pattern", names, int)
         alphas = self._by_module("lora_alpha", "alpha_pattern", names, int, float)
         modules = {}
-        for name in names:
-            rank, (outputs, inputs) = int(ranks[name]), shapes[name]
+        for name in filterfalse(is_encoders, names):
+            rank, (outputs, inputs) = int(ranks[name]), shapes[text_name(name)]
             wanted = [(rank, inputs), (outputs, rank)]
             for tensor, shape in zip(tensor_names(name), wanted, strict=True):
                 if tensor not in tensors or tensors[tensor].dtype not in _FLOATS:
@@ -147,7 +158,9 @@ class _Reader:
                         f"{self._base.name} need {list(shape)}; serve it with its own base model"
                     )
             scale = alphas[name] / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
-            modules[name] = LoraSpec(rank, scale, outputs, inputs)
+            modules[text_name(name)] = LoraSpec(rank, scale, outputs, inputs)
+        if not modules:
+            raise self._refusal("changes only image or audio encoders, which are not run; drop it")
         return AdapterCheckpoint(self._name, path, modules)
 
     def _require_plain_lora(self) -> None:
@@ -166,7 +179,7 @@ class _Reader:
     def _module_of(self, tensor: str, shapes: Mapping[str, object]) -> str:
         if not (match := _TENSOR.fullmatch(tensor)):
             raise self._refusal(f"has {tensor}, which is not a linear layer's A or B; {_MERGE}")
-        if match[1] not in shapes:
+        if text_name(match[1]) not in shapes and not is_encoders(match[1]):
             raise self._refusal(
                 f"is for {match[1]}, which matches no projection of attention or of a dense MLP "
                 f"in {self._base.name}; serve it with its own base model, or {_MERGE}"

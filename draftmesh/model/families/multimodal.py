@@ -15,6 +15,9 @@ WRAPPERS = {
 }
 # Where the wrapper gives one of these, it holds for the text model too.
 _INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+_ENCODER = re.compile(
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\."
+)
 
 
 def text_config(raw: dict[str, Any], model: str) -> dict[str, Any]:
@@ -31,3 +34,8 @@ def text_config(raw: dict[str, Any], model: str) -> dict[str, Any]:
 def text_name(tensor: str) -> str:
     """The name that a tensor would have in the text model alone."""
     return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", tensor)
+
+
+def is_encoders(name: str) -> bool:
+    """Whether a tensor or a module takes no part in a pass over text."""
+    return bool(_ENCODER.match(name))

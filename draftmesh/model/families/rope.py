@@ -12,6 +12,7 @@ _REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": (),
+    "proportional": ("factor",),
     "yarn": ("factor",),
 }
 _OPTIONAL = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
@@ -29,14 +30,17 @@ def read_rope(
     kind = str((scaling or values).get("rope_type") or (scaling or values).get("type") or "default")
     kind, rope = (aliases or {}).get(kind, kind), Fields(values | scaling, fields.model)
     share = rope.number("partial_rotary_factor", 1)
-    if share != 1 and not partial:
+    size = int(head_dim * share)
+    if kind == "proportional":
+        size, rope = size - size % 2, rope.with_defaults(factor=1)
+    elif share != 1 and not partial:
         kind = "partial"
     if kind not in _REQUIRED:
         raise DraftmeshError(
             f"{fields.model} has the unsupported rope type {kind}; "
             f"use a model with one of {', '.join(_REQUIRED)}"
         )
-    if (size := int(head_dim * share)) % 2 or size > head_dim:
+    if size % 2 or size > head_dim:
         raise fields.invalid(f"rope cannot turn {size} of a head's {head_dim} elements")
     length = fields.size("max_position_embeddings")
     given = [*_REQUIRED[kind], *(key for key in _OPTIONAL if rope.values.get(key))]

@@ -15,6 +15,8 @@ def read_storage(config: Fields) -> Storage | None:
     method = str(given.get("quant_method", "quantized")).lower()
     if method == "gguf":  # as GgufFiles writes it
         return Storage(method, fields.number("bits"))
+    if method == "mxfp4":
+        return Storage(method, 4 + _SCALE_BITS)
     if method == "compressed-tensors":
         return _compressed_tensors(fields)
     if method in ("awq", "gptq"):

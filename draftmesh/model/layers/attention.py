@@ -13,9 +13,8 @@ from draftmesh.model.spec import (
     CachePlace,
     LatentAttentionSpec,
     LinearSpec,
-    NormSpec,
 )
-from draftmesh.model.weights.loader import Linear, Loader, Projection
+from draftmesh.model.weights.loader import Linear, Loader, Norm, Projection
 
 
 class SelfAttention(ABC):
@@ -47,17 +46,22 @@ class SelfAttention(ABC):
         """Caches the rows, and returns their heads' results side by side."""
 
 
-class QkNorm:
-    """The norm of a layer's queries or of its keys: of each head, or of all heads together."""
+class HeadNorm:
+    """The norm of a layer's queries, keys or values: of each head, or of all heads together."""
 
-    def __init__(self, spec: NormSpec, load: Loader, heads: int, order: Tensor) -> None:
-        self._kernels, self._eps, self._size = load.kernels, spec.eps, len(order)
-        by_head = load.norm(spec).weight.view(-1, len(order))[:, order]
-        self.scale = scale_for(load, by_head.flatten(), None, ROTATED)  # that keys would need
+    def __init__(self, norm: Norm, load: Loader, heads: int, order: Tensor) -> None:
+        self._kernels, self._eps, self._size = load.kernels, norm.eps, len(order)
+        by_head = norm.weight.view(-1, len(order))[:, order]
+        self._cache_scale = scale_for(load, by_head.flatten(), None, ROTATED)
         self._ranks = load.group.for_attention if len(by_head) > 1 else None
         own = by_head[self._ranks.share(heads)] if self._ranks else by_head
         # Among the gathered shares, only this rank's own is kept, so it repeats its own weights.
         self.weight = own.flatten().repeat(self._ranks.size) if self._ranks else own[0]
+
+    def scale_for_cache(self) -> float:
+        """Has its results fit an fp8 cache. Returns the factor."""
+        self.weight = self.weight * self._cache_scale
+        return self._cache_scale
 
     def __call__(self, x: Tensor) -> Tensor:
         if not (ranks := self._ranks):
@@ -67,31 +71,22 @@ class QkNorm:
         return self._kernels.split(normed, [x.shape[1]] * ranks.size)[ranks.rank]
 
 
-class GroupedAttention(SelfAttention):
-    def __init__(
-        self, spec: AttentionSpec, load: Loader, place: CachePlace, norm: Tensor | None
-    ) -> None:
-        """`norm` is the weight of the norm that its input comes from, if there is one."""
+class _HeadsAttention(SelfAttention):
+    """From rotated queries on. The cache holds keys and values times `scales`."""
+
+    def __init__(self, spec: AttentionSpec, load: Loader, place: CachePlace) -> None:
         super().__init__(spec, load, place)
-        self._rope, self._window = spec.rope, spec.cache.window
-        cache, order = spec.cache, head_order(spec.rope)
+        self._spec, self._order = spec, head_order(spec.rope)
 
-        def own(matrix: LinearSpec, heads: int) -> Projection:
-            return load.projection(matrix, self._sharing.share(heads, cache.head_dim))
+    def _own(self, load: Loader, matrix: LinearSpec, heads: int) -> Projection:
+        return load.projection(matrix, self._sharing.share(heads, self._spec.cache.head_dim))
 
-        query = own(spec.query, cache.heads).with_heads_in(order)
-        key = own(spec.key, cache.kv_heads).with_heads_in(order)
-        value = own(spec.value, cache.kv_heads)
-        self._sizes = [len(each.weight) for each in (query, key, value)]
-        self._norms = None
-        if spec.qk_norms:
-            key_norm = QkNorm(spec.qk_norms[1], load, cache.kv_heads, order)
-            key_norm.weight = key_norm.weight * (key_scale := key_norm.scale)
-            self._norms = QkNorm(spec.qk_norms[0], load, cache.heads, order), key_norm
-        else:
-            key = key.times(key_scale := scale_for(load, norm, key, ROTATED))
-        self._scale, value_scale = spec.scale / key_scale, scale_for(load, norm, value)
-        self._qkv = load.linear(query, key, value.times(value_scale))
+    def _load_output(self, load: Loader, key_scale: float, value_scale: float) -> None:
+        spec, cache = self._spec, self._spec.cache
+        self.scales, self._scale = (key_scale, value_scale), spec.scale / key_scale
+        self._sinks = None
+        if spec.sinks:
+            self._sinks = load.vector(spec.sinks, cache.heads)[self._sharing.share(cache.heads)]
         columns = self._sharing.share(cache.heads, cache.head_dim)
         self._output = load.linear(
             load.projection(spec.output, columns=columns).taking(value_scale)
@@ -99,13 +94,65 @@ class GroupedAttention(SelfAttention):
 
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
         attention, queries = segment.attentions[self._cache], self.store(x, segment)
-        return attention.attend(self._index, queries, self._scale, self._window)
+        return attention.attend(
+            self._index, queries, self._scale, self._spec.cache.window, self._sinks
+        )
+
+    @abstractmethod
+    def store(self, x: Tensor, segment: Segment) -> Tensor:
+        """Caches the rows' keys and values, if it has its own, and returns their queries."""
+
+
+class GroupedAttention(_HeadsAttention):
+    def __init__(
+        self, spec: AttentionSpec, load: Loader, place: CachePlace, norm: Tensor | None
+    ) -> None:
+        """`norm` is the weight of the norm that its input comes from, if there is one."""
+        super().__init__(spec, load, place)
+        cache, order = spec.cache, self._order
+        query = self._own(load, spec.query, cache.heads).with_heads_in(order)
+        key = self._own(load, spec.key, cache.kv_heads).with_heads_in(order)
+        value = self._own(load, spec.value, cache.kv_heads)
+        self._sizes = [len(each.weight) for each in (query, key, value)]
+        self._norms: list[HeadNorm] = []  # of the first of those three
+        if spec.qk_norms:
+            for each, heads in zip(spec.qk_norms, (cache.heads, cache.kv_heads), strict=True):
+                self._norms.append(HeadNorm(load.norm(each), load, heads, order))
+            key_scale = self._norms[1].scale_for_cache()
+        else:
+            key = key.times(key_scale := scale_for(load, norm, key, ROTATED))
+        if eps := spec.value_norm_eps:
+            plain = Norm(load.kernels, torch.ones(cache.head_dim, device=load.kernels.device), eps)
+            self._norms.append(HeadNorm(plain, load, cache.kv_heads, order))
+            value_scale = self._norms[2].scale_for_cache()
+        else:
+            value = value.times(value_scale := scale_for(load, norm, value))
+        self._qkv = load.linear(query, key, value)
+        self._load_output(load, key_scale, value_scale)
 
     def store(self, x: Tensor, segment: Segment) -> Tensor:
-        """Caches the rows' keys and values, and returns their queries."""
-        attention = segment.attentions[self._cache]
         qkv = self._qkv(x, adapters=segment.adapters)
-        if norms := self._norms:
-            query, key, value = self._kernels.split(qkv, self._sizes)
-            qkv = self._kernels.concat([norms[0](query), norms[1](key), value])
-        return attention.rope_and_store(self._index, qkv, segment.rotations[self._rope])
+        if self._norms:
+            parts = self._kernels.split(qkv, self._sizes)
+            normed = [norm(part) for norm, part in zip(self._norms, parts, strict=False)]
+            qkv = self._kernels.concat([*normed, *parts[len(normed) :]])
+        attention = segment.attentions[self._cache]
+        return attention.rope_and_store(self._index, qkv, segment.rotations[self._spec.rope])
+
+
+class SharingAttention(_HeadsAttention):
+    """Has only queries, and attends to what `source` has cached."""
+
+    def __init__(
+        self, spec: AttentionSpec, load: Loader, place: CachePlace, source: GroupedAttention
+    ) -> None:
+        super().__init__(spec, load, place)
+        heads, order = spec.cache.heads, self._order
+        self._query = load.linear(self._own(load, spec.query, heads).with_heads_in(order))
+        self._norm = spec.qk_norms and HeadNorm(load.norm(spec.qk_norms[0]), load, heads, order)
+        self._load_output(load, *source.scales)
+
+    def store(self, x: Tensor, segment: Segment) -> Tensor:
+        queries = self._query(x, adapters=segment.adapters)
+        heads = (self._norm(queries) if self._norm else queries).view(len(x), -1, len(self._order))
+        return self._kernels.rotate(heads, segment.rotations[self._spec.rope]).view(len(x), -1)

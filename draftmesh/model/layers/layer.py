@@ -1,15 +1,16 @@
 """A decoder layer, built from its spec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from draftmesh.model.layers.attention import GroupedAttention, SelfAttention
+from draftmesh.model.layers.attention import GroupedAttention, SelfAttention, SharingAttention
 from draftmesh.model.layers.latent import LatentAttention
-from draftmesh.model.layers.mlp import Experts, Mlp
+from draftmesh.model.layers.mlp import FeedForward, Mlp, experts
 from draftmesh.model.layers.passes import Segment, adapters_of
+from draftmesh.model.layers.per_layer import LayerEmbedding
 from draftmesh.model.spec import (
     AttentionSpec,
     ExpertsSpec,
@@ -23,16 +24,24 @@ _ATTENTIONS: dict[type, Callable[..., SelfAttention]] = {
     AttentionSpec: GroupedAttention,
     LatentAttentionSpec: LatentAttention,
 }
-_MLPS: dict[type, Callable[[Any, Loader], Mlp | Experts]] = {MlpSpec: Mlp, ExpertsSpec: Experts}
+_MLPS: dict[type, Callable[[Any, Loader], FeedForward]] = {MlpSpec: Mlp, ExpertsSpec: experts}
 
 
 class Layer:
     def __init__(
-        self, config: ModelConfig, number: int, load: Loader, input_norm: Tensor | None = None
+        self,
+        config: ModelConfig,
+        number: int,
+        load: Loader,
+        input_norm: Tensor | None = None,
+        earlier: Sequence["Layer"] = (),
     ) -> None:
-        """`input_norm` is for a caller that normalises attention's input itself: its weight."""
+        """`input_norm` is for a caller that normalises attention's input itself: its weight.
+
+        `earlier` are the layers before it, if it may share the cache of one.
+        """
         spec = config.layers[number]
-        self._kernels, self._group, self._scale = load.kernels, load.group, spec.residual_scale
+        self._kernels, self._scale = load.kernels, spec.residual_scale
         norms = (spec.before_attention, spec.after_attention, spec.before_mlp, spec.after_mlp)
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             load.norm(each) if each else None for each in norms
@@ -40,25 +49,42 @@ class Layer:
         if self._before_attention:
             input_norm = self._before_attention.weight
         place = config.cache_places()[number]
-        self._attention = _ATTENTIONS[type(spec.attention)](spec.attention, load, place, input_norm)
+        self._attention: SelfAttention
+        if isinstance(spec.attention, AttentionSpec) and spec.attention.shares is not None:
+            source = cast(GroupedAttention, earlier[spec.attention.shares]._attention)
+            self._attention = SharingAttention(spec.attention, load, place, source)
+        else:
+            self._attention = _ATTENTIONS[type(spec.attention)](
+                spec.attention, load, place, input_norm
+            )
         self._mlp = _MLPS[type(spec.mlp)](spec.mlp, load)
+        self._embedding = spec.embedding and LayerEmbedding(spec.embedding, load)
+        self._output_scale = float(load.vector(spec.output_scale, 1)) if spec.output_scale else 1
 
     def __call__(
-        self, x: Tensor, segments: list[Segment], residual: Tensor | None = None
+        self,
+        x: Tensor,
+        segments: list[Segment],
+        residual: Tensor | None = None,
+        embedded: Tensor | None = None,
     ) -> Tensor:
-        """Attention's result is added to `residual`, which by default is x."""
+        """Attention's result is added to `residual`, which by default is x.
+
+        `embedded` has the rows' per-layer embeddings for this layer.
+        """
         attention = partial(self._attention, _normed(self._before_attention, x), segments=segments)
         x = self._add(attention, self._after_attention, x if residual is None else residual)
-        feed = partial(self._feed, _normed(self._before_mlp, x), adapters_of(segments))
-        return self._add(feed, self._after_mlp, x)
+        adapters = adapters_of(segments)
+        feed = partial(self._mlp, _normed(self._before_mlp, x), adapters=adapters)
+        x = self._add(feed, self._after_mlp, x)
+        if self._embedding and embedded is not None:
+            x = self._embedding(x, embedded, adapters)
+        return x if self._output_scale == 1 else self._kernels.scale_add(x, self._output_scale)
 
     def store(self, x: Tensor, segment: Segment) -> None:
         """Only caches the keys and values of x, which is normalised already."""
         assert isinstance(self._attention, GroupedAttention)
         self._attention.store(x, segment)
-
-    def _feed(self, x: Tensor, adapters: Tensor | None, residual: Tensor | None) -> Tensor:
-        return self._group.sum(self._mlp(x, self._group.once(residual), adapters))
 
     def _add(
         self, block: Callable[[Tensor | None], Tensor], after: Norm | None, residual: Tensor

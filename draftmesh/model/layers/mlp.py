@@ -1,38 +1,81 @@
-"""A layer's second block. Each returns its rank's term of the sum, the residual included."""
+"""A layer's second block."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from draftmesh.model.spec import ExpertsSpec, LinearSpec, MlpSpec
-from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import Kernels, Routing, Stack
+from draftmesh.model.spec import Clamped, ExpertNorms, ExpertsSpec, LinearSpec, MlpSpec
+from draftmesh.model.weights.loader import Loader, Norm
+from draftmesh_kernels import Kernels, Routing
 
 
-def _gated(kernels: Kernels, spec: MlpSpec, x: Tensor) -> Tensor:
-    return kernels.gated_gelu(x) if spec.activation == "gelu" else kernels.gated_silu(x)
+def gated(kernels: Kernels, activation: str | Clamped, x: Tensor) -> Tensor:
+    if isinstance(activation, Clamped):
+        return kernels.gated_clamped(x, activation.alpha, activation.limit)
+    return kernels.gated_gelu(x) if activation == "gelu" else kernels.gated_silu(x)
 
 
-class Mlp:
+class FeedForward(ABC):
+    def __init__(self, load: Loader) -> None:
+        self._kernels, self._group = load.kernels, load.group
+
+    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        return self._group.sum(self.term(x, self._group.once(residual), adapters))
+
+    @abstractmethod
+    def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        """This rank's term of the sum, the residual included."""
+
+
+class Mlp(FeedForward):
     def __init__(self, spec: MlpSpec, load: Loader) -> None:
-        self._spec, self._kernels, own = spec, load.kernels, load.group.share(spec.gate.outputs)
+        super().__init__(load)
+        self._activation, own = spec.activation, load.group.share(spec.gate.outputs)
         self._gate_up = load.linear(load.projection(spec.gate, own), load.projection(spec.up, own))
         self._down = load.linear(load.projection(spec.down, columns=own))
 
-    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        inner = _gated(self._kernels, self._spec, self._gate_up(x, adapters=adapters))
+    def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        inner = gated(self._kernels, self._activation, self._gate_up(x, adapters=adapters))
         return self._down(inner, residual, adapters)
 
 
-class Experts:
+class _Stacked:
+    """One projection of a rank's experts. `scales` multiply each one's result."""
+
+    def __init__(
+        self, load: Loader, own: range, *parts: LinearSpec, scales: Tensor | None = None
+    ) -> None:
+        self._kernels, self._scales, self._biases = load.kernels, scales, None
+        self._stack = load.stack(([load.expert(part, n) for part in parts] for n in own), len(own))
+        if parts[0].bias:
+            biases = (
+                load.vector(f"{p.name.format(n)}.bias", p.outputs) for n in own for p in parts
+            )
+            self._biases = torch.cat(list(biases)).view(len(own), -1)
+            self._scales = self._biases.new_ones(len(own)) if scales is None else scales
+
+    def __call__(self, x: Tensor, which: Tensor) -> Tensor:
+        y = self._stack.chosen(x, which)
+        if self._scales is None:
+            return y
+        return self._kernels.scale_add_chosen(y, which, self._scales, self._biases)
+
+
+class Experts(FeedForward):
     """Each rank holds some of the routed experts whole, and a share of the shared ones."""
 
     def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
-        self._expert, self._kernels = spec.expert, load.kernels
+        super().__init__(load)
+        self._activation = spec.expert.activation
         self._routing = Routing(
             spec.top_k, spec.groups, spec.top_groups, spec.sigmoid, spec.normalize, spec.scale
         )
         # In float32 whatever the others are: a rounded score would choose other experts.
         self._router = load.kernels.matrix(load.projection(spec.router).weight.float())
+        self._logit_bias = (
+            load.vector(f"{spec.router.name}.bias", spec.count) if spec.router.bias else None
+        )
         self._bias = (
             load.vector(spec.router_bias, spec.count)
             if spec.router_bias
@@ -40,18 +83,48 @@ class Experts:
         )
         own = range(spec.count)[load.group.share(spec.count)]
         self._first = own.start
-
-        def stack(*parts: LinearSpec) -> Stack:
-            return load.stack(([load.expert(part, n) for part in parts] for n in own), len(own))
-
-        self._gate_up, self._down = stack(spec.expert.gate, spec.expert.up), stack(spec.expert.down)
+        scales = None
+        if spec.expert_scales:
+            scales = load.vector(spec.expert_scales, spec.count)[own.start : own.stop]
+        self._gate_up = _Stacked(load, own, spec.expert.gate, spec.expert.up)
+        self._down = _Stacked(load, own, spec.expert.down, scales=scales)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
 
-    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+    def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        base = self._shared.term(x, residual, adapters) if self._shared else residual
+        return self._routed(x, x, base)
+
+    def _routed(self, x: Tensor, for_router: Tensor, residual: Tensor | None) -> Tensor:
         kernels, top_k = self._kernels, self._routing.top_k
-        experts, weights = kernels.route(self._router.linear(x), self._bias, self._routing)
+        logits = self._router.linear(for_router, self._logit_bias)
+        experts, weights = kernels.route(logits, self._bias, self._routing)
         which = experts - self._first if self._first else experts
         copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
-        inner = _gated(kernels, self._expert, self._gate_up.chosen(copies, which))
-        base = self._shared(x, residual, adapters) if self._shared else residual
-        return kernels.weighted_sum(self._down.chosen(inner, which), weights, base)
+        inner = gated(kernels, self._activation, self._gate_up(copies, which))
+        return kernels.weighted_sum(self._down(inner, which), weights, residual)
+
+
+class NormedExperts(Experts):
+    """A norm follows each of its two branches, so the ranks sum those apart."""
+
+    def __init__(self, spec: ExpertsSpec, norms: ExpertNorms, load: Loader) -> None:
+        super().__init__(spec, load)
+        self._before_shared, self._after_shared, self._before_routed, self._after_routed = map(
+            load.norm,
+            (norms.before_shared, norms.after_shared, norms.before_routed, norms.after_routed),
+        )
+        size, eps = norms.before_routed.size, norms.before_routed.eps
+        self._before_router = Norm(
+            load.kernels, load.vector(norms.router_scale, size) * size**-0.5, eps
+        )
+
+    def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
+        if self._shared:
+            shared = self._after_shared(self._shared(self._before_shared(x), None, adapters))
+            residual = self._kernels.scale_add(shared, 1, residual)
+        routed = self._routed(self._before_routed(x), self._before_router(x), None)
+        return self._kernels.scale_add(self._after_routed(self._group.sum(routed)), 1, residual)
+
+
+def experts(spec: ExpertsSpec, load: Loader) -> Experts:
+    return NormedExperts(spec, spec.norms, load) if spec.norms else Experts(spec, load)

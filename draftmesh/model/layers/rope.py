@@ -15,7 +15,7 @@ class Rotations:
 
     def __init__(self, rope: RopeSpec, device: torch.device, context: int) -> None:
         # Frequencies and angles are rounded to float32, as they were when the models were trained.
-        periods = rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.size)
+        periods = rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.paired)
         if factors := rope.factors(context):
             self._frequencies = 1.0 / (torch.tensor(factors) * periods)
         else:
@@ -43,8 +43,8 @@ def head_order(rope: RopeSpec) -> Tensor:
 
     Queries and keys both get it on load, which leaves their products as they were.
     """
-    turned, rest = torch.arange(rope.size), torch.arange(rope.size, rope.head_dim)
-    pairs = rope.size // 2
+    turned, rest = torch.arange(rope.paired), torch.arange(rope.paired, rope.head_dim)
+    pairs = rope.paired // 2
     halves = turned.view(pairs, 2).T if rope.interleaved else turned.view(2, pairs)
     return torch.cat([halves, rest.view(2, len(rest) // 2)], 1).flatten()
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, tensor_names
+from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, tensor_names, text_tensor_name
 from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.weights.reader import ALL, HeldWeights
 from draftmesh_kernels import Kernels
@@ -42,7 +42,8 @@ class Delta:
 
 class AdapterWeights(HeldWeights):
     def __init__(self, adapter: AdapterCheckpoint) -> None:
-        super().__init__(f"the adapter {adapter.name}", load_file(adapter.weights))
+        tensors = {text_tensor_name(name): t for name, t in load_file(adapter.weights).items()}
+        super().__init__(f"the adapter {adapter.name}", tensors)
         self._adapter = adapter
 
     def delta(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Delta:

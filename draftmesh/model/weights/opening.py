@@ -7,6 +7,7 @@ from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
 from draftmesh.model.spec import ModelConfig
 from draftmesh.model.weights.gguf import GgufWeights
+from draftmesh.model.weights.interleaved import InterleavedWeights, interleaves_experts
 from draftmesh.model.weights.quantized import QuantizedWeights
 from draftmesh.model.weights.reader import HeldWeights, Weights
 
@@ -14,6 +15,8 @@ from draftmesh.model.weights.reader import HeldWeights, Weights
 def open_weights(files: Files, config: ModelConfig) -> Weights:
     if isinstance(files, GgufFiles):
         return GgufWeights(files)
+    if interleaves_experts(files):
+        return InterleavedWeights(files)
     return QuantizedWeights(files, config.storage) if config.storage else Weights(files)
 
 

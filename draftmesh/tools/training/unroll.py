@@ -42,7 +42,14 @@ class MaskedAttention:
     def store_latents(self, layer: int, keys: Tensor) -> None:
         raise TypeError("a trained head has ordinary attention, whatever its target has")
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         results = []
         for own, visible, *pairs in zip(
             torch.split(queries, self.rows), self.visible, *self._pairs[layer], strict=True

@@ -15,7 +15,9 @@ from draftmesh_kernels.interface import Span
 
 
 class Reader(Protocol):
-    def __call__(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor: ...
+    def __call__(
+        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor: ...
 
 
 class PagedAttention:
@@ -30,12 +32,19 @@ class PagedAttention:
     def store_latents(self, layer: int, keys: Tensor) -> None:
         store.store_latents(self._pool.data[:, layer], self._places, keys)
 
-    def attend(self, layer: int, queries: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         # Scaled as they are rounded, so that a plan serves layers of any scale.
         rounded = torch.empty(queries.shape, dtype=torch.bfloat16, device=queries.device)
         torch.mul(queries, scale, out=rounded)
         heads = rounded.view(len(rounded), self._pool.shape.heads, -1)
-        return self._read(heads, self._pool.pages[layer], window).flatten(1).float()
+        return self._read(heads, self._pool.pages[layer], window, sinks).flatten(1).float()
 
 
 class Planner:
@@ -67,11 +76,13 @@ class EagerReader:
             in_tree = np.repeat([*map(branches, spans)], [span.end - span.start for span in spans])
             self._rows = [upload(np.flatnonzero(rows), device) for rows in (~in_tree, in_tree)]
 
-    def __call__(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         wrappers = [self._planner.planned(group, window) for group in self._groups]
         if len(wrappers) == 1:
-            return wrappers[0].run(queries, pages)
+            return wrappers[0].run(queries, pages, sinks)
         out = torch.empty_like(queries)
         for wrapper, rows in zip(wrappers, self._rows, strict=True):
-            out[rows] = wrapper.run(queries[rows], pages)
+            out[rows] = wrapper.run(queries[rows], pages, sinks)
         return out

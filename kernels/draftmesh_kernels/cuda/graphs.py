@@ -86,11 +86,13 @@ class Graph:
         self._recording.replay()
         return self._output
 
-    def _read(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+    def _read(
+        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         if window not in self._wrappers:
             self._wrappers[window] = self._pool.wrapper(self._buffers.fixed(self._size, window))
             self._wrappers[window].plan(self._spans, window)
-        return self._wrappers[window].run(queries, pages)
+        return self._wrappers[window].run(queries, pages, sinks)
 
 
 class Graphs:

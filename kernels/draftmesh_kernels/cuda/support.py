@@ -15,6 +15,7 @@ from draftmesh_kernels.interface import CacheShape
 RELEASE = "0.7.6"  # `tables.packed_mask` depends on it; pyproject.toml names it too
 OLDEST_GENERATION = 8  # of compute capability: the first with bfloat16
 HEAD_SIZES = (64, 128, 256)
+PAGED_HEAD_SIZES = (*HEAD_SIZES, 512)
 LATENT, ROTARY = 512, 64
 
 
@@ -55,8 +56,8 @@ def cache_obstacle(memory: Tensor, shape: CacheShape, generation: int) -> str | 
             return f"FlashInfer's MLA takes a number of heads that divides 128, not {shape.heads}"
         if fp8 and generation != 9:
             return "FlashInfer's MLA takes an fp8 cache only on GPUs of compute capability 9"
-    elif shape.head_dim not in HEAD_SIZES:
-        return f"FlashInfer takes head sizes {HEAD_SIZES}, not {shape.head_dim}"
+    elif shape.head_dim not in PAGED_HEAD_SIZES:
+        return f"FlashInfer takes head sizes {PAGED_HEAD_SIZES}, not {shape.head_dim}"
     stride = memory.stride(0) // shape.dtype.itemsize
     if memory.data_ptr() % 16 or memory.stride(0) % 16:
         return "FlashInfer takes blocks that are aligned to 16 bytes"

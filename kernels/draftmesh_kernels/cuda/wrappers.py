@@ -4,6 +4,7 @@ Its FA2 kernels serve prefill, decoding and verifying alike. Each `plan` argumen
 host or device, where FlashInfer can use it without waiting.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -78,15 +79,19 @@ class HeadsWrapper:
             kv_data_type=shape.dtype,
         )
 
-    def run(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def run(self, queries: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
         """`pages` is a layer's `[pages, keys or values, page size, kv_heads, head_dim]`."""
         out = torch.empty_like(queries)
-        self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out)
-        return out
+        if sinks is None:
+            self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out)
+            return out
+        # This wrapper's kernels take no sinks. The log-sum-exp, in base 2, gives their share.
+        _, lse = self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out, return_lse=True)
+        return out.mul_(torch.sigmoid(lse * math.log(2) - sinks)[..., None])
 
 
 class LatentWrapper:
-    """Absorbed MLA, which takes no mask and no window."""
+    """Absorbed MLA, which takes no mask, window or sinks."""
 
     def __init__(self, paging: tables.Paging, workspace: Tensor, fixed: Fixed | None) -> None:
         from flashinfer.mla import BatchMLAPagedAttentionWrapper as Wrapper
@@ -131,7 +136,7 @@ class LatentWrapper:
         )
         self._planned.record()
 
-    def run(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def run(self, queries: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], self._paging.shape.latent)
         scale = 1.0 if pages.dtype.itemsize == 1 else None
         self._wrapper.run(

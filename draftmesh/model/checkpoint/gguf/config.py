@@ -183,11 +183,55 @@ def _gemma3(header: Header, config: Config) -> Config:
     return windows | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
 
 
+def _gemma4(header: Header, config: Config) -> Config:
+    """Where layers differ in a size, the file has a list, or a second key for windowed ones."""
+    layers = range(config["num_hidden_layers"])
+    sliding = header.get(".attention.sliding_window_pattern")
+    kv_heads, sizes = (
+        each if isinstance(each, list) else [each] * len(layers)
+        for each in (config["num_key_value_heads"], config["intermediate_size"])
+    )
+    head_dims = config["head_dim"], header.get(".attention.key_length_swa")
+    divisors = header.floats("rope_freqs.weight")  # vast for the pairs that do not turn
+    full = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
+    local = {"rope_theta": header.get(".rope.freq_base_swa", 1e4)}
+    return _layer_types(header) | {
+        "model_type": "gemma4_text",
+        "per_layer_config": {
+            str(n): {"head_dim": head_dims[sliding[n]], "num_key_value_heads": kv_heads[n]}
+            for n in layers
+        },
+        "rope_scaling": None,
+        "rope_parameters": {"full_attention": full, "sliding_attention": local},
+        "intermediate_size": sizes[0],
+        "use_double_wide_mlp": sizes[-1] != sizes[0],
+        "num_kv_shared_layers": header.get(".attention.shared_kv_layers", 0),
+        "attention_k_eq_v": f"blk.{sliding.index(False)}.attn_v.weight" not in header.tensors,
+        "hidden_size_per_layer_input": header.get(".embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in header.tensors,
+        "num_experts": config.get("num_local_experts"),
+        "top_k_experts": config.get("num_experts_per_tok"),
+    }
+
+
+def _gpt_oss(header: Header, config: Config) -> Config:
+    """The published files are older than the key that says that its YaRN does not truncate."""
+    scaling = config["rope_scaling"] and {"truncate": False} | config["rope_scaling"]
+    return _layer_types(header) | {
+        "model_type": "gpt_oss",
+        "rope_parameters": scaling or {},
+        "rope_scaling": None,
+    }
+
+
 # By `general.architecture`: the `model_type`, or what gives it and the family's own keys.
 _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
     "deepseek2": _deepseek,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
     "granite": "granite",
     "granitemoe": "granitemoe",
     "llama": _llama,

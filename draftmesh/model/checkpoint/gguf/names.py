@@ -8,7 +8,14 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.gguf.header import Header, Stored
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTER = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _IN_LAYER = {
     "attn_norm": "input_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -27,9 +34,30 @@ _IN_LAYER = {
 }
 _OF_FAMILY = {
     "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"},
+    "gemma4_text": {
+        "ffn_norm": "pre_feedforward_layernorm",
+        "ffn_gate_inp": "router.proj",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+    },
+    "gpt_oss": {"ffn_gate_inp": "mlp.router"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
     "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"},
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
+}
+# Tensors that are no module's weight or bias, by the family and their whole names.
+_VECTORS = {
+    "deepseek_v3": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
+    "gemma4_text": {
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "layer_output_scale.weight": "layer_scalar",
+    },
+    "glm4_moe": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
+    "gpt_oss": {"attn_sinks.weight": "self_attn.sinks"},
 }
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
@@ -64,8 +92,9 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
     names = _IN_LAYER | _OF_FAMILY.get(config["model_type"], {})
     for number, tensors in layers.items():
         layer = _take_experts(tensors, config["model_type"]) | _take_up_projection(tensors)
-        if bias := tensors.pop("exp_probs_b.bias", None):
-            layer["mlp.gate.e_score_correction_bias"] = Source(bias.shape, (bias,))
+        for name, original in _VECTORS.get(config["model_type"], {}).items():
+            if vector := tensors.pop(name, None):
+                layer[original] = Source(vector.shape, (vector,))
         for name, stored in tensors.items():
             stem, _, kind = name.rpartition(".")
             if stem not in names or kind not in ("weight", "bias"):
@@ -94,13 +123,17 @@ def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
             "block_sparse_moe.input_linear.weight": Source((count, 2 * rows, inputs), (*pairs,)),
             "block_sparse_moe.output_linear.weight": Source((len(down), *down[0].shape), (*down,)),
         }
-    return {
-        f"block_sparse_moe.experts.{number}.{_MIXTRAL_EXPERTS[part]}.weight"
-        if family == "mixtral"
-        else f"mlp.experts.{number}.{part}_proj.weight": Source(expert.shape, (expert,))
-        for part, experts in stacks.items()
-        for number, expert in enumerate(experts)
-    }
+    found = {}
+    for part, experts in stacks.items():
+        name = f"{'' if family == 'gemma4_text' else 'mlp.'}experts.{{}}.{part}_proj"
+        if family == "mixtral":
+            name = f"block_sparse_moe.experts.{{}}.{_MIXTRAL_EXPERTS[part]}"
+        for number, expert in enumerate(experts):
+            found[f"{name.format(number)}.weight"] = Source(expert.shape, (expert,))
+        if family == "gpt_oss" and (biases := tensors.pop(f"ffn_{part}_exps.bias", None)):
+            for number, bias in enumerate(biases.split(biases.shape[0])):
+                found[f"{name.format(number)}.bias"] = Source(bias.shape[1:], (bias,))
+    return found
 
 
 def _take_up_projection(tensors: dict[str, Stored]) -> dict[str, Source]:

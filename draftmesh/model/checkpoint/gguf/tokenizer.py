@@ -75,7 +75,7 @@ _SPACE = "\u2581"
 # A file names one end token, or three. Its model's others are known by their text.
 _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<end_of_turn>", "<eos>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
 )
 _ADDED = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -92,8 +92,8 @@ def tokenizer(header: Header) -> Json:
     tokens, types = _tokens(header)
     if (model := header.get("tokenizer.ggml.model")) == "llama":
         tokens = [token.replace(" ", _SPACE) for token in tokens]
-    elif model != "gpt2":
-        raise _unsupported(header, f"the tokenizer {model}", "llama, gpt2")
+    elif model not in ("gemma4", "gpt2"):
+        raise _unsupported(header, f"the tokenizer {model}", "gemma4, gpt2, llama")
     vocab = {token: number for number, token in reversed(list(enumerate(tokens)))}
     # Phi-3's tokens swallow the spaces after them, and no key says so.
     strips = model == "llama" and header.architecture == "phi3"
@@ -110,7 +110,7 @@ def tokenizer(header: Header) -> Json:
         for number, (token, kind) in enumerate(zip(tokens, types, strict=True))
         if kind in _ADDED
     ]
-    rest = _sentencepiece(header, vocab, types) if model == "llama" else _byte_level(header, vocab)
+    rest = _byte_level(header, vocab) if model == "gpt2" else _sentencepiece(header, vocab, types)
     return {"version": "1.0", "added_tokens": added} | rest
 
 
@@ -138,6 +138,10 @@ def generation_config(header: Header) -> Json:
     known = {
         n for n, kind in enumerate(types) if kind == TokenType.CONTROL and tokens[n] in _END_TOKENS
     }
+    if header.architecture == "gpt-oss":  # where this ends a message, and the answer goes on
+        known = {n for n in known if tokens[n] != "<|end|>"}
+    if header.architecture == "gemma4":  # the model writes this once it has made its calls
+        known |= {n for n, token in enumerate(tokens) if token == "<|tool_response>"}
     settings = {
         name: header.get(f"general.sampling.{key}", None) for name, key in _SAMPLING.items()
     }
@@ -187,16 +191,25 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> Json:
     }
 
 
-def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int]) -> Json:
-    """It merges any two neighbours whose union is a token, the best score first."""
+def _merges_by_score(
+    header: Header, vocab: dict[str, int], types: list[int]
+) -> list[tuple[str, str]]:
+    """SentencePiece merges any two neighbours whose union is a token, the best score first."""
     scores = header.get("tokenizer.ggml.scores")
     plain = [token for token, number in vocab.items() if types[number] == TokenType.NORMAL]
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(plain, key=lambda token: (-scores[vocab[token]], vocab[token]))
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     ]
+
+
+def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int]) -> Json:
+    listed = header.get("tokenizer.ggml.model") == "gemma4"
+    merges = (
+        header.get("tokenizer.ggml.merges") if listed else _merges_by_score(header, vocab, types)
+    )
     normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
