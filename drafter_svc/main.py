@@ -45,4 +45,6 @@ def run(options: DrafterOptions) -> None:
         metrics.watch(
             "draftmesh_drafter_sequences", "Open.", [], lambda: {(): engine.open_sequences}
         )
-        serve(engine, hello, options)
+        greeting = Hello(predictions_only=len(proposers) == 1)
+        greeting.MergeFrom(hello)
+        serve(engine, greeting, options)

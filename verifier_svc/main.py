@@ -16,7 +16,7 @@ from draftmesh.model.loading import longest_sequence
 from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import VerifierOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.rpc import PROTOCOL_VERSION, frames
 from draftmesh.runtime.rpc.health import Health
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.runtime.server import serving
@@ -131,5 +131,8 @@ def run(options: VerifierOptions) -> None:
         add_servicer = partial(verifier_pb2_grpc.add_VerifierServiceServicer_to_server, servicer)
         health = Health(is_live=lambda: not liveness.stalled(), is_ready=lambda: not terminated())
         gc.freeze()  # a full collection would walk all of torch's objects, between two steps
+        stack.enter_context(
+            frames.serving(options, servicer, VerifyRequest.FromString, engine.heartbeat)
+        )
         with serving(options, add_servicer, health):
             engine.run(options.drain_timeout)

@@ -5,6 +5,7 @@ import grpc
 
 from draftmesh.drafting.engine import Engine
 from draftmesh.runtime.options import InnerOptions
+from draftmesh.runtime.rpc import frames
 from draftmesh.runtime.rpc.health import Health
 from draftmesh.runtime.rpc.inbox import Inbox
 from draftmesh.runtime.server import serving
@@ -23,5 +24,8 @@ class _Servicer(Inbox[ProposeRequest, ProposeResponse], drafter_pb2_grpc.Drafter
 def serve(engine: Engine, hello: Hello, options: InnerOptions) -> None:
     servicer = _Servicer(hello, ProposeResponse(hello=hello))
     add_servicer = partial(drafter_pb2_grpc.add_DrafterServiceServicer_to_server, servicer)
-    with serving(options, add_servicer, Health()):
+    with (
+        frames.serving(options, servicer, ProposeRequest.FromString),
+        serving(options, add_servicer, Health()),
+    ):
         engine.run(servicer)

@@ -58,7 +58,7 @@ class Relay:
         return sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
 
     async def run(self) -> None:
-        network = Network(self._options.mesh_tls_dir)
+        network = Network(self._options.mesh_tls_dir, frames=bool(self._options.run_dir))
         await asyncio.gather(self._keep_time(), *(g.run(network) for g in self.groups.values()))
 
     def require_room(self, load: int) -> None:
@@ -103,12 +103,17 @@ class Relay:
         decoder = self.decoders.choose(prefix, suits)
         if decoder is None:
             raise no_verifier()
+        # A drafter that has not been found or has not greeted yet may have drafts later.
+        drafters = self.drafters.links.values()
+        no_drafter = not self.drafters or (
+            bool(drafters) and not any(link.drafts_for(request) for link in drafters)
+        )
         sequences = []
         for choice in range(request.sampling.n):
             opening = Open(sequence_id=next(self._ids), choice=choice)
             opening.MergeFrom(request)
             opening.adapter_fingerprint = decoder.peer_hello.adapters.get(request.adapter, "")
-            opening.no_drafter = not self.drafters
+            opening.no_drafter = no_drafter
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)
             sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
@@ -119,7 +124,7 @@ class Relay:
         self._placement.start(sequences, decoder)
         sampling = request.sampling
         if (sampling.draft_tokens or not sampling.HasField("draft_tokens")) and (
-            drafter := self.drafters.choose(prefix, bool)
+            drafter := self._choose_drafter(sequences[0])
         ):
             for sequence in sequences:
                 drafter.open(sequence)
@@ -179,12 +184,15 @@ class Relay:
         drafter = next(
             (d for d in self.drafters.links.values() if sequence.id in d.sequences), None
         )
-        if drafter is None and (drafter := self.drafters.choose(sequence.prefix, bool)):
+        if drafter is None and (drafter := self._choose_drafter(sequence)):
             drafter.open(sequence)
         if drafter:
             drafter.ask(sequence, update.budget, timeout_ns)
         else:  # the verifier need not wait for one
             self._on_draft(sequence, Draft(sequence_id=sequence.id, length=sequence.length), 0)
+
+    def _choose_drafter(self, sequence: Sequence) -> DrafterLink | None:
+        return self.drafters.choose(sequence.prefix, lambda link: link.drafts_for(sequence.request))
 
     def _on_draft(self, sequence: Sequence, draft: Draft, draft_ns: int) -> None:
         if link := self._placement.working(sequence):

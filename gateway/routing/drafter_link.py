@@ -4,7 +4,7 @@ from collections.abc import Callable
 import grpc
 
 from draftmesh.runtime.rpc import OPEN_BYTES
-from draftmesh.v1.common_pb2 import Budget, Draft, Hello
+from draftmesh.v1.common_pb2 import Budget, Draft, Hello, Open
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub
 from gateway.routing.link import Link
@@ -36,15 +36,18 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
         self._timeout_ns: int | None = None
         self._asked: dict[Sequence, int] | None = None  # in-flight sequences, with their lengths
 
+    def drafts_for(self, request: Open) -> bool:
+        return bool(request.prediction_token_ids) or not self.peer_hello.predictions_only
+
     def open(self, sequence: Sequence) -> None:
-        """Lets the drafter prefill the prompt while the verifier does."""
+        """Lets a drafter with its own device prefill the prompt while the verifier does."""
         self.sequences[sequence.id] = sequence
         self.ask(sequence, Budget(), self._timeout_ns)
 
     def ask(self, sequence: Sequence, budget: Budget, timeout_ns: int | None) -> None:
         self._news[sequence] = budget
         self._timeout_ns = timeout_ns
-        self._has_news.set()
+        self._write_soon()
 
     def close(self, sequence: Sequence) -> None:
         self._news.pop(sequence, None)
@@ -82,12 +85,15 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
     ) -> "grpc.aio.StreamStreamCall[ProposeRequest, ProposeResponse]":
         return DrafterServiceStub(channel).Propose()
 
+    def _parse(self, data: bytes) -> ProposeResponse:
+        return ProposeResponse.FromString(data)
+
     def _greeting(self, hello: Hello) -> ProposeRequest:
         return ProposeRequest(hello=hello)
 
     def _handle(self, response: ProposeResponse) -> None:
         asked, self._asked = self._asked or {}, None
-        self._has_news.set()
+        self._write_soon()
         drafts = {(draft.sequence_id, draft.length): draft for draft in response.drafts}
         for sequence, length in asked.items():
             draft = drafts.get((sequence.id, length))

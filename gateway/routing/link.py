@@ -5,20 +5,20 @@ import contextlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic
 
 import grpc
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.rpc import check_hello
-from draftmesh.runtime.rpc.inbox import Greeting
+from draftmesh.runtime.rpc.frames import socket_path
+from draftmesh.runtime.rpc.inbox import Request, Response
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.v1.common_pb2 import Hello
+from gateway.routing.framed import FramedStream
 from gateway.routing.sequence import Sequence
 
 log = logging.getLogger(__name__)
-Request = TypeVar("Request")
-Response = TypeVar("Response", bound=Greeting)
 
 _RETRY_SECONDS = 0.1
 _TRIES_BEFORE_WARNING = 20
@@ -40,7 +40,7 @@ class Link(ABC, Generic[Request, Response]):
         self.sequences: dict[int, Sequence] = {}  # assigned to it; the relay keeps this
         self._hello = hello
         self._on_change = on_change
-        self._has_news = asyncio.Event()
+        self._write_soon: Callable[[], None] = lambda: None
         self._hang_up: Callable[[], object] = lambda: None
         self._silence = 0.0
         self._failures = 0  # consecutive connection errors, other than "not started"
@@ -69,6 +69,9 @@ class Link(ABC, Generic[Request, Response]):
     def _call(
         self, channel: grpc.aio.Channel
     ) -> "grpc.aio.StreamStreamCall[Request, Response]": ...
+
+    @abstractmethod
+    def _parse(self, data: bytes) -> Response: ...
 
     @abstractmethod
     def _greeting(self, hello: Hello) -> Request: ...
@@ -103,21 +106,39 @@ class Link(ABC, Generic[Request, Response]):
 
     async def run(self, network: Network) -> None:
         """Raises DraftmeshError if the worker does not belong to this mesh."""
-        async with network.aio_channel(self.address) as channel:
+        async with network.aio_channel(self.address) as channel:  # it connects at its first call
             while True:
-                call = self._call(channel)
-                tasks = [asyncio.create_task(work(call)) for work in (self._read, self._write)]
-                self._hang_up = tasks[0].cancel
                 try:
-                    await asyncio.wait(tasks[:1])
-                finally:
-                    call.cancel()
-                    for task in tasks:
-                        task.cancel()
+                    await (self._in_frames() if network.frames else self._over_grpc(channel))
+                except Exception:
+                    self.disconnected()
+                    raise
                 self.disconnected()
-                if not tasks[0].cancelled():
-                    tasks[0].result()
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _in_frames(self) -> None:
+        stream = FramedStream(self._parse, self.received, self.next_request)
+        self._hang_up, self._write_soon = stream.hang_up, stream.write_soon
+        loop = asyncio.get_running_loop()
+        try:
+            with contextlib.suppress(ConnectionError, FileNotFoundError):  # it is not listening yet
+                await loop.create_unix_connection(lambda: stream, socket_path(self.address))
+                await stream.ended
+        finally:
+            stream.hang_up()
+
+    async def _over_grpc(self, channel: grpc.aio.Channel) -> None:
+        call = self._call(channel)
+        tasks = [asyncio.create_task(work(call)) for work in (self._read, self._write)]
+        self._hang_up = tasks[0].cancel
+        try:
+            await asyncio.wait(tasks[:1])
+        finally:
+            call.cancel()
+            for task in tasks:
+                task.cancel()
+        if not tasks[0].cancelled():
+            tasks[0].result()
 
     async def _read(self, call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
         try:
@@ -136,10 +157,12 @@ class Link(ABC, Generic[Request, Response]):
                 self._failures += 1
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
+        has_news = asyncio.Event()
+        self._write_soon = has_news.set
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader sees why
             await call.write(self._greeting(self._hello))
             while True:
-                await self._has_news.wait()
-                self._has_news.clear()
+                await has_news.wait()
+                has_news.clear()
                 if (request := self.next_request()) is not None:
                     await call.write(request)

@@ -39,16 +39,16 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
 
     def open(self, request: Open) -> None:
         self._opens[request.sequence_id] = request
-        self._has_news.set()
+        self._write_soon()
 
     def close(self, sequence_id: int) -> None:
         if self.up and self._opens.pop(sequence_id, None) is None:
             self._unsent.closes.append(sequence_id)
-            self._has_news.set()
+            self._write_soon()
 
     def send_draft(self, draft: Draft) -> None:
         self._unsent.drafts.append(draft)
-        self._has_news.set()
+        self._write_soon()
 
     def next_request(self) -> VerifyRequest | None:
         request, self._unsent = self._unsent, VerifyRequest()
@@ -57,7 +57,7 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
             request.opens.append(self._opens.pop(next(iter(self._opens))))
             size += request.opens[-1].ByteSize()
         if self._opens:
-            self._has_news.set()
+            self._write_soon()
         return request if request.opens or request.drafts or request.closes else None
 
     def _may_be_silent(self) -> float:
@@ -67,6 +67,9 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         self, channel: grpc.aio.Channel
     ) -> "grpc.aio.StreamStreamCall[VerifyRequest, VerifyResponse]":
         return VerifierServiceStub(channel).Verify()
+
+    def _parse(self, data: bytes) -> VerifyResponse:
+        return VerifyResponse.FromString(data)
 
     def _greeting(self, hello: Hello) -> VerifyRequest:
         return VerifyRequest(hello=hello)
