@@ -1,11 +1,12 @@
 """Gets drafts from another DrafterService server. Its replies are untrusted, and validated."""
 
-import contextlib
 import itertools
 import logging
 import queue
 import threading
 import time
+from collections import defaultdict, deque
+from statistics import median_high
 
 import grpc
 
@@ -14,13 +15,16 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.errors import DraftmeshError, one_line
 from draftmesh.runtime.rpc import OPEN_BYTES, check_hello, client_options
 from draftmesh.runtime.rpc.network import Network
-from draftmesh.v1.common_pb2 import Budget, Hello
+from draftmesh.v1.common_pb2 import Budget, Draft, Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_LEARNING_RATE = 0.05
+_LEAST_GAIN = 0.03  # tokens a round: a server that answers this fast is always waited for
+_Reply = tuple[ProposeResponse, float]  # with the time of its arrival
 
 
 class _Conversation:
@@ -28,14 +32,20 @@ class _Conversation:
 
     def __init__(self) -> None:
         self.requests: queue.SimpleQueue[ProposeRequest | None] = queue.SimpleQueue()
-        self.responses: queue.SimpleQueue[ProposeResponse | None] = queue.SimpleQueue()
+        self.responses: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self.told: dict[Sequence, tuple[int, int]] = {}  # its id there, and its length
         self.closes: list[int] = []
-        self.in_flight = False
+        self.asked: dict[Sequence, Budget] | None = None  # by the request that is in flight
+        self.sent = 0.0  # when
 
 
 class RemoteProposer:
-    """Keeps one request in flight. While a late reply is outstanding, rounds get no draft here."""
+    """Keeps one request in flight, and holds a round up for the reply only while that pays.
+
+    The verifier judges our service as a whole, so it would drop the other proposers along with a
+    slow server. A server that is not waited for is still asked: its late drafts are re-rooted,
+    and they show when it pays again.
+    """
 
     def __init__(self, network: Network, address: str, hello: Hello, vocab_size: int) -> None:
         self.connected = threading.Event()
@@ -44,6 +54,10 @@ class RemoteProposer:
         self._hello = hello
         self._vocab_size = vocab_size
         self._ids = itertools.count(1)
+        self._latencies = deque([0.0], maxlen=5)  # of the latest replies, in seconds
+        self._gain = 1.0  # accepted tokens a draft, on average
+        # Drafts whose outcome is still open, oldest first, with the lengths that they extend.
+        self._pending: dict[Sequence, list[tuple[int, Tree]]] = defaultdict(list)
         self._conversation: _Conversation | None = None  # set by the thread that reads
         threading.Thread(target=self._keep_connected, daemon=True).start()
 
@@ -51,6 +65,7 @@ class RemoteProposer:
         """The server hears of a sequence when it is first asked for a draft."""
 
     def close(self, sequence: Sequence) -> None:
+        self._pending.pop(sequence, None)
         if (talk := self._conversation) and sequence in talk.told:
             talk.closes.append(talk.told.pop(sequence)[0])
 
@@ -61,24 +76,38 @@ class RemoteProposer:
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
         talk = self._conversation
-        if talk and talk.in_flight and deadline is None:
+        if talk and talk.asked is not None and deadline is None:
             self._receive(talk, None)
-        if talk is None or not self._is_free(talk):
-            return {}
-        self._send(talk, asks, deadline)
-        drafts = {draft.sequence_id: draft for draft in self._receive(talk, deadline).drafts}
-        return {
-            sequence: Tree.from_draft(draft, budget.tokens, self._vocab_size)
-            for sequence, budget in asks.items()
-            if sequence in talk.told
-            and (draft := drafts.get(talk.told[sequence][0]))
-            and draft.length == len(sequence.tokens)
-        }
+        if talk and self._is_free(talk):
+            self._send(talk, asks, deadline)
+            self._receive(talk, None if deadline is None else self._patience(asks, deadline))
+        drafts = {sequence: self._settle(sequence) for sequence in asks}
+        return {sequence: tree for sequence, tree in drafts.items() if tree}
+
+    def _patience(self, asks: dict[Sequence, Budget], deadline: float) -> float:
+        """Seconds to wait: what the drafts should save, or 0 if the server tends to take longer."""
+        left = max(0, deadline - time.monotonic())
+        # A fixed budget puts no price on a token, but a deadline is about a step's time.
+        token_seconds = sum(budget.token_ns / 1e9 or left for budget in asks.values())
+        patience = min(left, max(_LEAST_GAIN, self._gain) * token_seconds)
+        return patience if median_high(self._latencies) < patience else 0
+
+    def _settle(self, sequence: Sequence) -> Tree:
+        """Scores the drafts that the sequence has left. Returns the rest of the newest other."""
+        rest, pending = Tree(), self._pending.pop(sequence, [])
+        for length, tree in pending:
+            if below := tree.below(sequence.tokens[length:]):
+                rest = below
+                self._pending[sequence].append((length, tree))
+            else:
+                accepted = len(tree.path(sequence.tokens[length:]))
+                self._gain += _LEARNING_RATE * (accepted - self._gain)
+        return rest
 
     def _is_free(self, talk: _Conversation) -> bool:
-        if talk.in_flight:
-            self._receive(talk, 0)  # a late answer is of no use
-        return not talk.in_flight
+        if talk.asked is not None:
+            self._receive(talk, 0)
+        return talk.asked is None
 
     def _send(
         self, talk: _Conversation, asks: dict[Sequence, Budget], deadline: float | None
@@ -99,16 +128,25 @@ class RemoteProposer:
             new = sequence.tokens[length:]
             request.extensions.add(sequence_id=its_id, token_ids=new, budget=budget)
             talk.told[sequence] = (its_id, len(sequence.tokens))
-        talk.closes, talk.in_flight = [], True
+        talk.closes, talk.asked, talk.sent = [], dict(asks), time.monotonic()
         talk.requests.put(request)
 
-    def _receive(self, talk: _Conversation, deadline: float | None) -> ProposeResponse:
-        timeout = None if deadline is None else max(0, deadline - time.monotonic())
-        with contextlib.suppress(queue.Empty):
-            if (response := talk.responses.get(timeout=timeout)) is not None:
-                talk.in_flight = False
-                return response
-        return ProposeResponse()
+    def _receive(self, talk: _Conversation, timeout: float | None) -> None:
+        try:
+            reply = talk.responses.get(timeout=timeout)
+        except queue.Empty:
+            return
+        if reply is None:  # the stream has ended
+            talk.responses.put(None)
+            return
+        (response, arrived), asked, talk.asked = reply, talk.asked or {}, None
+        if asked:
+            self._latencies.append(arrived - talk.sent)
+        drafts = {(draft.sequence_id, draft.length): draft for draft in response.drafts}
+        for sequence, budget in asked.items():
+            if told := talk.told.get(sequence):
+                tree = Tree.from_draft(drafts.get(told, Draft()), budget.tokens, self._vocab_size)
+                self._pending[sequence].append((told[1], tree))
 
     def _keep_connected(self) -> None:
         last_problem = None
@@ -124,7 +162,7 @@ class RemoteProposer:
                         self._conversation, last_problem = talk, None
                         self.connected.set()
                     elif talk.responses.empty():  # more than it was asked for is dropped
-                        talk.responses.put(response)
+                        talk.responses.put((response, time.monotonic()))
             except grpc.RpcError as error:
                 problem = error.details()
             except DraftmeshError as error:
