@@ -1,19 +1,22 @@
 """Drafts with a small model, all sequences in one batch."""
 
-import math
+import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import inf
+from statistics import median_low
 from typing import Any
 
-from torch import Tensor
-from torch.nn import functional
-
+from drafter_svc.expansions import Expansions, Growth, Lookahead, Row
+from drafter_svc.token_map import TokenMap, token_map
 from draftmesh.drafting.calibration import Calibration
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.drafting.tree import Tree, moves_along, pays
-from draftmesh.drafting.tree_builder import TreeBuilder, grow, slots_wanted
+from draftmesh.drafting.tree import Tree, moves_along
+from draftmesh.drafting.tree_builder import TreeBuilder, slots_wanted, top_choices
 from draftmesh.kv.blocks import WorkerPool
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable
@@ -24,214 +27,293 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.layers.passes import ModelCache
 from draftmesh.model.loading import LoadedModel, attached, longest_sequence, settings_for
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import DRAFT_POOL, DrafterOptions
+from draftmesh.runtime.options import DRAFT_POOL, MAX_BRANCHES, DrafterOptions
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.sampling.grammar import GrammarError
-from draftmesh.sampling.sampler import SamplerFactory, Samplers, sampler_factory
+from draftmesh.sampling.sampler import Sampler, SamplerFactory, Samplers, sampler_factory
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 
-# Prefill chunks are small, because a draft request that arrives during one must wait for it.
+# Rows in a pass of prefill or of drafting ahead. Few, since a deadline or a request waits for it.
 _CHUNK_TOKENS = 32
 _WARM_UP_ROWS = 256
-_HOPEFUL = 0.5  # skip the model when the first node needs a higher acceptance to break even
-_READ_AHEAD = 4  # prompts prefilled in advance without evidence that drafting pays
+_AHEAD_SLOTS = 192  # of KV for each sequence, for the nodes that are computed ahead
+_MAX_OUTCOMES = 24
 
 
-@dataclass
+@dataclass(eq=False)
 class _Cached:
-    table: BlockTable
+    table: BlockTable  # its tokens are in the draft model's ids
     compiling: Future[Any] | None  # its grammar
-    builder: TreeBuilder | None = None  # last round's tree, whose KV follows the sequence's
-    wanted: bool = True  # prefill it between rounds
-    paying: bool = False  # its latest budget made drafting worthwhile
+    length: int  # of the sequence that `table` holds, in the target's tokens
+    expansions: Expansions = field(default_factory=Expansions)
+    builder: TreeBuilder | None = None  # of the draft that is being verified
+    lookahead: Lookahead | None = None  # past that draft
+    answered: float = -inf  # when that draft was finished
+    verify_seconds: float = inf  # from the draft before it to the next request
+
+    @property
+    def backlog(self) -> int:
+        """Tokens left to compute. The last is never committed, so that it can be recomputed."""
+        return len(self.table.tokens) - self.table.computed
+
+    def forget_guesses(self) -> None:
+        self.expansions, self.builder, self.lookahead = Expansions(), None, None
 
 
 class DraftModelProposer:
+    """With `ahead` it has cores or a device of its own, and also works while the verifier does.
+
+    Otherwise it works only within a round that asks for it, so the verifier sees its whole cost.
+    """
+
     def __init__(
         self,
         model: Decoder,
         pool: WorkerPool,
         cache: ModelCache,
         max_length: int,
-        target_vocab_size: int,
+        tokens: TokenMap,
         make_sampler: SamplerFactory,
+        ahead: bool = False,
     ) -> None:
         self._model, self._pool, self._cache = model, pool, cache
-        self._max_length = max_length
-        self._target_vocab_size = target_vocab_size
+        self._max_length, self._tokens, self._ahead = max_length, tokens, ahead
         # The verifier's settings and noise, so that the two tend to sample the same token.
         self._sampler = Samplers(make_sampler)
         self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # least recently drafted first
+        self._chunk_seconds = deque([0.0], maxlen=5)  # of the latest prefill chunks
+        self._pass_seconds = 0.0  # of the latest pass that drafted
 
     def open(self, sequence: Sequence) -> None:
-        self._cached[sequence] = _Cached(
-            BlockTable(sequence.request, sequence.tokens), self._sampler.compiling(sequence.request)
-        )
-        # Under heavy load drafts do not pay, and prefilling would only take cores from the
-        # verifier.
-        unproven = [cached for cached in self._cached.values() if not cached.paying]
-        paying = len(self._cached) - len(unproven)
-        if len(unproven) > paying + _READ_AHEAD:
-            for cached in unproven:
-                cached.wanted = False
+        table = BlockTable(sequence.request, self._tokens.to_draft(sequence.tokens))
+        compiling = self._sampler.compiling(sequence.request)
+        self._cached[sequence] = _Cached(table, compiling, len(sequence.tokens))
 
     def close(self, sequence: Sequence) -> None:
-        self._backlog(sequence)  # publishes the KV of accepted draft tokens
+        self._follow(sequence)  # publishes the KV of accepted draft tokens
         self._pool.release(self._cached.pop(sequence).table)
         if not self._cached:
             self._pool.rest()
 
     def catch_up(self) -> bool:
+        if not self._ahead:
+            return False
+        for sequence in self._cached:
+            self._follow(sequence)
         # Sequences that are decoding come before those that may still be queued.
         for sequence in sorted(
             self._cached, key=lambda s: len(s.tokens) == len(s.request.prompt_token_ids)
         ):
-            length = len(sequence.tokens)
+            cached = self._cached[sequence]
             if (
-                self._cached[sequence].wanted
-                and length <= self._max_length
-                and self._backlog(sequence) > 1
-                and not self._prefix_in_flight(sequence)
-                and self._reserve(sequence, length)
-                and self._pool.settle(self._cached[sequence].table)
+                self._is_behind(cached)
+                and self._reserve(cached, 0)
+                and self._pool.settle(cached.table)
             ):
-                self._compute_chunk(sequence)
+                self._prefill_chunk(cached)
                 return True
-        return False
+        return self._draft_ahead()
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
-        slots = {sequence: self._prepare(sequence, asks, deadline) for sequence in asks}
+        for sequence in asks:
+            self._follow(sequence)
+            cached = self._cached[sequence]
+            cached.verify_seconds = time.monotonic() - cached.answered
+        if not self._ahead or deadline is None:
+            self._prefill(asks, deadline)
+        growths = {}
+        for sequence in asks:
+            if growth := self._start(sequence, asks, deadline):
+                growths[self._cached[sequence]] = growth
+            else:
+                sequence.prefill_ns = sequence.prefill_ns or 0
         self._pool.keep_spare(len(asks))
-        owners: dict[TreeBuilder, Sequence] = {}
-        for sequence, room in slots.items():
+        self._grow(growths, deadline)
+        drafts = {}
+        for sequence in asks:
+            if (cached := self._cached[sequence]) in growths:
+                builder = cached.builder = growths[cached].builder
+                cached.lookahead, cached.answered = None, time.monotonic()
+                drafts[sequence] = builder.tree.within(builder.budget)
+        return drafts
+
+    def _follow(self, sequence: Sequence) -> None:
+        """Takes in the sequence's new tokens. Keeps their KV, and the nodes under them."""
+        cached = self._cached[sequence]
+        if not (new := sequence.tokens[cached.length :]):
+            return
+        table, trunk = cached.table, len(cached.table.tokens)
+        table.tokens += self._tokens.to_draft(new)
+        if cached.builder:
+            cached.builder.learn(sequence.tokens)
+        if cached.expansions.choices:
+            accepted, kept = cached.expansions.reroot(tuple(new))
+            self._cache.move(moves_along(accepted + kept, table.blocks, trunk))
+            self._pool.commit(table, min(trunk + len(accepted), len(table.tokens) - 1))
+        cached.length, cached.builder, cached.lookahead = len(sequence.tokens), None, None
+
+    def _is_behind(self, cached: _Cached) -> bool:
+        """Whether it needs a prefill. A round's first pass takes a shorter backlog along."""
+        return cached.backlog > _CHUNK_TOKENS and len(cached.table.tokens) <= self._max_length
+
+    def _prefill(self, asks: dict[Sequence, Budget], deadline: float | None) -> None:
+        """One sequence after another, so that each can reuse the blocks of those before it."""
+        behind = [sequence for sequence in asks if self._is_behind(self._cached[sequence])]
+        end = inf if deadline is None else deadline
+        if len(behind) < len(asks):  # the others need time for their drafts
+            end = (time.monotonic() + end) / 2
+        chunk_seconds = 0.0  # so that a short deadline still lets one chunk through
+        for sequence in sorted(behind, key=lambda each: self._cached[each].backlog):
+            cached, started = self._cached[sequence], time.monotonic_ns()
+            if not self._prefill_pays(cached, asks[sequence]):
+                continue
+            while (
+                self._is_behind(cached)
+                and time.monotonic() + chunk_seconds < end
+                and self._prefill_pays(cached, asks[sequence])
+                and self._make_room(cached, 0, asks)
+                and self._pool.settle(cached.table, wait=deadline is None)
+            ):
+                self._prefill_chunk(cached)
+                chunk_seconds = median_low(self._chunk_seconds)
+            sequence.prefill_ns = time.monotonic_ns() - started
+
+    def _prefill_pays(self, cached: _Cached, budget: Budget) -> bool:
+        table, token_ns = cached.table, 1e9 * median_low(self._chunk_seconds) / _CHUNK_TOKENS
+        if not budget.HasField("prefill_ns") or cached.backlog * token_ns <= budget.prefill_ns:
+            return True
+        hit = 0 if table.blocks else self._pool.lookup(table, len(table.tokens) - 1)
+        return (cached.backlog - hit - _CHUNK_TOKENS) * token_ns <= budget.prefill_ns
+
+    def _prefill_chunk(self, cached: _Cached) -> None:
+        if self._is_behind(cached):  # unless the prefix cache has just covered it
+            table, started = cached.table, time.monotonic()
+            span = Span(table.blocks, table.computed, table.computed + _CHUNK_TOKENS)
+            hidden = self._model.forward(table.tokens[span.start : span.end], [span], self._cache)
+            hidden[-1:].cpu()  # waits for the device
+            self._chunk_seconds.append(time.monotonic() - started)
+            self._pool.commit(table, span.end)
+
+    def _start(
+        self, sequence: Sequence, asks: dict[Sequence, Budget], deadline: float | None
+    ) -> Growth | None:
+        """None if the sequence must do without a draft in this round."""
+        cached = self._cached[sequence]
+        free = self._max_length - len(cached.table.tokens)
+        slots = min(slots_wanted(asks[sequence]), free)
+        compiling = deadline is not None and cached.compiling and not cached.compiling.done()
+        if slots < 0 or cached.backlog > _CHUNK_TOKENS or compiling:
+            return None
+        if len(cached.expansions) + slots > free:
+            cached.forget_guesses()
+        if self._make_room(cached, len(cached.expansions) + slots, asks) and self._pool.settle(
+            cached.table, wait=deadline is None
+        ):
+            self._cached[sequence] = self._cached.pop(sequence)
             budget = Budget(chain=not self._cache.trees)
             budget.MergeFrom(asks[sequence])
             with suppress(GrammarError):
-                if room is not None:
-                    sampler = self._sampler(sequence)
-                    owners[
-                        TreeBuilder(
-                            sequence.request, sampler, budget, room, "model", self._calibration
-                        )
-                    ] = sequence
-        grow(
-            list(owners),
-            lambda some: self._logits_after(some, owners),
-            self._model.kernels,
-            deadline,
+                builder = self._builder(sequence, budget, slots, self._sampler(sequence))
+                return Growth(builder, cached.expansions)
+        return None
+
+    def _builder(
+        self, sequence: Sequence, budget: Budget, slots: int, sampler: Sampler
+    ) -> TreeBuilder:
+        return TreeBuilder(sequence.request, sampler, budget, slots, "model", self._calibration)
+
+    def _grow(self, growths: dict[_Cached, Growth], deadline: float | None) -> None:
+        """Computes what the trees lack, until no pass would pay or the deadline nears."""
+        end, last_seconds = inf if deadline is None else deadline, 0.0
+        while rows := {c: its for c, growth in growths.items() if (its := growth.missing())}:
+            share_ns = 1e9 * self._pass_seconds / len(rows)
+            growths = {c: growths[c] for c in rows if growths[c].builder.is_worth(share_ns)}
+            if not growths or time.monotonic() + last_seconds >= end:
+                return
+            self._expand({cached: rows[cached] for cached in growths})
+            last_seconds = self._pass_seconds
+
+    def _draft_ahead(self) -> bool:
+        """One pass for the likeliest outcomes, if it can end before their requests are due."""
+        wanted: list[tuple[float, _Cached, Row]] = []
+        ends = time.monotonic() + self._pass_seconds
+        for sequence, cached in self._cached.items():
+            if cached.builder and ends < cached.answered + cached.verify_seconds:
+                cached.lookahead = cached.lookahead or self._look_ahead(sequence, cached.builder)
+                slots = min(_AHEAD_SLOTS, self._max_length - len(cached.table.tokens))
+                missing = cached.lookahead.missing()[: max(0, slots - len(cached.expansions))]
+                if missing and self._reserve(cached, len(cached.expansions) + len(missing)):
+                    wanted += [(chance, cached, row) for chance, row in missing]
+        rows: dict[_Cached, list[Row]] = {}
+        for _, cached, row in sorted(wanted, key=lambda each: -each[0])[:_CHUNK_TOKENS]:
+            rows.setdefault(cached, []).append(row)
+        if rows:
+            self._expand(rows)
+        return bool(rows)
+
+    def _look_ahead(self, sequence: Sequence, builder: TreeBuilder) -> Lookahead:
+        """It takes the next round's budget to be this round's."""
+        budget = builder.budget
+        return Lookahead(
+            builder.tree.within(budget),
+            self._sampler(sequence),
+            self._cached[sequence].expansions,
+            partial(self._builder, sequence, budget, slots_wanted(budget)),
+            set(sequence.request.sampling.stop_token_ids),
+            outcomes=min(_MAX_OUTCOMES, _AHEAD_SLOTS // budget.tokens),
+            bonus_tokens=MAX_BRANCHES if self._cache.trees else 1,
         )
-        return {
-            sequence: builder.tree.within(builder.budget) for builder, sequence in owners.items()
-        }
 
-    def _prepare(
-        self, sequence: Sequence, asks: dict[Sequence, Budget], deadline: float | None
-    ) -> int | None:
-        """Returns the slots available for its draft tokens, or None to skip it this round."""
-        cached = self._cached[sequence] = self._cached.pop(sequence)
-        cached.wanted = False
-        slots = min(slots_wanted(asks[sequence]), self._max_length - len(sequence.tokens))
-        cached.paying = slots >= 0 and pays(asks[sequence], 0, _HOPEFUL)
-        if not cached.paying:
-            return None
-        compiling = cached.compiling is not None and not cached.compiling.done()
-        cached.wanted = deadline is not None and (compiling or self._prefix_in_flight(sequence))
-        if cached.wanted or not self._make_room(sequence, len(sequence.tokens) + slots, asks):
-            return None
-        if not self._pool.settle(cached.table, wait=deadline is None):
-            cached.wanted = True
-            return None
-        while deadline is None and self._backlog(sequence) > _CHUNK_TOKENS:
-            self._compute_chunk(sequence)
-        cached.wanted = self._backlog(sequence) > _CHUNK_TOKENS
-        return None if cached.wanted else slots
-
-    def _logits_after(
-        self, builders: list[TreeBuilder], owners: dict[TreeBuilder, Sequence]
-    ) -> Tensor:
-        """One batched pass over each builder's uncomputed tokens. Returns its frontier's logits."""
+    def _expand(self, rows: dict[_Cached, list[Row]]) -> None:
+        """One batched pass, which gives each row's node its choices."""
+        started = time.monotonic()
         tokens: list[int] = []
         wanted: list[int] = []
         spans = []
-        for builder in builders:
-            sequence, nodes = owners[builder], builder.computed
-            table, end = self._cached[sequence].table, builder.length + len(nodes)
-            new = nodes.tokens[builder.new.start :] if nodes else sequence.tokens[table.computed :]
-            spans.append(Span(table.blocks, end - len(new), end, nodes.parents))
+        for cached, its in rows.items():
+            table, expansions = cached.table, cached.expansions
+            if its[0].path:
+                new = self._tokens.to_draft(row.path[-1] for row in its)
+                for row in its:
+                    expansions.place(row.path)
+            else:  # the root comes first and alone
+                new = table.tokens[table.computed :]
+            end = len(table.tokens) + len(expansions)
+            spans.append(Span(table.blocks, end - len(new), end, expansions.parents))
             tokens += new
-            wanted += range(len(tokens) - len(builder.frontier), len(tokens))
-        hidden = self._forward(tokens, spans)
-        for builder in builders:
-            cached = self._cached[owners[builder]]
-            # The last token is left uncommitted, so that its logits can be recomputed.
-            self._pool.commit(cached.table, builder.length - 1)
-            cached.builder = builder
-        logits = self._model.logits(take(hidden, wanted))
-        # Either model may pad its vocabulary with ids that the other lacks.
-        return functional.pad(
-            logits, (0, self._target_vocab_size - logits.shape[1]), value=-math.inf
-        )
+            wanted += range(len(tokens) - len(its), len(tokens))
+        hidden = self._model.forward(tokens, spans, self._cache)
+        logits = self._tokens.to_target(self._model.logits(take(hidden, wanted)))
+        samplers = [row.sampler for its in rows.values() for row in its]
+        choices = iter(top_choices(samplers, logits, self._model.kernels))
+        for cached, its in rows.items():
+            cached.expansions.choices |= {row.path: next(choices) for row in its}
+            self._pool.commit(cached.table, len(cached.table.tokens) - 1)
+        self._pass_seconds = time.monotonic() - started
 
-    def _compute_chunk(self, sequence: Sequence) -> None:
-        table = self._cached[sequence].table
-        start = table.computed
-        end = min(start + _CHUNK_TOKENS, len(sequence.tokens) - 1)
-        if end > start:  # else the prefix cache covered it all
-            self._forward(sequence.tokens[start:end], [Span(table.blocks, start, end)])
-            self._pool.commit(table, end)
-
-    def _forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
-        known = [token if token < self._model.config.vocab_size else 0 for token in tokens]
-        return self._model.forward(known, spans, self._cache)
-
-    def _backlog(self, sequence: Sequence) -> int:
-        """Commits the KV of accepted draft tokens. Returns the tokens left to compute (>= 1)."""
-        cached, tokens = self._cached[sequence], sequence.tokens
-        builder, cached.builder = cached.builder, None
-        if builder and len(tokens) > builder.length:
-            builder.learn(tokens)
-            path = builder.computed.path(tokens[builder.length : -1])
-            self._cache.move(moves_along(path, cached.table.blocks, builder.length))
-            self._pool.commit(cached.table, builder.length + len(path))
-        return len(tokens) - cached.table.computed
-
-    def _prefix_in_flight(self, sequence: Sequence) -> bool:
-        """Whether another sequence is prefilling a prefix that this one should wait to reuse."""
-        table = self._cached[sequence].table
-        reading = (
-            other.table
-            for other in self._cached.values()
-            if other.wanted and other.table.blocks
-            if other.table.computed < len(other.table.tokens) - 1
-        )
-        return not table.blocks and self._pool.prefix_in_flight(
-            table, len(table.tokens) - 1, reading
-        )
-
-    def _reserve(self, sequence: Sequence, slots: int) -> bool:
-        table = self._cached[sequence].table
+    def _reserve(self, cached: _Cached, nodes: int) -> bool:
+        table = cached.table
         admitted = table.blocks or self._pool.admit(table, len(table.tokens) - 1)
-        return bool(admitted) and self._pool.grow(table, slots)
+        return bool(admitted) and self._pool.grow(table, len(table.tokens) + nodes)
 
-    def _make_room(self, sequence: Sequence, slots: int, asks: dict[Sequence, Budget]) -> bool:
+    def _make_room(self, cached: _Cached, nodes: int, asks: dict[Sequence, Budget]) -> bool:
         """Takes blocks from sequences that the verifier is not decoding, if it must."""
         idle = (c for other, c in self._cached.items() if c.table.blocks and other not in asks)
-        while not self._reserve(sequence, slots):
+        while not self._reserve(cached, nodes):
             victim = next(idle, None)
             if victim is None:
                 return False
             self._pool.release(victim.table)
-            victim.builder, victim.wanted = None, False
+            victim.forget_guesses()
         return True
 
 
 @contextmanager
 def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[DraftModelProposer]:
     checkpoint = Checkpoint(name)
-    target.require_compatible(Vocabulary(checkpoint))
     settings = settings_for(options, checkpoint)
     # A cheaper draft model loses more in acceptance than it saves. For SmolLM2-1.7B, int8 gave 3.35
     # tokens a step, int4 layers 3.07, and a vocabulary cut to 16,384 ids 3.22.
@@ -255,6 +337,7 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
             WorkerPool(service, loaded.fingerprint, options.block_size),
             loaded.model.passes.cache(memory, options.block_size),
             longest_sequence(options, checkpoint, service.total_blocks),
-            target.size,
+            token_map(target, Vocabulary(checkpoint), settings.kernels.device),
             sampler_factory(target),
+            options.draft_ahead,
         )

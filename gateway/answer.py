@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
 from draftmesh.v1.verifier_pb2 import Update
 from gateway.chat_formats.parser import ChatParser
 from gateway.errors import InvalidRequest, Unavailable
 from gateway.request.job import Job
-from gateway.text.detokenizer import Detokenizer, TokenBytes
+from gateway.text.detokenizer import Detokenizer
 from gateway.text.stop_strings import StopStrings
 
 _STOP = FinishReason.FINISH_REASON_STOP

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.answer import Answer
@@ -21,7 +22,6 @@ from gateway.request.sampling import SamplingRules
 from gateway.routing import Relay
 from gateway.routing.steps import Step, Steps
 from gateway.telemetry import Call
-from gateway.text.detokenizer import TokenBytes
 
 Kept = TypeVar("Kept")
 # From a request's bytes to the native requests, and what the frontend keeps to write its reply.

@@ -1,4 +1,4 @@
-"""The drafter's loop: answers draft requests, and lets proposers prefill prompts in between."""
+"""The drafter's loop: answers draft requests, and lets proposers work ahead in between."""
 
 import contextlib
 import time
@@ -60,9 +60,10 @@ class Engine:
         trees, ended = self._propose(asks, deadline), time.monotonic_ns()
         response = ProposeResponse(draft_ns=ended - started)
         for sequence, tree in trees.items():
-            response.drafts.append(
-                tree.to_draft(sequence.request.sequence_id, len(sequence.tokens))
-            )
+            draft = tree.to_draft(sequence.request.sequence_id, len(sequence.tokens))
+            if sequence.prefill_ns is not None:
+                draft.prefill_ns, sequence.prefill_ns = sequence.prefill_ns, None
+            response.drafts.append(draft)
             sequence.trace.round("draft", started, ended, drafted=len(tree))
         for sequence_id in request.closes:
             if closed := sequences.pop(sequence_id, None):

@@ -12,6 +12,7 @@ from draftmesh.v1.common_pb2 import Budget, Open
 class Sequence:
     request: Open
     tokens: list[int] = field(init=False)  # committed ones; only the engine adds to it
+    prefill_ns: int | None = None  # for this round's `Draft`; the draft model sets it
 
     def __post_init__(self) -> None:
         self.tokens = [*self.request.prompt_token_ids, *self.request.generated_token_ids]

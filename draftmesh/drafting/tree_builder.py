@@ -14,6 +14,7 @@ from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import Kernels
 
 _SHARPNESS = 1.4  # sampling takes an argmax, so a leading choice is likelier than its probability
+Choices = tuple[list[int], list[float]]  # a node's likeliest next tokens, and their shares
 
 
 def branches(budget: Budget) -> int:
@@ -48,6 +49,7 @@ class TreeBuilder:
         self._samplers = {ROOT: sampler}  # after each computed node
         self._slot_of = {ROOT: ROOT}
         self._guesses: list[tuple[Kind, float]] = []  # each node's kind and share
+        self._gain = 0.0  # the accepted tokens that the frontier's children are expected to add
 
     @property
     def new(self) -> range:
@@ -81,8 +83,8 @@ class TreeBuilder:
         leaves = [n for n in kept if n not in self._slot_of and self.tree.tokens[n] not in stops]
         room = min(branches(budget), self._slots - len(self.computed))
         frontier = [node for node in leaves if reach[node] > bar][:room]
-        gain = self._calibration.first_choice * sum(reach[node] - bar for node in frontier)
-        if not frontier or 0 < gain * budget.token_ns < pass_ns:
+        self._gain = self._calibration.first_choice * sum(reach[node] - bar for node in frontier)
+        if not frontier or not self.is_worth(pass_ns):
             return False
         self.frontier = frontier
         for node in frontier:
@@ -90,6 +92,10 @@ class TreeBuilder:
             self._slot_of[node] = self.computed.add(self._slot_of[parent], token, 0, self._source)
             self._samplers[node] = self._samplers[parent].after(token)
         return True
+
+    def is_worth(self, pass_ns: float) -> bool:
+        """Whether the frontier pays for its pass. The root does, and all do in a fixed budget."""
+        return not 0 < self._gain * self.budget.token_ns < pass_ns
 
     def learn(self, tokens: list[int]) -> None:
         """Updates the calibration from the tokens that the verifier went on to commit."""
@@ -103,27 +109,26 @@ def grow(
     builders: list[TreeBuilder],
     logits_after: Callable[[list[TreeBuilder]], Tensor],
     kernels: Kernels,
-    deadline: float | None = None,
 ) -> None:
-    """Expands all trees, one model pass per iteration, until none pays or the deadline nears.
+    """Expands all trees, one model pass per iteration, until none pays.
 
     `logits_after` returns the logits of each builder's frontier, which starts as the sequence's
     last token.
     """
-    if deadline is not None and time.monotonic() >= deadline:
-        return
     while builders:
         started = time.monotonic()
         nodes = [(builder, node) for builder in builders for node in builder.frontier]
         samplers = [builder.sampler(node) for builder, node in nodes]
-        processed, _ = process(kernels, samplers, logits_after(builders))
-        count = min(MAX_BRANCHES, processed.shape[1])
-        tokens, scores = sample_rows(kernels, samplers, processed, count)
-        shares = (_SHARPNESS * scores.double()).softmax(1).to("cpu", non_blocking=True)
-        for (builder, node), *choices in zip(nodes, tokens.tolist(), shares.tolist(), strict=True):
+        ranked = top_choices(samplers, logits_after(builders), kernels)
+        for (builder, node), choices in zip(nodes, ranked, strict=True):
             builder.add_children(node, *choices)
-        seconds = time.monotonic() - started
-        if deadline is not None and started + 2 * seconds >= deadline:
-            return  # before `advance`, which counts its nodes as computed
-        share_ns = 1e9 * seconds / len(builders)
+        share_ns = 1e9 * (time.monotonic() - started) / len(builders)
         builders = [builder for builder in builders if builder.advance(share_ns)]
+
+
+def top_choices(samplers: list[Sampler], logits: Tensor, kernels: Kernels) -> list[Choices]:
+    """For each row of logits, under its sampler's settings and noise."""
+    processed, _ = process(kernels, samplers, logits)
+    tokens, scores = sample_rows(kernels, samplers, processed, min(MAX_BRANCHES, logits.shape[1]))
+    shares = (_SHARPNESS * scores.double()).softmax(1).to("cpu", non_blocking=True)
+    return list(zip(tokens.tolist(), shares.tolist(), strict=True))

@@ -348,6 +348,9 @@ class DraftFlags(DrafterFlag):
         "of a draft model's float weights; auto is int8, unless the target drafts for itself",
         one_of("auto", "int8", "int4", "none"),
     )
+    draft_ahead: bool = flag(
+        False, "the draft model has cores or a device of its own, and drafts during the verify"
+    )
     ngram_max_match: int = flag(4, "longest n-gram to match, in tokens", integer(1, 16))
     ngram_prefer: str = flag("newest", "which match comes first", one_of("newest", "oldest"))
     ngram_keep: str = flag("all", "continuations kept for an n-gram", one_of("all", "one"))

@@ -78,6 +78,7 @@ drafter:
   - admin-address
   - block-size
   - device
+  - draft-ahead
   - draft-quantization
   - drafter
   - drain-timeout
@@ -97,6 +98,7 @@ drafter:
   - ngram-max-match
   - ngram-pool
   - ngram-prefer
+  - no-draft-ahead
   - no-enforce-eager
   - quantization
   - revision

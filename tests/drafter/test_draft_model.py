@@ -1,44 +1,98 @@
-import itertools
+import json
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from drafter_svc import draft_model
 from drafter_svc.draft_model import DraftModelProposer
-from draftmesh.drafting import tree_builder
+from drafter_svc.token_map import token_map
+from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Budget
-from support.checkpoints import VOCAB_SIZE
+from draftmesh.v1.drafter_pb2 import ProposeRequest
+from support.checkpoints import VOCAB_SIZE, edit_weights, write_tokenizer
 from support.fakes import local_pool, opening
-from support.models import cache_for, load
+from support.models import cache_for, load, logits_of, sample_with
 
 FOUR = Budget(tokens=4)
 
 
-@pytest.fixture
-def make(draft, target):
-    vocabulary = Vocabulary(Checkpoint(str(target)))
+@pytest.fixture(scope="module")
+def vocabulary(target):
+    return Vocabulary(Checkpoint(str(target)))
 
-    def make(blocks=32, max_length=256):
-        model = load(draft, dtype="bfloat16").model
-        cache, samplers = (
-            cache_for(model, 16 * blocks),
-            sampler_factory(vocabulary),
-        )
+
+@pytest.fixture
+def make(draft, vocabulary):
+    def make(blocks=32, max_length=256, ahead=False, folder=draft):
+        model = load(folder, dtype="bfloat16").model
         return DraftModelProposer(
-            model, local_pool(blocks, 16), cache, max_length, VOCAB_SIZE, samplers
+            model,
+            local_pool(blocks, 16),
+            cache_for(model, 16 * blocks),
+            max_length,
+            token_map(vocabulary, Vocabulary(Checkpoint(str(folder))), model.kernels.device),
+            sampler_factory(vocabulary),
+            ahead,
         )
 
     return make
 
 
-def opened(proposer, prompt):
-    sequence = Sequence(opening(prompt, temperature=0.7, seed=3))
-    proposer.open(sequence)
+@pytest.fixture
+def answer(target, vocabulary):
+    """The target's next tokens."""
+    model = load(target, dtype="bfloat16").model
+    make_sampler = sampler_factory(vocabulary)
+
+    def answer(sequence, count):
+        sampler, tokens = make_sampler(sequence.request), list(sequence.tokens)
+        for _ in range(count):
+            sampler.follow(tokens)
+            tokens.append(sample_with(model.kernels, sampler, logits_of(model, tokens)[-1]))
+        return tokens[len(sequence.tokens) :]
+
+    return answer
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The proposer's. It stands still unless a test moves it."""
+    clock = SimpleNamespace(now=0)
+    clock.monotonic, clock.monotonic_ns = lambda: clock.now, lambda: int(1e9 * clock.now)
+    monkeypatch.setattr(draft_model, "time", clock)
+    return clock
+
+
+def opened(proposer, prompt, grammar=""):
+    request = opening(prompt, temperature=0.7, seed=3)
+    request.grammar = grammar
+    proposer.open(sequence := Sequence(request))
     return sequence
+
+
+def rows_computed(proposer, clock=None):
+    """A list that gets each pass's number of rows. On the clock, a pass takes a second."""
+    rows, model = [], proposer._model
+    forward = model.forward
+
+    def counted(tokens, *rest):
+        rows.append(len(tokens))
+        if clock:
+            clock.now += 1
+        return forward(tokens, *rest)
+
+    model.forward = counted
+    return rows
+
+
+def rest(proposer):
+    while proposer.catch_up():
+        pass
 
 
 def alone(proposer, prompt):
@@ -57,53 +111,66 @@ def test_the_same_text_gives_the_same_draft_whatever_was_guessed_before(make):
         sequence.tokens += range(50) if accepted is None else [*chain.tokens[:accepted], 5]
 
 
-def test_under_a_deadline_a_long_prompt_is_read_between_rounds(make):
-    proposer = make()
+def test_on_its_own_device_it_reads_a_long_prompt_between_rounds(make):
+    proposer = make(ahead=True)
     long, short = opened(proposer, range(200)), opened(proposer, [9])
     asks, later = {long: FOUR, short: FOUR}, time.monotonic() + 600
     assert list(proposer.propose(asks, later)) == [short]
-    while proposer.catch_up():
-        pass
+    assert (long.prefill_ns, short.prefill_ns) == (0, None)
+    rest(proposer)
+    assert not proposer.propose(asks, time.monotonic())[long]
     assert proposer.propose(asks, later)[long] == alone(make(), range(200))
-    assert not any(proposer.propose(asks, time.monotonic()).values())
 
 
-def test_a_crowd_of_prompts_is_read_only_once_drafts_pay(make):
-    proposer = make(blocks=64)
-    crowd = [opened(proposer, range(n, n + 50)) for n in range(8)]
-    assert not proposer.catch_up()
-    asks, later = dict.fromkeys(crowd, FOUR), time.monotonic() + 600
-    assert not proposer.propose(asks, later)
-    newcomer = opened(proposer, range(100, 150))
-    while proposer.catch_up():
-        pass
-    assert len(proposer.propose(asks | {newcomer: FOUR}, later)) == 9
+def test_on_shared_cores_it_works_only_within_the_rounds_that_ask(make, clock):
+    proposer = make()
+    rows, long = rows_computed(proposer, clock), opened(proposer, range(200))
+    short = opened(proposer, [9])
+    assert not proposer.catch_up() and not rows
+    assert not proposer.propose({long: FOUR}, clock.now + 2.5)
+    assert (rows, long.prefill_ns) == ([32, 32], 2e9)
+    # A sequence that is ready keeps half of the time.
+    assert list(proposer.propose({long: FOUR, short: FOUR}, clock.now + 5)) == [short]
+    assert rows[2:] == [32, 32, 1, 1] and not proposer.catch_up()
+    assert proposer.propose({long: FOUR}, clock.now + 9)[long] == alone(make(), range(200))
+
+
+def test_a_prompt_is_read_only_if_that_takes_less_than_its_drafts_will_save(make, clock):
+    proposer = make()
+    rows, engine, sequences = rows_computed(proposer, clock), Engine([proposer], VOCAB_SIZE), {}
+
+    def ask(number, prompt, seconds):
+        rows.clear()
+        request = ProposeRequest(opens=[opening(prompt, number)])
+        request.extensions.add(
+            sequence_id=number, budget=Budget(tokens=1, prefill_ns=seconds * 10**9)
+        )
+        [draft] = engine.round(sequences, request).drafts
+        return len(draft.token_ids), draft.prefill_ns if draft.HasField("prefill_ns") else None
+
+    assert ask(1, range(200), 1) == (0, 2e9)  # until it has learnt its speed
+    assert ask(2, range(1, 201), 4) == (0, 0) and not rows
+    assert ask(2, range(1, 201), 6) == (1, 6e9)
+    assert ask(2, range(1, 201), 0) == (1, None)
+    assert ask(3, range(1, 241), 1) == (1, 1e9)  # most of it is cached
 
 
 def test_a_sequence_past_the_drafters_context_spoils_no_other(make):
-    proposer = make(max_length=32)
+    proposer = make(max_length=32, ahead=True)
     sequences = [opened(proposer, range(length)) for length in (5, 31, 32, 33)]
     chains = proposer.propose(dict.fromkeys(sequences, FOUR), None)
     assert [len(chains.get(sequence, [])) for sequence in sequences] == [4, 2, 1, 0]
     assert chains[sequences[0]] == alone(make(), range(5))
-    assert not proposer.catch_up()
+    rest(proposer)
+    assert all(len(cached.table.blocks) <= 2 for cached in proposer._cached.values())
 
 
 def test_a_waiting_sequence_gives_up_its_blocks_to_one_that_decodes(make):
-    proposer = make(blocks=4)
+    proposer = make(blocks=4, ahead=True)
     waiting = opened(proposer, range(60))
-    while proposer.catch_up():
-        pass
+    rest(proposer)
     assert alone(proposer, range(20)) == alone(make(), range(20))
     assert proposer.propose({waiting: FOUR}, None)[waiting] == alone(make(), range(60))
-
-
-def rows_computed(proposer):
-    """A list that gets each pass's number of rows."""
-    rows, model = [], proposer._model
-    forward = model.forward
-    model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
-    return rows
 
 
 def test_a_cache_hit_on_prompt_or_answer_gives_the_same_draft(make):
@@ -120,25 +187,22 @@ def test_a_cache_hit_on_prompt_or_answer_gives_the_same_draft(make):
         assert rows == [(length - 1) % 16 + 1, 1, 1, 1]
 
 
-def test_answers_to_one_prompt_read_it_once(make):
-    proposer = make()
+@pytest.mark.parametrize("ahead", [False, True])
+def test_answers_to_one_prompt_read_it_once(make, ahead):
+    proposer = make(ahead=ahead)
     rows, sequences = rows_computed(proposer), [opened(proposer, range(100)) for _ in range(3)]
-    proposer.catch_up()
-    asks, later = dict.fromkeys(sequences, FOUR), time.monotonic() + 600
-    assert not proposer.propose(asks, later)
-    while proposer.catch_up():
-        pass
-    assert sum(rows) == 99 + 2 * 3
-    assert list(proposer.propose(asks, later).values()) == [alone(make(), range(100))] * 3
+    rest(proposer)
+    drafts = proposer.propose(dict.fromkeys(sequences, FOUR), time.monotonic() + 600)
+    assert rows == [32, 32, 32, 3 * 4, 3, 3, 3]
+    assert list(drafts.values()) == [alone(make(), range(100))] * 3
 
 
-def test_a_tree_that_the_deadline_cut_short_leaves_the_cache_right(make, monkeypatch):
-    clock = itertools.count()
-    monkeypatch.setattr(tree_builder, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+def test_a_tree_that_the_deadline_cut_short_leaves_the_cache_right(make, clock):
     proposer, budget, depths = make(), Budget(tokens=9, branches=3), set()
+    rows_computed(proposer, clock)
     sequence = opened(proposer, range(3, 20))
-    for ticks in (4, 6, 8, 1000, 6, 1000):
-        tree = proposer.propose({sequence: budget}, next(clock) + ticks)[sequence]
+    for ticks in (1, 3, 4, 1000, 3, 1000):
+        tree = proposer.propose({sequence: budget}, clock.now + ticks)[sequence]
         depths.add(max(tree.depths()))
         path = [max(range(len(tree)), key=lambda node: (tree.depths()[node], node))]
         while tree.parents[path[0]] >= 0:
@@ -146,3 +210,87 @@ def test_a_tree_that_the_deadline_cut_short_leaves_the_cache_right(make, monkeyp
         sequence.tokens += [*(tree.tokens[node] for node in path), 5]
     assert len(depths) > 2
     assert proposer.propose({sequence: FOUR}, None)[sequence] == alone(make(), sequence.tokens)
+
+
+@pytest.mark.parametrize(
+    ("budget", "grammar"),
+    [(FOUR, ""), (Budget(tokens=8, branches=3), ""), (FOUR, "start: /[a-z ]{999}/")],
+)
+def test_most_drafts_are_ready_ahead_and_all_are_those_made_in_turn(
+    make, answer, clock, budget, grammar
+):
+    ahead, in_turn = make(ahead=True), make()
+    sequence, rows, at_once = opened(ahead, range(3, 9), grammar), rows_computed(ahead), []
+    in_turn.open(sequence)
+    for round_ in range(14):
+        rows.clear()
+        tree = ahead.propose({sequence: budget}, None)[sequence]
+        at_once.append(not rows)
+        assert tree == in_turn.propose({sequence: budget}, None)[sequence]
+        if round_ < 10:
+            rest(ahead)
+        else:  # the request interrupts it
+            for _ in range(round_ - 10):
+                ahead.catch_up()
+        tokens = answer(sequence, 1 + max(tree.depths()))
+        sequence.tokens += tokens[: len(tree.path(tokens)) + 1]
+        clock.now += 1
+    assert sum(at_once[1:11]) >= 7 and not in_turn.catch_up()
+    ahead.close(sequence)
+    ahead._pool.service.audit()
+
+
+def test_no_pass_ahead_begins_that_the_next_request_would_wait_for(make, clock):
+    proposer = make(ahead=True)
+    rows, sequence = rows_computed(proposer, clock), opened(proposer, range(3, 9))
+    proposer.propose({sequence: FOUR}, None)
+    clock.now += 2.5
+    sequence.tokens += [5, 5]
+    proposer.propose({sequence: FOUR}, None)
+    rows.clear()
+    rest(proposer)
+    assert len(rows) == 2
+
+
+def test_with_kernels_that_take_no_tree_it_drafts_ahead_along_one_chain(make, monkeypatch):
+    proposer = make(ahead=True)
+    monkeypatch.setattr(type(proposer._cache), "trees", False)
+    rows, sequence = rows_computed(proposer), opened(proposer, range(3, 9))
+    chain = proposer.propose({sequence: Budget(tokens=4, branches=3)}, None)[sequence]
+    rest(proposer)
+    assert proposer._cached[sequence].expansions.parents == list(range(-1, 7))
+    sequence.tokens += chain.tokens
+    sequence.tokens += alone(make(), sequence.tokens).tokens[:1]
+    rows.clear()
+    assert proposer.propose({sequence: FOUR}, None)[sequence] == alone(make(), sequence.tokens)
+    assert not rows
+
+
+@pytest.mark.parametrize("grammar", ["", "start: /[a-z ]{999}/"])
+def test_the_target_under_other_ids_is_always_accepted(make, answer, copy, grammar):
+    order = [0, 1, 2, *range(VOCAB_SIZE - 3, 2, -1), VOCAB_SIZE - 2, VOCAB_SIZE - 1]
+    spec = json.loads((copy / "tokenizer.json").read_text())
+    spec["model"]["vocab"] = {token: order[n] for token, n in spec["model"]["vocab"].items()}
+    (copy / "tokenizer.json").write_text(json.dumps(spec))
+    edit_weights(copy, lambda t: t.update({n: t[n][order] for n in t if len(t[n]) == VOCAB_SIZE}))
+    proposer = make(folder=copy)
+    sequence = opened(proposer, range(3, 50), grammar)
+    for _ in range(5):
+        tokens = answer(sequence, 5)
+        assert proposer.propose({sequence: FOUR}, None)[sequence].tokens == tokens[:4]
+        sequence.tokens += tokens
+
+
+def test_tokens_that_the_draft_model_lacks_are_spelt_out_and_never_drafted(make, vocabulary, copy):
+    write_tokenizer(copy, "quite other words make quite other merges")
+    ours, theirs = vocabulary.tokenizer, Vocabulary(Checkpoint(str(copy))).tokenizer
+    proposer, words = make(folder=copy), ours.encode(" the verifier checks tokens é").ids
+    sequence = opened(proposer, words)
+    for _ in range(4):
+        tree = proposer.propose({sequence: FOUR}, None)[sequence]
+        assert len(tree) == 4 and tree == alone(make(folder=copy), sequence.tokens)
+        assert all(theirs.token_to_id(ours.id_to_token(token)) is not None for token in tree.tokens)
+        read = proposer._cached[sequence].table.tokens
+        assert len(read) > len(sequence.tokens)
+        assert theirs.decode(read) == ours.decode(sequence.tokens)
+        sequence.tokens += tree.tokens[:2] + words

@@ -1,6 +1,7 @@
 import pytest
 
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.common_pb2 import Open, Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
@@ -8,7 +9,6 @@ from draftmesh.v1.verifier_pb2 import Update
 from gateway.answer import Answer, UsageCounter
 from gateway.chat_formats.markup import Markup
 from gateway.request.job import Job
-from gateway.text.detokenizer import TokenBytes
 
 
 @pytest.fixture

@@ -104,14 +104,13 @@ def test_end_tokens_come_from_the_generation_config_too(copy):
     assert Vocabulary(Checkpoint(str(copy))).end_tokens == {END, 7, 9}
 
 
-def test_a_draft_vocabulary_may_be_longer_but_not_different(copy, target):
+def test_a_longer_vocabulary_has_the_same_ids_and_one_of_other_merges_has_not(copy, target):
     ours = Vocabulary(Checkpoint(str(target)))
     longer = Vocabulary(Checkpoint(str(copy)))
     longer.tokenizer.add_tokens(["<extra>"])
-    ours.require_compatible(longer)
+    assert ours.has_ids_of(longer)
     write_tokenizer(copy, "quite other words make quite other merges")
-    with pytest.raises(DraftmeshError, match="another vocabulary"):
-        ours.require_compatible(Vocabulary(Checkpoint(str(copy))))
+    assert not ours.has_ids_of(Vocabulary(Checkpoint(str(copy))))
 
 
 def test_a_draft_model_is_suggested_for_a_large_member_of_its_family(target):

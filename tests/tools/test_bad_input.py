@@ -5,7 +5,7 @@ import socket
 import pytest
 import torch
 
-from support.checkpoints import edit_json, edit_weights, write_tokenizer
+from support.checkpoints import edit_json, edit_weights
 from support.commands import fails_with, free_port
 
 
@@ -52,11 +52,9 @@ def test_a_model_too_big_for_the_memory(copy):
     fails_with("too little memory: the weights need .* GiB", "serve", copy)
 
 
-def test_a_drafter_with_another_vocabulary(target, copy):
-    write_tokenizer(copy, "quite other words make quite other merges")
-    fails_with(
-        "another vocabulary.*; use a draft model", "serve", target, f"--drafter=model:{copy}"
-    )
+def test_a_draft_model_with_no_tokenizer(target, copy):
+    (copy / "tokenizer.json").unlink()
+    fails_with("has no tokenizer.json", "serve", target, f"--drafter=model:{copy}")
 
 
 def test_damage_that_only_the_verifier_can_see(copy):

@@ -40,6 +40,26 @@ def test_verifiers_take_the_gpus_in_turn_and_pools_what_is_left(plan):
     assert (pools["target"], pools["draft"]) == (None, on_host) and on_host > 2**19
 
 
+@pytest.mark.parametrize(
+    ("flags", "ahead"),
+    [
+        ("", False),
+        ("--device=cpu", False),
+        ("--device=cpu --draft-ahead", True),
+        ("--draft-device=cpu", True),
+        ("--draft-device=cuda:1", True),
+        ("--draft-device=cuda:1 --tensor-parallel-size=2", False),
+        ("--draft-device=cuda:1 --verifiers=2", False),
+    ],
+)
+def test_only_a_draft_model_with_its_own_device_drafts_ahead(target, monkeypatch, flags, ahead):
+    monkeypatch.setattr(cuda, "_call", lambda name: [4])
+    model = Checkpoint(str(target))
+    options = parse(["serve", str(target), f"--drafter=model:{target}", *flags.split()])[1]
+    services = plan_services(options, "run", model, model, None, ())
+    assert [s.options.draft_ahead for s in services if s.command == "drafter"] == [ahead]
+
+
 @pytest.mark.parametrize("flags", ["--verifiers=5", "--prefill=1 --draft-device=cuda:1"])
 def test_services_that_share_a_gpu_need_a_size(plan, flags):
     with pytest.raises(DraftmeshError, match="compete for one GPU"):

@@ -41,7 +41,7 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model, self.location = checkpoint.name, checkpoint.location
+        self.location = checkpoint.location
         text = checkpoint.files.text("tokenizer.json")
         if text is None:
             raise DraftmeshError(
@@ -79,13 +79,7 @@ class Vocabulary:
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(sorted(self._tokens().items())).encode()).hexdigest()
 
-    def require_compatible(self, draft: "Vocabulary") -> None:
-        """Either may have extra tokens at its end, but an id that both have must be one token."""
-        ours, theirs = self._tokens(), draft._tokens()
-        for token_id in sorted(ours.keys() & theirs.keys()):
-            if ours[token_id] != theirs[token_id]:
-                raise DraftmeshError(
-                    f"the draft model {draft._model} has another vocabulary than {self._model} "
-                    f"(id {token_id} is {theirs[token_id]!r}, not {ours[token_id]!r}); "
-                    "use a draft model of the same family, or --drafter ngram"
-                )
+    def has_ids_of(self, other: "Vocabulary") -> bool:
+        """Whether each id that both have is one token. Either may have more at its end."""
+        ours, theirs = self._tokens(), other._tokens()
+        return all(ours[token_id] == theirs[token_id] for token_id in ours.keys() & theirs.keys())

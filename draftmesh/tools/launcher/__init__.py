@@ -61,7 +61,7 @@ class LocalMesh:
         drafts = options.draft_model and not options.node_rank
         draft = Checkpoint(str(options.draft_model)) if drafts else None
         if draft:
-            vocabulary.require_compatible(Vocabulary(draft))
+            Vocabulary(draft)  # raises if it has no tokenizer
         head = find_head(options.drafter, target)
         _require_own_names(options)
         adapters = open_adapters(options.lora_modules, target)

@@ -23,9 +23,16 @@ class DeviceMap:
     @property
     def shared(self) -> bool:
         """Whether two KV-cache services would have pools on one GPU. The first has the draft's."""
-        others = [int(name[5:]) for name in self.verifiers[1:]]
-        taken = {f"cuda:{first + rank}" for first in others for rank in range(self.ranks)}
+        taken = self._gpus_of(self.verifiers[1:])
         return len(set(self.verifiers)) < len(self.verifiers) or self.draft in taken
+
+    @property
+    def draft_apart(self) -> bool:
+        """Whether no verifier computes on the draft model's device."""
+        return self.on_gpus and self.draft not in self._gpus_of(self.verifiers)
+
+    def _gpus_of(self, verifiers: list[str]) -> set[str]:
+        return {f"cuda:{int(name[5:]) + rank}" for name in verifiers for rank in range(self.ranks)}
 
 
 def map_devices(options: ServeOptions) -> DeviceMap:

@@ -117,6 +117,7 @@ def plan_services(
             **where,
             drafter=specs,
             device=device_map.draft,
+            draft_ahead=options.draft_ahead or device_map.draft_apart,
         )
     add(
         "gateway",

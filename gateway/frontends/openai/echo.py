@@ -5,7 +5,8 @@ from itertools import accumulate
 
 from tokenizers import Tokenizer
 
-from gateway.text.detokenizer import Detokenizer, TokenBytes
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
+from gateway.text.detokenizer import Detokenizer
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]*")  # some vocabularies lack them
 

@@ -7,9 +7,9 @@ never in memory together, and the thread that writes them lets go of the GIL bet
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.v1.common_pb2 import Logprobs
 from gateway.frontends.bodies import Json
-from gateway.text.detokenizer import TokenBytes
 
 
 def _alternatives(entry: Logprobs) -> list[tuple[int, float]]:

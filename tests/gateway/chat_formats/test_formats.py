@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from draftmesh import join
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.runtime.options import TOOL_CALL_PARSERS
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
 from draftmesh.v1.common_pb2 import FinishReason, Open
@@ -19,7 +20,6 @@ from gateway.chat_formats.markup import Markup
 from gateway.chat_formats.parser import ChatParser
 from gateway.request.grammar import write_grammar
 from gateway.request.job import Job
-from gateway.text.detokenizer import TokenBytes
 from support.chat_templates import TEMPLATES, chat_with, vocabulary_with
 
 STOP, LENGTH = FinishReason.FINISH_REASON_STOP, FinishReason.FINISH_REASON_LENGTH

@@ -3,7 +3,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from gateway.text.detokenizer import Detokenizer, TokenBytes
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
+from gateway.text.detokenizer import Detokenizer
 
 TEXT = "a naïve 😀 café, 日本語 and  a <s> tea"
 

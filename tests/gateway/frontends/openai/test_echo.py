@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from gateway.frontends.openai.echo import prompt_text
-from gateway.text.detokenizer import TokenBytes
 
 
 @pytest.mark.parametrize(
