@@ -15,16 +15,18 @@ from drafter_svc.expansions import Expansions, Growth, Lookahead, Row
 from drafter_svc.token_map import TokenMap, token_map
 from draftmesh.drafting.calibration import Calibration
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.drafting.tree import Tree, moves_along
+from draftmesh.drafting.tree import Tree
 from draftmesh.drafting.tree_builder import TreeBuilder, slots_wanted, top_choices
+from draftmesh.errors import DraftmeshError
 from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.hybrid import worker_pool
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.layers.passes import ModelCache
+from draftmesh.model.layers.cache import Kept, ModelCache
 from draftmesh.model.loading import LoadedModel, attached, longest_sequence, settings_for
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import DRAFT_POOL, MAX_BRANCHES, DrafterOptions
@@ -60,6 +62,10 @@ class _Cached:
 
     def forget_guesses(self) -> None:
         self.expansions, self.builder, self.lookahead = Expansions(), None, None
+
+
+def _span(table: BlockTable, start: int, end: int, parents: list[int]) -> Span:
+    return Span(table.blocks, start, end, parents, windows=table.windows)
 
 
 class DraftModelProposer:
@@ -151,7 +157,7 @@ class DraftModelProposer:
             cached.builder.learn(sequence.tokens)
         if cached.expansions.choices:
             accepted, kept = cached.expansions.reroot(tuple(new))
-            self._cache.move(moves_along(accepted + kept, table.blocks, trunk))
+            self._cache.keep([Kept(_span(table, trunk, trunk, []), accepted + kept)])
             self._pool.commit(table, min(trunk + len(accepted), len(table.tokens) - 1))
         cached.length, cached.builder, cached.lookahead = len(sequence.tokens), None, None
 
@@ -191,7 +197,7 @@ class DraftModelProposer:
     def _prefill_chunk(self, cached: _Cached) -> None:
         if self._is_behind(cached):  # unless the prefix cache has just covered it
             table, started = cached.table, time.monotonic()
-            span = Span(table.blocks, table.computed, table.computed + _CHUNK_TOKENS)
+            span = _span(table, table.computed, table.computed + _CHUNK_TOKENS, [])
             hidden = self._model.forward(table.tokens[span.start : span.end], [span], self._cache)
             hidden[-1:].cpu()  # waits for the device
             self._chunk_seconds.append(time.monotonic() - started)
@@ -282,7 +288,7 @@ class DraftModelProposer:
             else:  # the root comes first and alone
                 new = table.tokens[table.computed :]
             end = len(table.tokens) + len(expansions)
-            spans.append(Span(table.blocks, end - len(new), end, expansions.parents))
+            spans.append(_span(table, end - len(new), end, expansions.parents))
             tokens += new
             wanted += range(len(tokens) - len(its), len(tokens))
         hidden = self._model.forward(tokens, spans, self._cache)
@@ -314,6 +320,11 @@ class DraftModelProposer:
 @contextmanager
 def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[DraftModelProposer]:
     checkpoint = Checkpoint(name)
+    if checkpoint.config.state_groups():
+        raise DraftmeshError(
+            f"{checkpoint.name} has recurrent layers, which a draft model cannot have; "
+            "use another --drafter, such as mtp or ngram"
+        )
     settings = settings_for(options, checkpoint)
     # A cheaper draft model loses more in acceptance than it saves. For SmolLM2-1.7B, int8 gave 3.35
     # tokens a step, int4 layers 3.07, and a vocabulary cut to 16,384 ids 3.22.
@@ -328,15 +339,15 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     regions = sharding.regions(
         parallelism, checkpoint.config, None, settings.cache_dtype, options.block_size
     )
-    with attached(
-        options, DRAFT_POOL, sharding.block_bytes(parallelism, regions), 1, devices
-    ) as service:
-        memory = map_slice(service.slices[0])[:, regions[0]]
+    block_bytes, size = sharding.block_bytes(parallelism, regions), options.block_size
+    groups = sharding.groups(parallelism, checkpoint.config, block_bytes, size, _CHUNK_TOKENS)
+    with attached(options, DRAFT_POOL, block_bytes, 1, devices) as service:
+        memory = map_slice(service.slices[0])
         yield DraftModelProposer(
             loaded.model,
-            WorkerPool(service, loaded.fingerprint, options.block_size),
-            loaded.model.passes.cache(memory, options.block_size),
-            longest_sequence(options, checkpoint, service.total_blocks),
+            worker_pool(service, loaded.fingerprint, groups),
+            loaded.model.passes.cache(memory, size, whole=memory),
+            longest_sequence(options, checkpoint, groups, service.total_blocks),
             token_map(target, Vocabulary(checkpoint), settings.kernels.device),
             sampler_factory(target),
             options.draft_ahead,

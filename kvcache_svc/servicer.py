@@ -125,6 +125,18 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
         with self._writing(request.writer, context) as pool:
             return pb.FindStoredResponse(stored_blocks=self._copier.find(pool, request.keys))
 
+    def Probe(self, request: pb.ProbeRequest, context: ServicerContext) -> pb.ProbeResponse:
+        with self._writing(request.writer, context) as pool:
+            cached, stores = pool.blocks.policy.cached, self._copier.stores(pool)
+
+            def presence(key: bytes) -> pb.Presence.ValueType:
+                if key in cached:
+                    return pb.PRESENCE_CACHED
+                stored = any(key in store for store in stores)
+                return pb.PRESENCE_STORED if stored else pb.PRESENCE_UNSPECIFIED
+
+            return pb.ProbeResponse(presences=map(presence, request.keys))
+
     def Load(self, request: pb.LoadRequest, context: ServicerContext) -> pb.LoadResponse:
         started, blocks, keys = time.monotonic_ns(), request.blocks[:], request.keys[:]
         with self._writing(request.writer, context) as pool:

@@ -31,6 +31,9 @@ class Index(Mapping[bytes, int]):
     def pop_all(self, keys: Iterable[bytes]) -> list[int]:
         return [self._shards[hash(key) % _SHARDS].pop(key) for key in keys]
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._shards[hash(key) % _SHARDS]
+
     def __getitem__(self, key: bytes) -> int:
         return self._shards[hash(key) % _SHARDS][key]
 

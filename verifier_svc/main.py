@@ -7,7 +7,7 @@ from functools import partial
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.hybrid import worker_pool
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
@@ -15,7 +15,7 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import longest_sequence
 from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import VerifierOptions
+from draftmesh.runtime.options import VerifierOptions, step_rows
 from draftmesh.runtime.rpc import PROTOCOL_VERSION, frames
 from draftmesh.runtime.rpc.health import Health
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
@@ -64,7 +64,7 @@ def run(options: VerifierOptions) -> None:
     vocabulary = Vocabulary(checkpoint)
     vocabulary_fingerprint, samplers = vocabulary.fingerprint(), sampler_factory(vocabulary)
     del vocabulary  # its tokenizer is tens of megabytes
-    max_rows = options.max_num_batched_tokens or (2048 if devices else 256)
+    max_rows = step_rows(options.max_num_batched_tokens, bool(devices))
     max_num_seqs = options.max_num_seqs * parallelism.pools
     followers = Followers()
     with (
@@ -78,7 +78,10 @@ def run(options: VerifierOptions) -> None:
         cost = CostModel(target.pass_ns(1), target.pass_ns(24) / 24, checkpoint.config.weights_read)
         own, others = pools.attach(options, ranks, stack), followers.attach(target.fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
-        max_length = longest_sequence(options, checkpoint, blocks)
+        groups = sharding.groups(
+            parallelism, checkpoint.config, target.block_bytes, options.block_size, max_rows
+        )
+        max_length = longest_sequence(options, checkpoint, groups, blocks)
         if max_length < (options.max_model_len or 0):
             raise DraftmeshError(
                 f"the KV cache holds {max_length} tokens, fewer than --max-model-len; "
@@ -103,8 +106,7 @@ def run(options: VerifierOptions) -> None:
 
         liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
         worker_pools = [
-            WorkerPool(each, target.fingerprint, options.block_size, servicer.wake)
-            for each in services
+            worker_pool(each, target.fingerprint, groups, servicer.wake) for each in services
         ]
         schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in worker_pools]
         telemetry.watch(schedulers)

@@ -5,18 +5,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from draftmesh.drafting.tree import ROOT, Tree, moves_along
+from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.model.layers.cache import Kept
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import Update
-from draftmesh_kernels import NO_ADAPTER, Span
+from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc.head import HeadDrafter
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
-from verifier_svc.target import Target
+from verifier_svc.target import Target, span_of
 from verifier_svc.walk import walk
 
 _SCORED_ROWS = 48  # a prompt's logits are held this many rows at a time
@@ -31,6 +32,11 @@ class Output:
     logits: Tensor  # if the chunk samples: after its last token, then after each node
     samples: Samples = field(default_factory=dict)
     path: list[int] = field(default_factory=list)  # the accepted nodes
+
+
+def _span(chunk: Chunk) -> Span:
+    end = chunk.end + len(chunk.tree)
+    return span_of(chunk.sequence, chunk.start, end, chunk.tree.parents, settles=True)
 
 
 class Runner:
@@ -49,11 +55,12 @@ class Runner:
         for chunk in chunks:
             sequence, tree = chunk.sequence, chunk.tree
             tokens += sequence.tokens[chunk.start : chunk.end] + tree.tokens
-            blocks, end = sequence.table.blocks, chunk.end + len(tree)
-            adapter = NO_ADAPTER if sequence.adapter is None else sequence.adapter
-            spans.append(Span(blocks, chunk.start, end, tree.parents, sequence.dp_rank, adapter))
+            spans.append(_span(chunk))
             counts.append(1 + len(tree) if chunk.samples else 0)
             wanted += range(len(tokens) - counts[-1], len(tokens))
+        hits = [chunk.sequence for chunk in chunks if chunk.sequence.table.restore]
+        if hits:
+            self._target.restore([(s.dp_rank, s.table.state, s.table.restore) for s in hits])
         features = self._target.forward(tokens, spans)
         logits = self._target.logits(take(features, wanted))
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
@@ -78,16 +85,17 @@ class Runner:
         return update
 
     def keep_paths(self, outputs: list[Output]) -> None:
-        """Compacts the KV cache: moves accepted nodes' slots to directly after their sequence."""
-        moves = [
-            (output.chunk.sequence.dp_rank, move)
-            for output in outputs
-            for move in moves_along(
-                output.path, output.chunk.sequence.table.blocks, output.chunk.end
-            )
-        ]
-        if moves:
-            self._target.move(moves)
+        """Commits accepted nodes to the cache, and writes the snapshots that are due."""
+        kept = []
+        for output in outputs:
+            chunk, end = output.chunk, output.chunk.committed
+            path = output.path[: end - chunk.end]
+            due = {at: blocks for at, blocks in chunk.sequence.table.due.items() if at <= end}
+            in_place = not path if self._target.recurrent else path == [*range(len(path))]
+            if (due or not in_place) and not chunk.sequence.refused:
+                kept.append(Kept(_span(chunk), path, due))
+        if kept:
+            self._target.keep(kept)
 
     def draft(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> dict[Sequence, Tree]:
         """Runs the head. Needed even with no budgets, as published blocks must hold its KV."""

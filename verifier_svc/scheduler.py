@@ -143,17 +143,22 @@ class Scheduler:
                 return
 
     def _settle(self) -> None:
-        for sequence in self.running:
+        for sequence in list(self.running):
             if self.pool.settle(sequence.table):
                 sequence.note_hit()
+            elif not sequence.table.blocks:  # a tier has failed it
+                self.remove(sequence)
+                self.add(sequence)
 
     def _chunk(self, sequence: Sequence, count: int, nodes: int) -> Chunk:
         table, end = sequence.table, sequence.table.computed + count
         if end < len(sequence.tokens):
+            self.pool.plan_snapshots(table, end)
             return Chunk(sequence, table.computed, end, False, Tree())
         tree = sequence.draft.best(nodes)
         self.reserve(sequence, len(tree))
         tree = tree.best(len(table.blocks) * self.pool.block_size - end)
+        self.pool.plan_snapshots(table, end + len(tree))
         return Chunk(sequence, table.computed, end, True, tree)
 
 

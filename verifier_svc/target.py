@@ -18,10 +18,11 @@ from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import Head
+from draftmesh.model.layers.cache import Kept
 from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.options import VerifierOptions
-from draftmesh_kernels import NO_ADAPTER, Move, Span
+from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices
 from verifier_svc import sequence as sequences
 
@@ -33,11 +34,20 @@ REPEATED: set[str] = set()  # the methods that all ranks run
 
 
 def span_of(
-    sequence: "sequences.Sequence", start: int, end: int, parents: Sequence[int] = ()
+    sequence: "sequences.Sequence",
+    start: int,
+    end: int,
+    parents: Sequence[int] = (),
+    settles: bool = False,
 ) -> Span:
-    """On the target's cache. A pass over it changes only its own slots."""
-    adapter = NO_ADAPTER if sequence.adapter is None else sequence.adapter
-    return Span(sequence.table.blocks, start, end, parents, sequence.dp_rank, adapter, settled=0)
+    """On the target's cache. Unless it `settles`, a pass over it changes only its own slots.
+
+    If it does, the recurrent state goes on to the trunk's end, or to a snapshot that is due before.
+    """
+    table, adapter = sequence.table, NO_ADAPTER if sequence.adapter is None else sequence.adapter
+    settled = min([end - len(parents), *table.due]) - start if settles else 0
+    own = (sequence.dp_rank, adapter, table.windows, table.state)
+    return Span(table.blocks, start, end, parents, *own, settled)
 
 
 def _together(
@@ -83,6 +93,9 @@ class Target(LoadedModel):
             self.block_size,
         )
         self.block_bytes = sharding.block_bytes(group.parallelism, self._regions)
+        # Now, since a pool of size auto takes what is left of a GPU.
+        self._state_memory = self.model.passes.state_memory(options.max_num_seqs)
+        self.recurrent = self._state_memory.numel() > 0
 
     warm_up = _together(LoadedModel.warm_up)
 
@@ -97,7 +110,7 @@ class Target(LoadedModel):
         """Maps this rank's part of the pool. `slices` has an entry for each rank of its host."""
         memory = map_slice(slices[self._group.rank % len(slices)])
         own, *heads = (memory[:, region] for region in self._regions)
-        self._cache = self.model.passes.cache(own, self.block_size)
+        self._cache = self.model.passes.cache(own, self.block_size, self._state_memory, memory)
         self.trees = self._cache.trees
         if self.head:
             self._head_cache = self.head.passes.cache(heads[0], self.block_size)
@@ -113,9 +126,23 @@ class Target(LoadedModel):
         return self.model.logits(features)
 
     @_together
-    def move(self, moves: Sequence[tuple[int, Move]]) -> None:
-        own = (move for rank, move in moves if self._group.owns(rank))
-        self._cache.move([(self._local(blocks), source, to) for blocks, source, to in own])
+    def restore(self, snapshots: Sequence[tuple[int, int, Sequence[int]]]) -> None:
+        """Each is a pool's rank, one of its recurrent states, and the blocks to fill that from."""
+        for rank, state, blocks in snapshots:
+            if self._group.owns(rank):
+                self._cache.restore(state, self._local(blocks))
+
+    @_together
+    def keep(self, kept: Sequence[Kept]) -> None:
+        """Commits the last pass: see `ModelCache.keep`."""
+        own = [each for each in kept if self._group.owns(each.span.rank)]
+        spans = self._local_spans([each.span for each in own])
+        self._cache.keep(
+            [
+                Kept(span, each.path, {at: self._local(its) for at, its in each.snapshots.items()})
+                for span, each in zip(spans, own, strict=True)
+            ]
+        )
         self._wait_for_all()
 
     @_together
@@ -176,7 +203,14 @@ class Target(LoadedModel):
     def _local_spans(self, spans: list[Span]) -> list[Span]:
         if self._group.parallelism.parts == 1:
             return spans
-        return [replace(span, blocks=self._local(span.blocks)) for span in spans]
+        return [
+            replace(
+                span,
+                blocks=self._local(span.blocks),
+                windows=[(first, self._local(blocks)) for first, blocks in span.windows],
+            )
+            for span in spans
+        ]
 
     def _wait_for_all(self) -> None:
         """Rank 0 may publish a block next, so every rank's writes must come first."""

@@ -20,13 +20,6 @@ def price(budget: Budget, node: int) -> float:
     return budget.min_acceptance[node] if priced else 0
 
 
-def moves_along(path: list[int], blocks: list[int], trunk: int) -> list[tuple[list[int], int, int]]:
-    """The KV slot moves that put an accepted path directly after the first `trunk` slots."""
-    return [
-        (blocks, trunk + node, trunk + depth) for depth, node in enumerate(path) if node != depth
-    ]
-
-
 @dataclass
 class Tree:
     """Parallel lists with one entry a node; parents come before their children."""

@@ -84,6 +84,11 @@ class PoolClient:
         response = self._call(self._stub.FindStored, request)
         return response.stored_blocks if response else 0
 
+    def probe(self, keys: Sequence[bytes]) -> Sequence[int]:
+        request = pb.ProbeRequest(writer=self._writer, keys=keys)
+        response = self._calls.submit(self._call, self._stub.Probe, request).result()
+        return response.presences if response else [pb.PRESENCE_UNSPECIFIED] * len(keys)
+
     def load(
         self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
     ) -> Future[int]:

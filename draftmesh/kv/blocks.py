@@ -22,6 +22,9 @@ class Service(Protocol):
     def stored(self, keys: Sequence[bytes]) -> int:
         """How many of the leading keys its tiers seem to have."""
 
+    def probe(self, keys: Sequence[bytes]) -> Sequence[int]:
+        """Each key's `Presence`."""
+
     def load(
         self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
     ) -> Future[int]:
@@ -89,17 +92,14 @@ class WorkerPool:
         count = self._blocks_for(len(table.tokens))
         if (table, count) in self._refused:
             return False
-        keys, traceparent = self._keys_before(table, reusable), table.request.traceparent
-        blocks, cached = self._service.acquire(count, keys, traceparent).result()
-        if not blocks and self._return_spares():
-            blocks, cached = self._service.acquire(count, keys, traceparent).result()
+        keys = self._keys_before(table, reusable)
+        blocks, cached = self._acquire(table, count, keys)
         table.blocks, table.published, table.computed = blocks, cached, cached * self.block_size
         if not blocks:
             self._refused.add((table, count))
         elif stored := self._service.stored(keys[cached:]):
             wanted = slice(cached, cached + stored)
-            table.load = self._service.load(blocks[wanted], keys[wanted], traceparent)
-            table.load.add_done_callback(lambda _: self._on_loaded())
+            self._load(table, blocks[wanted], keys[wanted])
         return bool(blocks)
 
     def settle(self, table: BlockTable, wait: bool = False) -> bool:
@@ -111,17 +111,12 @@ class WorkerPool:
 
     def grow(self, table: BlockTable, slots: int) -> bool:
         """Extends the table to `slots` tokens, all or nothing. Waits only if spares run out."""
-        count = self._blocks_for(slots) - len(table.blocks)
-        if count > len(self._spare):
-            self._collect()
-        if count > len(self._spare) and (table, count) not in self._refused:
-            self._ordered = self._service.acquire(count - len(self._spare), ())
-            self._collect()
-        if count > len(self._spare):
-            self._refused.add((table, count))
-            return False
-        table.blocks += [self._spare.pop() for _ in range(count)]
-        return True
+        blocks = self._take(table, self._blocks_for(slots) - len(table.blocks))
+        table.blocks += blocks or []
+        return blocks is not None
+
+    def plan_snapshots(self, table: BlockTable, reach: int) -> None:
+        """For recurrent layers: fills `table.due`, for a step that may commit up to `reach`."""
 
     def commit(self, table: BlockTable, computed: int) -> None:
         """Marks the first `computed` slots as final, and publishes the full blocks among them."""
@@ -157,7 +152,7 @@ class WorkerPool:
 
     def lend(self, table: BlockTable) -> Lease:
         self._publish(table)
-        return self._service.lend(table.keys[: table.published])
+        return self._service.lend(self._hit_keys(table, table.computed))
 
     def end_lease(self, lease: Lease) -> None:
         self._service.end_lease(lease)
@@ -172,8 +167,35 @@ class WorkerPool:
             self._refused.clear()
             on_done(transfer)
 
-        request, keys = table.request, self._keys_before(table, reusable)
+        request, keys = table.request, self._hit_keys(table, reusable)
         return self._service.pull(request.lease, keys, done, request.traceparent)
+
+    def _acquire(self, table: BlockTable, count: int, keys: Sequence[bytes]) -> Acquired:
+        traceparent = table.request.traceparent
+        blocks, cached = self._service.acquire(count, keys, traceparent).result()
+        if not blocks and self._return_spares():
+            return self._service.acquire(count, keys, traceparent).result()
+        return blocks, cached
+
+    def _take(self, table: BlockTable, count: int) -> list[int] | None:
+        """Spare blocks, or None if there are too few even after asking for more."""
+        if count > len(self._spare):
+            self._collect()
+        if count > len(self._spare) and (table, count) not in self._refused:
+            self._ordered = self._service.acquire(count - len(self._spare), ())
+            self._collect()
+        if count > len(self._spare):
+            self._refused.add((table, count))
+            return None
+        return [self._spare.pop() for _ in range(count)]
+
+    def _load(self, table: BlockTable, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
+        table.load = self._service.load(blocks, keys, table.request.traceparent)
+        table.load.add_done_callback(lambda _: self._on_loaded())
+
+    def _hit_keys(self, table: BlockTable, position: int) -> list[bytes]:
+        """Of all that a hit up to the last boundary before there needs."""
+        return self._keys_before(table, position)
 
     def _blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)

@@ -55,6 +55,10 @@ class SpreadService:
     def stored(self, keys: Sequence[bytes]) -> int:
         return min(service.stored(self._keys(part, keys)) for part, service in self._parts)
 
+    def probe(self, keys: Sequence[bytes]) -> Sequence[int]:
+        each = (service.probe(self._keys(part, keys)) for part, service in self._parts)
+        return [min(presences) for presences in zip(*each, strict=True)]
+
     def acquire(self, count: int, keys: Sequence[bytes], traceparent: str = "") -> Future[Acquired]:
         def ask(keys: Sequence[bytes]) -> list[Future[Acquired]]:
             return [

@@ -1,11 +1,20 @@
 """One sequence's blocks in one pool, and the keys under which they are reused."""
 
 import struct
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import NamedTuple
 
 from draftmesh.v1.common_pb2 import Open
+
+
+class Window(NamedTuple):
+    """The blocks that a windowed group still has."""
+
+    first_slot: int
+    blocks: list[int]
 
 
 @dataclass(eq=False)
@@ -18,6 +27,16 @@ class BlockTable:
     published: int = 0  # leading blocks that others can find, and so no one may write
     keys: list[bytes] = field(default_factory=list)  # block hashes, computed lazily
     load: Future[int] | None = None  # is filling the blocks after `computed` from a tier
+    # And only HybridPool these:
+    windows: list[Window] = field(default_factory=list)
+    loading: tuple[Sequence[int], Sequence[bytes]] = ((), ())  # the blocks and keys of `load`
+    uses_tiers: bool = True  # until a load fails
+    state: int = 0  # which of the worker's recurrent states is its own
+    restore: list[int] = field(default_factory=list)  # the snapshot that its first pass starts from
+    stops: set[int] = field(default_factory=set)  # block boundaries that get a snapshot for reuse
+    # Blocks for a snapshot, by the number of tokens after which the worker is to write it.
+    due: dict[int, list[int]] = field(default_factory=dict)
+    latest: tuple[int, list[int]] | None = None  # the answer's last snapshot, after its boundary
 
 
 class Keys:

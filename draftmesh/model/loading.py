@@ -11,6 +11,7 @@ import torch
 import draftmesh_kernels
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
+from draftmesh.kv.groups import Groups
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, held_modules
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
@@ -182,7 +183,9 @@ def attached(
     return closing(Attachment(channel, pool, block_bytes, process.abort, slices, devices))
 
 
-def longest_sequence(options: ComputeFlags, checkpoint: Checkpoint, blocks: int) -> int:
+def longest_sequence(
+    options: ComputeFlags, checkpoint: Checkpoint, groups: Groups, blocks: int
+) -> int:
     """That the flags, the model and a pool all allow."""
     context = checkpoint.config.max_length
-    return min(options.max_model_len or context, context, blocks * options.block_size)
+    return min(options.max_model_len or context, context, groups.longest(blocks))

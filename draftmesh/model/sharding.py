@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.groups import Groups
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.spec import ExpertsSpec, ModelConfig
+from draftmesh.model.spec import DTYPE_BYTES, ExpertsSpec, ModelConfig
 from draftmesh.runtime.parallelism import Parallelism
 
 _ALIGNMENT = 256  # of a slice's regions, in bytes, for a GPU's wide loads
@@ -45,7 +46,13 @@ def regions(
     block_size: int,
 ) -> list[slice]:
     """A slice's bytes: the model's cache; then a head's, and the state of the last token."""
-    sizes = [config.kv_bytes_per_token(cache_dtype, parallelism.slices) * block_size]
+    values = {
+        group: layers * group.of_rank(parallelism.slices).values_per_token
+        for group, layers in config.cache_groups().items()
+    }
+    side_by_side = sum(count for group, count in values.items() if not group.window)
+    widest = max(side_by_side, *values.values())  # a windowed group has blocks to itself
+    sizes = [widest * DTYPE_BYTES[config.resolve_dtype(cache_dtype)] * block_size]
     if head:
         sizes.append(head.block.kv_bytes_per_token(cache_dtype, parallelism.slices) * block_size)
         sizes.append(4 * head.block.hidden_size)
@@ -57,6 +64,15 @@ def regions(
 
 def block_bytes(parallelism: Parallelism, regions: list[slice]) -> int:
     return _aligned(regions[-1].stop) * parallelism.slices
+
+
+def groups(
+    parallelism: Parallelism, config: ModelConfig, block_bytes: int, block_size: int, chunk: int
+) -> Groups:
+    """`chunk` is the most tokens of one sequence that a step computes."""
+    windows = tuple(group.window for group in config.cache_groups() if group.window)
+    state_bytes = config.state_bytes(parallelism.slices) * parallelism.slices
+    return Groups(block_size, windows, -(-state_bytes // block_bytes), chunk)
 
 
 def _aligned(size: int) -> int:

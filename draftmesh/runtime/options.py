@@ -30,6 +30,11 @@ _DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL 
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
 
 
+def step_rows(given: int | None, on_gpus: bool) -> int:
+    """--max-num-batched-tokens, or its default."""
+    return given or (2048 if on_gpus else 256)
+
+
 def target_pools(count: int) -> list[str]:
     """With data-parallel attention, each rank has one."""
     return [f"{TARGET_POOL}{rank or ''}" for rank in range(count)]

@@ -61,6 +61,11 @@ class KVCacheServiceStub:
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
                 response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/draftmesh.v1.KVCacheService/Probe',
+                request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.FromString,
+                _registered_method=True)
         self.Load = channel.unary_unary(
                 '/draftmesh.v1.KVCacheService/Load',
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadRequest.SerializeToString,
@@ -139,6 +144,13 @@ class KVCacheServiceServicer:
 
     def FindStored(self, request, context):
         """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Probe(self, request, context):
+        """Where each key's block is, for a model whose hits need more than a chain. It does no I/O.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -225,6 +237,11 @@ def add_KVCacheServiceServicer_to_server(servicer, server):
                     servicer.FindStored,
                     request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.FromString,
                     response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
@@ -404,6 +421,33 @@ class KVCacheService:
             '/draftmesh.v1.KVCacheService/FindStored',
             draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
             draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.KVCacheService/Probe',
+            draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.SerializeToString,
+            draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.FromString,
             options,
             channel_credentials,
             insecure,

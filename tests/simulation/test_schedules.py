@@ -55,9 +55,9 @@ class Request:
                 assert got == (expected[: len(got)] if self.cancelled else expected)
 
 
-def run(seed, poisoned):
+def run(seed, poisoned, *model):
     rng = random.Random(seed)
-    world, requests = World(rng), []
+    world, requests = World(rng, *model), []
     stems = [rng.choices(range(toy.POISON), k=22) for _ in range(2)]
     prompts = [[*rng.choice(stems)[: rng.randint(0, 22)], rng.randrange(3)] for _ in range(6)]
     if poisoned:
@@ -89,11 +89,11 @@ def run(seed, poisoned):
     return world.seen
 
 
-def run_all(seeds, poisoned):
+def run_all(seeds, poisoned, *model):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run(seed, poisoned)
+            seen += run(seed, poisoned, *model)
         except Exception as error:
             error.add_note(f"the seed is {seed}")
             raise
@@ -118,6 +118,21 @@ def test_every_answer_is_the_undisturbed_one_and_every_block_comes_back():
         "no_room",
     ):
         assert seen[event] > 20, f"the schedules hardly have {event}: {seen}"
+
+
+@pytest.mark.parametrize(
+    ("model", "events"),
+    [
+        (((5, 5), 0), ["given back"]),
+        (((), 3), ["restored"]),
+        (((2, 8), 2), ["given back", "restored"]),
+    ],
+    ids=["windows", "recurrent", "both"],
+)
+def test_so_it_is_with_windowed_groups_and_recurrent_state(model, events):
+    seen = run_all(range(150), False, model)
+    for event in ("preemptions", "failovers", "hits", "accepted", "done", *events):
+        assert seen[event] > 10, f"the schedules hardly have {event}: {seen}"
 
 
 def test_a_request_that_kills_verifiers_fails_and_its_batch_mates_do_not():

@@ -1,8 +1,11 @@
+from collections import Counter
 from concurrent.futures import Future
-from itertools import takewhile
+from itertools import chain, takewhile
 
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.groups import Groups
+from draftmesh.kv.hybrid import worker_pool
 from draftmesh.v1.common_pb2 import Open, Sampling
+from draftmesh.v1.kvcache_pb2 import PRESENCE_CACHED
 from kvcache_svc.blocks import Blocks, Exhausted
 
 
@@ -29,6 +32,10 @@ class LocalService:
     def stored(self, keys):
         return sum(1 for _ in takewhile(self.tier.__contains__, keys))
 
+    def probe(self, keys):
+        cached = self.blocks.policy.cached
+        return [PRESENCE_CACHED if key in cached else int(key in self.tier) for key in keys]
+
     def load(self, blocks, keys, traceparent=""):
         self.loads.append(Future())
         return self.loads[-1]
@@ -44,9 +51,24 @@ class LocalService:
         assert self.blocks.free == self.blocks.total
 
 
-def local_pool(total, block_size):
+def audit_writer(service, pool, tables, groups):
+    """The service holds for the writer just what its tables have, and each has what it needs."""
+    held = Counter([*pool._spare, *(pool._ordered.result()[0] if pool._ordered else ())])
+    for table in tables:
+        snapshots = [table.restore, *table.due.values(), table.latest[1] if table.latest else []]
+        assert {*map(len, snapshots)} <= {0, groups.snapshot_blocks}
+        assert all(position > table.computed for position in table.due)
+        for window, (first_slot, _) in zip(groups.windows, table.windows, strict=True):
+            behind = table.computed - first_slot
+            assert min(window, table.computed) <= behind < window + 2 * groups.block_size
+        held.update(chain(table.blocks, *snapshots, *(each.blocks for each in table.windows)))
+    assert held == service.blocks._held["writer"]
+    assert not groups.snapshot_blocks or len({table.state for table in tables}) == len(tables)
+
+
+def local_pool(total, block_size, **groups):
     service = LocalService(total)
-    pool = WorkerPool(service, "model", block_size)
+    pool = worker_pool(service, "model", Groups(block_size, **groups))
     pool.service = service
     return pool
 

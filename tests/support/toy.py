@@ -87,6 +87,55 @@ class Runner:
         return update
 
 
+class HybridRunner(Runner):
+    """Also keeps each slot in every windowed group, and the last one as a recurrent state.
+
+    It asserts that both give back what the sequence's own blocks have.
+    """
+
+    def __init__(self, memory, groups, seen):
+        super().__init__(memory)
+        self.groups, self.seen, self.states = groups, seen, {}
+
+    def compute(self, chunk):
+        seen, table = super().compute(chunk), chunk.sequence.table
+        slots = seen[ROOT]
+        for window, its in zip(self.groups.windows, table.windows, strict=True):
+            self.seen["given back"] += its.first_slot > 0
+            for index in range(max(0, chunk.start + 1 - window), chunk.start):
+                assert self.memory[place_in(its, index)] == slots[index]
+            for index in range(chunk.start, chunk.end + len(chunk.tree)):
+                self.memory[place_in(its, index)] = self.memory[place(chunk.sequence, index)]
+        if table.restore:
+            self.seen["restored"] += 1
+            self.states[table.state] = [self.memory[block, 0] for block in table.restore]
+        if self.groups.snapshot_blocks and chunk.start:
+            assert self.states[table.state] == self.state_after(slots[chunk.start - 1])
+        return seen
+
+    def advance(self, chunk, seen):
+        update, sequence = super().advance(chunk, seen), chunk.sequence
+        table, end = sequence.table, chunk.committed
+        slots = [self.memory[place(sequence, index)] for index in range(end)]
+        for its in table.windows:
+            for index in range(chunk.end, end):
+                self.memory[place_in(its, index)] = slots[index]
+        for position, blocks in table.due.items():
+            if position <= end:
+                for block, piece in zip(blocks, self.state_after(slots[position - 1]), strict=True):
+                    self.memory[block, 0] = piece
+        self.states[table.state] = self.state_after(slots[-1])
+        return update
+
+    def state_after(self, slot):
+        return [(slot, piece) for piece in range(self.groups.snapshot_blocks)]
+
+
+def place_in(window, index):
+    assert index >= window.first_slot
+    return window.blocks[(index - window.first_slot) // BLOCK_SIZE], index % BLOCK_SIZE
+
+
 def place(sequence, index):
     return sequence.table.blocks[index // BLOCK_SIZE], index % BLOCK_SIZE
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from draftmesh.drafting.engine import Engine as DrafterEngine
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.groups import Groups
+from draftmesh.kv.hybrid import worker_pool
 from draftmesh.runtime.options import GatewayOptions
 from draftmesh.runtime.rpc import PROTOCOL_VERSION
 from draftmesh.runtime.rpc.inbox import Stream
@@ -17,7 +18,7 @@ from gateway.routing import Relay
 from kvcache_svc.blocks import Exhausted
 from kvcache_svc.leases import Leases, NoLease
 from support import toy
-from support.fakes import LocalService
+from support.fakes import LocalService, audit_writer
 from verifier_svc.cost_model import CostModel
 from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
@@ -84,14 +85,19 @@ class Verifier:
     def start(self, new_cache):
         rng = self.world.rng
         if new_cache:
-            self.cache = Cache(self.world, self.address, rng.choice([10, 12, 16, 60]))
+            self.rows = rng.choice([3, 8, 50])
+            self.groups = Groups(toy.BLOCK_SIZE, *self.world.model, self.rows)
+            blocks = self.groups.blocks_needed(MAX_LENGTH) * rng.choice([10, 12, 16, 60]) // 10
+            self.cache = Cache(self.world, self.address, blocks)
         self.cache.blocks.drop("writer")
-        self.unread, pool = [], WorkerPool(self.cache, "toy", toy.BLOCK_SIZE)
-        self.scheduler = Scheduler(pool, self.hello.max_num_seqs, rng.choice([3, 8, 50]))
+        self.unread, pool = [], worker_pool(self.cache, "toy", self.groups)
+        self.scheduler = Scheduler(pool, self.hello.max_num_seqs, self.rows)
         self.engine = Engine(
             self,
             [self.scheduler],
-            toy.Runner(self.cache.memory),
+            toy.HybridRunner(self.cache.memory, self.groups, self.world.seen)
+            if any(self.world.model)
+            else toy.Runner(self.cache.memory),
             DraftPolicy(rng.choice([2, 5]), 0, CostModel(1e6, 1e4)),
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, MAX_LENGTH),
@@ -129,6 +135,9 @@ class Verifier:
                 while wire.worker is self and wire.stream and not wire.stream.outbox.empty():
                     wire.link.received(wire.stream.outbox.get())
             self.crash()
+        if any(self.world.model):
+            tables = [sequence.table for sequence in self.scheduler.running]
+            audit_writer(self.cache, self.scheduler.pool, tables, self.groups)
 
 
 class Drafter:
@@ -179,8 +188,9 @@ class Wire:
 
 
 class World:
-    def __init__(self, rng):
-        self.rng, self.now, self.seen = rng, 0, Counter()
+    def __init__(self, rng, model=((), 0)):
+        """`model` has its windowed groups' windows, and the blocks of a snapshot."""
+        self.rng, self.model, self.now, self.seen = rng, model, 0, Counter()
         decoders = tuple(f"verifier:{n}" for n in range(rng.randint(1, 3)))
         prefills = tuple(f"prefill:{n}" for n in range(rng.randint(0, 2)))
         self.wires = []

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.table import Window
+from draftmesh.model.layers.cache import Kept
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh_kernels import Span
@@ -12,6 +14,8 @@ from verifier_svc.nodes.protocol import decode, encode
 
 def test_a_node_takes_only_the_ranks_calls_with_plain_data():
     call = ("head_forward", [[1], torch.Size([1, 8]), [Span([1 << 40], 0, 1, range(0))]])
+    assert decode(encode(call)) == call
+    call = ("keep", [[Kept(Span([1], 0, 2, [-1], windows=[Window(0, [2])]), [0], {2: [3]})]])
     assert decode(encode(call)) == call
     with pytest.raises(DraftmeshError, match="which no call takes"):
         decode(encode(("forward", [Path("file")])))

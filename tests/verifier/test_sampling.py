@@ -50,7 +50,8 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
         kernels=model.kernels,
         forward=lambda tokens, spans: model.forward(tokens, spans, cache),
         logits=model.logits,
-        move=lambda moves: cache.move([move for _, move in moves]),
+        keep=cache.keep,
+        recurrent=False,
     )
     runner = Runner(stand_in, sampler_factory(Vocabulary(Checkpoint(str(target)))), False)
     scheduler, waits = Scheduler(local_pool(32, 16), 8, 256), []

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.table import Window
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.layers.cache import Kept
 from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh.runtime.options import VerifierOptions
 from draftmesh.runtime.rpc import Options
@@ -25,7 +27,9 @@ _KEEPALIVE = {
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
 }
 _SHARED_FLAGS = ("block_size", "dtype", "kv_cache_dtype", "quantization", "mla_prefill")
-_ARGUMENT_TYPES = {(kind.__module__, kind.__name__): kind for kind in (Span, torch.Size, range)}
+_ARGUMENT_TYPES = {
+    (kind.__module__, kind.__name__): kind for kind in (Span, Window, Kept, torch.Size, range)
+}
 
 
 def impatient(options: Options) -> Options:
@@ -36,12 +40,14 @@ def settings(options: VerifierOptions) -> dict[str, str]:
     """What nodes compare before they load. Their fingerprints are compared afterwards."""
     checkpoint = Checkpoint(options.model, options.revision)
     head = find_head(options.drafter, checkpoint)
+    # Every rank has a recurrent state for each running sequence.
+    flags = [*_SHARED_FLAGS, *(["max_num_seqs"] if checkpoint.config.state_groups() else [])]
     return {
         "release": version("draftmesh"),
         "layout": str(options.parallelism),
         "weights": open_weights(checkpoint.files, checkpoint.config).identity(),
         "head": head_weights(head).identity() if head else "none",
-    } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in _SHARED_FLAGS}
+    } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in flags}
 
 
 def encode(call: Call) -> bytes:

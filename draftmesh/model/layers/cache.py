@@ -1,12 +1,24 @@
 """A model's view of a pool, and of its sequences' recurrent states."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.spec import CacheSpec, StateSpec
-from draftmesh_kernels import KVCache, Move, Span, StateCache
+from draftmesh_kernels import KVCache, Span, StateCache
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a sequence keeps of its span in the last pass."""
+
+    span: Span
+    path: Sequence[int]  # the accepted nodes
+    # Blocks for a copy of its recurrent state, by the number of tokens that it is to be after.
+    # None is within the span's settled rows.
+    snapshots: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
@@ -17,12 +29,14 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
         groups: Iterable[tuple[CacheSpec | StateSpec, KVCache]],
         windowed: Sequence[CacheSpec] = (),
         states: tuple[StateCache, Tensor] | None = None,
+        whole: Tensor | None = None,
     ) -> None:
-        """`states` comes with its memory."""
+        """`states` comes with its memory. Snapshots of that fill `whole` blocks."""
         super().__init__(groups)
         self._windowed: dict[object, int] = {group: number for number, group in enumerate(windowed)}
         self.states = states[0] if states else None
         self._state_memory = states[1] if states else torch.empty(0)
+        self._whole = whole
 
     @property
     def trees(self) -> bool:
@@ -37,25 +51,43 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
             for cache, number in zip(self.values(), map(self._windowed.get, self), strict=True)
         ]
 
-    def move(self, moves: Sequence[Move]) -> None:
-        """For a cache with no `windowed` group."""
-        for cache in self.values():
-            cache.move(moves)
-
-    def keep(self, paths: Sequence[tuple[Span, Sequence[int]]]) -> None:
-        """Moves the accepted nodes of each span's tree to directly after its trunk."""
-        for cache, spans in self.spans_by_cache([span for span, _ in paths]):
+    def keep(self, kept: Sequence[Kept]) -> None:
+        """Moves accepted nodes to directly after their trunk, and advances the state over them."""
+        for cache, spans in self.spans_by_cache([each.span for each in kept]):
             cache.move(
                 [
                     (span.blocks, span.trunk + node, span.trunk + depth)
-                    for span, (_, path) in zip(spans, paths, strict=True)
-                    for depth, node in enumerate(path)
+                    for span, each in zip(spans, kept, strict=True)
+                    for depth, node in enumerate(each.path)
                     if node != depth
                 ]
             )
+        if self.states:
+            rests = [(each.span.state, self._take_snapshots(self.states, each)) for each in kept]
+            if paths := [(state, rows) for state, rows in rests if rows]:
+                self.states.commit(paths)
 
-    def state_bytes(self, state: int) -> Tensor:
-        return self._state_memory[state].view(torch.uint8)
+    def restore(self, state: int, snapshot: Sequence[int]) -> None:
+        for working, saved in self._pieces(state, snapshot):
+            working.copy_(saved)
+
+    def _take_snapshots(self, states: StateCache, kept: Kept) -> list[int]:
+        """Advances the state from one to the next. Returns the rows that are left after them."""
+        span, trunk = kept.span, kept.span.trunk - kept.span.start
+        rows, done = [*range(trunk), *(trunk + node for node in kept.path)], span.settled_rows
+        for position, blocks in sorted(kept.snapshots.items()):
+            if position - span.start > done:
+                states.commit([(span.state, rows[done : position - span.start])])
+                done = position - span.start
+            for working, saved in self._pieces(span.state, blocks):
+                saved.copy_(working)
+        return rows[done:]
+
+    def _pieces(self, state: int, blocks: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        assert self._whole is not None
+        pieces = torch.split(self._state_memory[state].view(torch.uint8), self._whole.shape[1])
+        for piece, block in zip(pieces, blocks, strict=True):
+            yield piece, self._whole[block, : len(piece)]
 
 
 def _in_window(span: Span, number: int) -> Span:

@@ -13,7 +13,15 @@ from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.model.spec import CacheSpec, ModelConfig, RopeSpec, StateSpec
 from draftmesh.model.weights.loader import DTYPES, Settings
-from draftmesh_kernels import NO_ADAPTER, Attention, CacheShape, Recurrence, Span, StateShape
+from draftmesh_kernels import (
+    NO_ADAPTER,
+    Attention,
+    CacheShape,
+    Others,
+    Recurrence,
+    Span,
+    StateShape,
+)
 
 __all__ = ["ModelCache", "Passes", "Segment", "adapters_of"]
 
@@ -66,20 +74,25 @@ class Passes:
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING
         least = {"auto": by_default, "expanded": 2, "absorbed": math.inf}[settings.mla_prefill]
         self._least_expanded = least if any(group.latent for group in self._groups) else math.inf
-        # What the settings change in this model's bits.
-        self.variant = (self._least_expanded, [rope.factors(context) for rope in ropes])
+        # What the settings change in this model's bits, and how its layers share blocks.
+        factors = [rope.factors(context) for rope in ropes]
+        self.variant = (self._least_expanded, factors, list(self._groups.items()))
 
     def block_bytes(self, block_size: int) -> int:
         """With all groups side by side."""
         return sum(shape.block_bytes for shape in self._shapes(block_size).values())
 
     def cache(
-        self, memory: Tensor, block_size: int, states: int = 1, whole: Tensor | None = None
+        self,
+        memory: Tensor,
+        block_size: int,
+        states: Tensor | None = None,
+        whole: Tensor | None = None,
     ) -> ModelCache:
         """Computes in place in `memory`, which is bytes `[blocks, block_bytes]`.
 
         Given the `whole` blocks that `memory` is a part of, the windowed groups lie in those, and
-        spans need their `windows`. There is room for the recurrent state of `states` sequences.
+        spans need their `windows`. `states` is from `state_memory`; by default, for one sequence.
         """
         kernels, shapes = self._settings.kernels, self._shapes(block_size)
         regions = {
@@ -89,19 +102,27 @@ class Passes:
         }
         windowed = list(regions)
         sizes = {group: shapes[group].block_bytes for group in shapes if group not in regions}
-        regions |= zip(sizes, torch.split(memory, list(sizes.values()), 1), strict=True)
+        used = memory[:, : sum(sizes.values())]
+        regions |= zip(sizes, torch.split(used, list(sizes.values()), 1), strict=True)
         caches = ((group, kernels.cache(regions[group], shapes[group])) for group in shapes)
         if not self._state_shapes:
             return ModelCache(caches, windowed)
         [shape] = self._state_shapes
-        working = torch.empty(states, shape.values, device=kernels.device)
-        working[0] = 0  # a probe reads it; on a CPU the others take no memory until they are used
-        return ModelCache(caches, windowed, (kernels.states(working, shape), working))
+        states = self.state_memory(1) if states is None else states
+        return ModelCache(caches, windowed, (kernels.states(states, shape), states), whole)
+
+    def state_memory(self, sequences: int) -> Tensor:
+        """For their recurrent states. On a CPU, each takes memory from its first use on."""
+        values = sum(shape.values for shape in self._state_shapes)
+        memory = torch.empty(sequences, values, device=self._settings.kernels.device)
+        memory[0] = 0  # a probe reads it unwritten
+        return memory
 
     def private_cache(self, blocks: int, block_size: int, states: int = 1) -> ModelCache:
         """Outside any pool."""
         shape, device = (blocks, self.block_bytes(block_size)), self._settings.kernels.device
-        return self.cache(torch.zeros(shape, dtype=torch.uint8, device=device), block_size, states)
+        memory = torch.zeros(shape, dtype=torch.uint8, device=device)
+        return self.cache(memory, block_size, self.state_memory(states))
 
     def __call__(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
         group, segments = self._settings.group, []
@@ -109,7 +130,7 @@ class Passes:
         if group.size == 1 and not any(map(self._expanded, spans)):
             # The first cache can replay the pass from a tape or a CUDA graph.
             (first, own_spans), *paged = cache.spans_by_cache(spans)
-            others = [*paged, (cache.states, spans)] if cache.states else paged
+            others: Others = [*paged, (cache.states, spans)] if cache.states else paged
             inputs = (*self._rotations_of(spans).values(), *inputs)
             if adapted:
                 inputs = (*inputs, *self._adapters_of(spans))

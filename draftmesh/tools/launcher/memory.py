@@ -6,7 +6,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.spec import DTYPE_BYTES, ModelConfig
 from draftmesh.runtime.host import format_bytes
-from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, target_pools
+from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, step_rows, target_pools
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
 
@@ -31,6 +31,7 @@ def plan_pools(
     )
     adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
     each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
+    each += parallelism.pools * target.config.state_bytes()  # further ones come out of the spare
     weights = 0 if device_map.on_gpus else replicas * each // parallelism.nodes
     weights += (
         draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
@@ -58,8 +59,10 @@ def plan_pools(
             for name, size in block_bytes.items()
         )
 
-    def blocks_for(tokens: int) -> int:
-        return -(-tokens // options.block_size)
+    chunk = step_rows(options.max_num_batched_tokens, device_map.on_gpus)
+    whole = bytes_of(parallelism, target.config, head)
+    groups = sharding.groups(parallelism, target.config, whole, options.block_size, chunk)
+    blocks_for = groups.blocks_needed
 
     context = options.max_model_len or target.config.max_length
     if options.kv_cache_memory_bytes is None and device_map.on_gpus:
@@ -85,7 +88,7 @@ def plan_pools(
         blocks = options.kv_cache_memory_bytes // both
         if blocks < least:
             raise DraftmeshError(
-                f"too little memory for the KV cache: {least * options.block_size} tokens need "
+                f"too little memory for the KV cache: {groups.longest(least)} tokens need "
                 f"{format_bytes(least * both)}; raise --kv-cache-memory-bytes"
                 + (", or lower --max-model-len" if options.max_model_len else "")
             )

@@ -1,0 +1,148 @@
+"""Windowed groups and snapshots, under the real scheduler and the pool's real accounting."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from draftmesh.kv.groups import Groups
+from support import toy
+from support.fakes import audit_writer, local_pool, opening
+from verifier_svc.scheduler import Scheduler
+from verifier_svc.sequence import Sequence
+
+TEXT = random.Random(0).choices(range(toy.POISON), k=400)
+WINDOWS, STATE = {"windows": (8, 8)}, {"snapshot_blocks": 5}
+EITHER = pytest.mark.parametrize("groups", [WINDOWS, STATE], ids=["windows", "state"])
+
+
+class Rig:
+    def __init__(self, groups, blocks=1000, rows=10):
+        self.pool = local_pool(blocks, toy.BLOCK_SIZE, chunk=rows, **groups)
+        self.service, self.groups = self.pool.service, Groups(toy.BLOCK_SIZE, chunk=rows, **groups)
+        self.scheduler = Scheduler(self.pool, 8, rows)
+        self.runner = toy.HybridRunner({}, self.groups, Counter())
+        self.computed = self.most_held = 0
+
+    def add(self, prompt, max_tokens=1):
+        self.scheduler.add(sequence := Sequence(opening(prompt, max_tokens=max_tokens)))
+        return sequence
+
+    def step(self):
+        chunks, blocks = self.scheduler.plan(), self.service.blocks
+        self.most_held = max(self.most_held, blocks.total - blocks.free)
+        for chunk, seen in zip(chunks, self.runner.execute(chunks), strict=True):
+            self.runner.advance(chunk, seen)
+            self.scheduler.commit(chunk)
+            self.computed += chunk.rows
+        tables = [sequence.table for sequence in self.scheduler.running]
+        audit_writer(self.service, self.pool, tables, self.groups)
+        return chunks
+
+    def finish(self, *sequences):
+        while self.step():
+            pass
+        for sequence in sequences:
+            request, prompt = sequence.request, sequence.request.prompt_token_ids[:]
+            answer = toy.continuation(request, prompt, request.sampling.max_tokens)
+            assert sequence.tokens == prompt + answer
+        self.pool.rest()
+        self.service.audit()
+        return [sequence.admission.cached_tokens for sequence in sequences]
+
+    def cached(self, prompt):
+        return self.finish(self.add(prompt))[0]
+
+    def evict(self, count):
+        """The least recently used."""
+        blocks = self.service.blocks
+        empty = blocks.total - len(blocks.policy.idle)
+        self.service.release(blocks.acquire("writer", empty + count)[0])
+
+
+@EITHER
+def test_a_pool_of_just_what_a_sequence_needs_holds_it(groups):
+    needed = Groups(toy.BLOCK_SIZE, chunk=10, **groups).blocks_needed(400)
+    rig = Rig(groups, needed)
+    assert needed <= 112 and rig.groups.longest(needed) == 400 > rig.groups.longest(needed - 1)
+    rig.finish(rig.add(TEXT[:350], 50))
+    assert rig.scheduler.preempted == 0
+
+
+def test_windowed_groups_hold_a_window_and_a_chunk_however_large_the_pool():
+    rig = Rig(WINDOWS)
+    rig.cached(TEXT)
+    assert rig.most_held <= 100 + 2 * 6
+
+
+@EITHER
+@pytest.mark.parametrize("answer", [1, 2, 7, 8, 9])
+def test_the_next_turn_computes_its_new_tokens_and_at_most_a_block(groups, answer):
+    rig = Rig(groups)
+    rig.finish(first := rig.add(TEXT[:103], answer))
+    assert len(first.tokens) - rig.cached(first.tokens + TEXT[:9]) <= toy.BLOCK_SIZE
+
+
+@EITHER
+@pytest.mark.parametrize("length", range(100, 105))
+def test_so_does_one_whose_template_drops_the_end_of_the_last_prompt(groups, length):
+    rig = Rig(groups)
+    rig.finish(rig.add(TEXT[:length], 9))
+    shared = length - 4
+    assert rig.cached([*TEXT[:shared], (TEXT[shared] + 1) % toy.POISON, 0]) == shared // 4 * 4
+
+
+def test_prompts_that_part_between_snapshots_leave_one_where_they_part():
+    rig = Rig(STATE)
+    hits = [rig.cached([*TEXT[:90], token, *TEXT[:30]]) for token in range(3)]
+    assert hits == [0, 64, 88]
+
+
+@EITHER
+def test_prompts_that_come_together_compute_their_start_once(groups):
+    rig = Rig(groups)
+    prompts = [rig.add([*TEXT[:90], token, *TEXT[:30]]) for token in range(3)]
+    assert rig.finish(*prompts) == [0, 88, 88]
+    assert rig.computed == 3 * 121 - 2 * 88
+
+
+def test_a_hit_ends_where_the_windows_blocks_are_still_there():
+    rig = Rig(WINDOWS)
+    rig.cached(TEXT[:100])
+    assert rig.pool.lookup(Sequence(opening(TEXT)).table, 40) == 40
+    rig.evict(2 * 12)
+    lookups = [rig.pool.lookup(Sequence(opening(TEXT)).table, end) for end in (40, 52, 64, 200)]
+    assert lookups == [0, 0, 64, 100]
+    assert rig.cached(TEXT[:41]) == 0
+
+
+def test_snapshots_give_way_to_sequences():
+    rig = Rig(STATE, blocks=8 * 6)
+    sequences = [rig.add([n % 6, n // 6, *TEXT[:6]], 16) for n in range(8)]
+    rig.finish(*sequences)
+    assert rig.scheduler.preempted == 0
+
+
+def test_a_short_prefix_gets_no_snapshot_of_a_large_state():
+    rig = Rig({"snapshot_blocks": 80})
+    assert [rig.cached(TEXT[:length]) for length in (39, 39, 41, 41)] == [0, 0, 0, 40]
+
+
+@EITHER
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_hit_comes_from_a_tier_whole_or_not_at_all(groups, missing):
+    rig = Rig(groups)
+    rig.cached(TEXT[:41])
+    service, memory = rig.service, rig.runner.memory
+    service.tier = {
+        key: [memory.get((block, offset)) for offset in range(toy.BLOCK_SIZE)]
+        for key, block in service.blocks.policy.cached.items()
+    }
+    rig.evict(len(service.tier) - 3)
+    sequence = rig.add(TEXT[:50], 5)
+    assert not rig.step() and rig.scheduler.loading
+    for block, key in zip(*sequence.table.loading, strict=True):
+        memory.update({(block, offset): each for offset, each in enumerate(service.tier[key])})
+    service.loads.pop().set_result(len(sequence.table.loading[0]) - missing)
+    rig.step()
+    assert rig.finish(sequence) == [0 if missing else 40]
