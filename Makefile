@@ -17,7 +17,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda gpu-check \
-	test-adapters test-dflash test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
+	test-adapters test-dflash test-families test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
 	isolation lint stubs check-stubs always
 
 demo: .venv/installed
@@ -67,6 +67,10 @@ test-adapters: .venv/installed-dev
 # A trained DFlash head with chunks, hand-offs, preemption and two ranks.
 test-dflash: .venv/installed-dev
 	$(BIN)/pytest tests/verifier/test_dflash.py
+
+# The families with windows or recurrent layers, in meshes of real processes.
+test-families: .venv/installed-dev
+	$(BIN)/pytest -m slow tests/mesh/test_hybrids.py
 
 # EAGLE-3 and DFlash heads against their oracle. Its requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev

@@ -147,3 +147,8 @@ VARIANTS = {
     "gemma4": GEMMA4,
     "gpt-oss": GPT_OSS | {"swiglu_alpha": 1.3, "swiglu_limit": 1.5},
 }
+# Those with windowed groups or recurrent layers. Gemma 3's windowed layers fill two groups.
+HYBRIDS = {
+    "gemma3": VARIANTS["gemma3"]
+    | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *MIXED["layer_types"]]},
+}

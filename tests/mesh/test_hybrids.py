@@ -1,0 +1,87 @@
+"""The families with windows or recurrent layers, in meshes of real processes."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from draftmesh.v1.common_pb2 import Logprobs
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.drafters import Puppet
+from support.families import HYBRIDS
+from support.meshes import eventually, start_mesh
+from support.models import load, logits_of
+
+pytestmark = pytest.mark.slow
+
+PROMPT = random.Random(0).choices(range(3, VOCAB_SIZE), k=75)
+SAMPLED = {"temperature": 0.8, "seed": 1, "ignore_eos": True, "max_tokens": 40}
+FIXED = ["--draft-tokens=4", "--draft-timeout=none", "--max-num-batched-tokens=30", "--threads=1"]
+
+
+@pytest.fixture(scope="module", params=HYBRIDS)
+def model(request, tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("hybrid"), **HYBRIDS[request.param])
+
+
+def knowing(text):
+    """A drafter's guesses, of which every fifth is wrong."""
+    wrong = [(token + (at % 5 == 0)) % VOCAB_SIZE for at, token in enumerate(text)]
+    return lambda tokens, count: wrong[len(tokens) :][:count]
+
+
+def test_hand_off_failover_and_the_disk_with_an_fp8_cache(model, tmp_path):
+    puppet, settings = Puppet(), SAMPLED | {"logprobs": 3}
+    flags = [f"--drafter=grpc:{puppet.address}", "--kv-cache-dtype=fp8", "--kv-transport=grpc"]
+    flags += ["--prefill=1", "--min-prefill-tokens=16", f"--kv-disk-dir={tmp_path}"]
+    with start_mesh(model, *FIXED, *flags, "--kv-cache-memory-bytes=8MiB") as mesh:
+        first = mesh.ask(PROMPT, **settings, draft_tokens=0, cache_salt="first")
+        puppet.guess = knowing(PROMPT + first.token_ids)
+        handed = mesh.ask(PROMPT, **settings)
+        cached = mesh.ask(PROMPT, **settings)
+        mesh.retire("prefill")
+        plain = mesh.ask(PROMPT, **settings, draft_tokens=0, cache_salt="plain")
+        with ThreadPoolExecutor(1) as thread:
+            with puppet.holding_at(len(PROMPT) + 20) as reached:
+                running = thread.submit(mesh.ask, PROMPT, **settings, cache_salt="lost")
+                assert reached.wait(60)
+                mesh.processes["kvcache"].kill()
+                mesh.processes["verifier"].kill()
+            resumed = running.result()
+        eventually(lambda: mesh.serves("verifier"))
+        stored = mesh.ask(PROMPT, **settings)
+    assert first == handed == cached == resumed == stored == plain
+    assert handed.usage.handoffs.moved_blocks["grpc"] > len(PROMPT) // 16
+    assert handed.usage.handoffs.recomputed_tokens == len(PROMPT) % 16
+    assert cached.usage.cached_tokens == stored.usage.cached_tokens == 64
+    assert resumed.usage.failovers == 1
+    assert min(each.speculation.accepted for each in (handed, cached, resumed, stored)) > 10
+
+
+def test_two_ranks_agree_to_rounding(model):
+    puppet, settings = Puppet(), SAMPLED | {"logprobs": VOCAB_SIZE}
+    flags = ["--tensor-parallel-size=2", f"--drafter=grpc:{puppet.address}", "--dtype=float32"]
+    with start_mesh(
+        model, *FIXED, *flags, "--logprobs-mode=raw_logits", "--max-logprobs=-1"
+    ) as mesh:
+        text = PROMPT + mesh.ask(PROMPT, **SAMPLED, draft_tokens=0).token_ids
+        puppet.guess = knowing(text)
+        answer = mesh.ask(PROMPT, **settings)
+    assert answer.usage.cached_tokens == 64 and answer.speculation.accepted > 10
+    actual = torch.empty(len(answer.token_ids), VOCAB_SIZE)
+    for row, entry in zip(actual, map(Logprobs.FromString, answer.logprobs), strict=True):
+        row[entry.top_token_ids[:]] = torch.tensor(entry.top_logprobs)
+    expected = logits_of(load(model).model, PROMPT + answer.token_ids[:-1])[-len(actual) :]
+    assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_a_draft_model_with_windows(tmp_path):
+    model = write_checkpoint(tmp_path, **HYBRIDS["gemma3"])
+    with start_mesh(model, *FIXED, f"--drafter=model:{model}") as mesh:
+        plain = mesh.ask(PROMPT, **SAMPLED, draft_tokens=0, cache_salt="plain")
+        cold, cached = mesh.ask(PROMPT, **SAMPLED), mesh.ask(PROMPT, **SAMPLED)
+    assert cold == cached == plain
+    # It is its own draft model, so only a fault in that one's cache would make a guess wrong.
+    assert cold.speculation.accepted == cached.speculation.accepted >= 30
