@@ -53,7 +53,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     options = ServeOptions(model=parser.parse_args().model, port=0, http_port=0)
     chat = [{"role": "user", "content": f"```python\n{SOURCE}```\n\n{TASK}"}]
-    settings = {"plain": {"draft_tokens": 0}, "n-gram": {}, "prediction": {"prediction": SOURCE}}
+    settings = {"plain": {"draft_tokens": 0}, "lookups": {}, "prediction": {"prediction": SOURCE}}
     with LocalMesh(options) as mesh, Client(mesh.address) as client:
         print(f"the file has {len(client.tokenize(SOURCE))} tokens")
         runs = []

@@ -1,10 +1,13 @@
 """A running estimate of what a pass costs, by its number of rows."""
 
+import copy
+from bisect import bisect
 from collections.abc import Callable
 from functools import cache
 
 _KNEE = 4  # how sharply the cost turns from one limit to the other
 _LEARNING_RATE = 0.1
+_MAX_ROWS = 1 << 16
 
 
 class CostModel:
@@ -23,6 +26,16 @@ class CostModel:
 
     def ns(self, rows: int) -> float:
         return float((self._read_ns(rows) ** _KNEE + (rows * self._row_ns) ** _KNEE) ** (1 / _KNEE))
+
+    def reading(self, share: float) -> "CostModel":
+        """The same arithmetic, with that share of the bytes."""
+        other = copy.copy(self)
+        other._weights_ns, other._experts_ns = share * self._weights_ns, share * self._experts_ns
+        return other
+
+    def rows_within(self, ns: float) -> int:
+        """The most rows that a pass of that length can have."""
+        return bisect(range(1, _MAX_ROWS), ns, key=self.ns)
 
     def record(self, rows: int, measured_ns: int) -> None:
         """Moves each term toward the measurement, by its share in the estimate."""

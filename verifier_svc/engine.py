@@ -4,20 +4,23 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from draftmesh.drafting.tree_builder import slots_wanted
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.runtime.telemetry.logs import about
-from draftmesh.v1.common_pb2 import Budget, Open, Timings
+from draftmesh.v1.common_pb2 import Open, Timings
 from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.handoffs import Handoffs
 from verifier_svc.liveness import Liveness
+from verifier_svc.round import Offer, Source
 from verifier_svc.runner import Output, Runner
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class Engine:
         liveness: Liveness,
         make_session: Callable[[], Session],
         overlap: bool = False,
+        composer: Composer | None = None,
     ) -> None:
         """There is a scheduler for each pool, so one unless attention is data-parallel."""
         self._inbox = inbox
@@ -43,12 +47,12 @@ class Engine:
         self._overlap = overlap
         self._runner = runner
         self._policy = policy
+        self._composer = composer or Composer()
         self._liveness = liveness
         self._handoffs = Handoffs([scheduler.pool for scheduler in schedulers], inbox.wake)
         self._sessions: dict[Gateway, Session] = defaultdict(make_session)
         self._owners: dict[Sequence, Gateway] = {}
         self._last_step = time.monotonic()
-        self._head_ns = 0  # in the last step
 
     def run(self, drain_seconds: float) -> None:
         """Steps until SIGTERM, then until no sequence is open or `drain_seconds` have passed."""
@@ -94,14 +98,15 @@ class Engine:
             if updates := [u for o in message.opens if (u := self._open(gateway, session, o))]:
                 self._send(gateway, updates, Timings())
             for draft in message.drafts:
+                self._policy.record_answer(session)
                 session.accept(draft)
         for sequence in self._handoffs.arrivals():
             self._schedulers[sequence.dp_rank].add(sequence)
 
     def _step(self, draft_wait_ns: int) -> bool:
         """Plans, executes and commits one step. False if nothing could be scheduled."""
-        started = time.monotonic_ns()
         self._liveness.working = any(each.running or each.waiting for each in self._schedulers)
+        composing_ns, started = self._compose(), time.monotonic_ns()
         chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
         if not chunks:
             # A slow disk is no stall: a load has its own time limit.
@@ -109,39 +114,57 @@ class Engine:
             return False
         chunks = [chunk for chunk in chunks if chunk.sequence.on_trial][:1] or chunks
         self._begin([chunk.sequence for chunk in chunks], started)
-        late = {chunk.sequence for chunk in chunks if chunk.sequence.draft_late}
         planned = time.monotonic_ns()
         outputs = self._runner.execute(chunks)
         executed = time.monotonic_ns()
         timings = Timings(
-            draft_wait_ns=draft_wait_ns,
-            plan_ns=planned - started,
-            execute_ns=executed - planned,
-            head_ns=self._head_ns,
+            draft_wait_ns=draft_wait_ns, plan_ns=planned - started, execute_ns=executed - planned
         )
         updates: dict[Sequence, Update] = {}
         for chunk, output in zip(chunks, outputs, strict=True):
             if update := self._runner.advance(chunk, output):
-                update.draft_late = chunk.sequence in late
+                update.draft_late = chunk.sequence.round.late
                 updates[chunk.sequence] = update
         self._runner.keep_paths(outputs)
-        self._policy.record_step(chunks, timings, self._pending_prefills())
-        budgets = {
-            s: self._policy.budget(s) for s, u in updates.items() if u.token_ids and not s.ended
-        }
-        timings.head_ns = self._head_ns = self._run_head(outputs, budgets)
+        self._composer.learn(chunks, partial(self._runner.runners_up, outputs))
+        telemetry.record_sources(
+            self._policy.record_step(chunks, timings, self._pending_prefills())
+        )
+        going_on = [s for s, update in updates.items() if update.token_ids and not s.ended]
+        for sequence in going_on:
+            self._begin_round(sequence, updates[sequence])
+        head_ns = self._run_head(outputs, going_on)
         for chunk in chunks:
             self._schedulers[chunk.sequence.dp_rank].commit(chunk)
             if chunk.samples_first:
                 self._after_first_token(chunk.sequence, updates[chunk.sequence])
         ended = time.monotonic_ns()
-        timings.commit_ns = ended - executed - timings.head_ns
+        timings.commit_ns, timings.head_ns = ended - executed - head_ns, composing_ns + head_ns
         telemetry.record_step(chunks, updates, started, ended)
-        self._reply(updates, budgets, timings)
+        self._reply(updates, timings)
         return True
 
+    def _compose(self) -> int:
+        """Makes the drafts for this step. Returns how long it took, in ns."""
+        started = time.monotonic_ns()
+        sequences = [s for s in self._owners if s.round.offers and not s.round.composed]
+        if wanted := [s for s in sequences if not (s.deferred or s.request.hand_off)]:
+            self._composer.compose(wanted, self._reserve)
+        return time.monotonic_ns() - started
+
+    def _reserve(self, sequence: Sequence, guesses: int) -> int:
+        return self._schedulers[sequence.dp_rank].reserve(sequence, guesses)
+
+    def _begin_round(self, sequence: Sequence, update: Update) -> None:
+        session, own = self._sessions[self._owners[sequence]], self._composer.sources
+        own += [Source.HEAD] * self._runner.has_head
+        sequence.round = self._policy.next_round(sequence, session, own)
+        if Source.DRAFTER in sequence.round.offers and not sequence.request.hand_off:
+            update.budget.CopyFrom(sequence.round.budget)
+            session.ask(update.sequence_id)
+
     def _plan(self, scheduler: Scheduler) -> list[Chunk]:
-        if chunks := scheduler.plan():
+        if chunks := scheduler.plan(self._policy.prefill_rows()):
             scheduler.pool.keep_spare(len(scheduler.running))
         elif not (scheduler.loading or any(sequence.deferred for sequence in scheduler.running)):
             scheduler.pool.rest()
@@ -164,17 +187,18 @@ class Engine:
             each.pending_prefills(coming // len(self._schedulers)) for each in self._schedulers
         )
 
-    def _run_head(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> int:
+    def _run_head(self, outputs: list[Output], going_on: list[Sequence]) -> int:
         """Returns how long it took, in ns."""
         if not self._runner.has_head:
             return 0
         started = time.monotonic_ns()
-        asks = {sequence: budget for sequence, budget in budgets.items() if budget.tokens}
+        asks = {s: s.round.budget for s in going_on if Source.HEAD in s.round.offers}
         for sequence, budget in asks.items():
-            self._schedulers[sequence.dp_rank].reserve(sequence, slots_wanted(budget))
-        for sequence, tree in self._runner.draft(outputs, asks).items():
-            sequence.draft = tree
-        return time.monotonic_ns() - started
+            self._reserve(sequence, slots_wanted(budget))
+        trees, spent_ns = self._runner.draft(outputs, asks), time.monotonic_ns() - started
+        for sequence, tree in trees.items():
+            sequence.round.offers[Source.HEAD] = Offer(tree, spent_ns // len(trees))
+        return spent_ns
 
     def _choose_half(self) -> None:
         """Overlaps drafting with verification by deferring up to half of the decoding batch.
@@ -194,14 +218,20 @@ class Engine:
         self._receive(0)
         if self._overlap:
             self._choose_half()
-        while any(session.awaited for session in self._sessions.values()):
-            timeout = self._policy.timeout_ns()
-            left = None if timeout is None else (started + timeout - time.monotonic_ns()) / 1e9
+        while due := [
+            s for e in self._sessions.values() if self._policy.awaits(e) for s in e.due()
+        ]:
+            timeout, now = self._policy.timeout_ns(), time.monotonic_ns()
+            left = None if timeout is None else (started + timeout - now) / 1e9
             if left is not None and left <= 0:
                 break
             self._receive(left)
+            share_ns = (time.monotonic_ns() - now) // len(due)
+            for sequence in due:
+                sequence.round.offers[Source.DRAFTER].ns += share_ns
         for session in self._sessions.values():
             if late := session.stop_waiting():
+                self._policy.record_miss(session)
                 telemetry.LATE_DRAFTS.inc(late)
         return time.monotonic_ns() - started
 
@@ -230,9 +260,9 @@ class Engine:
             self._schedulers[sequence.dp_rank].add(sequence)
         if not request.generated_token_ids:
             return None
-        budget = self._policy.budget(sequence)  # a resumed sequence drafts at once
-        sequence.draft = sequence.draft.within(budget)
-        self._ask_for_draft(session, sequence, budget, update)
+        self._begin_round(sequence, update)  # a resumed sequence drafts at once
+        if offer := sequence.round.offers.get(Source.HEAD):
+            offer.tree = session.tree_of(request.head_draft, sequence)
         return update
 
     def _choose_dp_rank(self, sequence: Sequence) -> tuple[int, int]:
@@ -261,7 +291,7 @@ class Engine:
         update.admission.CopyFrom(sequence.admission)
         if sequence.request.hand_off and not sequence.ended:
             update.lease.CopyFrom(self._handoffs.lend(sequence))
-            if draft := sequence.draft:
+            if draft := sequence.round.offers.get(Source.HEAD, Offer()).tree:
                 update.head_draft.CopyFrom(draft.to_draft(update.sequence_id, len(sequence.tokens)))
             self._schedulers[sequence.dp_rank].remove(sequence)
 
@@ -274,18 +304,14 @@ class Engine:
         sequence.refused = True
         refusal = "the host's shared memory is too full for this request; try again"
         update = Update(sequence_id=sequence.request.sequence_id, refusal=refusal, retryable=True)
-        self._reply({sequence: update}, {}, Timings())
+        self._reply({sequence: update}, Timings())
 
-    def _reply(
-        self, updates: dict[Sequence, Update], budgets: dict[Sequence, Budget], timings: Timings
-    ) -> None:
+    def _reply(self, updates: dict[Sequence, Update], timings: Timings) -> None:
         by_gateway: dict[Gateway, list[Update]] = defaultdict(list)
         for sequence, update in updates.items():
             gateway = self._owners[sequence]
             if sequence.ended:
                 self._close(self._sessions[gateway], update.sequence_id)
-            elif sequence in budgets and not sequence.request.hand_off:
-                self._ask_for_draft(self._sessions[gateway], sequence, budgets[sequence], update)
             by_gateway[gateway].append(update)
         now, timed_ns = time.monotonic_ns(), sum(ns for _, ns in timings.ListFields())
         for gateway, its in by_gateway.items():
@@ -293,13 +319,6 @@ class Engine:
             timings.waiting_ns = max(0, now - session.stepped_ns - timed_ns)
             session.stepped_ns = now
             self._send(gateway, its, timings)
-
-    def _ask_for_draft(
-        self, session: Session, sequence: Sequence, budget: Budget, update: Update
-    ) -> None:
-        if not sequence.request.no_drafter:
-            update.budget.CopyFrom(budget)
-            session.ask(update.sequence_id, budget)
 
     def _send(self, gateway: Gateway, updates: list[Update], timings: Timings) -> None:
         timeout_ns = self._policy.timeout_ns()

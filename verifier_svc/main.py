@@ -35,6 +35,9 @@ from verifier_svc.ranks import loading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
+from verifier_svc.sources.lookups import Lookups
+from verifier_svc.sources.self_drafter import SelfDrafter
 
 log = logging.getLogger(__name__)
 
@@ -110,14 +113,13 @@ def run(options: VerifierOptions) -> None:
         ]
         schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in worker_pools]
         telemetry.watch(schedulers)
+        runner = Runner(target, samplers, options.logprobs_mode == "raw_logits")
+        lookups = Lookups(options.lookups) if options.lookups else None
+        copy = SelfDrafter(target, runner.sampler_of, cost) if "self" in options.drafter else None
         engine = Engine(
             servicer,
             schedulers,
-            Runner(
-                target,
-                samplers,
-                options.logprobs_mode == "raw_logits",
-            ),
+            runner,
             DraftPolicy(
                 options.draft_tokens,
                 options.draft_timeout,
@@ -128,6 +130,7 @@ def run(options: VerifierOptions) -> None:
             liveness,
             partial(Session, checkpoint.config.vocab_size, max_length, target.adapters),
             options.overlap_rounds,
+            Composer(lookups, copy),
         )
         servicer.heartbeat = engine.heartbeat
         add_servicer = partial(verifier_pb2_grpc.add_VerifierServiceServicer_to_server, servicer)

@@ -1,6 +1,7 @@
 """Executes a step: one forward pass over all chunks, draft verification, then the head."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from verifier_svc.head import HeadDrafter
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
+from verifier_svc.sources.lookups import Ranked
+from verifier_svc.sources.recycle import RUNNERS_UP
 from verifier_svc.target import Target, span_of
 from verifier_svc.walk import walk
 
@@ -43,9 +46,9 @@ class Runner:
     def __init__(self, target: Target, make_sampler: SamplerFactory, report_logits: bool) -> None:
         self._target = target
         self._report_logits = report_logits
-        self._sampler = Samplers(make_sampler)
-        self.compiling = self._sampler.compiling
-        self._head = target.head and HeadDrafter(target, target.head.config.kind, self._sampler)
+        self.sampler_of = Samplers(make_sampler)
+        self.compiling = self.sampler_of.compiling
+        self._head = target.head and HeadDrafter(target, target.head.config.kind, self.sampler_of)
         self.has_head = self._head is not None
 
     def execute(self, chunks: list[Chunk]) -> list[Output]:
@@ -66,6 +69,8 @@ class Runner:
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
         outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
         self._sample(outputs, logits)
+        if not wanted:  # sampling has not waited for a GPU, and the pass is to be timed
+            features[:1, :1].cpu()
         return outputs
 
     def advance(self, chunk: Chunk, output: Output) -> Update | None:
@@ -97,6 +102,17 @@ class Runner:
         if kept:
             self._target.keep(kept)
 
+    def runners_up(self, outputs: list[Output], chunks: list[Chunk]) -> list[list[Ranked]]:
+        """For each row of these chunks' logits."""
+        sequences = {chunk.sequence for chunk in chunks}
+        parts = [output.logits for output in outputs if output.chunk.sequence in sequences]
+        logits = torch.cat(parts) if len(parts) > 1 else parts[0]
+        count, zeros = min(RUNNERS_UP, logits.shape[1]), [0] * len(logits)
+        tokens, scores = self._target.kernels.sample(logits, zeros, zeros, count)
+        shares = scores.softmax(1).nan_to_num().to("cpu", non_blocking=True)
+        rows = zip(tokens.tolist(), shares.tolist(), strict=True)
+        return [list(islice(rows, len(part))) for part in parts]
+
     def draft(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> dict[Sequence, Tree]:
         """Runs the head. Needed even with no budgets, as published blocks must hold its KV."""
         assert self._head
@@ -116,7 +132,7 @@ class Runner:
         drafts, row = [], 0
         for output in (each for each in outputs if each.chunk.samples):
             try:
-                sampler = self._sampler(output.chunk.sequence)
+                sampler = self.sampler_of(output.chunk.sequence)
                 drafts.append(Draft(sampler, output.chunk.tree, row, output.samples))
             except GrammarError as error:
                 output.samples[ROOT] = error

@@ -1,5 +1,6 @@
 """Plans steps: admits, chunks and preempts. Plain Python, with no tensors and no gRPC."""
 
+import sys
 from bisect import insort
 from dataclasses import dataclass
 from operator import attrgetter
@@ -74,8 +75,11 @@ class Scheduler:
         fresh = sum(len(sequence.tokens) == sequence.opening_length for sequence in admitted)
         return fresh + min(coming, max(0, self._max_seqs - len(admitted)))
 
-    def plan(self) -> list[Chunk]:
-        """Empty only if all work is `loading`, or if others hold blocks that the oldest needs."""
+    def plan(self, prefill_rows: int = sys.maxsize) -> list[Chunk]:
+        """Empty only if all work is `loading`, or if others hold blocks that the oldest needs.
+
+        While any sequence decodes, prompts get at most `prefill_rows`.
+        """
         if not self._keep_running():
             return []
         self._admit()
@@ -85,15 +89,16 @@ class Scheduler:
         # Decoding sequences get a row each first. Half of the remaining token budget is reserved
         # for prefill, so that drafts cannot starve it. Prefill also gets what the drafts leave.
         decoding = [sequence for sequence in active if sequence.backlog == 1]
+        prefill_rows = prefill_rows if decoding else self._max_rows
         decoding = [sequence for sequence in decoding if not sequence.deferred][: self._max_rows]
         prefilling = [sequence for sequence in active if sequence.backlog > 1]
         rows = self._max_rows - len(decoding)
-        reserved = min((rows + 1) // 2, sum(map(_BACKLOG, prefilling)))
+        reserved = min((rows + 1) // 2, prefill_rows, sum(map(_BACKLOG, prefilling)))
         chunks = []
         for sequence in decoding:
             chunks.append(self._chunk(sequence, 1, rows - reserved))
             rows -= len(chunks[-1].tree)
-        shares = _share(rows, prefilling)
+        shares = _share(min(rows, prefill_rows), prefilling)
         rows -= sum(shares.values())
         for sequence in filter(shares.get, prefilling):
             chunks.append(self._chunk(sequence, shares[sequence], rows))
@@ -108,9 +113,13 @@ class Scheduler:
         if sequence.ended:
             self.remove(sequence)
 
-    def reserve(self, sequence: Sequence, guesses: int) -> None:
-        """Allocates slots for draft tokens if blocks are free. It never preempts for them."""
+    def reserve(self, sequence: Sequence, guesses: int) -> int:
+        """Allocates slots for draft tokens if blocks are free. It never preempts for them.
+
+        Returns how many slots follow the sequence's tokens.
+        """
         self.pool.grow(sequence.table, len(sequence.tokens) + guesses)
+        return len(sequence.table.blocks) * self.pool.block_size - len(sequence.tokens)
 
     def _keep_running(self) -> bool:
         """Allocates a slot for every known token, preempting the youngest sequences if needed."""
@@ -156,8 +165,7 @@ class Scheduler:
             self.pool.plan_snapshots(table, end)
             return Chunk(sequence, table.computed, end, False, Tree())
         tree = sequence.draft.best(nodes)
-        self.reserve(sequence, len(tree))
-        tree = tree.best(len(table.blocks) * self.pool.block_size - end)
+        tree = tree.best(self.reserve(sequence, len(tree)))
         self.pool.plan_snapshots(table, end + len(tree))
         return Chunk(sequence, table.computed, end, True, tree)
 

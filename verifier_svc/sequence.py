@@ -9,7 +9,7 @@ from draftmesh.kv.table import BlockTable
 from draftmesh.runtime.telemetry.traces import Trace
 from draftmesh.v1.common_pb2 import FinishReason, Open
 from draftmesh.v1.verifier_pb2 import Admission
-from verifier_svc.draft_backoff import DraftBackoff
+from verifier_svc.round import Round
 
 _arrivals = itertools.count()
 
@@ -30,9 +30,8 @@ class Sequence:
     deferred: bool = False  # skips this step while its draft is being made
     started_ns: int = 0  # when its first step began
     stepped_ns: int = 0  # and its last
-    # Set by the head and the session, and cleared by the next token:
-    draft_late: bool = False
-    draft: Tree = field(default_factory=Tree)
+    round: Round = field(default_factory=Round)  # from the policy, after each step that samples
+    draft: Tree = field(default_factory=Tree)  # set by the composer, and cleared by the next token
 
     def __post_init__(self) -> None:
         request = self.request
@@ -45,17 +44,20 @@ class Sequence:
         # Lowest first: trials, sequences resumed after a failover, the request's priority, arrival.
         urgency = (not request.alone, not request.resumptions, request.priority)
         self.priority = (*urgency, next(_arrivals))
-        self.backoff = DraftBackoff()
         self.trace = Trace(request.traceparent)
         self.queued_ns = time.monotonic_ns()
         self._admitted = False
-        self._stop_tokens = frozenset(sampling.stop_token_ids)
+        self.stop_tokens = frozenset(sampling.stop_token_ids)
         scored = sampling.HasField("prompt_logprobs") and not request.generated_token_ids
         self._owed = range(request.scored_tokens, len(prompt) - 1) if scored else range(0)
 
     @property
     def ended(self) -> bool:
         return bool(self.finish_reason) or self.refused
+
+    @property
+    def answered(self) -> int:
+        return len(self.tokens) - len(self.request.prompt_token_ids)
 
     @property
     def backlog(self) -> int:
@@ -79,8 +81,8 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        self.draft, self.draft_late = Tree(), False
-        if token in self._stop_tokens:
+        self.draft = Tree()
+        if token in self.stop_tokens:
             self.finish_reason = FinishReason.FINISH_REASON_STOP
 
     def check_end(self) -> bool:

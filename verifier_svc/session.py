@@ -1,13 +1,12 @@
 """The state of one gateway's stream: its sequences, and the drafts requested from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS, check_open
-from draftmesh.v1.common_pb2 import Budget, Draft, Open
+from draftmesh.v1.common_pb2 import Draft, Open
+from verifier_svc.round import Source
 from verifier_svc.sequence import Sequence
-
-_MAX_MISSES = 2
 
 
 class Session:
@@ -18,13 +17,7 @@ class Session:
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._adapters = {named: number for number, named in enumerate(adapters.items())}
-        self._budgets: dict[int, Budget] = {}  # of the sequences whose draft has not come
-        self._misses = 0
-
-    @property
-    def awaited(self) -> bool:
-        """Whether to wait for a draft. False after two missed deadlines, until any draft comes."""
-        return self._misses < _MAX_MISSES and any(True for _ in self._due())
+        self._asked: set[int] = set()  # the sequences whose draft has not come
 
     def open(self, request: Open) -> Sequence:
         """Raises ValueError for a sequence that cannot be served."""
@@ -41,43 +34,47 @@ class Session:
             )
         if not 0 <= request.scored_tokens < len(request.prompt_token_ids):
             raise ValueError("scored_tokens must lie within the prompt")
-        if request.head_draft.length == len(sequence.tokens):
-            sequence.draft = Tree.from_draft(request.head_draft, MAX_DRAFT_TOKENS, self._vocab_size)
         self.sequences[request.sequence_id] = sequence
         return sequence
 
     def close(self, sequence_id: int) -> Sequence | None:
-        self._budgets.pop(sequence_id, None)
+        self._asked.discard(sequence_id)
         return self.sequences.pop(sequence_id, None)
 
-    def ask(self, sequence_id: int, budget: Budget) -> None:
-        if budget.tokens:
-            self._budgets[sequence_id] = budget
+    def ask(self, sequence_id: int) -> None:
+        self._asked.add(sequence_id)
 
     def accept(self, draft: Draft) -> None:
-        """Takes a draft. A late, repeated or unrequested one only resets the miss count."""
-        self._misses = 0
-        sequence = self.sequences.get(draft.sequence_id)
-        if sequence and draft.length == len(sequence.tokens) and draft.sequence_id in self._budgets:
-            budget = self._budgets.pop(draft.sequence_id)
-            # Merge it with the head's draft. The tree with the likelier first token goes first.
-            trees = [sequence.draft, Tree.from_draft(draft, budget.tokens, self._vocab_size)]
-            merged = Tree()
-            for tree in sorted(trees, key=lambda tree: -max(tree.reach(), default=0)):
-                merged.absorb(tree)
-            sequence.draft = merged.within(budget)
+        """Takes a draft that is awaited. A late one counts until its successor comes."""
+        if draft.sequence_id not in self._asked:
+            return
+        sequence = self.sequences[draft.sequence_id]
+        offer = sequence.round.offers[Source.DRAFTER]
+        offer.tree, sequence.round.composed = self.tree_of(draft, sequence), False
+        if draft.length == len(sequence.tokens):
+            offer.prefill_ns = max(0, draft.prefill_ns) if draft.HasField("prefill_ns") else None
+            self._asked.remove(draft.sequence_id)
+
+    def tree_of(self, draft: Draft, sequence: Sequence) -> Tree:
+        """Re-rooted under the tokens that have come since it was made. Empty if it is malformed."""
+        if not 0 <= len(sequence.tokens) - draft.length < MAX_DRAFT_TOKENS:
+            return Tree()
+        tree = Tree.from_draft(draft, MAX_DRAFT_TOKENS, self._vocab_size)
+        return tree.below(sequence.tokens[draft.length :])
 
     def is_drafting(self, sequence: Sequence) -> bool:
-        return sequence.request.sequence_id in self._budgets
+        return sequence.request.sequence_id in self._asked
+
+    def due(self) -> list[Sequence]:
+        """Those whose drafts the next step wants."""
+        sequences = (self.sequences[each] for each in self._asked)
+        return [
+            sequence for sequence in sequences if not (sequence.in_transit or sequence.deferred)
+        ]
 
     def stop_waiting(self) -> int:
         """Returns how many drafts are late."""
-        self._misses += self.awaited
-        for sequence_id in (late := list(self._due())):
-            del self._budgets[sequence_id]
-            self.sequences[sequence_id].draft_late = True
+        for sequence in (late := self.due()):
+            self._asked.remove(sequence.request.sequence_id)
+            sequence.round.late = True
         return len(late)
-
-    def _due(self) -> Iterator[int]:
-        sequences = (self.sequences[each] for each in self._budgets)
-        return (s.request.sequence_id for s in sequences if not (s.in_transit or s.deferred))

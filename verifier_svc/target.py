@@ -2,6 +2,7 @@
 
 import timeit
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -16,14 +17,15 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.decoder import Decoder
 from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import Head
 from draftmesh.model.layers.cache import Kept
-from draftmesh.model.loading import LoadedModel, probe_pass, settings_for
+from draftmesh.model.loading import LoadedModel, probe_pass, rounded_copy, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import NO_ADAPTER, Span
-from draftmesh_kernels.indexing import indices
+from draftmesh_kernels.indexing import indices, take
 from verifier_svc import sequence as sequences
 
 Arguments = ParamSpec("Arguments")
@@ -85,6 +87,12 @@ class Target(LoadedModel):
             announce,
         )
         self._group = group
+        self._copy: Future[Decoder] | None = None
+        if "self" in options.drafter:
+            self._copy = ThreadPoolExecutor(1).submit(rounded_copy, checkpoint, settings)
+            # On a CPU the target serves meanwhile, unless steps are to wait for every draft.
+            if self.kernels.asynchronous or options.draft_timeout == "none":
+                self._copy.result()
         self._regions = sharding.regions(
             group.parallelism,
             checkpoint.config,
@@ -124,6 +132,16 @@ class Target(LoadedModel):
     @_together
     def logits(self, features: Tensor) -> Tensor:
         return self.model.logits(features)
+
+    def copy_ready(self) -> bool:
+        return self._copy is not None and self._copy.done()
+
+    @_together
+    def copy_logits(self, tokens: list[int], spans: list[Span], rows: list[int]) -> Tensor:
+        """A pass of the 4-bit copy on the target's own cache."""
+        assert self._copy
+        copy = self._copy.result()
+        return copy.logits(take(copy.forward(tokens, self._local_spans(spans), self._cache), rows))
 
     @_together
     def restore(self, snapshots: Sequence[tuple[int, int, Sequence[int]]]) -> None:

@@ -1,5 +1,6 @@
 from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.verifier_pb2 import Update
+from verifier_svc.accounts import Entry
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 
@@ -7,6 +8,8 @@ _MAX_SOURCES = 16  # caps label cardinality, since drafters choose the names
 _sources: set[str] = set()
 _DRAFTED = metrics.counter("draftmesh_drafted_tokens_total", "Nodes checked.", "source", "depth")
 _ACCEPTED = metrics.counter("draftmesh_accepted_tokens_total", "Nodes right.", "source", "depth")
+_SAVED = metrics.counter("draftmesh_draft_saved_seconds_total", "By accepted tokens.", "source")
+_SPENT = metrics.counter("draftmesh_draft_spent_seconds_total", "On waits and rows.", "source")
 _ROWS = metrics.histogram(
     "draftmesh_step_rows", "Tokens in a pass.", buckets=[2**power for power in range(13)]
 )
@@ -35,6 +38,13 @@ def _label(source: str) -> str:
     if len(_sources) < _MAX_SOURCES:
         _sources.add(source)
     return source if source in _sources else "other"
+
+
+def record_sources(entries: list[Entry]) -> None:
+    for entry in entries:
+        for name, (saved_ns, spent_ns) in entry.by_name().items():
+            _SAVED.labels(_label(name)).inc(saved_ns / 1e9)
+            _SPENT.labels(_label(name)).inc(max(0, spent_ns) / 1e9)
 
 
 def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int, end: int) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -72,6 +73,16 @@ def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
     cache = model.passes.private_cache(rows, block_size=2)
     spans = [Span([row], 1, 2, settled=0) for row in range(rows)]
     return lambda: model.logits(model.forward([0] * rows, spans, cache))
+
+
+def rounded_copy(checkpoint: Checkpoint, settings: Settings) -> Decoder:
+    """The model in 4 bits, to draft for itself."""
+    weights = open_weights(checkpoint.files, checkpoint.config)
+    with _enough_memory(f"a 4-bit copy of {checkpoint.name}"):
+        copy = Decoder(checkpoint.config, Loader(weights, replace(settings, quantization="int4")))
+    host.return_freed_memory()
+    log.info("loaded a 4-bit copy of %s", checkpoint.name)
+    return copy
 
 
 class LoadedModel:

@@ -6,7 +6,7 @@ import ipaddress
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.flags import (
@@ -26,7 +26,11 @@ from draftmesh.runtime.parallelism import Parallelism
 TARGET_POOL, DRAFT_POOL = "target", "draft"
 MAX_BRANCHES = 8
 HEAD_KINDS = ("mtp", "eagle3", "dflash")
-_DRAFTERS = "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL or grpc:HOST:PORT"
+LOOKUPS = ("suffix", "recycle")
+_DRAFTERS = (
+    "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL, grpc:HOST:PORT, "
+    "suffix, recycle or self"
+)
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
 
 
@@ -97,7 +101,7 @@ def _drafter(text: str) -> str:
     kind, _, rest = text.partition(":")
     with contextlib.suppress(ValueError):
         if (
-            text in ("none", "ngram", "mtp")
+            text in ("none", "ngram", "mtp", "self", *LOOKUPS)
             or (kind in ("model", *HEAD_KINDS) and rest)
             or (kind == "grpc" and _address(rest))
         ):
@@ -328,11 +332,11 @@ class StepFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterFlag:
-    """`--drafter`, which two services share: the verifier runs heads, the drafter the rest."""
+    """`--drafter`. The verifier runs heads, lookups and `self`, and the drafter the rest."""
 
     drafter: tuple[str, ...] = flag(
         (),
-        f"{_DRAFTERS}; repeatable (default: ngram, and mtp if the model has it)",
+        f"{_DRAFTERS}; repeatable (default: the best mix that needs no second download)",
         _drafter,
         "SPEC",
     )
@@ -344,6 +348,10 @@ class DrafterFlag:
             raise DraftmeshError("there is room for one draft model; give --drafter model: once")
         if len({spec for spec in self.drafter if spec.startswith(HEAD_KINDS)}) > 1:
             raise DraftmeshError("there is room for one head; give mtp, eagle3 or dflash, once")
+
+    @property
+    def lookups(self) -> list[str]:
+        return [name for name in LOOKUPS if name in self.drafter or not self.drafter]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -367,6 +375,11 @@ class DraftFlags(DrafterFlag):
     @property
     def uses_ngram(self) -> bool:
         return not self.drafter or "ngram" in self.drafter
+
+    @property
+    def tunes_ngram(self) -> bool:
+        names = [each.name for each in fields(self) if each.name.startswith("ngram_")]
+        return any(getattr(self, name) != getattr(DraftFlags(), name) for name in names)
 
     @property
     def draft_model(self) -> str | None:

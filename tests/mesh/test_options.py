@@ -80,7 +80,10 @@ def expected(target):
 @pytest.mark.parametrize(
     ("flags", "sources"),
     [
-        ("--drafter=ngram --max-num-batched-tokens=24", {"ngram", "prediction"}),
+        (
+            "--drafter=self --drafter=suffix --drafter=recycle --max-num-batched-tokens=24",
+            {"self", "suffix", "recycle", "prediction"},
+        ),
         (
             "--drafter=model:{draft} --drafter=ngram --kv-cache-memory-bytes=128KiB",
             {"model", "ngram", "prediction"},

@@ -58,7 +58,7 @@ def expected(target):
     "flags",
     [
         "--drafter=none --max-num-batched-tokens=1 --threads=2",
-        "--drafter=ngram --draft-tokens=6 --max-num-batched-tokens=7 --threads=3",
+        "--draft-tokens=6 --max-num-batched-tokens=7 --threads=3",
         "--drafter=ngram --draft-tokens=3 --ngram-pool=shared --ngram-keep=one --block-size=5",
         "--drafter=model:{draft} --draft-tokens=3 --max-num-batched-tokens=33 --threads=1",
         "--drafter=model:{draft} --drafter=ngram --draft-tokens=9 --block-size=32",

@@ -53,6 +53,9 @@ class Runner:
     def keep_paths(self, outputs):
         """`advance` has."""
 
+    def runners_up(self, outputs, chunks):
+        return [[([0, 1], [0.6, 0.4])] * (1 + len(chunk.tree)) for chunk in chunks]
+
     def execute(self, chunks):
         return [self.compute(chunk) for chunk in chunks]
 

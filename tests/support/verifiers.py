@@ -58,7 +58,7 @@ class Verifier:
         self.service = Pool(total, map_slice(own))
         self.pool = worker_pool(self.service, target.fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
-        self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint), target.kernels), False)
+        self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), False)
         self.accepted = 0
 
     def answer(self, requests, right=None):

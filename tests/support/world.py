@@ -25,6 +25,8 @@ from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
+from verifier_svc.sources.lookups import Lookups
 
 MAX_LENGTH = 40
 
@@ -102,6 +104,7 @@ class Verifier:
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, MAX_LENGTH),
             overlap=rng.random() < 0.3,
+            composer=Composer(Lookups(["suffix", "recycle"]) if rng.random() < 0.2 else None),
         )
 
     def crash(self, new_cache=False):

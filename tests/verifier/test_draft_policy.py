@@ -3,7 +3,6 @@ from functools import partial
 
 import pytest
 
-from draftmesh.drafting.tree import Tree
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Hello, Timings
@@ -84,21 +83,6 @@ def test_the_cost_follows_the_measurements():
         estimate.record(rows, truth.ns(rows))
     for rows in (1, 6, 100):
         assert estimate.ns(rows) == pytest.approx(truth.ns(rows), rel=0.02)
-
-
-def test_sure_drafts_that_miss_twice_are_paused_and_then_probed():
-    policy, sequence = DraftPolicy(None, "auto", CostModel(200e6, 5e6)), Sequence(opening([1]))
-
-    def step(acceptance, hit):
-        budget, tree = policy.budget(sequence).tokens, Tree()
-        for node in range(budget):
-            tree.add(node - 1, 0, acceptance, "nonsense")
-        sequence.backoff.record(tree, hit and bool(tree))
-        return budget
-
-    assert {step(0.3, hit=False) for _ in range(10)} == {step(0.3, hit=True)} == {12}
-    assert [step(1, hit=False) for _ in range(12)] == [12, 12, 0, 1, 0, 0, 1, 0, 0, 0, 0, 1]
-    assert [step(1, hit=True) for _ in range(10)] == [*[0] * 8, 1, 12]
 
 
 def test_each_further_row_is_priced_for_the_experts_that_it_wakes(tmp_path):

@@ -2,7 +2,9 @@ import pytest
 
 from draftmesh.v1.common_pb2 import Budget, Draft
 from support.fakes import opening
+from verifier_svc.round import Offer, Round, Source
 from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
 
 GOOD = {
     "sequence_id": 1,
@@ -18,8 +20,18 @@ GOOD = {
 def session():
     session = Session(vocab_size=10, max_length=200)
     session.open(opening([1, 2, 3]))
-    session.ask(1, Budget(tokens=2))
+    ask(session, Budget(tokens=2))
     return session
+
+
+def ask(session, budget):
+    session.sequences[1].round = Round(budget, {Source.DRAFTER: Offer()})
+    session.ask(1)
+
+
+def draft_of(session):
+    Composer().compose([session.sequences[1]], None)
+    return session.sequences[1].draft
 
 
 def test_a_sequence_gets_only_the_version_of_its_adapter_that_it_started_with():
@@ -35,8 +47,8 @@ def test_a_sequence_gets_only_the_version_of_its_adapter_that_it_started_with():
 def test_a_draft_is_taken_once(session):
     session.accept(Draft(**GOOD))
     session.accept(Draft(**GOOD | {"token_ids": [6, 7]}))
-    assert session.sequences[1].draft.tokens == [4, 5]
-    assert not session.awaited
+    assert draft_of(session).tokens == [4, 5]
+    assert not session.due()
 
 
 @pytest.mark.parametrize(
@@ -51,23 +63,26 @@ def test_a_draft_is_taken_once(session):
         {"token_ids": [-1, 5]},
         {"sources": ["model", "x" * 65]},
         {"acceptance": [float("nan"), 0.5]},
-        {"token_ids": [1] * 3, "parents": [-1] * 3, "acceptance": [1] * 3, "sources": ["x"] * 3},
+        {"length": 4},
+        {
+            "token_ids": [1] * 99,
+            "parents": [-1] * 99,
+            "acceptance": [1] * 99,
+            "sources": ["x"] * 99,
+        },
     ],
     ids=str,
 )
 def test_a_stale_or_malformed_draft_is_dropped(session, fault):
     session.accept(Draft(**GOOD | fault))
-    assert len(session.sequences[1].draft) == 0
+    assert len(draft_of(session)) == 0
 
 
-def test_a_stream_that_misses_twice_is_not_awaited_until_it_answers(session):
-    for _ in range(2):
-        assert session.awaited
-        session.stop_waiting()
-        session.ask(1, Budget(tokens=2))
-    assert not session.awaited
-    session.accept(Draft(**GOOD | {"length": 1}))
-    assert session.awaited
+def test_a_late_draft_is_rerooted_and_counts_until_its_successor_comes(session):
+    session.accept(Draft(**GOOD | {"length": 2, "token_ids": [3, 8]}))
+    assert draft_of(session).tokens == [8] and session.due()
+    session.accept(Draft(**GOOD))
+    assert draft_of(session).tokens == [4, 5] and not session.due()
 
 
 @pytest.mark.parametrize(
@@ -89,13 +104,13 @@ def test_a_sequence_that_cannot_be_served_is_refused(session, request_):
 
 
 def test_nodes_that_do_not_pay_are_cut(session):
-    session.ask(1, Budget(tokens=2, min_acceptance=[0.5, 0.5], token_ns=1))
+    ask(session, Budget(tokens=2, min_acceptance=[0.5, 0.5], token_ns=1))
     session.accept(Draft(**GOOD))
-    assert session.sequences[1].draft.tokens == [4]
+    assert draft_of(session).tokens == [4]
 
 
 def test_no_step_waits_for_the_draft_of_a_sequence_in_transit_and_none_drops_it(session):
     session.sequences[1].in_transit = True
-    assert not session.awaited and session.stop_waiting() == 0
+    assert not session.due() and session.stop_waiting() == 0
     session.accept(Draft(**GOOD))
-    assert session.sequences[1].draft.tokens == [4, 5]
+    assert draft_of(session).tokens == [4, 5]

@@ -15,7 +15,10 @@ _COLOURS = {
     "mtp": "32",
     "eagle3": "32",
     "dflash": "32",
+    "self": "32",
     "ngram": "36",
+    "suffix": "36",
+    "recycle": "36",
     "prediction": "35",
 }
 _OTHER_SOURCE, _DIM = "33", "2"

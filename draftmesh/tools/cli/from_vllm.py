@@ -109,7 +109,7 @@ def _speculative(text: str) -> list[str]:
     model = config.pop("model", None)
     method = str(config.pop("method", "ngram" if model == "ngram" else "draft_model"))
     kind = _DRAFTERS.get("mtp" if method.endswith("_mtp") else method)
-    if method == "ngram":
+    if method in ("ngram", "suffix"):
         drafter = method
     elif kind and (model or kind == "mtp"):
         drafter = f"{kind}:{model}" if model else kind

@@ -18,11 +18,12 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.folders import owned_folder
-from draftmesh.runtime.options import LoraModule, ServeOptions
+from draftmesh.runtime.options import LOOKUPS, LoraModule, ServeOptions
 from draftmesh.runtime.rpc import join_address
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.rpc.tls import front_identity
 from draftmesh.runtime.telemetry import export
+from draftmesh.tools.launcher.drafters import default_drafters
 from draftmesh.tools.launcher.memory import plan_pools, total_bytes
 from draftmesh.tools.launcher.services import plan_services
 from draftmesh.tools.launcher.supervisor import Supervisor
@@ -63,6 +64,9 @@ class LocalMesh:
         if draft:
             Vocabulary(draft)  # raises if it has no tokenizer
         head = find_head(options.drafter, target)
+        if not options.drafter:
+            mix = default_drafters(options, target.config, bool(head), host.free_memory_bytes())
+            options = replace(options, drafter=mix)
         _require_own_names(options)
         adapters = open_adapters(options.lora_modules, target)
         on_disk = tuple(LoraModule(each.name, str(each.weights.parent)) for each in adapters)
@@ -127,7 +131,8 @@ def _hints(
         and "none" not in options.drafter
         and (small := suggest_draft_model(target, vocabulary))
     ):
-        hints.append(f"a draft model may double the speed: --drafter model:{small} --drafter ngram")
+        lookups = " ".join(f"--drafter {name}" for name in LOOKUPS)
+        hints.append(f"a draft model may be faster still: --drafter model:{small} {lookups}")
     if options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
         hints.append("this runs on the CPU, though there is a GPU; --device cuda says why")
     return hints

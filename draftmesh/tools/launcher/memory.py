@@ -120,4 +120,5 @@ def _verifier_weight_bytes(
         if head.kind == "eagle3" or head.draft_vocab_size:
             count += (head.draft_vocab_size or config.vocab_size) * config.hidden_size
     held = (options.dtype, options.quantization)
-    return config.weight_bytes(*held) + round(count * config.bytes_per_weight(*held))
+    copy = config.weight_bytes(options.dtype, "int4") if "self" in options.drafter else 0
+    return config.weight_bytes(*held) + copy + round(count * config.bytes_per_weight(*held))

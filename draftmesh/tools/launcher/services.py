@@ -73,6 +73,7 @@ def plan_services(
         for kind, _, named in [spec.partition(":")]
     )
     verifiers = _numbered("verifier", options.verifiers)
+    for_prefill = tuple(spec for spec in specs if spec != "self") or ("none",)
     prefills = _numbered("prefill", options.prefill)
     device_map, exposed = map_devices(options), _address_for_node_0(options)
     for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
@@ -101,7 +102,7 @@ def plan_services(
             **model,
             kvcache_address=at(cache),
             listen=at(name),
-            drafter=specs,
+            drafter=specs if name in verifiers else for_prefill,
             device=device,
         )
     if options.node_rank:

@@ -9,7 +9,7 @@ const STAGES = {
   plan: ["#ec4899", "admitting, chunking, blocks"],
   execute: ["#3b82f6", "the target's pass"],
   commit: ["#f59e0b", "sampling and the tree walk"],
-  head: ["#14b8a6", "the passes of an MTP or EAGLE-3 head"],
+  head: ["#14b8a6", "drafting in the verifier: a head, lookups or self"],
 };
 const $ = (id) => document.getElementById(id);
 const headers = () => ($("key").value.trim() ? { authorization: `Bearer ${$("key").value.trim()}` } : {});
@@ -84,6 +84,13 @@ function render(now, then) {
   const depths = Array.from({ length: DEPTHS }, (_, index) => `${index + 1}`);
   $("acceptance").replaceChildren(row("th", "source", "all", ...depths), ...[...sources].sort().map(
     (source) => row("td", source, rate({ source }), ...depths.map((depth) => rate({ source, depth })))));
+
+  const ms = (kind, source) => 1000 * count(`draftmesh_draft_${kind}_seconds_total`, { source }) / count("draftmesh_steps_total");
+  const asked = new Set(select("draftmesh_draft_spent_seconds_total").map(([, s]) => s.labels.source));
+  $("sources").replaceChildren(row("th", "source", "saved", "spent", "net"), ...[...asked].sort().map((source) => {
+    const saved = ms("saved", source), spent = ms("spent", source);
+    return row("td", source, ...[saved, spent, saved - spent].map((value) => fixed(value, 1, " ms")));
+  }));
 
   $("cache").replaceChildren(row("th", "pool", "use", "blocks", "hits"),
     ...select("draftmesh_pool_blocks", { state: "held" }).map(([, { labels: { service, pool }, value }]) => {

@@ -1,0 +1,159 @@
+"""Drafts with a 4-bit copy of the target, for which the other sources draft in turn.
+
+The copy reads the target's own keys and values, so it has no prefill and no cache. It writes only
+the slots that the verifying pass is about to overwrite.
+"""
+
+import time
+from collections.abc import Callable
+from itertools import accumulate
+
+from draftmesh.drafting.calibration import Calibration, Kind, kind_of
+from draftmesh.drafting.tree import ROOT, Tree, price
+from draftmesh.drafting.tree_builder import branches, top_choices
+from draftmesh.sampling.grammar import GrammarError
+from draftmesh.sampling.sampler import Sampler
+from draftmesh_kernels import Span
+from verifier_svc.cost_model import CostModel
+from verifier_svc.round import Source
+from verifier_svc.sequence import Sequence
+from verifier_svc.sources.guesses import Guess, Guesser, Path, best_tree, merged, paths_of
+from verifier_svc.target import Target, span_of
+
+_FOLLOWERS = 1.3  # a right guess brings itself, and on average this much with what is guessed next
+_READ_SHARE = 0.4  # 4.5 bits a weight for 12
+_SURE = 0.97  # the chance that the next token is among the copy's choices
+
+
+class _Draft:
+    """The copy's work for one sequence in one round."""
+
+    def __init__(
+        self, sequence: Sequence, others: list[Guesser], sampler: Sampler, slots: int
+    ) -> None:
+        self.sequence, self.length = sequence, len(sequence.tokens)
+        self.guesses: dict[Path, list[Guess]] = {}
+        self.kinds: dict[Path, list[tuple[int, Kind, float]]] = {}  # to calibrate on
+        self.samplers = {Path(): sampler}
+        self._guessers: list[Guesser] = [self, *others]
+        self._slots = slots
+        self._computed, self._slot_of = Tree(), {Path(): ROOT}  # nodes in the order of their slots
+
+    def __call__(self, path: Path) -> list[Guess]:
+        return self.guesses.get(path, [])
+
+    def tree(self, guessers: list[Guesser] | None = None) -> Tree:
+        sequence = self.sequence
+        return best_tree(guessers or self._guessers, sequence.round.budget, sequence.stop_tokens)
+
+    def candidates(self) -> list[tuple[float, float, Path]]:
+        """The best tree's nodes that the copy has not seen: reach, expected gain, and path."""
+        tree, sequence, found = self.tree(), self.sequence, []
+        budget, reaches = sequence.round.budget, [1.0, *tree.reach()]
+        # Another source's guess could be outside the grammar, or make a chain branch.
+        staged = not (sequence.request.grammar or budget.chain)
+        # What a new node must beat: the cost of one more row, or the weakest node.
+        bar = price(budget, len(tree)) if len(tree) < budget.tokens else reaches[-1]
+        for reach, path in zip(reaches, paths_of(tree).values(), strict=True):
+            legal = staged or not path or any(path[-1] == guess[0] for guess in self(path[:-1]))
+            ends = bool(path) and (path[-1] in sequence.stop_tokens or len(path) >= budget.tokens)
+            if path not in self.guesses and legal and not ends and reach >= bar:
+                guessed = [reach * a for a, _ in merged(self._guessers, path).values()]
+                kept = sum(each for each in guessed if each >= bar)
+                found.append((reach, max(0, _FOLLOWERS * (reach * _SURE - kept) - bar), path))
+        return found[: self._slots - len(self._computed) + (not self.guesses)]
+
+    def rows_for(self, paths: list[Path], whole: bool) -> tuple[list[int], Span]:
+        """The tokens and the span of a pass whose last rows are these paths."""
+        nodes, sequence = self._computed, self.sequence
+        for path in filter(None, paths):
+            self._slot_of[path] = nodes.add(self._slot_of[path[:-1]], path[-1], 0, "")
+            self.samplers[path] = self.samplers[path[:-1]].after(path[-1])
+        tokens = [sequence.tokens[-1], *nodes.tokens][0 if whole else -len(paths) :]
+        end = self.length + len(nodes)
+        return tokens, span_of(sequence, end - len(tokens), end, nodes.parents)
+
+
+class SelfDrafter:
+    def __init__(
+        self, target: Target, sampler_of: Callable[[Sequence], Sampler], cost: CostModel
+    ) -> None:
+        """`cost` is the target's. The copy's starts from it, and is then learnt."""
+        self._target, self._sampler_of = target, sampler_of
+        self._cost = cost.reading(_READ_SHARE)
+        self._calibration = Calibration()
+        self._drafts: list[_Draft] = []
+        self.ready = target.copy_ready
+
+    def draft(
+        self, others: dict[Sequence, list[Guesser]], reserve: Callable[[Sequence, int], int]
+    ) -> dict[Sequence, Guesser]:
+        """Runs passes while they pay, and fills in the sequences' offers."""
+        started, drafts = time.monotonic_ns(), []
+        for sequence, guessers in others.items():
+            try:
+                sampler = self._sampler_of(sequence)
+            except GrammarError:
+                continue
+            if (slots := reserve(sequence, 2 * sequence.round.budget.tokens)) >= 0:
+                drafts.append(_Draft(sequence, guessers, sampler, slots))
+        while chosen := self._choose(drafts):
+            self._run(chosen)
+        self._drafts += drafts
+        for draft in drafts:
+            offer = draft.sequence.round.offers[Source.SELF]
+            offer.tree = draft.tree([draft])
+            offer.ns += (time.monotonic_ns() - started) // len(drafts)
+        return {draft.sequence: draft for draft in drafts}
+
+    def learn(self) -> None:
+        """Calibrates on the tokens that have been committed since `draft`."""
+        for draft in self._drafts:
+            new = draft.sequence.tokens[draft.length :]
+            for depth, outcome in enumerate(new):
+                for token, kind, share in draft.kinds.get(tuple(new[:depth]), ()):
+                    self._calibration.record(kind, share, token == outcome)
+        self._drafts = []
+
+    def _choose(self, drafts: list[_Draft]) -> dict[_Draft, list[Path]]:
+        """The rows of the pass that gains most time. With a fixed budget, any gain will do."""
+        rows = [(*each, draft) for draft in drafts for each in draft.candidates()]
+        rows.sort(key=lambda row: -row[0])  # stable, so parents stay before their children
+        worth = (gain * (d.sequence.round.budget.token_ns or 1e18) for _, gain, _, d in rows)
+        nets = [0, *(ns - self._cost.ns(n) for n, ns in enumerate(accumulate(worth), 1))]
+        chosen: dict[_Draft, list[Path]] = {}
+        for _, _, path, draft in rows[: nets.index(max(nets))]:
+            if not path or path[:-1] in draft.guesses or path[:-1] in chosen.get(draft, ()):
+                chosen.setdefault(draft, []).append(path)
+        return chosen
+
+    def _run(self, chosen: dict[_Draft, list[Path]]) -> None:
+        started = time.monotonic_ns()
+        tokens: list[int] = []
+        wanted: list[int] = []
+        spans = []
+        for draft, paths in chosen.items():
+            # A recurrent layer keeps nothing of an earlier pass's nodes.
+            its_tokens, span = draft.rows_for(paths, whole=self._target.recurrent)
+            tokens += its_tokens
+            spans.append(span)
+            wanted += range(len(tokens) - len(paths), len(tokens))
+        logits = self._target.copy_logits(tokens, spans, wanted)
+        rows = [(draft, path) for draft, paths in chosen.items() for path in paths]
+        ranked = top_choices([d.samplers[path] for d, path in rows], logits, self._target.kernels)
+        self._cost.record(len(tokens), time.monotonic_ns() - started)
+        for (draft, path), (choices, shares) in zip(rows, ranked, strict=True):
+            sequence = draft.sequence
+            sampled, count = (
+                bool(sequence.request.sampling.temperature),
+                branches(sequence.round.budget),
+            )
+            draft.kinds[path] = [
+                (token, kind_of(sampled, not place, share), share)
+                for place, (token, share) in enumerate(zip(choices[:count], shares, strict=False))
+                if share > 0  # neither forbidden nor NaN
+            ]
+            draft.guesses[path] = [
+                (token, self._calibration.acceptance(kind, share), Source.SELF.value)
+                for token, kind, share in draft.kinds[path]
+            ]
