@@ -1,6 +1,7 @@
 """Whole models and a head on the CUDA back end, against the reference on the CPU."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from draftmesh.runtime.options import LoraModule
 from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.reference import ReferenceKernels
 from support.adapters import write_adapter
-from support.checkpoints import VOCAB_SIZE
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.families import HYBRIDS
 from support.twins import NAN
 
 BLOCKS = [[7, 2, 9, 0, 4, 14], [11, 5, 1, 13, 3, 15], [6, 12, 8, 10, 16, 17]]
@@ -75,6 +77,28 @@ def test_logits(request, kernels, name, mla_prefill, cache_dtype):
     assert errors.max() < (0.08 if cache_dtype == "fp8" else 0.03)
     if cache == "PagedCache" or kernels.device.type == "cpu":  # a real GPU may lack FlashInfer
         assert replays >= 4
+
+
+def test_windowed_groups_with_blocks_of_their_own_are_replayed(kernels, flashinfer, tmp_path):
+    config = HYBRIDS["gemma3"] | {"head_dim": 64, "sliding_window": 4, "initializer_range": 0.08}
+    checkpoint = Checkpoint(str(write_checkpoint(tmp_path, **config)))
+
+    def logits_on(kernels):
+        settings = Settings(kernels, "bfloat16", "bfloat16")
+        model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
+        shape = (18, model.passes.block_bytes(4) // 3)
+        memory = torch.full(shape, NAN, dtype=torch.uint8, device=kernels.device)
+        cache, logits = model.passes.cache(memory, 4, whole=memory), []
+        for start, end in pairwise([0, 10, 11, 12, 13, 14]):
+            first, progress = max(0, start // 4 - 1), model.progress
+            windows = [(4 * first, blocks[first:]) for blocks in BLOCKS[1:]]
+            span = Span(BLOCKS[0], start, end + 2, [-1, -1], windows=windows)
+            logits.append(model.logits(model.forward(range(start + 3, end + 5), [span], cache)))
+        return torch.cat(logits).cpu(), model.progress - progress
+
+    (expected, _), (actual, last_progress) = logits_on(ReferenceKernels()), logits_on(kernels)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
+    assert last_progress == 1  # no layer ran in Python
 
 
 @pytest.mark.parametrize(

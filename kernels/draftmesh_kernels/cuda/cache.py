@@ -31,7 +31,15 @@ class PagedCache(ReferenceCache):
     def run(
         self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
     ) -> Tensor:
-        result = self._graphs.run(spans, layers, inputs) if self._graphs and not others else None
+        """A graph takes paged caches only, each once. So recurrent layers run eagerly."""
+        paged = [
+            (cache._graphs, its)
+            for cache, its in others
+            if isinstance(cache, PagedCache) and cache._graphs and cache is not self
+        ]
+        result = None
+        if self._graphs and len(paged) == len(others):
+            result = self._graphs.run(spans, layers, inputs, paged)
         return super().run(spans, layers, *inputs, others=others) if result is None else result
 
     def move(self, moves: Sequence[Move]) -> None:
