@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.layers.passes import ModelCache
+from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import Weights
 from draftmesh_kernels import Span

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.layer import Layer
-from draftmesh.model.layers.passes import ModelCache, Passes, Segment, adapters_of
+from draftmesh.model.layers.passes import Passes, Segment, adapters_of
 from draftmesh.model.layers.per_layer import PerLayerInputs
 from draftmesh.model.spec import LinearSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader

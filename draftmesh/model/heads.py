@@ -14,8 +14,9 @@ from torch import Tensor
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.decoder import Decoder, TokenMatrix
+from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.layer import Layer
-from draftmesh.model.layers.passes import ModelCache, Passes, Segment
+from draftmesh.model.layers.passes import Passes, Segment
 from draftmesh.model.spec import LinearSpec
 from draftmesh.model.weights.loader import Loader, Norm
 from draftmesh_kernels import Span

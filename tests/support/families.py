@@ -151,4 +151,6 @@ VARIANTS = {
 HYBRIDS = {
     "gemma3": VARIANTS["gemma3"]
     | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *MIXED["layer_types"]]},
+    "gemma4": GEMMA4,
+    "gpt-oss": VARIANTS["gpt-oss"],
 }

@@ -23,8 +23,6 @@ from draftmesh_kernels import (
     StateShape,
 )
 
-__all__ = ["ModelCache", "Passes", "Segment", "adapters_of"]
-
 # Expanding costs a projection of the whole context, and saves two thirds of each row's attention.
 _ROWS_WORTH_EXPANDING = 160
 
