@@ -25,7 +25,7 @@ nanobind_add_module(_cpu NOMINSIZE
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/isa.cpp csrc/isa_linear.cpp)
+  add_library(${name} OBJECT csrc/isa.cpp csrc/isa_delta_net.cpp csrc/isa_linear.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
   # GCC 12 warns of its own AVX-512 intrinsics.
   target_compile_options(${name} PRIVATE -Wall -Wno-maybe-uninitialized -Wno-uninitialized ${ARGN})

@@ -154,11 +154,12 @@ class AttentionSpec:
     shares: int | None = None  # the earlier layer whose keys and values it reads; it stores none
     value_norm_eps: float | None = None  # set if, beside `qk_norms`, values have one with no weight
     sinks: str | None = None  # the whole name of a tensor; see `Attention.attend`
+    gate: LinearSpec | None = None  # its sigmoid multiplies the heads' results
 
     @property
     def weights(self) -> int:
         own = (self.key, self.value) if self.shares is None else ()
-        return sum(each.weights for each in (self.query, *own, self.output))
+        return sum(each.weights for each in (self.query, *own, self.gate, self.output) if each)
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,35 @@ class LatentAttentionSpec:
         """`kv_up` counts twice, as it is held in the absorbed form too."""
         parts = (self.query, self.kv_down, self.kv_up, self.kv_up, self.output)
         return sum(each.weights for each in (*parts, *(self.query_down or ())[:1]))
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """A gated delta net, in place of attention; see `Recurrence.delta_net`."""
+
+    cache: StateSpec
+    query: LinearSpec
+    key: LinearSpec
+    value: LinearSpec
+    gate: LinearSpec
+    beta: LinearSpec
+    step: LinearSpec
+    output: LinearSpec
+    norm: NormSpec  # of each head's result
+    # The whole names of tensors:
+    convolution: str
+    log_rates: str
+    step_bias: str
+    rope: None = None
+    shares: None = None
+
+    @property
+    def matrices(self) -> tuple[LinearSpec, ...]:
+        return self.query, self.key, self.value, self.gate, self.beta, self.step, self.output
+
+    @property
+    def weights(self) -> int:
+        return sum(each.weights for each in self.matrices)
 
 
 @dataclass(frozen=True)
@@ -225,6 +255,7 @@ class ExpertsSpec:
     expert: MlpSpec
     top_k: int
     shared: MlpSpec | None = None
+    shared_gate: LinearSpec | None = None  # its one output's sigmoid multiplies that one's result
     router_bias: str | None = None  # the whole name of a tensor that biases the choice alone
     expert_scales: str | None = None  # the same, of one that multiplies each expert's result
     norms: ExpertNorms | None = None
@@ -269,7 +300,7 @@ class LayerEmbeddingSpec:
 class LayerSpec:
     """Attention, then an MLP. Each adds `residual_scale * after(block(before(x)))` to x."""
 
-    attention: AttentionSpec | LatentAttentionSpec
+    attention: AttentionSpec | LatentAttentionSpec | DeltaNetSpec
     mlp: MlpSpec | ExpertsSpec
     before_attention: NormSpec | None = None
     after_attention: NormSpec | None = None

@@ -2,6 +2,7 @@
 #include "checked_cache.h"
 #include "checked_matrices.h"
 #include "checked_rows.h"
+#include "checked_states.h"
 #include "checked_weights.h"
 #include "processor.h"
 #include "tape.h"
@@ -30,6 +31,11 @@ NB_MODULE(_cpu, m) {
     nb::class_<Prepared>(m, "Prepared");
     nb::class_<PagedAttention, Prepared>(m, "PagedAttention")
         .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>());
+    nb::class_<StateCache>(m, "StateCache")
+        .def(nb::init<const Ops &, StateCache::Slots, int, int, int, int, int, int>())
+        .def("commit", &StateCache::commit);
+    nb::class_<Recurrence, Prepared>(m, "Recurrence")
+        .def(nb::init<StateCache &, Recurrence::Spans>(), nb::keep_alive<1, 2>());
     nb::class_<Tape>(m, "Tape").def(nb::init<int64_t, Tape::Parts>()).def("play", &Tape::play);
 
     def_kernel(m, "linear", &checked_linear);
@@ -40,6 +46,8 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "load_latents", &checked_load_latents);
     def_kernel(m, "attend", &checked_attend);
     def_kernel(m, "attend_piece", &checked_attend_piece);
+    def_kernel(m, "delta_net", &checked_delta_net);
+    def_kernel(m, "sigmoid_gate", &checked_sigmoid_gate);
     def_kernel(m, "rms_norm", &checked_rms_norm);
     def_kernel(m, "soft_cap", &checked_soft_cap);
     def_kernel(m, "rotate", &checked_rotate);

@@ -115,6 +115,8 @@ struct Routing {
     float scale;
 };
 
+struct DeltaNetOps;  // see delta_net.h
+
 // The kernels that are compiled once for each instruction set. Activations are float32.
 struct Ops {
     const char *name;
@@ -131,6 +133,7 @@ struct Ops {
     void (*gated)(Activation, const float *x, int64_t rows, int64_t size, float *y);
     void (*gated_clamped)(const float *x, int64_t rows, int64_t size, float alpha, float limit, float *y);
     void (*soft_cap)(const float *x, int64_t rows, int64_t size, float cap, float *y);
+    const DeltaNetOps *delta_net;
 };
 
 extern const Ops portable, avx2, avx512, avx512_vnni, avx512_bf16, amx, neon_dot;

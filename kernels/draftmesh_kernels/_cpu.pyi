@@ -50,6 +50,15 @@ class PagedAttention(Prepared):
         self, cache: PagedCache, spans: Sequence[tuple[Sequence[int], int, int, Sequence[int]]], /
     ) -> None: ...
 
+class StateCache:
+    def __init__(self, ops: Ops, memory: object, /, *shape: int) -> None: ...
+    def commit(self, paths: Sequence[tuple[int, Sequence[int]]], /) -> None: ...
+
+class Recurrence(Prepared):
+    def __init__(
+        self, cache: StateCache, spans: Sequence[tuple[int, bool, int, Sequence[int]]], /
+    ) -> None: ...
+
 class Tape:
     def __init__(self, capacity: int, traced: Sequence[Prepared], /) -> None: ...
     def play(self, parts: Sequence[Prepared], rows: int, /) -> None: ...
@@ -59,6 +68,7 @@ attend: Callable[..., None]
 attend_piece: Callable[..., None]
 chosen: Callable[..., None]
 copy_columns: Callable[..., None]
+delta_net: Callable[..., None]
 embed: Callable[..., None]
 gated_clamped: Callable[..., None]
 gated_gelu: Callable[..., None]
@@ -72,6 +82,7 @@ route: Callable[..., None]
 sample: Callable[..., None]
 scale_add: Callable[..., None]
 scale_add_chosen: Callable[..., None]
+sigmoid_gate: Callable[..., None]
 soft_cap: Callable[..., None]
 store_latents: Callable[..., None]
 weighted_sum: Callable[..., None]

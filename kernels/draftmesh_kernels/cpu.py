@@ -11,8 +11,18 @@ from torch import Tensor
 
 from draftmesh_kernels import _cpu
 from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
+from draftmesh_kernels.cpu_states import CpuStates
 from draftmesh_kernels.formats import Weight
-from draftmesh_kernels.interface import CacheShape, Layers, Move, Others, Partial, Routing, Span
+from draftmesh_kernels.interface import (
+    CacheShape,
+    Layers,
+    Move,
+    Others,
+    Partial,
+    Routing,
+    Span,
+    StateShape,
+)
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.tape import Tape, call, result_of, share
 
@@ -116,6 +126,9 @@ class CpuKernels(ReferenceKernels):
     def cache(self, memory: Tensor, shape: CacheShape) -> CpuCache:
         return CpuCache(self._ops, memory, shape)
 
+    def states(self, memory: Tensor, shape: StateShape) -> CpuStates:
+        return CpuStates(self._ops, memory, shape)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return call(_cpu.rms_norm, self._ops, x, weight, eps, result_of(x, *x.shape))
 
@@ -128,6 +141,9 @@ class CpuKernels(ReferenceKernels):
     def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
         y = result_of(x, *x.shape[:-1], x.shape[-1] // 2)
         return call(_cpu.gated_clamped, self._ops, x, alpha, limit, y)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return call(_cpu.sigmoid_gate, self._ops, x, gates, result_of(x, *x.shape))
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return call(_cpu.soft_cap, self._ops, x, cap, result_of(x, *x.shape))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -60,6 +60,14 @@ class StateShape:
         return self.layers * (matrices + self.channels * (self.conv_width - 1))
 
 
+class DeltaNetWeights(NamedTuple):
+    convolution: Tensor  # [conv_width * channels], from the oldest input's on
+    rates: Tensor  # [value_heads]
+    step_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    eps: float
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a token chooses `top_k` experts, from the best `top_groups` of `groups` equal runs."""
@@ -102,6 +110,12 @@ class Span:
     def settled_rows(self) -> int:
         """The leading rows over which the pass itself advances the recurrent state."""
         return self.trunk - self.start if self.settled is None else self.settled
+
+    def row_parents(self) -> list[int]:
+        """The row before each row on its path, or -1 for the slot before `start`."""
+        if (trunk_rows := self.trunk - self.start) < 0:
+            raise ValueError("a tree must be computed whole on a recurrent state")
+        return [*range(-1, trunk_rows - 1), *(trunk_rows + parent for parent in self.parents)]
 
     def positions(self) -> list[int]:
         """Each row's distance from the sequence's first token."""
@@ -173,6 +187,13 @@ class Attention(Protocol):
 class Recurrence(Protocol):
     """The recurrent layers' part in one pass. Its rows are those of its spans, in order."""
 
+    def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+        """The gated delta rule, from each row's parent's state. See `reference_states.advance`.
+
+        x is `[rows, (queries, keys, values, gates, betas, steps)]`, before the convolution and
+        any activation. Returns `[rows, value_heads * value_dim]`, normalised and gated.
+        """
+
 
 class StateCache(Protocol):
     """The recurrent states of the running sequences. A span that starts at 0 starts from zeros."""
@@ -240,6 +261,9 @@ class Kernels(Protocol):
 
     def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
         """`gate * sigmoid(alpha * gate) * (up + 1)`, once gate and |up| are clamped to `limit`."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """`x * sigmoid(gates)`, with a gate for each element or one for each row."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """`cap * tanh(x / cap)`."""

@@ -22,6 +22,7 @@ from draftmesh_kernels.interface import (
     StateShape,
 )
 from draftmesh_kernels.reference_cache import ReferenceCache, rotate
+from draftmesh_kernels.reference_states import ReferenceStates
 
 _FILTERED_ROWS = 4  # at a time, so that their float64 copies stay in the cache
 
@@ -78,7 +79,7 @@ class ReferenceKernels:
         return ReferenceCache(memory, shape)
 
     def states(self, memory: Tensor, shape: StateShape) -> StateCache:
-        raise NotImplementedError(f"the {self.name} kernels have no recurrent layer")
+        return ReferenceStates(memory, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
@@ -95,6 +96,9 @@ class ReferenceKernels:
         gate, up = x.chunk(2, -1)
         gate = gate.clamp(max=limit)
         return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)

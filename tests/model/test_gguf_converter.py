@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from torch.testing import assert_close
 
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from support.checkpoints import VOCAB_SIZE, store_as_mxfp4, write_checkpoint
-from support.families import GPT_OSS, MOE, VARIANTS, YARN
-from support.models import load, logits_of
+from support.families import GPT_OSS, MOE, QWEN3_NEXT, VARIANTS, YARN
+from support.hybrids import write_hybrid
+from support.models import head_logits, load, logits_of
 
 pytestmark = pytest.mark.slow
 
@@ -32,9 +33,12 @@ CASES = {name: settings for name, settings in VARIANTS.items() if name not in LO
     "gemma4-unified": VARIANTS["gemma4-unified"] | {"wrapper": {"family": "Gemma4Unified"}},
     "gpt-oss": GPT_OSS,
     "gpt-oss-mxfp4": GPT_OSS,
+    "qwen3-next": QWEN3_NEXT | {"mlp_only_layers": []},
 }
+HYBRIDS = [name for name, settings in CASES.items() if "linear_key_head_dim" in settings]
 BYTE_LEVEL = (
-    "deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "refact", "starcoder",
+    "deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "qwen35", "refact",
+    "starcoder",
 )  # fmt: skip
 # It knows published tokenizers only, so it is told to write none.
 CONVERT = """
@@ -43,8 +47,9 @@ conversion.load_all_models()
 for model in conversion.ModelBase._model_classes[conversion.ModelType.TEXT].values():
     model.set_vocab = lambda self: None
 for folder in sys.argv[1:]:
-    sys.argv = ["", folder, "--outtype=f32", f"--outfile={folder}.gguf"]
-    converter.main()
+    for kind, suffix in [("f32", ""), *[("q8_0", "-q8_0")] * folder.endswith("qwen3.5")]:
+        sys.argv = ["", folder, f"--outtype={kind}", f"--outfile={folder}{suffix}.gguf"]
+        converter.main()
 """
 
 
@@ -56,7 +61,10 @@ def checkout():
 @pytest.fixture(scope="module")
 def converted(checkout, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
-    folders = [write_checkpoint(root / name, **settings) for name, settings in CASES.items()]
+    folders = [
+        (write_hybrid if name in HYBRIDS else write_checkpoint)(root / name, **settings)
+        for name, settings in CASES.items()
+    ]
     store_as_mxfp4(root / "gpt-oss-mxfp4")
     done = subprocess.run(
         [sys.executable, "-c", CONVERT, *folders], cwd=checkout, capture_output=True, text=True
@@ -71,10 +79,25 @@ def test_a_converted_file_gives_its_checkpoints_logits(converted, name):
     assert_close(logits_of(file, TOKENS), logits_of(folder, TOKENS), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_converted_file_has_its_checkpoints_mtp_layer(converted, name):
+    file, folder = (load(converted / each, drafter="mtp") for each in (f"{name}.gguf", name))
+    assert_close(head_logits(file, TOKENS), head_logits(folder, TOKENS), atol=2e-4, rtol=0)
+
+
+def test_reordered_value_heads_stay_quantised(converted):
+    """Q8_0 moves these logits by about 2% of their spread, and a misplaced head by all of it."""
+    file, folder = (load(converted / each).model for each in ("qwen3.5-q8_0.gguf", "qwen3.5"))
+    expected = logits_of(folder, TOKENS)
+    assert 0 < (logits_of(file, TOKENS) - expected).abs().median() < 0.1 * expected.std()
+
+
 @pytest.mark.parametrize("name", [*BYTE_LEVEL, "gemma-4", "llama-spm", "phi-3"])
 def test_a_vocabulary_gives_the_ids_that_its_original_gave(checkout, name):
     path = f"{checkout}/models/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.from_str(GgufFiles(path, None).text("tokenizer.json"))
+    if name == "qwen35":  # these ids were made without the original's NFC step
+        tokenizer.normalizer = normalizers.Sequence([])
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{path}.out").read_text().splitlines()
     for text, line in zip(texts, lines, strict=True):

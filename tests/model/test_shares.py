@@ -43,7 +43,10 @@ def on_two_ranks(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "gemma4", "gemma4-unified", "gpt-oss"])
+@pytest.mark.parametrize(
+    "variant",
+    ["gemma3", "gemma4", "gemma4-unified", "gpt-oss", "qwen3.5", "qwen3.5-moe", "qwen3-next"],
+)
 def test_two_ranks_agree_with_one_to_rounding(variant, on_two_ranks, tmp_path):
     write_checkpoint(tmp_path, **VARIANTS[variant])
     if variant == "gpt-oss":

@@ -88,7 +88,9 @@ def write_checkpoint(
         auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(config)
     with torch.no_grad():
-        for parameter in model.state_dict(keep_vars=True).values():
+        for name, parameter in model.state_dict(keep_vars=True).items():
+            if name.endswith("A_log"):  # or a recurrent state would forget within a token or two
+                parameter.uniform_(-5, -1)
             if parameter.dim() == 2 and not parameter.any():  # a router
                 parameter.normal_(std=0.15)
             if parameter.dim() == 1:  # norms start as ones and biases as zeros, which hides faults

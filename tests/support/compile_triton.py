@@ -9,8 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from draftmesh_kernels.cuda import experts, sample, store
-from draftmesh_kernels.interface import CacheShape
+from draftmesh_kernels.cuda import delta_net, experts, sample, store
+from draftmesh_kernels.interface import CacheShape, DeltaNetWeights, StateShape
 
 
 def compile_launch(kernel, *args, grid, warmup, **constants):
@@ -32,6 +32,11 @@ def launch_all():
     for dtype, rows in ((torch.bfloat16, 2), (torch.bfloat16, 200), (torch.float32, 200)):
         x, weights = torch.empty(rows, 256, dtype=dtype), torch.empty(8, 96, 256, dtype=dtype)
         experts.grouped_product(x, torch.zeros(rows, dtype=torch.int32), weights)
+    shape, vector = StateShape(1, 16, 32, 128, 128, 4), torch.empty(32)
+    states, weights = torch.empty(1, 1, shape.values), DeltaNetWeights(*[vector] * 4, 1e-6)
+    steps = delta_net.steps_of(shape, states, torch.empty(2, 12352), places, weights)
+    delta_net.advance(shape, states, steps, places, 1, None, writes=True)
+    delta_net.gated_norm(shape, vector, torch.empty(2, 12352), weights)
     with mock.patch.object(sample, "upload", lambda array, device: torch.from_numpy(array)):
         sample.sample(torch.empty(1, 5000), [1], [1], 2)
 

@@ -95,6 +95,25 @@ GPT_OSS = {
     "num_experts_per_tok": 2,
     "rope_parameters": YARN | {"truncate": False},
 }
+QWEN3_5 = {
+    "family": "Qwen3_5Text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+GATED_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+QWEN3_5_MOE = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3_5MoeText"}
+QWEN3_NEXT = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3Next", "mlp_only_layers": [0]}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 VARIANTS = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True},
@@ -117,6 +136,12 @@ VARIANTS = {
     },
     "qwen3-moe": MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]},
     "qwen3-moe-every-other": MOE | {"decoder_sparse_step": 2, "attention_bias": True},
+    "qwen3.5-multimodal": QWEN3_5
+    | {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 3, "attention_bias": True}
+    | {"wrapper": {"family": "Qwen3_5", "vision_config": QWEN_VISION}},
+    "qwen3.5": QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3.5-moe": QWEN3_5_MOE,
+    "qwen3-next": QWEN3_NEXT | {"norm_topk_prob": False},
     "deepseek-v2-lite": V2 | {"q_lora_rank": None, "rope_parameters": DEEPSEEK_YARN},
     "deepseek-v2": V2
     | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}

@@ -96,6 +96,8 @@ def _projections(layer: LayerSpec) -> Iterator[LinearSpec]:
     elif isinstance(attention, LatentAttentionSpec):
         yield from (attention.query, attention.kv_down, attention.kv_up, attention.output)
         yield from [attention.query_down[0]] if attention.query_down else []
+    else:
+        yield from attention.matrices
     dense = mlp.shared if isinstance(mlp, ExpertsSpec) else mlp
     if isinstance(dense, MlpSpec):
         yield from (dense.gate, dense.up, dense.down)

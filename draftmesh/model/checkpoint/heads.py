@@ -11,7 +11,7 @@ from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import AttentionSpec, ModelConfig
+from draftmesh.model.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelConfig
 from draftmesh.runtime.options import HEAD_KINDS
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
@@ -57,6 +57,13 @@ class HeadConfig:
     fc_norm: bool = False
     norm_output: bool = False
     dflash: DFlashSpec | None = None
+
+    @property
+    def attention(self) -> AttentionSpec | LatentAttentionSpec:
+        """Its first layer's. A head has no recurrent layer."""
+        spec = self.block.layers[0].attention
+        assert not isinstance(spec, DeltaNetSpec)
+        return spec
 
 
 @dataclass(frozen=True)

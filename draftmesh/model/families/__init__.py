@@ -17,6 +17,7 @@ from draftmesh.model.families import (
     olmo,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from draftmesh.model.families.fields import Fields
@@ -41,7 +42,10 @@ FAMILIES: dict[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
     "phi3": ("Phi3ForCausalLM", phi3.phi3),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.moe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.dense),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "smollm3": ("SmolLM3ForCausalLM", smollm3.smollm3),
 }
 

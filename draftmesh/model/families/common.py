@@ -135,7 +135,7 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
         raise fields.invalid(f"num_hidden_layers is {count}")
     layers = tuple(map(layer, range(count)))
     # Qwen's instructions for YaRN leave max_position_embeddings as it was.
-    ropes = [each.attention.rope for each in layers]
+    ropes = [each.attention.rope for each in layers if each.attention.rope]
     stretched = [int(rope.original_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
     has_mtp = fields.count("num_nextn_predict_layers") or fields.count("num_mtp_layers")
     config = ModelConfig(

@@ -11,6 +11,7 @@ from draftmesh.model.layers.rope import head_order
 from draftmesh.model.spec import (
     AttentionSpec,
     CachePlace,
+    DeltaNetSpec,
     LatentAttentionSpec,
     LinearSpec,
 )
@@ -21,7 +22,10 @@ class SelfAttention(ABC):
     _output: Linear
 
     def __init__(
-        self, spec: AttentionSpec | LatentAttentionSpec, load: Loader, place: CachePlace
+        self,
+        spec: AttentionSpec | LatentAttentionSpec | DeltaNetSpec,
+        load: Loader,
+        place: CachePlace,
     ) -> None:
         self._cache, self._index, self._width = place.group, place.index, spec.output.outputs
         self._kernels, self._group = load.kernels, load.group
@@ -84,6 +88,7 @@ class _HeadsAttention(SelfAttention):
     def _load_output(self, load: Loader, key_scale: float, value_scale: float) -> None:
         spec, cache = self._spec, self._spec.cache
         self.scales, self._scale = (key_scale, value_scale), spec.scale / key_scale
+        self._gate = spec.gate and load.linear(self._own(load, spec.gate, cache.heads))
         self._sinks = None
         if spec.sinks:
             self._sinks = load.vector(spec.sinks, cache.heads)[self._sharing.share(cache.heads)]
@@ -94,9 +99,12 @@ class _HeadsAttention(SelfAttention):
 
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
         attention, queries = segment.attentions[self._cache], self.store(x, segment)
-        return attention.attend(
+        mixed = attention.attend(
             self._index, queries, self._scale, self._spec.cache.window, self._sinks
         )
+        if self._gate:
+            return self._kernels.sigmoid_gate(mixed, self._gate(x, adapters=segment.adapters))
+        return mixed
 
     @abstractmethod
     def store(self, x: Tensor, segment: Segment) -> Tensor:

@@ -7,12 +7,14 @@ from typing import Any, cast
 from torch import Tensor
 
 from draftmesh.model.layers.attention import GroupedAttention, SelfAttention, SharingAttention
+from draftmesh.model.layers.delta_net import DeltaNet
 from draftmesh.model.layers.latent import LatentAttention
 from draftmesh.model.layers.mlp import FeedForward, Mlp, experts
 from draftmesh.model.layers.passes import Segment, adapters_of
 from draftmesh.model.layers.per_layer import LayerEmbedding
 from draftmesh.model.spec import (
     AttentionSpec,
+    DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     MlpSpec,
@@ -22,6 +24,7 @@ from draftmesh.model.weights.loader import Loader, Norm
 
 _ATTENTIONS: dict[type, Callable[..., SelfAttention]] = {
     AttentionSpec: GroupedAttention,
+    DeltaNetSpec: DeltaNet,
     LatentAttentionSpec: LatentAttention,
 }
 _MLPS: dict[type, Callable[[Any, Loader], FeedForward]] = {MlpSpec: Mlp, ExpertsSpec: experts}

@@ -89,10 +89,18 @@ class Experts(FeedForward):
         self._gate_up = _Stacked(load, own, spec.expert.gate, spec.expert.up)
         self._down = _Stacked(load, own, spec.expert.down, scales=scales)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
+        gate = spec.shared_gate
+        self._shared_gate = gate and load.kernels.matrix(load.projection(gate).weight.float())
 
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        base = self._shared.term(x, residual, adapters) if self._shared else residual
-        return self._routed(x, x, base)
+        if self._shared and self._shared_gate:
+            shared, gate = self._shared.term(x, None, adapters), self._shared_gate.linear(x)
+            residual = self._kernels.scale_add(
+                self._kernels.sigmoid_gate(shared, gate), 1, residual
+            )
+        elif self._shared:
+            residual = self._shared.term(x, residual, adapters)
+        return self._routed(x, x, residual)
 
     def _routed(self, x: Tensor, for_router: Tensor, residual: Tensor | None) -> Tensor:
         kernels, top_k = self._kernels, self._routing.top_k

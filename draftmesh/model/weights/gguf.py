@@ -1,5 +1,7 @@
 """Reads GGUF tensors under their Hugging Face names, and undoes its converter's changes."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import xxhash
@@ -10,7 +12,7 @@ from draftmesh.model.checkpoint.gguf.header import Stored
 from draftmesh.model.weights.gguf_blocks import BLOCKS
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh_kernels import Quantized, Weight
-from draftmesh_kernels.formats import Floats
+from draftmesh_kernels.formats import Floats, Grouped
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -32,6 +34,10 @@ class GgufWeights(Weights):
         values = self._rows(source.pieces[0], ALL).float().view(shape)
         if source.interleaved_heads:
             values = values[_stored_order(len(values), source.interleaved_heads)]
+        if source.rows:
+            values = values[list(source.rows)]
+        if source.negated_exp:
+            values = (-values).double().log().float()
         return (values - 1 if source.plus_one else values)[part]
 
     def matrix(
@@ -48,7 +54,11 @@ class GgufWeights(Weights):
         own: slice | Tensor = slice(first, first + len(wanted))
         if source.interleaved_heads:
             own = _stored_order(height, source.interleaved_heads)[own]
+        if source.rows:
+            own = torch.tensor(source.rows)[own]
         weight = self._rows(source.pieces[number], own)
+        if source.columns:
+            weight = _with_columns(weight, torch.tensor(source.columns))
         return weight.columns(columns) if isinstance(weight, Quantized) else weight[:, columns]
 
     def _rows(self, stored: Stored, rows: slice | Tensor) -> Weight:
@@ -76,6 +86,16 @@ def _mapped(stored: Stored) -> Tensor:
     """Bytes `[rows, n]`. A mapping for each tensor keeps the whole file from being resident."""
     shape = (stored.rows, stored.row_bytes)
     return torch.from_numpy(np.memmap(stored.path, np.uint8, "c", stored.offset, shape))
+
+
+def _with_columns(weight: Weight, places: Tensor) -> Weight:
+    """Quantised columns stay in their blocks, and the kernel reorders the inputs instead."""
+    if isinstance(weight, Tensor):
+        return weight[:, places]
+    if isinstance(weight.format, Grouped):
+        order = tuple(places.argsort().tolist())
+        return replace(weight, format=replace(weight.format, order=order))
+    return replace(weight, tensors={"values": weight.tensors["values"][:, places]})
 
 
 def _stored_order(rows: int, heads: int) -> Tensor:

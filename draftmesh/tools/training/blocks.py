@@ -49,7 +49,7 @@ class Blocks:
         self, answers: list[Answer], anchors: list[Tensor], size: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """`anchors` count from the start of each answer. See `Unrolled.sampled` for the result."""
-        head, spec = self._head, self._head.config.block.layers[0].attention
+        head, spec = self._head, self._head.config.attention
         attention = MaskedAttention(spec.cache)
 
         def segment(positions: list[Tensor]) -> list[Segment]:

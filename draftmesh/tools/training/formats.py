@@ -9,6 +9,7 @@ from torch import Tensor
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import FORMAT_VERSIONS, RECORD, default_taps
 from draftmesh.model.decoder import Decoder
+from draftmesh.model.spec import DeltaNetSpec
 from draftmesh.tools.training.answers import Answer
 
 _MOST_TOKENS = 32000  # in an EAGLE-3 or DFlash head's vocabulary
@@ -78,8 +79,9 @@ def new_head(
 
 def _block(target: Checkpoint) -> dict[str, Any]:
     """One Llama layer of the target's width, whatever the target's own layers are."""
-    config, attention = target.config, target.config.layers[0].attention
-    cache, inner = attention.cache, target.text_config["intermediate_size"]
+    config, specs = target.config, (layer.attention for layer in target.config.layers)
+    attention = next(each for each in specs if not isinstance(each, DeltaNetSpec))
+    cache, inner = attention.cache, target.text_config.get("intermediate_size") or math.inf
     return {
         "model_type": "llama",
         "num_hidden_layers": 1,

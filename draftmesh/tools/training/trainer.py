@@ -41,7 +41,7 @@ class Trainer:
         torch.manual_seed(0)
         self._model, self._answers, self._device = model, answers, model.kernels.device
         self._load = TrainableLoader(fixed, self._device)
-        rope = config.block.layers[0].attention.rope
+        rope = config.attention.rope
         rotations = Rotations(rope, self._device, config.block.max_length)
         self._head: Head | DFlash
         self._guesses: Unrolled | Blocks

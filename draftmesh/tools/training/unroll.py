@@ -89,7 +89,7 @@ def unroll(
 
     Every answer must have more than `depths` tokens.
     """
-    spec = head.config.block.layers[0].attention
+    spec = head.config.attention
     attention = MaskedAttention(spec.cache)
     roots: list[list[Tensor]] = [[] for _ in answers]  # of each answer's rows, by depth
     states = head.states(torch.cat([answer.features[:-1] for answer in answers]).to(device).float())

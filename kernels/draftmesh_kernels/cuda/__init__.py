@@ -10,8 +10,17 @@ from torch.nn import functional
 from draftmesh_kernels.cuda import pieces, sample, support
 from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack, widened
+from draftmesh_kernels.cuda.states import CudaStates
 from draftmesh_kernels.formats import Weight
-from draftmesh_kernels.interface import CacheShape, KVCache, Matrix, Partial, Stack
+from draftmesh_kernels.interface import (
+    CacheShape,
+    KVCache,
+    Matrix,
+    Partial,
+    Stack,
+    StateCache,
+    StateShape,
+)
 from draftmesh_kernels.reference import ReferenceKernels
 
 __all__ = ["CudaKernels"]
@@ -43,6 +52,9 @@ class CudaKernels(ReferenceKernels):
         if self._falls_back(support.cache_obstacle(memory, shape, self._generation)):
             return super().cache(memory, shape)
         return PagedCache(memory, shape, self._graphs)
+
+    def states(self, memory: Tensor, shape: StateShape) -> StateCache:
+        return CudaStates(memory, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """torch's fused kernel, as FlashInfer's is for 16-bit activations."""

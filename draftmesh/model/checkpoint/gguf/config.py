@@ -1,6 +1,7 @@
 """Writes the config.json that a GGUF file's metadata stands for."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -45,6 +46,14 @@ _SCALING_KEYS = {
     "beta_fast": ".rope.scaling.yarn_beta_fast",
     "beta_slow": ".rope.scaling.yarn_beta_slow",
     "truncate": ".rope.scaling.yarn_truncate",
+}
+_HYBRID_KEYS = {
+    "linear_conv_kernel_dim": ".ssm.conv_kernel",
+    "linear_key_head_dim": ".ssm.state_size",
+    "linear_num_key_heads": ".ssm.group_count",
+    "linear_num_value_heads": ".ssm.time_step_rank",
+    "num_experts": ".expert_count",
+    "shared_expert_intermediate_size": ".expert_shared_feed_forward_length",
 }
 _SIGMOID = 2  # of expert_gating_func
 _GEMMA_27B_LAYERS = 62
@@ -114,6 +123,19 @@ def _qwen3_moe(header: Header, config: Config) -> Config:
 def _partial_rope(header: Header, config: Config) -> Config:
     size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     return {"partial_rotary_factor": header.get(".rope.dimension_count", size) / size}
+
+
+def _qwen_hybrid(model_type: str, header: Header, config: Config) -> Config:
+    tensors, layers = header.tensors, range(config["num_hidden_layers"])
+    recurrent = [f"blk.{n}.ssm_conv1d.weight" in tensors for n in layers]
+    shared = _qwen3_moe(header, config) | _partial_rope(header, config)
+    return (shared | _given(header, _HYBRID_KEYS)) | {
+        "model_type": model_type,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "linear_value_head_dim": header.get(".ssm.inner_size") // header.get(".ssm.time_step_rank"),
+        "attention_bias": any(name.endswith("attn_q.bias") for name in tensors),
+        "split_qkvz": not any(name.endswith("ssm_in.weight") for name in tensors),
+    }
 
 
 def _phi3(header: Header, config: Config) -> Config:
@@ -239,6 +261,9 @@ _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
     "phi3": _phi3,
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen35": partial(_qwen_hybrid, "qwen3_5_text"),
+    "qwen35moe": partial(_qwen_hybrid, "qwen3_5_moe_text"),
     "qwen3moe": _qwen3_moe,
+    "qwen3next": partial(_qwen_hybrid, "qwen3_next"),
     "smollm3": "smollm3",
 }

@@ -47,6 +47,12 @@ class Stored:
             replace(piece, offset=self.offset + n * rows * self.row_bytes) for n in range(count)
         ]
 
+    def cut(self, rows: int) -> tuple["Stored", "Stored"]:
+        """Into its first rows and the rest."""
+        rows, width = min(rows, self.rows), self.shape[-1]
+        first, offset = replace(self, shape=(rows, width)), self.offset + rows * self.row_bytes
+        return first, replace(self, offset=offset, shape=(self.rows - rows, width))
+
 
 class _Reader(gguf.GGUFReader):
     """Takes an array in one piece. The package's own way takes ten seconds over a vocabulary."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
@@ -32,7 +32,23 @@ _IN_LAYER = {
     **{f"nextn.{n}": n for n in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     **{f"nextn.shared_head_{n}": f"shared_head.{n}" for n in ("norm", "head")},
 }
+_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_SHARED_EXPERT = {f"ffn_{n}_shexp": f"mlp.shared_expert.{n}_proj" for n in ("gate", "up", "down")}
+_DELTA_NET = {
+    "attn_qkv.weight": "in_proj_qkv.weight",
+    "attn_gate.weight": "in_proj_z.weight",
+    "ssm_in.weight": "in_proj_qkvz.weight",
+    "ssm_beta.weight": "in_proj_b.weight",
+    "ssm_alpha.weight": "in_proj_a.weight",
+    "ssm_ba.weight": "in_proj_ba.weight",
+    "ssm_conv1d.weight": "conv1d.weight",
+    "ssm_a": "A_log",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_norm.weight": "norm.weight",
+    "ssm_out.weight": "out_proj.weight",
+}
 _OF_FAMILY = {
+    **dict.fromkeys(_HYBRIDS, _SHARED_EXPERT),
     "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"},
     "gemma4_text": {
         "ffn_norm": "pre_feedforward_layernorm",
@@ -74,13 +90,17 @@ class Source:
     interleaved_heads: int = 0  # of that many heads, each has its two halves' rows interleaved
     plus_one: bool = False  # 1 has been added to it
     split_by_head: bool = False  # MLA: the pieces are each head's keys, transposed, and its values
+    negated_exp: bool = False  # it has become -exp(x)
+    # Where each row, or each column, has gone. Empty if all are in place.
+    rows: tuple[int, ...] = ()
+    columns: tuple[int, ...] = ()
 
 
 def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
     """A tensor that nothing would read is refused: the model would quietly be another."""
     found: dict[str, Source] = {}
     layers: dict[str, dict[str, Stored]] = defaultdict(dict)
-    plus_one = config["model_type"] == "gemma3_text"
+    plus_one = config["model_type"] in ("gemma3_text", *_HYBRIDS)
     for name, stored in header.tensors.items():
         if inner := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
             layers[inner[1]][inner[2]] = stored
@@ -92,6 +112,10 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
     names = _IN_LAYER | _OF_FAMILY.get(config["model_type"], {})
     for number, tensors in layers.items():
         layer = _take_experts(tensors, config["model_type"]) | _take_up_projection(tensors)
+        if "ssm_conv1d.weight" in tensors and config["model_type"] in _HYBRIDS:
+            layer |= _take_delta_net(tensors, config)
+        if gate := tensors.pop("ffn_gate_inp_shexp.weight", None):
+            layer["mlp.shared_expert_gate.weight"] = Source((gate.rows, gate.shape[-1]), (gate,))
         for name, original in _VECTORS.get(config["model_type"], {}).items():
             if vector := tensors.pop(name, None):
                 layer[original] = Source(vector.shape, (vector,))
@@ -142,6 +166,38 @@ def _take_up_projection(tensors: dict[str, Stored]) -> dict[str, Source]:
         return {}
     shape = (keys.shape[0] * keys.shape[-1] + values.rows, values.shape[-1])
     return {"self_attn.kv_b_proj.weight": Source(shape, (keys, values), split_by_head=True)}
+
+
+def _take_delta_net(tensors: dict[str, Stored], config: dict[str, Any]) -> dict[str, Source]:
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    keys, size = 2 * key_heads * config["linear_key_head_dim"], config["linear_value_head_dim"]
+    if fused := tensors.pop("attn_qkv_gate.weight", None):
+        tensors["attn_qkv.weight"], tensors["attn_gate.weight"] = fused.cut(keys + heads * size)
+    if fused := tensors.pop("ssm_beta_alpha.weight", None):
+        tensors["ssm_beta.weight"], tensors["ssm_alpha.weight"] = fused.cut(heads)
+
+    def places(first: int, size: int) -> tuple[int, ...]:
+        """Qwen3.5's files have every key head's first value head, then their second, and so on."""
+        if config["model_type"] == "qwen3_next" or heads == key_heads:
+            return ()
+        starts = (h * size for k in range(key_heads) for h in range(k, heads, key_heads))
+        return (*range(first), *(first + start + n for start in starts for n in range(size)))
+
+    channels, by_head = places(keys, size), places(0, 1)
+    changes: dict[str, dict[str, Any]] = {
+        "attn_qkv.weight": {"rows": channels},
+        "attn_gate.weight": {"rows": places(0, size)},
+        **{n: {"rows": by_head} for n in ("ssm_beta.weight", "ssm_alpha.weight", "ssm_dt.bias")},
+        "ssm_a": {"rows": by_head, "negated_exp": True},
+        "ssm_out.weight": {"columns": places(0, size)},
+    }
+    taps = tensors["ssm_conv1d.weight"]
+    changes["ssm_conv1d.weight"] = {"rows": channels, "shape": (taps.rows, 1, taps.shape[-1])}
+    return {
+        f"linear_attn.{ours}": replace(Source(stored.shape, (stored,)), **changes.get(name, {}))
+        for name, ours in _DELTA_NET.items()
+        if (stored := tensors.pop(name, None))
+    }
 
 
 def _unknown(header: Header, name: str) -> DraftmeshError:

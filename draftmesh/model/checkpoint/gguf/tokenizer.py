@@ -28,9 +28,9 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 
-def _words(digits: int) -> tuple[str]:
-    signs = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return (rf"{_SUFFIXES}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{signs}|{_SPACES}",)
+def _words(digits: int, letters: str = r"\p{L}") -> tuple[str]:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return (rf"{_SUFFIXES}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}|{signs}|{_SPACES}",)
 
 
 def _cased_words(digits: int, suffix: str) -> tuple[str]:
@@ -63,6 +63,7 @@ _BYTE_LEVEL = {
         "smaug-bpe glm4": _ByteLevel(_words(3), whole_words=True),
         "dbrx": _ByteLevel(_words(3)),
         "qwen2 deepseek-r1-qwen": _ByteLevel(_words(1), nfc=True),
+        "qwen35": _ByteLevel(_words(1, r"\p{L}\p{M}"), nfc=True),
         "tekken": _ByteLevel(_cased_words(1, ""), whole_words=True, adds_start=True),
         "gpt-4o": _ByteLevel(_cased_words(3, f"{_SUFFIXES}?")),
         "deepseek-coder": _ByteLevel((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
