@@ -7,6 +7,7 @@ from functools import cache
 
 _KNEE = 4  # how sharply the cost turns from one limit to the other
 _LEARNING_RATE = 0.1
+_FIRST_LEARNING_RATE = 0.6  # the first estimate is of a few cold passes
 _MAX_ROWS = 1 << 16
 
 
@@ -21,7 +22,7 @@ class CostModel:
         self, weights_ns: float, row_ns: float, weights_read: Callable[[int], float] = lambda _: 1
     ) -> None:
         self._weights_ns = self._experts_ns = weights_ns
-        self._row_ns = row_ns
+        self._row_ns, self._rate = row_ns, _FIRST_LEARNING_RATE
         self._further = cache(lambda rows: weights_read(rows) / weights_read(1) - 1)
 
     def ns(self, rows: int) -> float:
@@ -42,9 +43,10 @@ class CostModel:
         expected, read_ns = self.ns(rows), self._read_ns(rows)
         reading, first_row = (read_ns / expected) ** _KNEE, self._weights_ns / read_ns
         error = min(2, max(0.5, measured_ns / expected))  # one stall must not count for much
-        self._weights_ns *= error ** (_LEARNING_RATE * reading * first_row)
-        self._experts_ns *= error ** (_LEARNING_RATE * reading * (1 - first_row))
-        self._row_ns *= error ** (_LEARNING_RATE * (1 - reading))
+        self._weights_ns *= error ** (self._rate * reading * first_row)
+        self._experts_ns *= error ** (self._rate * reading * (1 - first_row))
+        self._row_ns *= error ** (self._rate * (1 - reading))
+        self._rate += 0.1 * (_LEARNING_RATE - self._rate)
 
     def _read_ns(self, rows: int) -> float:
         return self._weights_ns + self._experts_ns * self._further(rows)

@@ -22,7 +22,7 @@ _AUTO_BRANCHES = 4
 _HOPELESS = 0.7  # a node that needs a higher acceptance to break even is not worth drafting
 _MIN_TIMEOUT_NS = 25_000_000
 _MAX_MISSES = 2
-_MEMORY = 0.95  # decay per step of the moving estimates
+_MEMORY = 0.98  # decay per step of the moving estimates
 _WORTH_IN_A_BATCH = 0.75  # a stream that ends early leaves the others their steps
 _GAP = 3  # a step with prefill may take this many decoding steps' time
 _LEAST_PREFILL_ROWS = 16
@@ -42,7 +42,7 @@ class DraftPolicy:
         self._timeout = timeout
         self._cost = cost
         # Recent steps' time, and what plain decoding would have taken for their tokens.
-        self._spent_ns = self._plain_ns = cost.ns(1)
+        self._spent_ns = self._plain_ns = 8 * cost.ns(1)
         self._now_ns = 0
         self._answer_tokens = 32.0  # of recent answers
         # The verifier's own sources belong to the policy itself.
@@ -130,7 +130,7 @@ class DraftPolicy:
         entries = [entry for chunk in sampled for entry in self._settle(chunk, row_ns, nets)]
         for account, net_ns in nets.items():
             account.book(net_ns, self._deadline_ns, self._now_ns)
-        if all(chunk.end - chunk.start == 1 for chunk in chunks):
+        if all(c.end - c.start == 1 and c.sequence.round.budget.token_ns for c in chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in sampled)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
             self._plain_ns = _MEMORY * self._plain_ns + plain_ns

@@ -45,8 +45,8 @@ class Pool(LocalService):
 class Verifier:
     """Its pool starts full of NaN, and holds one sequence of `tokens`."""
 
-    def __init__(self, model, file, *flags, rows=256, tokens=2000):
-        _, options = parse(["verifier", str(model), "--drafter=none", "--threads=1", *flags])
+    def __init__(self, model, file, *flags, drafter="none", rows=256, tokens=2000):
+        _, options = parse(["verifier", str(model), f"--drafter={drafter}", "--threads=1", *flags])
         checkpoint, target = Checkpoint(str(model)), Target(options, RankGroup(), None)
         size, block_size = target.block_bytes, options.block_size
         self.groups = sharding.groups(
@@ -59,7 +59,7 @@ class Verifier:
         self.pool = worker_pool(self.service, target.fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
         self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), False)
-        self.accepted = 0
+        self.target, self.accepted = target, 0
 
     def answer(self, requests, right=None):
         """Returns their sequences, and each one's tokens with their logprobs.

@@ -11,8 +11,8 @@ _PRIOR = {
     "bias": -2.7,
     **{"own 1": 1.2, "own 2": 1.1, "own 3": 0.6, "own 4": 0.6, "own 6": 1.0, "own 10": 0.3},
     **{"own 16": 0.5, "own 32": 1.0, "older 1": 1.1, "older 2": 1.1},
-    **{"earlier 2": 0.3, "earlier 3": 0.3, "earlier 5": 0.8, "earlier 9": 1.0, "earlier 16": 1.0},
-    **{"ranked 1": -0.1, "share 1": 0.9, "ranked 2": 0.2, "share 2": 1.0, "common": -0.1},
+    **{"earlier 2": 0.0, "earlier 3": 0.1, "earlier 5": 0.8, "earlier 9": 1.2, "earlier 16": 1.0},
+    **{"ranked 1": -0.1, "share 1": 0.5, "ranked 2": 0.2, "share 2": 1.0, "common": -0.1},
     "noise": 0.8,
 }
 

@@ -13,6 +13,7 @@ from draftmesh.drafting.tree import ROOT, Tree, price
 from draftmesh.drafting.tree_builder import branches, top_choices
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
+from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels import Span
 from verifier_svc.cost_model import CostModel
 from verifier_svc.round import Source
@@ -22,7 +23,15 @@ from verifier_svc.target import Target, span_of
 
 _FOLLOWERS = 1.3  # a right guess brings itself, and on average this much with what is guessed next
 _READ_SHARE = 0.4  # 4.5 bits a weight for 12
+_EXTRA_ROWS, _LEAST_REACH = 6, 0.015
 _SURE = 0.97  # the chance that the next token is among the copy's choices
+
+
+def _widened(budget: Budget) -> Budget:
+    """The copy's rows are cheaper than the target's, so it also tries unlikely guesses."""
+    tokens = budget.tokens + _EXTRA_ROWS
+    wide = Budget(tokens=tokens, min_acceptance=[_LEAST_REACH] * tokens, token_ns=budget.token_ns)
+    return wide if budget.token_ns and not budget.chain else budget
 
 
 class _Draft:
@@ -42,25 +51,27 @@ class _Draft:
     def __call__(self, path: Path) -> list[Guess]:
         return self.guesses.get(path, [])
 
-    def tree(self, guessers: list[Guesser] | None = None) -> Tree:
-        sequence = self.sequence
-        return best_tree(guessers or self._guessers, sequence.round.budget, sequence.stop_tokens)
-
     def candidates(self) -> list[tuple[float, float, Path]]:
-        """The best tree's nodes that the copy has not seen: reach, expected gain, and path."""
-        tree, sequence, found = self.tree(), self.sequence, []
-        budget, reaches = sequence.round.budget, [1.0, *tree.reach()]
+        """The likeliest nodes that the copy has not seen: reach, expected gain, and path."""
+        sequence, budget, found = self.sequence, self.sequence.round.budget, []
+        tree = best_tree(self._guessers, _widened(budget), sequence.stop_tokens)
+        # What a new node must beat: the cost of one more row, or the weakest node.
+        kept = tree.within(budget).reach()
+        bar = price(budget, len(kept)) if len(kept) < budget.tokens else min(kept)
         # Another source's guess could be outside the grammar, or make a chain branch.
         staged = not (sequence.request.grammar or budget.chain)
-        # What a new node must beat: the cost of one more row, or the weakest node.
-        bar = price(budget, len(tree)) if len(tree) < budget.tokens else reaches[-1]
-        for reach, path in zip(reaches, paths_of(tree).values(), strict=True):
-            legal = staged or not path or any(path[-1] == guess[0] for guess in self(path[:-1]))
+        confirmed: dict[Path, float] = {}  # each one's reach, if the copy agrees with its path
+        for reach, path in zip([1.0, *tree.reach()], paths_of(tree).values(), strict=True):
+            own = not path or any(path[-1] == guess[0] for guess in self(path[:-1]))
             ends = bool(path) and (path[-1] in sequence.stop_tokens or len(path) >= budget.tokens)
-            if path not in self.guesses and legal and not ends and reach >= bar:
-                guessed = [reach * a for a, _ in merged(self._guessers, path).values()]
-                kept = sum(each for each in guessed if each >= bar)
-                found.append((reach, max(0, _FOLLOWERS * (reach * _SURE - kept) - bar), path))
+            if path in self.guesses or ends or not (own or staged):
+                continue
+            its = _SURE * confirmed[path[:-1]] if path and path[:-1] in confirmed else reach
+            if its > 0 and its >= bar:
+                confirmed[path] = its
+                guessed = (its * chance for chance, _ in merged(self._guessers, path).values())
+                gain = _FOLLOWERS * (its * _SURE - sum(g for g in guessed if g >= bar)) - bar
+                found.append((reach, max(0, gain) * min(1, reach / its), path))
         return found[: self._slots - len(self._computed) + (not self.guesses)]
 
     def rows_for(self, paths: list[Path], whole: bool) -> tuple[list[int], Span]:
@@ -95,14 +106,14 @@ class SelfDrafter:
                 sampler = self._sampler_of(sequence)
             except GrammarError:
                 continue
-            if (slots := reserve(sequence, 2 * sequence.round.budget.tokens)) >= 0:
+            if (slots := reserve(sequence, 2 * _widened(sequence.round.budget).tokens)) >= 0:
                 drafts.append(_Draft(sequence, guessers, sampler, slots))
         while chosen := self._choose(drafts):
             self._run(chosen)
         self._drafts += drafts
         for draft in drafts:
             offer = draft.sequence.round.offers[Source.SELF]
-            offer.tree = draft.tree([draft])
+            offer.tree = best_tree([draft], draft.sequence.round.budget, ())
             offer.ns += (time.monotonic_ns() - started) // len(drafts)
         return {draft.sequence: draft for draft in drafts}
 

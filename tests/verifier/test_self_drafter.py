@@ -1,0 +1,105 @@
+"""The copy drafts on the target's own cache, and leaves no trace in it."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from draftmesh.model.loading import LoadedModel
+from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.v1.verifier_pb2 import VerifyRequest
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.fakes import opening
+from support.families import HYBRIDS
+from support.verifiers import Verifier
+from verifier_svc import target
+from verifier_svc.cost_model import CostModel
+from verifier_svc.draft_policy import DraftPolicy
+from verifier_svc.engine import Engine
+from verifier_svc.liveness import Liveness
+from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
+from verifier_svc.sources.lookups import Lookups
+from verifier_svc.sources.self_drafter import SelfDrafter
+
+TEXT = random.Random(0).choices(range(3, VOCAB_SIZE), k=40)
+ANSWER = 21
+
+
+@pytest.fixture(scope="module", params=["llama", *HYBRIDS])
+def model(request, tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("self"), **HYBRIDS.get(request.param, {}))
+
+
+class Run:
+    def __init__(self, model, tmp_path, lookups=None):
+        flags = ["--block-size=8", "--draft-timeout=none"]
+        self.verifier = Verifier(model, tmp_path / "pool", *flags, drafter="self", rows=24)
+        cost, self.passes = CostModel(1e6, 1e4), 0
+        its_target, runner = self.verifier.target, self.verifier.runner
+        self._composer = Composer(lookups, SelfDrafter(its_target, runner.sampler_of, cost))
+        self._policy, logits = DraftPolicy(None, "none", cost), its_target.copy_logits
+
+        def counted(*arguments):
+            self.passes += 1
+            return logits(*arguments)
+
+        its_target.copy_logits = counted
+
+    def answer(self, **sampling):
+        """Each sequence's tokens and logprobs, and how many nodes were drafted and accepted."""
+        gateway, settings = Stream(None), {"max_tokens": ANSWER, "logprobs": 2} | sampling
+        opens = [
+            opening(TEXT[:length], length, temperature=length % 2, seed=1, **settings)
+            for length in (1, 16, 37)
+        ]
+        for request in opens:
+            request.no_drafter = True
+        unread = [(gateway, VerifyRequest(opens=opens))]
+        inbox = SimpleNamespace(
+            receive=lambda _: [unread.pop()] if unread else [], peek=list, wake=None
+        )
+        engine = Engine(
+            inbox,
+            [self.verifier.scheduler],
+            self.verifier.runner,
+            self._policy,
+            Liveness(lambda: 0, 1e9, lambda: None),
+            partial(Session, VOCAB_SIZE, 256),
+            composer=self._composer,
+        )
+        answers, drafted, accepted = {each.sequence_id: [] for each in opens}, [], []
+        while sum(map(len, answers.values())) < ANSWER * len(opens):
+            engine.turn()
+            while not gateway.outbox.empty():
+                for update in gateway.outbox.get().updates:
+                    answers[update.sequence_id] += zip(
+                        update.token_ids, update.logprobs, strict=True
+                    )
+                    drafted += update.drafted_sources
+                    accepted += update.accepted_sources
+        return answers, drafted, accepted
+
+
+def unrounded(checkpoint, settings):
+    return LoadedModel(checkpoint, settings).model
+
+
+def test_a_copy_that_is_not_rounded_is_always_accepted(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(target, "rounded_copy", unrounded)
+    run = Run(model, tmp_path)
+    answers, drafted, accepted = run.answer(draft_tokens=4)
+    assert drafted == accepted and accepted.count("self") >= 3 * 15
+    assert answers == run.answer(draft_tokens=0)[0]
+
+
+def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_path):
+    run = Run(model, tmp_path, Lookups(["suffix", "recycle"]))
+    plain = run.answer(draft_tokens=0)[0]
+    answers, _, accepted = run.answer(draft_tokens=5)
+    assert answers == plain and "self" in accepted
+    first, run.passes = run.passes, 0
+    assert run.answer(draft_tokens=5)[0] == plain  # now the lookups know the answers
+    assert run.passes < 0.7 * first
+    assert run.answer()[0] == plain
