@@ -30,7 +30,19 @@ Translate = Callable[[bytes], tuple[list[pb.GenerateRequest], Kept]]
 # together, a message carries more of them.
 _MESSAGES_PER_SECOND = 1000
 _MAX_GAP_SECONDS = 0.1
-_TURN_SECONDS = 0.002  # a request with a backlog lets the others run this often
+_TURN_SECONDS = 0.002
+
+
+class _Turn:
+    """Has a request with a backlog let the others run now and then."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    async def share(self) -> None:
+        if time.monotonic() > self._started + _TURN_SECONDS:
+            await asyncio.sleep(0)
+            self._started = time.monotonic()
 
 
 def _prepare(
@@ -101,9 +113,10 @@ class Generator:
         steps, counter = steps or Steps(), call.counter
         answers: dict[int, Answer] = {}  # the unfinished ones, by sequence id
         try:
-            for job in jobs:
+            turn = _Turn()
+            for job in jobs:  # there may be thousands
                 if answers:
-                    await asyncio.sleep(0)  # there may be thousands
+                    await turn.share()
                 for sequence_id in self._relay.open(job.opening, job.prefix, steps, counter.routed):
                     answers[sequence_id] = Answer(job, len(answers), self.token_bytes, counter)
                 counter.prompt_tokens += len(job.opening.prompt_token_ids)
@@ -125,15 +138,13 @@ class Generator:
             gap = min(_MAX_GAP_SECONDS, self._relay.load / _MESSAGES_PER_SECOND)
             responses = self._apply(await steps.take(then_pause=gap), answers)
             call.progressed()
-            turn_ends = time.monotonic() + _TURN_SECONDS
+            turn = _Turn()
             for response in scores.share(responses) if scores else responses:
                 unfinished -= bool(response.finish_reason)
                 if not unfinished:
                     response.usage.CopyFrom(call.counter.usage())
                 yield response
-                if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _TURN_SECONDS
+                await turn.share()
 
     def _apply(
         self, steps: list[Step | RequestError], answers: dict[int, Answer]

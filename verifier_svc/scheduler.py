@@ -13,6 +13,7 @@ _PRIORITY = attrgetter("priority")
 _BACKLOG = attrgetter("backlog")
 # A step admits no more past this. Even cached tokens must be hashed and looked up.
 ADMITTED_TOKENS = 1 << 17
+ADMITTED_SEQUENCES = 16  # each admission waits for a call to the KV-cache service
 
 
 @dataclass
@@ -147,7 +148,7 @@ class Scheduler:
                 index += 1
             elif self.pool.admit(sequence.table, sequence.reusable):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)
-                room -= len(sequence.tokens)
+                room -= max(len(sequence.tokens), ADMITTED_TOKENS // ADMITTED_SEQUENCES)
             else:
                 return
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
@@ -18,6 +19,8 @@ Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # a million errors would take seconds to list
 
 _MAX_COMMAS, _MAX_BRACKETS = 1 << 21, 1 << 20
+_MAX_PARSED_BRACKETS = 1 << 18  # each becomes a Python object of some 400 bytes
+_FIELDS, _NULL = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"null")
 _MAX_SHAPES = 1 << 16  # each takes Python code to check
 _MAX_NAMED, _MAX_NAME_CHARACTERS = 16, 40  # of the ignored fields, so that a header holds them
 
@@ -84,6 +87,10 @@ class Shape(BaseModel):
     def _names(cls) -> frozenset[str]:
         return frozenset(each.alias or name for name, each in cls.model_fields.items())
 
+    @classmethod
+    def reads(cls, name: str) -> bool:
+        return name in cls._names() or name in cls.renamed or name in cls.unsupported
+
     @model_validator(mode="before")
     @classmethod
     def _keep_known_fields(cls, data: Any) -> Any:
@@ -130,21 +137,41 @@ def text_of(content: Any, *kinds: str) -> Any:
     return "\n".join(texts)
 
 
-def _json_object(data: bytes) -> Json:
+def _brackets(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _split(data: bytes) -> dict[str, msgspec.Raw]:
+    """The body's fields, each still as its JSON text."""
     # Counting is a thousand times faster than parsing, and bounds its time and memory.
     if data.count(b",") > _MAX_COMMAS:
         raise InvalidRequest(f"the body must have {_MAX_COMMAS} values or commas at most")
-    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+    if _brackets(data) > _MAX_BRACKETS:
         raise InvalidRequest(f"the body must have {_MAX_BRACKETS} lists and objects at most")
     try:
-        value = from_json(
-            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
-        )
-    except ValueError as error:
+        return _FIELDS.decode(data.removeprefix(b"\xef\xbb\xbf"))
+    except msgspec.ValidationError:
+        raise InvalidRequest("the body must be a JSON object") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return value
+
+
+def _json_object(shape: type[Shape], data: bytes) -> Json:
+    """Parses only the fields that the shape reads. The others keep their names, to be noted."""
+    fields, brackets = Json(), 0
+    for name, raw in _split(data).items():
+        if not shape.reads(name):
+            fields[name] = None if raw == _NULL else raw
+            continue
+        text = bytes(raw)
+        if (brackets := brackets + _brackets(text)) > _MAX_PARSED_BRACKETS:
+            limit = f"{_MAX_PARSED_BRACKETS} lists and objects at most"
+            raise invalid(name, f"must have {limit}, with the fields before it")
+        try:
+            fields[name] = from_json(text, allow_inf_nan=False, cache_strings=False)
+        except ValueError as error:
+            raise InvalidRequest(f"the body is not JSON in UTF-8: in {name}, {error}") from None
+    return fields
 
 
 def _refusal(error: ValidationError) -> InvalidRequest:
@@ -164,7 +191,7 @@ class Parser:
         """Also gives the names of the fields that were ignored."""
         _parsing.set(parsing := _Parsing(self.strict))
         try:
-            body = shape.model_validate(_json_object(data))
+            body = shape.model_validate(_json_object(shape, data))
         except ValidationError as error:
             raise _refusal(error) from None
         self.models.adapter_of(body.model)

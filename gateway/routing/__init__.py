@@ -17,7 +17,7 @@ from gateway.errors import Overloaded, RequestError, Unavailable, no_verifier
 from gateway.routing.drafter_link import DrafterLink
 from gateway.routing.placement import Placement
 from gateway.routing.replicas import Replicas
-from gateway.routing.sequence import Sequence
+from gateway.routing.sequence import Sequence, opening_with
 from gateway.routing.steps import Steps
 from gateway.routing.verifier_link import VerifierLink
 
@@ -110,8 +110,7 @@ class Relay:
         )
         sequences = []
         for choice in range(request.sampling.n):
-            opening = Open(sequence_id=next(self._ids), choice=choice)
-            opening.MergeFrom(request)
+            opening = opening_with(request, Open(sequence_id=next(self._ids), choice=choice))
             opening.adapter_fingerprint = decoder.peer_hello.adapters.get(request.adapter, "")
             opening.no_drafter = no_drafter
             if not self._options.enable_prefix_caching:

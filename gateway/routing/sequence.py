@@ -6,6 +6,13 @@ from draftmesh.v1.gateway_pb2 import Usage
 from gateway.routing.steps import Steps
 
 
+def opening_with(request: Open, more: Open) -> Open:
+    opening = Open()
+    opening.CopyFrom(request)  # merging a long prompt would serialize and parse it
+    opening.MergeFrom(more)
+    return opening
+
+
 @dataclass(eq=False)
 class Sequence:
     """The gateway's state for one answer: enough to resume it on any verifier."""
@@ -31,11 +38,10 @@ class Sequence:
         return len(self.request.prompt_token_ids) + self.request.sampling.max_tokens
 
     def opening(self, **fields: Any) -> Open:
-        opening = Open(
+        progress = Open(
             generated_token_ids=self.generated,
             scored_tokens=self.scored,
             resumptions=self.resumptions,
             **fields,
         )
-        opening.MergeFrom(self.request)
-        return opening
+        return opening_with(self.request, progress)

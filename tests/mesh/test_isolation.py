@@ -27,6 +27,7 @@ def calling(count):
     ("fields", "cause"),
     [
         ({"metadata": [[[[]]]] * 350_000}, "1048576 lists and objects at most"),
+        ({"tools": [[[[]]]] * 90_000}, "tools: must have 262144 lists and objects at most"),
         ({"messages": HI * 16_385}, "at most 16384 items"),
         ({"tools": [TOOL] * 1025}, "at most 1024 items"),
         ({"messages": [calling(9000)] * 2}, "16384 at most, in all messages"),
@@ -50,11 +51,16 @@ def test_too_many_of_anything_are_refused_by_their_count(mesh, path, fields, cau
 def test_the_agents_apis_have_the_same_limits(mesh, path, field):
     for fields, cause in [
         ({"metadata": [[[[]]]] * 350_000}, "1048576 lists and objects at most"),
+        ({"tools": [[[[]]]] * 90_000}, "tools: must have 262144 lists and objects at most"),
         ({field: HI * 16_385}, "16384"),
         ({"tools": [{"type": "custom", "name": "f"}] * 1025}, "1024"),
     ]:
         reply = fetch(mesh, path, {field: HI, "stream": True} | fields)
         assert reply.status == 400 and cause in reply.body["error"]["message"]
+
+
+def test_a_field_that_is_not_read_is_not_parsed_or_counted_as_if_it_were(mesh):
+    assert fetch(mesh, COMPLETIONS, SHORT | {"metadata": [[[[]]]] * 90_000}).status == 200
 
 
 def test_grpc_has_the_same_limits(mesh):

@@ -7,7 +7,7 @@ import pytest
 
 from draftmesh.drafting.tree import ROOT, Tree
 from support.fakes import local_pool, opening
-from verifier_svc.scheduler import ADMITTED_TOKENS, Scheduler
+from verifier_svc.scheduler import ADMITTED_SEQUENCES, ADMITTED_TOKENS, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.walk import walk
 
@@ -194,6 +194,16 @@ def test_a_step_admits_a_bounded_number_of_tokens():
     for token in range(3):
         scheduler.add(Sequence(opening([token] * (ADMITTED_TOKENS // 2))))
     for running in (2, 3):
+        scheduler.plan()
+        assert len(scheduler.running) == running
+
+
+def test_a_step_admits_a_bounded_number_of_sequences():
+    count = ADMITTED_SEQUENCES + 1
+    scheduler = Scheduler(local_pool(16, 4 * count), max_seqs=count, max_rows=8)
+    for token in range(count):
+        scheduler.add(Sequence(opening([token])))
+    for running in (count - 1, count):
         scheduler.plan()
         assert len(scheduler.running) == running
 
