@@ -7,7 +7,7 @@ from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
 from draftmesh.v1.verifier_pb2 import Update
-from gateway.chat_formats.parser import ChatParser
+from gateway.chat_formats import parser_for
 from gateway.errors import InvalidRequest, Unavailable
 from gateway.request.job import Job
 from gateway.text.detokenizer import Detokenizer
@@ -71,7 +71,8 @@ class Answer:
         self.finished = False
         self._index = index
         self._counter = counter
-        self._count = self._reasoning_tokens = 0
+        self._count = 0
+        self._classified = 0  # tokens that are known to be reasoning, or not
         self._min_tokens = sampling.min_tokens
         self._has_logprobs = sampling.HasField("logprobs")
         self._by_token = job.request.return_sources
@@ -80,7 +81,7 @@ class Answer:
             token_bytes, job.request.skip_special_tokens, job.markup.markers
         )
         self._stops = StopStrings(list(sampling.stop), job.request.include_stop_str_in_output)
-        self._parser = None if job.markup.is_plain else ChatParser(job.markup)
+        self._parser = None if job.markup.is_plain else parser_for(job.markup)
         self._sealed: list[GenerateResponse] = []
         # The response in the making. Its tokens and text are cheaper to gather outside it.
         self._next = GenerateResponse(seed=sampling.seed)
@@ -145,16 +146,20 @@ class Answer:
         if self._parser is None:
             self._text += text
             return self._stops.stopped
-        was_reasoning = self._parser.is_reasoning
+        was_reasoning, written = self._parser.is_reasoning, len(self._next.text)
         self._parser.add(text, self._next)
         if was_reasoning or self._parser.is_reasoning:
             self._count_reasoning()
+        elif len(self._next.text) > written:
+            self._classified = self._count
+        if written and self._parser.is_reasoning:  # in one response, reasoning comes before text
+            self._seal()
         return self._stops.stopped or self._parser.done
 
     def _count_reasoning(self) -> None:
-        """Reasoning opens an answer, so all tokens so far belong to it."""
-        self._counter.reasoning_tokens += self._count - self._reasoning_tokens
-        self._reasoning_tokens = self._count
+        """Includes the tokens that opened it."""
+        self._counter.reasoning_tokens += self._count - self._classified
+        self._classified = self._count
 
     def _finish(self, reason: FinishReason.ValueType) -> None:
         rest = "" if self._stops.stopped else self._stops.finish() + self._detokenizer.finish()

@@ -161,8 +161,8 @@ class ModelFlags(LogFlags):
 
 
 TOOL_CALL_PARSERS = (
-    *("deepseek_v3", "deepseek_v31", "glm45", "glm47", "granite", "hermes", "kimi_k2"),
-    *("llama3_json", "mistral", "qwen3_coder", "smollm3"),
+    *("deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "hermes", "kimi_k2"),
+    *("llama3_json", "mistral", "openai", "qwen3_coder", "smollm3"),
 )
 
 

@@ -2,18 +2,24 @@
 
 from gateway.chat_formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31
 from gateway.chat_formats.format import ChatFormat
+from gateway.chat_formats.gemma4 import GEMMA4
 from gateway.chat_formats.glm import GLM45, GLM47
 from gateway.chat_formats.granite import GRANITE
+from gateway.chat_formats.harmony import HARMONY, HarmonyParser
 from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.kimi import KIMI
 from gateway.chat_formats.llama3 import LLAMA3
+from gateway.chat_formats.markup import Markup
 from gateway.chat_formats.mistral import MISTRAL, MISTRAL_LIST
+from gateway.chat_formats.parser import ChatParser, Parser
 from gateway.chat_formats.qwen3_coder import QWEN3_CODER
 from gateway.chat_formats.smollm3 import SMOLLM3
 
 # The name for --tool-call-parser, the texts that its templates contain, and the format.
 # The first row that fits is taken, so the more specific ones come first.
 FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
+    ("openai", ("<|channel|>analysis", "<|call|>"), HARMONY),
+    ("gemma4", ("<|tool_call>call:",), GEMMA4),
     ("deepseek_v3", (DEEPSEEK_V3.call_begin, "```json"), DEEPSEEK_V3),
     ("deepseek_v31", (DEEPSEEK_V31.call_begin,), DEEPSEEK_V31),
     ("kimi_k2", (KIMI.calls_begin,), KIMI),
@@ -29,10 +35,5 @@ FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
 ]
 
 
-def choose_format(template_source: str, name: str = "auto") -> ChatFormat | None:
-    """A name that has several rows is narrowed by the template, and otherwise gets its last."""
-    rows = [row for row in FORMATS if name in ("auto", row[0])]
-    for _, texts, chat_format in rows:
-        if all(text in template_source for text in texts):
-            return chat_format
-    return None if name == "auto" else rows[-1][2]
+def parser_for(markup: Markup) -> Parser:
+    return HarmonyParser(markup) if markup.tags.channels else ChatParser(markup)

@@ -18,6 +18,14 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def text_as_reasoning(message: Message) -> Message:
+    """For a template that has no place for the text before a call."""
+    if not (message["content"] and "tool_calls" in message):
+        return message
+    thought = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+    return message | {"content": "", "reasoning": thought, "reasoning_content": thought}
+
+
 @dataclass(frozen=True)
 class ReasoningTags:
     begin: str = "<think>"
@@ -26,6 +34,7 @@ class ReasoningTags:
     # Some models wrap the answer that follows their reasoning.
     answer_begin: str = ""
     answer_end: str = ""
+    channels: bool = False  # reasoning, text and calls are messages of their own, as in Harmony
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class ChatFormat(ABC):
     # What models also write in place of calls_begin + call_begin.
     other_openings: tuple[str, ...] = ()
     reasoning = ReasoningTags()
+    parallel = True  # whether a turn can have several calls
 
     @abstractmethod
     def write_call(self, call: Message) -> str:
@@ -63,6 +73,10 @@ class ChatFormat(ABC):
     def history(self, messages: list[Message]) -> list[Message]:
         """The conversation, changed where the family's templates would refuse or garble it."""
         return messages
+
+    def variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """The same for the template's variables, of which `tools` is one."""
+        return variables
 
     def write_calls(self, calls: Sequence[Message]) -> str:
         each = (self.call_begin + self.write_call(call) + self.call_end for call in calls)

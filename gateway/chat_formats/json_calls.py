@@ -9,9 +9,9 @@ from gateway.chat_formats.cursor import Cursor, Malformed, Reading
 
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
-_WORD = re.compile(r"[\w.+-]*")
+WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("type", "id", "name", *_ARGUMENT_KEYS)
 
@@ -111,7 +111,7 @@ def _value(cursor: Cursor, depth: int = 0) -> Reading[None]:
     first = yield from cursor.peek()
     if first == '"':
         yield from _string(cursor)
-    elif first in ("{", "[") and depth < _MAX_DEPTH:
+    elif first in ("{", "[") and depth < MAX_DEPTH:
         closing = "}" if first == "{" else "]"
         cursor.at += 1
         yield from cursor.skip_space()
@@ -121,7 +121,7 @@ def _value(cursor: Cursor, depth: int = 0) -> Reading[None]:
                 yield from _key(cursor)
             yield from _value(cursor, depth + 1)
             done = (yield from _punctuation(cursor, f",{closing}")) == closing
-    elif not _SCALAR.fullmatch((yield from cursor.run(_WORD))):
+    elif not _SCALAR.fullmatch((yield from cursor.run(WORD))):
         raise Malformed
 
 

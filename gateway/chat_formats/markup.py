@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gateway.chat_formats.calls import Schema
+from gateway.chat_formats.cursor import MARKER
 from gateway.chat_formats.format import ChatFormat, ReasoningTags
 
 # Special tokens that are never hidden from an answer's text, since clients parse them too.
@@ -34,5 +35,6 @@ class Markup:
     @property
     def markers(self) -> frozenset[str]:
         """What the parser looks for, and so must see even if it is a special token."""
-        tags = () if self.thinking is Thinking.NEVER else (self.tags.begin, self.tags.end)
-        return frozenset(tags) | (self.calls.markers if self.calls else frozenset())
+        tags = self.tags.begin + self.tags.end + self.tags.gap
+        found = () if self.thinking is Thinking.NEVER else MARKER.findall(tags)
+        return frozenset(found) | (self.calls.markers if self.calls else frozenset())

@@ -1,6 +1,7 @@
 """Splits an answer into reasoning, text and tool calls, the same however it arrives in pieces."""
 
 import re
+from abc import ABC, abstractmethod
 
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.chat_formats.calls import Calls
@@ -11,7 +12,7 @@ _LINE_BREAKS = re.compile("\n*")
 _BETWEEN_CALLS = re.compile(f"[{SPACE},;]*")
 
 
-class ChatParser:
+class Parser(ABC):
     """Whatever looks like a call but is none, or calls an unknown tool, stays text.
 
     A call streams as soon as its name is known. If it then turns out malformed, it is withdrawn.
@@ -21,7 +22,6 @@ class ChatParser:
         self.is_reasoning = markup.thinking is Thinking.BEGUN
         self.done = False  # the one call that was allowed is complete
         self._markup = markup
-        self._openings = markup.calls.opening_markers if markup.calls else []
         self._cursor = Cursor()
         self._calls = Calls(markup.tools)
         self._at_limit = False
@@ -42,6 +42,23 @@ class ChatParser:
         """A call that the token limit cuts stays unfinished, as it does in OpenAI's API."""
         self._cursor.ended, self._at_limit = True, at_limit
         self.add(piece, out)
+
+    @abstractmethod
+    def _answer(self) -> Reading[None]: ...
+
+    def _put_text(self, text: str) -> None:
+        self._calls.out.text += text
+
+    def _put_reasoning(self, text: str) -> None:
+        self._calls.out.reasoning += text
+
+
+class ChatParser(Parser):
+    """For an answer that has its reasoning between tags, and then text and calls."""
+
+    @property
+    def _openings(self) -> list[str]:
+        return self._markup.calls.opening_markers if self._markup.calls else []
 
     def _answer(self) -> Reading[None]:
         cursor, tags = self._cursor, self._markup.tags
@@ -127,9 +144,3 @@ class ChatParser:
         assert self._markup.calls
         yield from self._markup.calls.read_call(self._cursor, calls)
         calls.finish()
-
-    def _put_text(self, text: str) -> None:
-        self._calls.out.text += text
-
-    def _put_reasoning(self, text: str) -> None:
-        self._calls.out.reasoning += text

@@ -31,6 +31,13 @@ class Rules:
         self._lines.append(f"{name}{options}: {body}")
         return name
 
+    def declare(self) -> str:
+        """A rule that can be used, also by itself, before `define` gives it its body."""
+        return self.rule("")
+
+    def define(self, name: str, body: str) -> None:
+        self._lines[int(name.removeprefix("rule"))] += body
+
     def terminal(self, body: str) -> str:
         """Compiles to one regex, so it may use & and ~, but no rules or special tokens."""
         name = f"TEXT{len(self._lines)}"

@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 from llguidance import regex_to_lark
 
+from draftmesh.sampling.grammar import GrammarError
 from gateway.chat_formats.calls import Schema
 from gateway.chat_formats.rules import ANY
 
@@ -33,8 +34,11 @@ def type_of(value: object) -> str:
     return _TYPES[type(value)]
 
 
-def alternatives(schema: object, root: Schema) -> list[Schema]:
-    """Resolves references and unions into schemas that each have an enum, one type, or neither."""
+def alternatives(schema: object, root: Schema, exact: bool = False) -> list[Schema]:
+    """Resolves references and unions into schemas that each have an enum, one type, or neither.
+
+    A branch's keyword replaces one beside the union. With `exact`, that is a GrammarError.
+    """
     found, waiting = [], [schema]
     for _ in range(_MAX_VISITS):
         if not waiting:
@@ -42,7 +46,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
         each = waiting.pop(0)
         if not isinstance(each, dict):
             found += [] if each is False else [Schema()]
-        elif (split := _split(each, root)) is None:
+        elif (split := _split(each, root, exact)) is None:
             found.append(each)
         else:
             waiting += split
@@ -86,9 +90,9 @@ def detached(part: Schema, root: Schema) -> Schema:
     return part if copy == part else copy | {"$defs": {"root": moved(root)}}
 
 
-def _split(schema: Schema, root: Schema) -> list[object] | None:
+def _split(schema: Schema, root: Schema, exact: bool) -> list[object] | None:
     """One step of `alternatives`; None if there is nothing to resolve."""
-    keyword, parts = "", []
+    keyword, parts = "", list[object]()
     if "$ref" in schema:
         keyword, parts = "$ref", [target(schema["$ref"], root)]
     elif "const" in schema:
@@ -100,6 +104,10 @@ def _split(schema: Schema, root: Schema) -> list[object] | None:
         if not keyword and isinstance(listed, list) and (union != "allOf" or len(listed) == 1):
             keyword, parts = union, listed
     rest = {key: value for key, value in schema.items() if key != keyword}
+    given = (item for part in parts if isinstance(part, dict) for item in part.items())
+    replaced = (name for name, value in given if rest.get(name, value) != value)
+    if exact and (name := min(CONSTRAINTS.intersection(replaced), default="")):
+        raise GrammarError(f"the call format of this model cannot combine two of {name}")
     return [rest | p if isinstance(p, dict) else p for p in parts] if keyword else None
 
 

@@ -7,29 +7,14 @@ import json
 import re
 
 from draftmesh.sampling.grammar import GrammarError
-from gateway.chat_formats import schemas
+from gateway.chat_formats import bare_values, schemas
 from gateway.chat_formats.calls import NAME, Calls, Schema
 from gateway.chat_formats.cursor import Cursor, Malformed, Put, Reading
 from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
 from gateway.chat_formats.json_calls import is_json
-from gateway.chat_formats.rules import ANY, Rules, literal
+from gateway.chat_formats.rules import Rules, literal
 
 _KEY = re.compile(r"[^<>\n]*")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}
-_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_HOURS_AND_MINUTES = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOURS_AND_MINUTES}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOURS_AND_MINUTES})"
-# llguidance knows formats only within JSON's quotes.
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[\w+-]+(\.[\w+-]+)*@[A-Za-z0-9]+([.-][A-Za-z0-9]+)*",
-    "uri": r"[a-z][a-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+",
-}
 
 
 class TaggedFormat(ChatFormat):
@@ -55,12 +40,7 @@ class TaggedFormat(ChatFormat):
         return str(text + self.after_arguments)
 
     def history(self, messages: list[Message]) -> list[Message]:
-        """Its templates iterate over the arguments, so those that are no object get a key."""
-        turns = [dict(message) for message in messages]
-        for turn in turns:
-            if "tool_calls" in turn:
-                turn["tool_calls"] = [_with_object(call) for call in turn["tool_calls"]]
-        return turns
+        return [*map(bare_values.with_object_arguments, messages)]
 
     def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
         yield from cursor.expect(self.before_name)
@@ -94,10 +74,13 @@ class TaggedFormat(ChatFormat):
         put(space.removesuffix(self.padding))
 
     def call_grammar(self, rules: Rules, function: Function) -> str:
-        [schema, *others] = schemas.alternatives(function.schema, function.schema) or [{}]
+        choices = schemas.alternatives(function.schema, function.schema, function.strict)
+        [schema, *others] = choices or [{}]
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if function.strict:
-            _require_only(_OBJECT_KEYWORDS, function.schema if others else schema)
+            bare_values.require_only(
+                bare_values.OBJECT_KEYWORDS, function.schema if others else schema
+            )
         arguments = []
         for key in dict.fromkeys([*properties, *required]):
             described = properties.get(key, schema.get("additionalProperties", {}))
@@ -117,14 +100,14 @@ class TaggedFormat(ChatFormat):
         ending = self.padding + self.value_end
         bodies: list[str] = []
         texts: list[str] = []
-        for each in schemas.alternatives(schema, function.schema):
+        for each in schemas.alternatives(schema, function.schema, function.strict):
             if "enum" in each:
                 values = [v if isinstance(v, str) else to_json(v) for v in each["enum"]]
                 texts += map(literal, values)
             elif each.get("type", "string") == "string":
                 if function.strict:
-                    _require_only(_STRING_KEYWORDS, each)
-                texts.append(rules.terminal(_string(each, function.strict)))
+                    bare_values.require_only(bare_values.STRING_KEYWORDS, each)
+                texts.append(rules.terminal(bare_values.string_terminal(each, function.strict)))
             else:
                 whole = schemas.detached(each, function.schema)
                 bodies.append(f"{rules.json(whole)} {rules.text(ending)}")
@@ -138,16 +121,9 @@ class TaggedFormat(ChatFormat):
         return f"{rules.text(self.padding)} {value} {rules.text(self.after_value)}"
 
 
-def _with_object(call: Message) -> Message:
-    function = call["function"]
-    if isinstance(function["arguments"], dict):
-        return call
-    return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
-
-
 def _as_json(text: str, choices: list[Schema]) -> str:
     """The text as a value of a type that the schemas allow, or else as a string."""
-    value = _PYTHON_WORDS.get(text.strip(), text.strip())
+    value = bare_values.PYTHON_WORDS.get(text.strip(), text.strip())
     types = schemas.types(choices)
     if is_json(value) and text not in schemas.listed_values(choices):
         # An integer's digits are not parsed: Python refuses too many of them.
@@ -155,21 +131,3 @@ def _as_json(text: str, choices: list[Schema]) -> str:
         if kind != "string" and (kind in types or "string" not in types):
             return value
     return to_json(text)
-
-
-def _string(schema: Schema, strict: bool) -> str:
-    parts = [ANY]
-    if "minLength" in schema or "maxLength" in schema:
-        parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-    if pattern := schema.get("pattern"):
-        parts.append(schemas.pattern_terminal(pattern))
-    if (name := schema.get("format")) in _FORMATS:
-        parts.append(schemas.pattern_terminal(f"^{_FORMATS[name]}$"))
-    elif name and strict:
-        raise GrammarError(f"this model's format for calls cannot express the format {name}")
-    return " & ".join(parts)
-
-
-def _require_only(keywords: set[str], schema: Schema) -> None:
-    if others := sorted(schema.keys() & schemas.CONSTRAINTS - keywords):
-        raise GrammarError(f"this model's format for calls cannot express {others[0]} there")

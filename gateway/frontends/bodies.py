@@ -124,6 +124,13 @@ class Body(Shape):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
+def not_text(kind: object) -> ValueError:
+    return ValueError(
+        f"only text parts are supported, not {str(kind)[:40]}: this server takes no images, "
+        "audio or files, even for a model that could; leave the part out"
+    )
+
+
 def text_of(content: Any, *kinds: str) -> Any:
     """A content's text, if it is a list of parts of these types."""
     if not isinstance(content, list):
@@ -132,7 +139,7 @@ def text_of(content: Any, *kinds: str) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in kinds or not isinstance(text := part.get("text", part.get(kind)), str):
-            raise ValueError(f"only text parts are supported, not {str(kind)[:40]}")
+            raise not_text(kind)
         texts.append(text)
     return "\n".join(texts)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftmesh.model.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
-from gateway.chat_formats import FORMATS, choose_format
+from gateway.chat_formats import FORMATS
 from gateway.chat_formats.calls import Schema
 from gateway.chat_formats.format import Message, ReasoningTags
 from gateway.chat_formats.hermes import HERMES
@@ -14,12 +14,12 @@ from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import tools
 from gateway.request.control_tokens import Masking
+from gateway.request.format_choice import choose_format, knows_calls
 from gateway.request.turn_order import TurnOrder
 
 ChatRequest = GenerateRequest | TokenizeRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MAX_MESSAGES = 16_384
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know it by one name or the other
 _CUT = "THE-ANSWER-GOES-ON-FROM-HERE"
@@ -36,11 +36,7 @@ class Chat:
         self.source = template.source + tool_template.source
         self._template, self._tool_template = template, tool_template
         self._turn_orders = {each: TurnOrder.of(each) for each in (template, tool_template)}
-        self._knows_calls = _knows_calls(tool_template)
-        source = tool_template.source if self._knows_calls else ""
-        self._format = choose_format(source, tool_call_parser)
-        if self._format is None and "tools" not in tool_template.variables:
-            self._format = HERMES  # which is then described to the model in words
+        self._format = choose_format(tool_template, tool_call_parser)
         self._tags = (self._format or HERMES).reasoning
         if not _mentions(template, self._tags):
             self._tags = ReasoningTags()
@@ -51,12 +47,14 @@ class Chat:
     @property
     def markers(self) -> frozenset[str]:
         """What the model itself may write in a turn, for reasoning and calls."""
+        if self._tags.channels:  # those markers would start a turn
+            return frozenset()
         return Markup(Thinking.MAYBE, self._format, tags=self._tags).markers
 
     def render(self, request: ChatRequest, masking: Masking | None = None) -> str:
         template = self._tool_template if request.tools else self._template
         variables = _variables(request)
-        messages = _messages(request.messages, "developer" in template.source)
+        messages = _messages(request.messages, self._turn_orders[template].developer)
         described = tools.describe(request.tools)
         if masking:
             messages = [masking.message(message) for message in messages]
@@ -67,13 +65,14 @@ class Chat:
         messages = chat_format.history(messages)
         if "tool_calls" not in template.source:
             messages = [chat_format.calls_in_content(message) for message in messages]
-        if not _knows_calls(template):
+        if not knows_calls(template):
             messages = [tools.result_in_user_turn(message) for message in messages]
         if described and "tools" not in template.variables:
             messages, described = tools.in_system_turn(messages, described, chat_format), []
         messages = self._turn_orders[template].fit(messages)
+        variables = chat_format.variables(variables | {"tools": described or None})
         try:
-            text = template.render(messages, variables | {"tools": described or None})
+            text = template.render(messages, variables)
         except Refused as error:
             raise invalid("messages", str(error)) from None
         if request.continue_final_message:
@@ -94,29 +93,27 @@ class Chat:
                 f"with a --chat-template in one of these formats: {names}",
             )
         # A model that was not trained on tools does not know when to stop calling.
-        parallel = self._knows_calls
+        parallel = knows_calls(self._tool_template)
         if request.HasField("parallel_tool_calls"):
             parallel = request.parallel_tool_calls
         return Markup(
             self._thinking(request, prompt.rstrip()),
             self._format if schemas else None,
             schemas,
-            parallel and not request.required_tool,
+            parallel and (self._format or HERMES).parallel and not request.required_tool,
             self._tags,
         )
 
     def _thinking(self, request: GenerateRequest, prompt: str) -> Thinking:
         tags = self._tags
+        if tags.channels:  # no answer can be read without them
+            return Thinking.NEVER if request.continue_final_message else Thinking.MAYBE
         if not self._thinks or prompt.endswith(tags.end):
             return Thinking.NEVER
         if request.continue_final_message and (begun := request.messages[-1].content):
             is_open = begun.rfind(tags.begin) > begun.rfind(tags.end)
             return Thinking.BEGUN if is_open else Thinking.NEVER
         return Thinking.BEGUN if prompt.endswith(tags.begin) else Thinking.MAYBE
-
-
-def _knows_calls(template: ChatTemplate) -> bool:
-    return "tools" in template.variables or "tool_calls" in template.source
 
 
 def _mentions(template: ChatTemplate, tags: ReasoningTags) -> bool:
@@ -148,8 +145,6 @@ def _variables(request: ChatRequest) -> dict[str, Any]:
 
 
 def _messages(messages: Sequence[ChatMessage], knows_developer: bool) -> list[Message]:
-    if len(messages) > _MAX_MESSAGES:
-        raise invalid("messages", f"must be {_MAX_MESSAGES} at most")
     converted = []
     for index, given in enumerate(messages):
         if given.role not in _ROLES:

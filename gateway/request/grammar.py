@@ -8,6 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from draftmesh.sampling.grammar import GrammarError, Grammars
 from draftmesh.v1.gateway_pb2 import GenerateRequest, StructuredOutput, Tool
+from gateway.chat_formats import harmony
 from gateway.chat_formats.calls import Schema
 from gateway.chat_formats.cursor import MARKER
 from gateway.chat_formats.format import ChatFormat, Function
@@ -86,6 +87,18 @@ def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
     return " | ".join([*answers, text])
 
 
+def _turn(rules: Rules, markup: Markup, calls: str, output: str, forced: bool) -> str:
+    """`calls` and `output` are rules, or empty. With neither forced, the text is free."""
+    answers = [output] if output and not forced else []
+    if calls:
+        assert markup.calls
+        if forced or output:
+            answers.append(f"{rules.text(markup.calls.openings[0])} {calls}")
+        else:
+            answers.append(_text_or_calls(rules, markup.calls, calls))
+    return f"{_reasoning(rules, markup)} {rules.rule(' | '.join(answers))}"
+
+
 def _lists_its_arguments(schema: Schema) -> bool:
     """JSON Schema would allow others too, but a function that is given one fails."""
     listed, required = schema.get("properties"), schema.get("required", [])
@@ -147,23 +160,18 @@ def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) 
         return ""
 
     def write(functions: list[Function]) -> str:
-        rules, answers, held = Rules(grammars.tokenizer), [], []
+        rules, calls, output = Rules(grammars.tokenizer), "", ""
         if functions:
             assert markup.calls
             calls = _calls(rules, markup.calls, functions, markup.parallel_calls)
-            held.append(calls)
-            if forced or formatted:
-                answers.append(f"{rules.text(markup.calls.openings[0])} {calls}")
-            else:
-                answers.append(_text_or_calls(rules, markup.calls, calls))
         if formatted:
-            held.append(rules.rule(_output(rules, request.structured_output, grammars)))
-            answers += [] if forced else held[-1:]
-        grammar = rules.grammar(f"{_reasoning(rules, markup)} {rules.rule(' | '.join(answers))}")
+            output = rules.rule(_output(rules, request.structured_output, grammars))
+        turn = harmony.turn_grammar if markup.tags.channels else _turn
+        grammar = rules.grammar(turn(rules, markup, calls, output, forced))
         if len(grammar) > tools.MAX_SCHEMA_CHARACTERS:
             raise GrammarError(f"it comes to over {tools.MAX_SCHEMA_CHARACTERS} characters")
         grammars.check(grammar)
-        for start in held:  # each on its own, or the trial would be spent on free text
+        for start in filter(None, (calls, output)):  # or the trial would be spent on free text
             grammars.try_out(rules.grammar(start))
         return grammar
 

@@ -10,7 +10,7 @@ from gateway.chat_formats.format import ChatFormat, Message, to_json
 from gateway.errors import invalid
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
-MAX_SCHEMA_CHARACTERS, _MAX_DEPTH, _MAX_TOOLS = 512 << 10, 100, 1024
+MAX_SCHEMA_CHARACTERS, _MAX_DEPTH = 512 << 10, 100
 
 
 def _depth(value: object) -> int:
@@ -60,8 +60,6 @@ def parameters(tool: Tool) -> dict[str, Any]:
 def callable_tools(request: GenerateRequest) -> list[Tool]:
     if request.tool_choice not in ("", "auto", "none", "required"):
         raise invalid("tool_choice", "must be auto, none or required")
-    if len(request.tools) > _MAX_TOOLS:
-        raise invalid("tools", f"must be {_MAX_TOOLS} at most")
     if request.tools and not request.messages:
         raise invalid("tools", "they need messages, not a prompt")
     names = set(request.allowed_tools)

@@ -21,6 +21,8 @@ def _renders(template: ChatTemplate, *roles: str) -> bool:
 
 
 def _joined(turns: list[Message]) -> Message:
+    if len(turns) == 1:
+        return turns[0]
     return turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns)}
 
 
@@ -32,6 +34,7 @@ class TurnOrder:
     several_systems: bool
     later_system: bool
     users_in_a_row: bool
+    developer: bool  # as a role of its own, anywhere
 
     @classmethod
     def of(cls, template: ChatTemplate) -> "TurnOrder":
@@ -40,6 +43,8 @@ class TurnOrder:
             _renders(template, "system", "system", "user"),
             _renders(template, "system", "user", "assistant", "system", "user"),
             _renders(template, "user", "user"),
+            "developer" in template.source
+            and _renders(template, "system", "developer", "user", "assistant", "developer", "user"),
         )
 
     def fit(self, messages: list[Message]) -> list[Message]:

@@ -363,7 +363,7 @@ def test_a_bad_request_for_a_response_names_its_field(server, fields, param, cod
     [
         ({}, [], 401, "authentication_error", "API key"),
         ({"model": "other"}, KEY, 404, "not_found_error", "'agent'"),
-        ({"messages": IMAGE}, KEY, 400, "invalid_request_error", "'image'"),
+        ({"messages": IMAGE}, KEY, 400, "invalid_request_error", "not image"),
         ({"messages": LONG}, KEY, 400, "invalid_request_error", "prompt is too long"),
         ({"tool_choice": {"type": "tool"}}, KEY, 400, "invalid_request_error", "tool_choice"),
     ],

@@ -51,8 +51,22 @@ def _deepseek(head, tail, between):
     return _template(_say(call), "<｜tool▁calls▁begin｜>", between, "<｜tool▁calls▁end｜>", head="")
 
 
+_GEMMA4_VALUE = (
+    "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key, each in v | dictsort %}{{ key }}:{{ show(each) }}{{ '' if loop.last else ',' }}"
+    "{% endfor %}}{% elif v is sequence %}[{% for each in v %}{{ show(each) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}]{% elif v is boolean %}{{ v | lower }}"
+    "{% else %}{{ v }}{% endif %}{% endmacro %}"
+)
+
 # By the name of the format's constant.
 TEMPLATES = {
+    "GEMMA4": _template(
+        "<|tool_call>call:{{ c.function.name }}{{ show(c.function.arguments) }}<tool_call|>",
+        before="{% if m.content %}{{ raise_exception('text would end the turn') }}{% endif %}"
+        "{% if m.reasoning %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}",
+        head=_GEMMA4_VALUE + _TOOLS,
+    ),
     "HERMES": _template(
         _say(r"'<tool_call>\n'", "(c.function | tojson)", r"'\n</tool_call>'"),
         between=_say(r"'\n'"),
@@ -104,6 +118,43 @@ TEMPLATES = {
 }
 
 
+# It opens the reasoning itself.
+QWEN35 = (
+    TEMPLATES["QWEN3_CODER"] + "<think>{{ '' if enable_thinking is not false else '</think>' }}"
+)
+
+# It knows nothing of tools, has no system turn, and wants the others to alternate.
+GEMMA3 = (
+    "{% set skip = (messages[0].role == 'system') | int %}{% for m in messages[skip:] %}"
+    "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}"
+    "{% endif %}<|start|>{{ m.role }}:{{ messages[0].content if skip and loop.first else '' }}"
+    "{{ m.content }}<|end|>{% endfor %}<|start|>assistant:"
+)
+
+# It writes a turn's first call only, and drops all system and developer turns but the first.
+HARMONY_TEMPLATE = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort }}<|end|>{% set last = namespace() %}"
+    "{% for tool in tools or [] %}{{ tool | tojson }}"
+    "{% for each in (tool.function.parameters.properties or {}).values() %}"
+    "{{ 'default: ' + each.default if each.enum and each.default is defined }}"
+    "{% endfor %}{% endfor %}{% for m in messages %}"
+    "{% if m.role in ('system', 'developer') and loop.first %}"
+    "<|start|>developer<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role == 'tool' %}"
+    "<|start|>functions.{{ last.name }}<|channel|>commentary<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role != 'assistant' %}"
+    "{% elif '<|channel|>final<|message|>' in m.content or m.content and m.tool_calls %}"
+    "{{ raise_exception('use the field thinking') }}"
+    "{% elif m.tool_calls %}{% set c = m.tool_calls[0].function %}{% set last.name = c.name %}"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+    "{% endif %}<|start|>assistant to=functions.{{ c.name }}<|channel|>commentary json"
+    "<|message|>{{ c.arguments | tojson }}<|call|>"
+    "{% else %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+
+
 def chat_with(source, **parsers):
     template = ChatTemplate(source, {"bos_token": "<|start|>", "eos_token": "<|end|>"})
     return Chat(template, template, **parsers)
@@ -118,5 +169,8 @@ def vocabulary_with(folder, markers, kind):
     if kind != "spelled":
         tokens = [AddedToken(marker, special=kind == "special") for marker in sorted(markers)]
         vocabulary.tokenizer.add_tokens(tokens)
+    if "<|end|>" in markers:  # in Harmony it ends only a message
+        vocabulary.tokenizer.add_special_tokens(["<|return|>"])
+        vocabulary.end_tokens = {vocabulary.tokenizer.token_to_id("<|return|>")}
     vocabulary.size = vocabulary.tokenizer.get_vocab_size()
     return vocabulary

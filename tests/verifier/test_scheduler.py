@@ -200,7 +200,7 @@ def test_a_step_admits_a_bounded_number_of_tokens():
 
 def test_a_step_admits_a_bounded_number_of_sequences():
     count = ADMITTED_SEQUENCES + 1
-    scheduler = Scheduler(local_pool(16, 4 * count), max_seqs=count, max_rows=8)
+    scheduler = Scheduler(local_pool(4 * count, 16), max_seqs=count, max_rows=8)
     for token in range(count):
         scheduler.add(Sequence(opening([token])))
     for running in (count - 1, count):

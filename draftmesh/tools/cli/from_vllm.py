@@ -71,7 +71,7 @@ _VALUES = {
         ("awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin"), "none"
     ),
     "reasoning-parser": dict.fromkeys(("deepseek_v3", "glm45", "kimi_k2"), "qwen3")
-    | {"mistral": "auto"},
+    | dict.fromkeys(("gemma4", "mistral", "openai_gptoss"), "auto"),
     "tool-call-parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
 }
 _SEVERAL_WORDS = ("api-key", "lora-modules", "served-model-name")

@@ -4,12 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gateway.frontends.bodies import Json, Many, Shape, only_types, text_of
+from gateway.frontends.bodies import Json, Many, Shape, not_text, only_types, text_of
 from gateway.frontends.options import Options
 from gateway.request.limits import MAX_MESSAGES, MAX_TOOLS
 
+_MEDIA = ("image", "document", "container_upload")
+
 
 def _blocks(content: Any) -> Any:
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, dict) and block.get("type") in _MEDIA:
+            raise not_text(block["type"])
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

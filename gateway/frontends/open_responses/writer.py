@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from itertools import accumulate
 
 from pydantic_core import from_json, to_json
 
@@ -160,6 +161,9 @@ class ResponseWriter(BlockWriter):
         fields: Json = {"content_index": 0, "delta": text}
         if kind == "text":
             scored, self._unplaced = self._unplaced, []
+            if len(self._pieces) == 1:  # the tokens before those that spell it are markup
+                sizes = accumulate(len(self._spell[token]) for token, _ in reversed(scored))
+                scored = scored[-1 - sum(size < len(text.encode()) for size in sizes) :]
             fields["logprobs"] = self._logprobs(scored)
             if scored and not (self.streams or self._wanted.background):
                 self._scored.setdefault(len(self._output) - 1, []).extend(scored)

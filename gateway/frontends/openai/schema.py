@@ -29,7 +29,7 @@ def _is_thinking(part: Any) -> bool:
 
 
 class Message(Shape):
-    unsupported: ClassVar = {"audio": None, "prefix": False}
+    unsupported: ClassVar = {"audio": None, "images": [], "prefix": False}
 
     role: str
     type: Literal["text", "message"] = "text"  # lm-evaluation-harness adds it

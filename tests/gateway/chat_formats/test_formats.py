@@ -8,22 +8,16 @@ import jsonschema
 import pytest
 
 from draftmesh import join
-from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.runtime.options import TOOL_CALL_PARSERS
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
-from draftmesh.v1.common_pb2 import FinishReason, Open
-from draftmesh.v1.gateway_pb2 import GenerateRequest, GenerateResponse
-from draftmesh.v1.verifier_pb2 import Update
+from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway import chat_formats
-from gateway.answer import Answer, UsageCounter
 from gateway.chat_formats.markup import Markup
-from gateway.chat_formats.parser import ChatParser
+from gateway.errors import InvalidRequest
 from gateway.request.grammar import write_grammar
-from gateway.request.job import Job
+from support.answers import CALLED, LENGTH, STOP, accepts, answer, calls_of, parse
 from support.chat_templates import TEMPLATES, chat_with, vocabulary_with
 
-STOP, LENGTH = FinishReason.FINISH_REASON_STOP, FinishReason.FINISH_REASON_LENGTH
-CALLED = FinishReason.FINISH_REASON_TOOL_CALLS
 EDIT = {
     "type": "object",
     "properties": {
@@ -76,30 +70,9 @@ def markup_for(name, **fields):
     return request, chat.markup(request, chat.render(request), SCHEMAS)
 
 
-def parse(markup, pieces):
-    parser, responses = ChatParser(markup), [GenerateResponse() for _ in range(len(pieces) + 1)]
-    for piece, response in zip(pieces, responses, strict=False):
-        parser.add(piece, response)
-    parser.finish("", responses[-1])
-    return responses
-
-
-def answer(vocabulary, markup, tokens, reason=STOP):
-    """The joined answer and its usage, if the model gives these tokens."""
-    counter, job = UsageCounter(), Job(GenerateRequest(), Open(), markup, b"")
-    made = Answer(job, 0, TokenBytes(vocabulary.tokenizer), counter)
-    ending = [*vocabulary.end_tokens] if reason == STOP else []
-    made.step(Update(token_ids=tokens + ending, finish_reason=reason), {})
-    return join(made.take()), counter.usage()
-
-
-def calls_of(whole):
-    return [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
-
-
 def test_the_flag_and_these_tests_cover_the_table():
     assert {name for name, _, _ in chat_formats.FORMATS} == set(TOOL_CALL_PARSERS)
-    tested = {getattr(chat_formats, name) for name in TEMPLATES}
+    tested = {getattr(chat_formats, name) for name in [*TEMPLATES, "HARMONY"]}  # in its own file
     assert {chat_format for _, _, chat_format in chat_formats.FORMATS} == tested
 
 
@@ -114,6 +87,25 @@ def test_what_the_template_writes_parses_back_however_it_is_split(name):
         assert (whole.text, calls_of(whole)) == ("", CALLS)
     streamed = [c.arguments for response in parse(markup, list(raw)) for c in response.tool_calls]
     assert len(streamed) > len(TEXT) / 2
+
+
+@pytest.mark.parametrize(
+    ("head", "call"),
+    [
+        ("{{ tools }}", "<tool_call><invoke name='{{ c.name }}'>{{ c.arguments }}</tool_call>"),
+        ("{{ tools }}{# <tool_call> #}", "<tool_calls>[{{ c | tojson }}]</tool_calls>"),
+        ("{{ tools }}", "<tool_call>{{ c.name }}<function={{ c.arguments }}></tool_call>"),
+        ("{{ functions }}", "functools[{{ c | tojson }}]"),
+    ],
+)
+def test_a_template_that_only_resembles_a_format_is_not_taken_for_it(head, call):
+    source = head + "{% for m in messages %}{{ m.content }}{% for each in m.tool_calls %}"
+    source += "{% set c = each.function %}" + call + "{% endfor %}{% endfor %}"
+    request = GenerateRequest(messages=[ASK], tools=TOOLS)
+    with pytest.raises(InvalidRequest, match="format that is not supported"):
+        chat_with(source).markup(request, "", SCHEMAS)
+    insisting = chat_with(source, tool_call_parser="hermes")
+    assert insisting.markup(request, "", SCHEMAS).calls is chat_formats.HERMES
 
 
 @pytest.mark.parametrize("name", ["MISTRAL", "MISTRAL_LIST", "KIMI"])
@@ -182,8 +174,7 @@ def test_the_grammar_allows_good_calls_and_no_others(target, name, kind):
         grammar = write_grammar(request, markup, grammars)
 
         def allows(text, grammar=grammar):
-            matcher, tokens = grammars.matcher(grammar), vocabulary.tokenizer.encode(text).ids
-            return matcher.consume_tokens(tokens) and matcher.is_accepting()
+            return accepts(grammars, grammar, vocabulary.tokenizer.encode(text).ids)
 
         assert list(filter(allows, [*good, "Hi <b> [1]", "[1]", *bad])) == good + texts
 
@@ -226,6 +217,7 @@ def test_granite_opens_its_calls_in_any_of_three_ways(target, opening):
     [
         ("SMOLLM3", "<think>\nHm.\n</think>", "\nYes."),
         ("GRANITE", "<think>Hm.</think>", "<response>Yes.</response>"),
+        ("GEMMA4", "<|channel>thought\nHm.\n<channel|>", "Yes."),
         ("MISTRAL", "[THINK]Hm.[/THINK]", "Yes."),
     ],
 )

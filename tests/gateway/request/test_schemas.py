@@ -15,12 +15,14 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.grammar import GrammarError, Grammars, allowed_tokens
 from draftmesh.v1.gateway_pb2 import GenerateRequest
-from gateway.chat_formats import HERMES, QWEN3_CODER
+from gateway.chat_formats import GEMMA4, HERMES, QWEN3_CODER
 from gateway.chat_formats.markup import Markup
 from gateway.errors import InvalidRequest
 from gateway.request.grammar import write_grammar
 
-each_format = pytest.mark.parametrize("chat_format", [HERMES, QWEN3_CODER], ids=["json", "tagged"])
+each_format = pytest.mark.parametrize(
+    "chat_format", [HERMES, QWEN3_CODER, GEMMA4], ids=["json", "tagged", "gemma4"]
+)
 
 
 class Cat(pydantic.BaseModel):
@@ -29,6 +31,11 @@ class Cat(pydantic.BaseModel):
 
 class Dog(pydantic.BaseModel):
     kind: Literal["dog"]
+
+
+class Tree(pydantic.BaseModel):
+    label: str = pydantic.Field("", max_length=2)
+    children: list["Tree"] = []
 
 
 def of_type(annotation):
@@ -54,6 +61,12 @@ ENFORCED = [
     (of_value({"type": "string", "format": "uri"}), "https://example.org/a?b=1", "a b"),
     (of_value({"anyOf": [{"not": {}}, {"type": "boolean"}]}), True, 1),
     (of_value({"type": "object", "propertyNames": {"type": "string"}}), {"a": 1}, []),
+    (of_type(Tree), {"children": [{"label": "ab"}]}, {"children": [{"label": "abc"}]}),
+    (of_type(tuple[int, str]), [1, "a"], [1, "a", 2]),
+    (of_type(pydantic.conlist(int, min_length=2, max_length=3)), [1, 2, 3], [1]),
+    (of_type(pydantic.conlist(int, max_length=2)), [], [1, 2, 3]),
+    (of_type(dict[str, pydantic.PositiveInt]), {"a b": 1, "c": 2}, {"a": 0}),
+    (of_value({"required": ["a:b"], "type": "object"}), {"a:b": [None, {"c": 1.5}]}, {}),
 ]
 # The same, and what the refusal of a strict tool names.
 LOOSENED = [
@@ -143,6 +156,13 @@ def test_a_hopeless_schema_still_lets_a_tool_be_called(forcing, chat_format, sch
 def test_a_tool_without_properties_takes_no_arguments(forcing, chat_format):
     allows = forcing(chat_format, {"type": "object", "properties": {}}, strict=False)
     assert allows() and not allows(x=1)
+
+
+@pytest.mark.parametrize("chat_format", [QWEN3_CODER, GEMMA4], ids=["tagged", "gemma4"])
+def test_a_branch_cannot_lift_a_strict_bound_beside_its_union(forcing, chat_format):
+    schema = of_value({"type": "string", "maxLength": 1, "anyOf": [{"maxLength": 5}]})
+    with pytest.raises(InvalidRequest, match="cannot combine two of maxLength"):
+        forcing(chat_format, schema, strict=True)
 
 
 def test_a_call_has_only_the_listed_arguments_unless_the_schema_asks_for_others(forcing):
