@@ -1,8 +1,12 @@
 """Turns a verifier's updates for one sequence into a client's responses."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
+from draftmesh.client import join
 from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
@@ -19,6 +23,12 @@ _STOP = FinishReason.FINISH_REASON_STOP
 def _at_least(steps: Counter[int], deepest: int) -> list[int]:
     """From the steps that ended at each depth, those that reached depth 1, 2, and so on."""
     return [sum(n for end, n in steps.items() if end > depth) for depth in range(deepest)]
+
+
+def whole_answers(responses: list[GenerateResponse]) -> Iterator[GenerateResponse]:
+    """Each answer's responses as one, in the order of their indices."""
+    index = attrgetter("index")
+    return (join(pieces) for _, pieces in groupby(sorted(responses, key=index), index))
 
 
 @dataclass

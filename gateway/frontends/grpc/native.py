@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from draftmesh.client import join
 from draftmesh.v1 import gateway_pb2 as pb
 from draftmesh.v1.common_pb2 import Logprobs, Open
+from gateway.answer import whole_answers
 from gateway.errors import invalid
 from gateway.frontends.grpc.calls import Calls, parse
 from gateway.request.job import Job, Jobs
@@ -45,13 +45,9 @@ def _require_one_message(opening: Open) -> None:
 
 
 def _completed(responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
-    by_index: dict[int, list[pb.GenerateResponse]] = {}
-    for response in responses:
-        by_index.setdefault(response.index, []).append(response)
     completed = pb.CompleteResponse(usage=responses[-1].usage)
     responses[-1].ClearField("usage")
-    for index in sorted(by_index):
-        completed.answers.append(join(by_index[index]))
+    completed.answers.extend(whole_answers(responses))
     return completed
 
 

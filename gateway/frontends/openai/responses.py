@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from pydantic_core import to_json
 
-from draftmesh.client import join
 from draftmesh.v1.common_pb2 import FinishReason, Logprobs
 from draftmesh.v1.gateway_pb2 import GenerateResponse, ToolCall, Usage
+from gateway.answer import whole_answers
 from gateway.errors import RequestError
 from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Writer
@@ -114,13 +114,10 @@ class _ChoicesWriter(Writer):
 
     def whole(self, responses: list[GenerateResponse]) -> Iterator[bytes]:
         """A choice at a time, since with logprobs each can take megabytes."""
-        by_index: dict[int, list[GenerateResponse]] = {}
-        for response in responses:
-            by_index.setdefault(response.index, []).append(response)
         rest = {"usage": _usage(responses[-1].usage)}
         yield to_json(self._head).removesuffix(b"}") + b',"choices":['
-        for index in sorted(by_index):
-            yield b"," * bool(index) + to_json(self._choice(join(by_index[index]), rest))
+        for answer in whole_answers(responses):
+            yield b"," * bool(answer.index) + to_json(self._choice(answer, rest))
         yield b"]," + to_json(rest).removeprefix(b"{")
 
     def _choice(self, response: GenerateResponse, envelope: Json) -> Json:
