@@ -59,6 +59,11 @@ class Blocks:
         self._held[holder].update(blocks)
         return blocks, len(hits)
 
+    def untouched_after(self, count: int, keys: Sequence[bytes]) -> int:
+        """The first block that would still be unused, if `acquire` were called with these."""
+        new = count - len(self.policy.match(keys)) - len(self._empty)
+        return min(self.total, self._untouched + max(0, new))
+
     def require_writable(
         self, holder: Hashable, blocks: Sequence[int], keys: Sequence[bytes]
     ) -> None:

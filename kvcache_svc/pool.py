@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvcache_svc.shared_memory import PoolFile
 
 MAX_BLOCKS = 2**31 - 1
 _HANDOVER_SECONDS = 5
+_QUICK_BYTES = 16 << 20  # a host provides so many new pages in well under a step
 
 
 class Pool:
@@ -31,6 +32,7 @@ class Pool:
         self.incoming: set[bytes] = set()  # keys whose blocks a transfer is writing
         self.queried = self.hits = 0  # prefix-cache lookups and hits, in blocks
         self._lease_seconds = lease_seconds
+        self._preparer, self._prepared_bytes = threading.Thread(), 0
         self._divide(BlockLayout(0), Blocks(0, lambda first, count: None))
 
     @contextmanager
@@ -76,6 +78,22 @@ class Pool:
                 layout,
                 Blocks(total, lambda first, count: memory.reserve(first * size, count * size)),
             )
+
+    def prepare(self, count: int, keys: Sequence[bytes]) -> bool:
+        """Whether to acquire these would be quick. If not, gets their pages in the background."""
+        size = self.layout.block_bytes
+        start = max(self._prepared_bytes, self.blocks.untouched_after(0, ()) * size)
+        end = self.blocks.untouched_after(count, keys) * size
+        if self._preparer.is_alive():
+            return False
+        if self.devices or end - start <= _QUICK_BYTES:
+            return True
+        self._prepared_bytes = end
+        self._preparer = threading.Thread(
+            target=self.file.preallocate, args=(end, start), daemon=True
+        )
+        self._preparer.start()
+        return False
 
     def detach(self) -> None:
         """Only for a writer that has lost the file's lock: a frozen one may wake and write."""

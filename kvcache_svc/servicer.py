@@ -111,6 +111,8 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
     def Acquire(self, request: pb.AcquireRequest, context: ServicerContext) -> pb.AcquireResponse:
         started, keys = time.monotonic_ns(), request.keys[:]
         with self._writing(request.writer, context) as pool:
+            if request.no_wait and not pool.prepare(request.count, keys):
+                return pb.AcquireResponse(preparing=True)
             blocks, cached = pool.blocks.acquire(pool.writer, request.count, keys)
             pool.queried, pool.hits = pool.queried + len(keys), pool.hits + cached
         facts: dict[str, Any] = {"queried_blocks": len(keys), "cached_blocks": cached}

@@ -79,11 +79,11 @@ class PoolFile:
         os.ftruncate(self._fd, size_bytes)
         return SharedMemory(self._fd, mmap.ACCESS_WRITE)
 
-    def preallocate(self, size_bytes: int) -> None:
+    def preallocate(self, size_bytes: int, start: int = 0) -> None:
         """In steps, since the kernel locks the file for each. `reserve` reports any failure."""
         if sys.platform == "linux":
             with suppress(OSError):
-                for offset in range(0, size_bytes, _STEP_BYTES):
+                for offset in range(start, size_bytes, _STEP_BYTES):
                     os.posix_fallocate(self._fd, offset, min(_STEP_BYTES, size_bytes - offset))
 
     def has_writer(self) -> bool:

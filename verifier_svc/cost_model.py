@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Callable
 from functools import cache
 
-_KNEE = 4  # how sharply the cost turns from one limit to the other
+_KNEE = 2  # how sharply the cost turns from one limit to the other; fitted to bf16 and int4 passes
 _LEARNING_RATE = 0.1
 _FIRST_LEARNING_RATE = 0.6  # the first estimate is of a few cold passes
 _MAX_ROWS = 1 << 16

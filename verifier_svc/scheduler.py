@@ -2,11 +2,12 @@
 
 import sys
 from bisect import insort
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
 from draftmesh.drafting.tree import Tree
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.blocks import Preparing, WorkerPool
 from verifier_svc.sequence import Sequence
 
 _PRIORITY = attrgetter("priority")
@@ -83,7 +84,8 @@ class Scheduler:
         """
         if not self._keep_running():
             return []
-        self._admit()
+        with suppress(Preparing):  # streams go on meanwhile, and the next step asks again
+            self._admit(wait=not any(sequence.backlog == 1 for sequence in self.running))
         self._settle()
         active = [sequence for sequence in self.running if sequence.on_trial][:1] or self.running
         active = [sequence for sequence in active if not sequence.table.load]
@@ -138,7 +140,7 @@ class Scheduler:
                 self.preempted += 1
         return True
 
-    def _admit(self) -> None:
+    def _admit(self, wait: bool) -> None:
         index, room = 0, ADMITTED_TOKENS
         while index < len(self.waiting) and len(self.running) < self._max_seqs and room > 0:
             sequence = self.waiting[index]
@@ -146,7 +148,7 @@ class Scheduler:
             compiling = sequence.compiling and not sequence.compiling.done()
             if compiling or self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
                 index += 1
-            elif self.pool.admit(sequence.table, sequence.reusable):
+            elif self.pool.admit(sequence.table, sequence.reusable, wait):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)
                 room -= max(len(sequence.tokens), ADMITTED_TOKENS // ADMITTED_SEQUENCES)
             else:

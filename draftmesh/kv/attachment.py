@@ -12,7 +12,7 @@ from typing import TypeVar
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.blocks import Acquired
+from draftmesh.kv.blocks import Acquired, Preparing
 from draftmesh.kv.slices import DeviceSlice, HostSlice, Slice
 from draftmesh.runtime import cuda
 from draftmesh.runtime.rpc import lease_seconds
@@ -67,12 +67,20 @@ class PoolClient:
         response = self._calls.submit(self._call, self._stub.Lookup, request).result()
         return response.cached_blocks if response else 0
 
-    def acquire(self, count: int, keys: Sequence[bytes], traceparent: str = "") -> Future[Acquired]:
+    def acquire(
+        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+    ) -> Future[Acquired]:
         def call() -> Acquired:
             request = pb.AcquireRequest(
-                writer=self._writer, count=count, keys=keys, traceparent=traceparent
+                writer=self._writer,
+                count=count,
+                keys=keys,
+                traceparent=traceparent,
+                no_wait=not wait,
             )
             response = self._call(self._stub.Acquire, request) or pb.AcquireResponse()
+            if response.preparing:
+                raise Preparing
             return response.blocks[:], response.cached_blocks
 
         return self._calls.submit(call)

@@ -10,14 +10,19 @@ from draftmesh.v1.common_pb2 import Lease, Transfer
 Acquired = tuple[list[int], int]  # the blocks, none if there is no room; how many are cached
 
 
+class Preparing(Exception):
+    """The blocks' pages are on their way."""
+
+
 class Service(Protocol):
     """The KV-cache service. Calls apply in order, and block only if they return a result."""
 
     def lookup(self, keys: Sequence[bytes]) -> int: ...
 
     def acquire(
-        self, count: int, keys: Sequence[bytes], traceparent: str = ""
-    ) -> Future[Acquired]: ...
+        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+    ) -> Future[Acquired]:
+        """Unless it may `wait` for the host to provide new pages, it can raise Preparing."""
 
     def stored(self, keys: Sequence[bytes]) -> int:
         """How many of the leading keys its tiers seem to have."""
@@ -84,16 +89,16 @@ class WorkerPool:
             for other in computing
         )
 
-    def admit(self, table: BlockTable, reusable: int) -> bool:
+    def admit(self, table: BlockTable, reusable: int, wait: bool = True) -> bool:
         """Gives an empty table blocks for all its tokens, cached as far as possible, or none.
 
-        Compute nothing for it until `settle` says so.
+        Compute nothing for it until `settle` says so. `wait` is as in `Service.acquire`.
         """
         count = self._blocks_for(len(table.tokens))
         if (table, count) in self._refused:
             return False
         keys = self._keys_before(table, reusable)
-        blocks, cached = self._acquire(table, count, keys)
+        blocks, cached = self._acquire(table, count, keys, wait)
         table.blocks, table.published, table.computed = blocks, cached, cached * self.block_size
         if not blocks:
             self._refused.add((table, count))
@@ -170,9 +175,11 @@ class WorkerPool:
         request, keys = table.request, self._hit_keys(table, reusable)
         return self._service.pull(request.lease, keys, done, request.traceparent)
 
-    def _acquire(self, table: BlockTable, count: int, keys: Sequence[bytes]) -> Acquired:
+    def _acquire(
+        self, table: BlockTable, count: int, keys: Sequence[bytes], wait: bool
+    ) -> Acquired:
         traceparent = table.request.traceparent
-        blocks, cached = self._service.acquire(count, keys, traceparent).result()
+        blocks, cached = self._service.acquire(count, keys, traceparent, wait).result()
         if not blocks and self._return_spares():
             return self._service.acquire(count, keys, traceparent).result()
         return blocks, cached

@@ -53,7 +53,7 @@ class HybridPool(WorkerPool):
                 return True
         return False
 
-    def admit(self, table: BlockTable, reusable: int) -> bool:
+    def admit(self, table: BlockTable, reusable: int, wait: bool = True) -> bool:
         """Its windowed groups get blocks for a window and a chunk."""
         attempt = (table, self._blocks_for(len(table.tokens)))
         if attempt in self._refused:
@@ -63,7 +63,7 @@ class HybridPool(WorkerPool):
             keys, position = hit.cached + hit.stored, hit.boundary * self.block_size
             ends = self._ends(table, position, len(table.tokens))
             total = len(keys) + sum(end - hit.boundary for end in ends)
-            blocks, cached = self._acquire(table, total, keys)
+            blocks, cached = self._acquire(table, total, keys, wait)
             if not blocks:
                 self._refused.add(attempt)
                 return False

@@ -59,7 +59,11 @@ class SpreadService:
         each = (service.probe(self._keys(part, keys)) for part, service in self._parts)
         return [min(presences) for presences in zip(*each, strict=True)]
 
-    def acquire(self, count: int, keys: Sequence[bytes], traceparent: str = "") -> Future[Acquired]:
+    def acquire(
+        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+    ) -> Future[Acquired]:
+        """It always waits: hosts that were ready would have to give their blocks back."""
+
         def ask(keys: Sequence[bytes]) -> list[Future[Acquired]]:
             return [
                 s.acquire(count, self._keys(part, keys), traceparent) for part, s in self._parts

@@ -263,10 +263,13 @@ class AcquireRequest(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    NO_WAIT_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """Blocks in all: the cached ones of the leading keys, then empty ones."""
     traceparent: _builtins.str
     """As in Open."""
+    no_wait: _builtins.bool
+    """Give nothing for now, rather than wait while the host provides many new pages."""
     @_builtins.property
     def writer(self) -> Global___Writer: ...
     @_builtins.property
@@ -278,10 +281,11 @@ class AcquireRequest(_message.Message):
         count: _builtins.int = ...,
         keys: _abc.Iterable[_builtins.bytes] | None = ...,
         traceparent: _builtins.str = ...,
+        no_wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "keys", b"keys", "traceparent", b"traceparent", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "keys", b"keys", "no_wait", b"no_wait", "traceparent", b"traceparent", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,8 +297,11 @@ class AcquireResponse(_message.Message):
 
     BLOCKS_FIELD_NUMBER: _builtins.int
     CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PREPARING_FIELD_NUMBER: _builtins.int
     cached_blocks: _builtins.int
     """The leading ones, which must not be written."""
+    preparing: _builtins.bool
+    """See no_wait. The pages are on their way: ask again."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -302,10 +309,11 @@ class AcquireResponse(_message.Message):
         *,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         cached_blocks: _builtins.int = ...,
+        preparing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_blocks", b"cached_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_blocks", b"cached_blocks", "preparing", b"preparing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.blocks import Preparing, WorkerPool
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable
 from draftmesh.v1 import kvcache_pb2 as pb
@@ -47,6 +47,17 @@ def test_a_writer_that_still_has_the_lock_keeps_its_blocks(service):
         writer._closing = True
         writer._channel.close()
         assert {service.describe().free_blocks for _ in range(200)} == {13}
+
+
+def test_a_writer_that_cannot_wait_gets_many_new_blocks_once_their_pages_are_there(tmp_path):
+    with start_kvcache(tmp_path, "64MiB") as service, service.attach(1 << 20) as writer:
+        assert len(writer.acquire(2, [], wait=False).result()[0]) == 2
+        with pytest.raises(Preparing):
+            writer.acquire(40, [], wait=False).result()
+        assert service.describe().free_blocks == 62
+        eventually(lambda: not writer.acquire(40, [], wait=False).exception())
+        assert service.describe().free_blocks == 22
+        assert Path(writer.slices[0].path).stat().st_blocks * 512 // 2**20 == 42
 
 
 def test_each_rank_maps_its_part_of_a_block(service):

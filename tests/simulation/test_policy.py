@@ -137,9 +137,9 @@ def test_a_drafter_that_starts_to_pay_is_taken_back_and_its_gain_is_counted(monk
 @pytest.mark.parametrize("streams", [2, 4, 8, 16, 32])
 @pytest.mark.parametrize("right", [0.3, 0.9])
 def test_no_number_of_streams_is_slower_than_plain(monkeypatch, streams, right):
-    bursts = 32 // streams
-    drafted = Mesh(monkeypatch, drafter(right, (4, 6))).token_ns(bursts, streams)
-    assert drafted < PASS.ns(streams) / streams / 0.98
+    mesh = Mesh(monkeypatch, drafter(right, (4, 6)))
+    mesh.token_ns(1, streams)  # an account opens with two steps' credit
+    assert mesh.token_ns(max(2, 16 // streams), streams) < PASS.ns(streams) / streams / 0.98
 
 
 def test_a_fixed_budget_keeps_asking_but_stops_waiting_for_a_frozen_drafter(monkeypatch):

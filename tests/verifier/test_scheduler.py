@@ -6,6 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.kv.blocks import Preparing
 from support.fakes import local_pool, opening
 from verifier_svc.scheduler import ADMITTED_SEQUENCES, ADMITTED_TOKENS, Scheduler
 from verifier_svc.sequence import Sequence
@@ -100,6 +101,24 @@ def test_a_prompt_is_chunked_beside_a_sequence_that_decodes():
     scheduler.add(Sequence(opening([1] * 10)))
     steps = [step(scheduler) for _ in range(3)]
     assert steps == [[(0, 1), (0, 4)], [(1, 2), (4, 8)], [(2, 3), (8, 10)]]
+
+
+def test_a_stream_goes_on_while_the_pages_of_a_prompt_are_prepared(monkeypatch):
+    scheduler = Scheduler(pool := local_pool(9, 4), max_seqs=2, max_rows=64)
+    acquire = pool.service.acquire
+
+    def slow(count, keys, traceparent="", wait=True):
+        if not wait:
+            raise Preparing
+        return acquire(count, keys)
+
+    monkeypatch.setattr(pool.service, "acquire", slow)
+    scheduler.add(Sequence(opening([1])))
+    assert step(scheduler) == [(0, 1)]
+    scheduler.add(Sequence(opening([2] * 10)))
+    assert step(scheduler) == [(1, 2)]
+    monkeypatch.undo()
+    assert step(scheduler) == [(2, 3), (0, 10)]
 
 
 def test_a_full_pool_preempts_the_youngest_which_resumes_from_its_tokens():
