@@ -12,6 +12,7 @@ from gateway.errors import ContextLengthExceeded, invalid
 
 _CONFIG = "generation_config.json"
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SUPPRESSED = -100  # the bias of a token that the model must not write; a request can override it
 
 
 def _defaults(files: Files, vocab_size: int) -> Sampling:
@@ -19,6 +20,7 @@ def _defaults(files: Files, vocab_size: int) -> Sampling:
     defaults = Sampling(temperature=1, n=1)
     try:
         settings: dict[str, Any] = {name: config.get(name) for name in _FROM_CONFIG}
+        settings["logit_bias"] = dict.fromkeys(config.get("suppress_tokens") or (), _SUPPRESSED)
         defaults.MergeFrom(Sampling(max_tokens=config.get("max_new_tokens"), **settings))
         check_sampling(defaults, vocab_size)
     except (TypeError, ValueError) as error:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.weights.opening import open_weights
 from support.checkpoints import CHAT_TEMPLATE, CORPUS, END, V3, VOCAB_SIZE, write_checkpoint
@@ -192,3 +193,18 @@ def test_another_type_is_named(file, number, name):
 )
 def test_a_file_that_cannot_be_run_is_refused(target, tmp_path, edit, cause):
     refused(write_gguf(target, tmp_path / "m.gguf", edit=edit), cause)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ends"), [("llama", {4, 5, 6}), ("gpt-oss", {5, 6}), ("gemma4", {4, 5, 6, 7})]
+)
+def test_end_tokens_and_suppressed_ones(architecture, ends, target, tmp_path):
+    def replace(writer):
+        writer.add_string("general.architecture", architecture)
+        writer.add_token_list([*"abcd", "<|end|>", "<|call|>", "<turn|>", "<|tool_response>"])
+        writer.add_token_types([*[1] * 4, 3, 3, 3, 4])
+        writer.add_array("tokenizer.ggml.suppress_tokens", [1, 3])
+
+    files = GgufFiles(str(write_gguf(target, tmp_path / "m.gguf", edit=replace)), None)
+    expected = {"eos_token_id": sorted({END, *ends}), "suppress_tokens": [1, 3]}
+    assert files.json("generation_config.json") == expected

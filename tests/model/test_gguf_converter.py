@@ -40,6 +40,7 @@ BYTE_LEVEL = (
     "deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "qwen35", "refact",
     "starcoder",
 )  # fmt: skip
+SEPARATOR = "\n__ggml_vocab_test__\n"  # between a vocabulary's test texts
 # It knows published tokenizers only, so it is told to write none.
 CONVERT = """
 import sys, convert_hf_to_gguf as converter, conversion
@@ -98,7 +99,7 @@ def test_a_vocabulary_gives_the_ids_that_its_original_gave(checkout, name):
     tokenizer = Tokenizer.from_str(GgufFiles(path, None).text("tokenizer.json"))
     if name == "qwen35":  # these ids were made without the original's NFC step
         tokenizer.normalizer = normalizers.Sequence([])
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     for text, line in zip(texts, lines, strict=True):
         ids = tokenizer.encode(text, add_special_tokens=False).ids

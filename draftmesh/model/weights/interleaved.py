@@ -9,11 +9,10 @@ from torch import Tensor
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import has_tensor
 from draftmesh.model.weights.gguf_blocks import BLOCKS
-from draftmesh.model.weights.reader import ALL, Weights
+from draftmesh.model.weights.reader import ALL, EXPERT, Weights
 from draftmesh_kernels import Quantized, Weight
 from draftmesh_kernels.formats import RUN, BitField
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 
 def interleaves_experts(files: Files) -> bool:
@@ -24,7 +23,7 @@ class InterleavedWeights(Weights):
     """Gives each expert's matrices and biases under names of their own. MXFP4 stays narrow."""
 
     def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
-        if not (expert := _EXPERT.fullmatch(name.removesuffix(".bias"))):
+        if not (expert := EXPERT.fullmatch(name.removesuffix(".bias"))):
             return super().read(name, shape, *part)
         stack, sizes, own = self._find(expert, shape[0])
         return super().read(f"{stack}_bias", sizes, *own)[0][part]
@@ -32,7 +31,7 @@ class InterleavedWeights(Weights):
     def matrix(
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
     ) -> Weight:
-        if not (expert := _EXPERT.fullmatch(layer)):
+        if not (expert := EXPERT.fullmatch(layer)):
             return super().matrix(layer, shape, rows, columns)
         (stack, sizes, own), inputs = self._find(expert, shape[0]), shape[1]
         if f"{stack}_blocks" not in self:  # floats lie transposed

@@ -16,7 +16,7 @@ from draftmesh_kernels import Weight
 ALL = slice(None)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IDENTIFYING_VALUES = 256  # of each tensor
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 
 class Weights:
@@ -50,7 +50,7 @@ class Weights:
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
     ) -> Weight:
         """A linear layer's weights, as narrow as they are stored. A stack's rows count through."""
-        if (expert := _EXPERT.fullmatch(layer)) and f"{expert[1]}.down_proj" in self:
+        if (expert := EXPERT.fullmatch(layer)) and f"{expert[1]}.down_proj" in self:
             return self._stacked_expert(*expert.groups(), shape=shape)[rows, columns]
         if len(shape) == 2:
             return self.read(f"{layer}.weight", shape, rows, columns)

@@ -146,6 +146,14 @@ def test_a_damaged_or_missing_template_is_refused_at_start(copy):
         load_chat(copy, "absent.jinja")
 
 
+def test_suppressed_tokens_get_a_bias_that_a_request_can_override(copy):
+    edit_json(copy / "generation_config.json", suppress_tokens=[5, 6])
+    checkpoint = Checkpoint(str(copy))
+    rules = SamplingRules(checkpoint.files, Vocabulary(checkpoint), max_logprobs=20)
+    sampling = rules.resolve(Sampling(logit_bias={6: 0, 7: 2}), room=100, has_grammar=False)
+    assert dict(sampling.logit_bias) == {5: -100, 6: 0, 7: 2}
+
+
 def test_defaults_come_from_the_generation_config(copy):
     def resolve(**given):
         checkpoint = Checkpoint(str(copy))

@@ -148,6 +148,8 @@ def generation_config(header: Header) -> Json:
     }
     # The rounding undoes float32's, so that 0.7 means what it does in a request.
     given = {name: round(value, 6) for name, value in settings.items() if value is not None}
+    if suppressed := header.get("tokenizer.ggml.suppress_tokens", None):
+        given["suppress_tokens"] = suppressed
     return given | {"eos_token_id": sorted((named | known) - {None})}
 
 
