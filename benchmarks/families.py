@@ -24,7 +24,7 @@ import ours
 from llama_server import Choice, LlamaCpp
 from turns import rate, take_turns
 
-MODELS = {"Qwen3.5-2B": generated_gguf.qwen3_5}
+MODELS = {"Qwen3.5-2B": generated_gguf.qwen3_5, "Gemma-3-1B": generated_gguf.gemma3}
 BLOCK, VERIFIED, CHAT_TOKENS = 16, 6, 4000
 
 

@@ -80,6 +80,36 @@ def qwen3_5(hidden=2048, layers=24, vocabulary=248320):
     return Model("qwen35", settings, tensors)
 
 
+def gemma3(hidden=1152, layers=26, vocabulary=262144):
+    """By default Gemma 3 1B."""
+    inner, heads, head_dim = 6 * hidden, 4, 256
+    layer = {
+        "attn_q.weight": (heads * head_dim, hidden),
+        **{f"attn_{n}.weight": (head_dim, hidden) for n in "kv"},
+        **{f"attn_{n}_norm.weight": (head_dim,) for n in "qk"},
+        "attn_output.weight": (hidden, heads * head_dim),
+        **{f"{n}_norm.weight": (hidden,) for n in ("attn", "post_attention", "ffn", "post_ffw")},
+        **{f"ffn_{n}.weight": (inner, hidden) for n in ("gate", "up")},
+        "ffn_down.weight": (hidden, inner),
+    }
+    tensors = {"token_embd.weight": (vocabulary, hidden), "output_norm.weight": (hidden,)}
+    tensors |= {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    settings = {
+        "block_count": layers,
+        "context_length": 32768,
+        "embedding_length": hidden,
+        "feed_forward_length": inner,
+        "head_count": heads,
+        "head_count_kv": 1,
+        "key_length": head_dim,
+        "value_length": head_dim,
+        "layer_norm_rms_eps": 1e-6,
+        "rope_freq_base": 1e6,
+        "sliding_window": 512,
+    }
+    return Model("gemma3", settings, tensors)
+
+
 def write(model: Model, kind: str, path: Path) -> Path:
     """`kind` is Q8_0 or Q4_K_M. Matrices repeat a few random blocks, so nothing is rounded."""
     writer, rng = gguf.GGUFWriter(path, model.architecture), np.random.default_rng(0)
