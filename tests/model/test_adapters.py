@@ -14,7 +14,7 @@ from support.adapters import LLAMA, peft_logits, write_adapter
 from support.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from support.families import VARIANTS
 from support.gguf_files import write_gguf
-from support.models import BEST, cache_for, features_of, load, logits_of
+from support.models import BEST, features_of, load, logits_of
 from support.quantized import store_quantized
 
 TOKENS = torch.randint(VOCAB_SIZE, (50,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -55,12 +55,13 @@ def distance(logits, expected):
 
 def assert_batch_changes_nothing(model, adapters):
     """Prompts, then a token each, then a tree each, against each sequence alone."""
-    cache, blocks = cache_for(model, 64 * len(adapters)), range(4 * len(adapters))
+    blocks = range(4 * len(adapters))
+    cache = model.passes.private_cache(len(blocks), 16, len(adapters))
     alone = [features_of(model, TOKENS, adapter=adapter) for adapter in adapters]
     for start, end, nodes, parents in [(0, 47, [], []), (47, 48, [], []), (48, 49, [5], [-1, -1])]:
         tokens = TOKENS[start:end] + (nodes + TOKENS[end : end + 1] if nodes else [])
         spans = [
-            Span(blocks[4 * n :][:4], start, start + len(tokens), parents, adapter=adapter)
+            Span(blocks[4 * n :][:4], start, start + len(tokens), parents, adapter=adapter, state=n)
             for n, adapter in enumerate(adapters)
         ]
         rows = model.forward(tokens * len(spans), spans, cache).split(len(tokens))
@@ -90,6 +91,8 @@ def test_each_of_several_adapters_agrees_with_peft(target, three, kernels):
         ("olmo2", "all-linear", {}),
         ("granite", "all-linear", {}),
         ("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"], {}),
+        ("qwen3.5", "all-linear", {}),
+        ("qwen3-next", ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"], {}),  # interleaved
         ("deepseek-v2-lite", [*LATENT, "q_proj"], {"mla_prefill": "expanded"}),
         ("deepseek-v3", [*LATENT, "q_a_proj", "q_b_proj", *SHARED], {"mla_prefill": "absorbed"}),
     ],

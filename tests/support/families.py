@@ -178,4 +178,5 @@ HYBRIDS = {
     | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *MIXED["layer_types"]]},
     "gemma4": GEMMA4,
     "gpt-oss": VARIANTS["gpt-oss"],
+    "qwen3.5": QWEN3_5,
 }
