@@ -305,7 +305,7 @@ CASES = [
     Case("n 128 on 20,000 tokens", SERVED, lambda: complete(prompt=ids(20_000), n=128)),
     Case("2,048 prompts", SERVED, lambda: complete(prompt=[ids(16, n) for n in range(2048)])),
     # Two are parsed at a time, while all uploads are held.
-    Case("8 times a million objects", SERVED, lambda: at_once(8, metadata(OBJECT, MB)), 1280),
+    Case("8 times a million objects", SERVED, lambda: at_once(8, metadata(OBJECT, MB)), 768),
     Case("beside 1,088 uploads of a byte", SERVED, lambda: beside_uploads(1088, 1)),
     Case("beside 30 unfinished uploads", SERVED, lambda: beside_uploads(30, 31 * MB)),
     Case("100 KB in chunks of a byte", SERVED, lambda: in_one_byte_chunks(100_000)),
