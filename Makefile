@@ -21,8 +21,8 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	isolation lint stubs check-stubs always
 
 demo: .venv/installed
-	@$(BIN)/draftmesh generate --model "$$MODEL" --drafter ngram \
-		$(if $(DRAFT_MODEL),--drafter "model:$$DRAFT_MODEL") \
+	@$(BIN)/draftmesh generate --model "$$MODEL" \
+		$(if $(DRAFT_MODEL),--drafter "model:$$DRAFT_MODEL" --drafter suffix --drafter recycle) \
 		--temperature 0 --max-tokens 256 -- "$$PROMPT"
 
 install: .venv/installed

@@ -9,7 +9,8 @@ from verifier_svc.round import Offer, Source
 # Credit, in steps' time: at first, at most, and for a probe.
 _OPENING, _CEILING, _PROBE = 2, 10, 0.5
 _PROBING_SHARE = 0.01  # of all time: the most that a source that never pays can waste
-_HOPE = 0.3
+HOPE = 0.3  # a source's `saving` until it is known
+_LEARNING_RATE = 0.02
 
 
 class Account:
@@ -20,15 +21,18 @@ class Account:
 
     def __init__(self, step_ns: float) -> None:
         self.resumes_ns = 0.0
-        self.saving = _HOPE  # the share of a token's time that it has lately saved
+        self.saving = HOPE  # the share of a token's time that it has lately saved
         self._credit_ns = _OPENING * step_ns
+
+    def record_saving(self, share: float) -> None:
+        self.saving += _LEARNING_RATE * (share - self.saving)
 
     def book(self, net_ns: float, step_ns: float, now_ns: float) -> None:
         net_ns = max(net_ns, -2 * step_ns)  # one stall must not count for much
         self._credit_ns = min(_CEILING * step_ns, self._credit_ns + net_ns)
         if self._credit_ns < 0:
             self.resumes_ns = now_ns + (_PROBE * step_ns - self._credit_ns) / _PROBING_SHARE
-            self._credit_ns, self.saving = _PROBE * step_ns, _HOPE / 2
+            self._credit_ns, self.saving = _PROBE * step_ns, HOPE / 2
 
 
 def contributions(

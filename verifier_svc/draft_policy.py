@@ -10,7 +10,7 @@ from itertools import pairwise, takewhile
 from weakref import WeakKeyDictionary
 
 from draftmesh.v1.common_pb2 import Budget, Timings
-from verifier_svc.accounts import Account, Entry, contributions
+from verifier_svc.accounts import HOPE, Account, Entry, contributions
 from verifier_svc.cost_model import CostModel
 from verifier_svc.round import Offer, Round, Source
 from verifier_svc.scheduler import Chunk
@@ -170,6 +170,7 @@ class DraftPolicy:
             if offer.prefill_ns == 0 and not offer.tree and round_.budget.token_ns:
                 # The drafter thinks its prefill too dear. Ask again, ever later.
                 self._declined[sequence] = len(sequence.tokens) + sequence.answered // 2
+                account.record_saving(HOPE)  # or a bad spell would bar long prompts for good
             elif round_.budget.token_ns:
                 # A prefill was priced when it was allowed, and says nothing of the rounds to come.
                 saved_ns *= 1 if self._decoding == 1 else _WORTH_IN_A_BATCH
@@ -177,6 +178,5 @@ class DraftPolicy:
                 if source == Source.DRAFTER and round_.late:  # also if no one waited
                     net_ns = min(net_ns, saved_ns - self._deadline_ns / self._decoding)
                 if offer.prefill_ns is None:
-                    share = net_ns / self._token_ns / max(1, len(new))
-                    account.saving += (1 - _MEMORY) * (share - account.saving)
+                    account.record_saving(net_ns / self._token_ns / max(1, len(new)))
                 nets[account] += net_ns
