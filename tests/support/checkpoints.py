@@ -111,14 +111,14 @@ def edit_weights(folder, change):
     save_file(tensors, path)
 
 
-def write_draft(target, folder, padding=0):
+def write_draft(target, folder, padding=0, noise=0.012):
     """The target with its weights disturbed, so that it guesses right about half the time."""
     shutil.copytree(target, folder)
     torch.manual_seed(1)
 
     def disturb(tensors):
         for name, tensor in tensors.items():
-            tensor += 0.012 * torch.randn_like(tensor)
+            tensor += noise * torch.randn_like(tensor)
             if len(tensor) == VOCAB_SIZE:
                 tensors[name] = torch.cat([tensor, 9 * tensor[:padding]])
 
