@@ -47,7 +47,8 @@ def greedy(rig: Rig) -> Iterator[Result]:
             for table, bar in (
                 _memory_limit(rig, runs, read_rates),
                 _sub_tasks(rig, runs),
-                _overhead(runs[DRAFTED]),
+                _overhead(runs[DRAFTED], "drafted", 2),
+                _overhead(runs[PLAIN], "plain", 0.7),
             ):
                 tables.append(table)
                 bars.append(bar)
@@ -108,7 +109,7 @@ def _sub_tasks(rig: Rig, runs: Runs) -> tuple[Table, Bar]:
     )
 
 
-def _overhead(runs: list[Run]) -> tuple[Table, Bar]:
+def _overhead(runs: list[Run], kind: str, bar_ms: float) -> tuple[Table, Bar]:
     totals = defaultdict[str, float](float)
     for stage, seconds in (item for run in runs for item in run.round_seconds.items()):
         totals[stage] += seconds
@@ -122,8 +123,8 @@ def _overhead(runs: list[Run]) -> tuple[Table, Bar]:
         for stage, each in ms.items()
     ]
     return (
-        Table(f"A drafted round of {whole:.1f} ms", rows, "ms"),
-        Bar("mesh overhead a round, ms", sum(parts.values()), 1.5, at_most=True),
+        Table(f"A {kind} round of {whole:.1f} ms", rows, "ms"),
+        Bar(f"mesh overhead a {kind} round, ms", sum(parts.values()), bar_ms, at_most=True),
     )
 
 

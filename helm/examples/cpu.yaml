@@ -15,6 +15,7 @@ verifier:
 drafter:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   poolSize: 256Mi
+  flags: {draft-ahead: true}  # it has cores of its own
   resources:
     requests: {cpu: 2, memory: 1Gi}
     limits: {cpu: 2, memory: 1Gi}
