@@ -28,6 +28,7 @@ PAIRS = {
     "two GPUs": ((30, 0.05), (4, 0.02)),
     "two CPUs": ((45, 1.5), (5, 0.5)),
 }
+BUDGETS = {"chains of 4": {"draft_tokens": 4}, "automatic trees": {}}
 PROMPTS, NOISE = 4, 0.005  # which leaves the draft model about as good as a real one
 
 
@@ -84,7 +85,7 @@ def connect(address):
 
 
 def one_stream(model, draft):
-    """The draft model is a disturbed copy of the target. Budgets and deadlines are automatic."""
+    """The draft model is a disturbed copy of the target."""
     spec = f"--drafter=model:{draft}"
     for name, (target_costs, draft_costs) in PAIRS.items():
         with ExitStack() as stack:
@@ -93,20 +94,27 @@ def one_stream(model, draft):
                 stack.enter_context(started(model, target_costs, [spec], drafter + flags))
                 for flags in ([], ["--draft-ahead"])
             ]
-            runs = {stack.enter_context(connect(address)): [] for address in addresses}
-            for n in range(1 + PROMPTS):
-                request = {"temperature": 0.8 * (n % 2), "seed": n, "ignore_eos": True}
-                for client, its in runs.items():
-                    its.append(measure(client, [3 + n], max_tokens=64, **request))
-        assert len({str([run.token_ids for run in its]) for its in runs.values()}) == 1
-        in_turn, ahead = (summarize(its[1:]) for its in runs.values())  # the first warms up
-        for setting, summary in (("in turn", in_turn), ("ahead", ahead)):
-            print(
-                f"{name}, {setting}: {summary['decode_tokens_per_s']:.1f} tokens/s, "
-                f"{summary['tokens_per_step']:.2f} tokens a step, "
-                f"{summary['draft_wait_ms_per_step']:.1f} ms waited a step"
-            )
-        print(f"{name}: {ahead['decode_tokens_per_s'] / in_turn['decode_tokens_per_s']:.2f}")
+            clients = [stack.enter_context(connect(address)) for address in addresses]
+            for budget, fields in BUDGETS.items():
+                take_turns(f"{name}, {budget}", clients, fields)
+
+
+def take_turns(name, clients, fields):
+    runs = [[] for _ in clients]
+    for n in range(1 + PROMPTS):  # the first warms up; every other one is sampled
+        request = {"temperature": 0.8 * (n % 2), "seed": n, "ignore_eos": True, **fields}
+        for client, its in zip(clients, runs, strict=True):
+            its.append(measure(client, [3 + n], max_tokens=60 if n else 24, **request))
+        assert runs[0][-1].token_ids == runs[1][-1].token_ids
+    in_turn, ahead = (summarize(its[1:]) for its in runs)
+    for setting, summary in (("in turn", in_turn), ("ahead", ahead)):
+        print(
+            f"{name}, {setting}: {summary['decode_tokens_per_s']:.1f} tokens/s, "
+            f"{summary['tokens_per_step']:.2f} tokens a step, "
+            f"{summary['draft_wait_ms_per_step']:.1f} ms waited a step"
+        )
+    times = ahead["decode_tokens_per_s"] / in_turn["decode_tokens_per_s"]
+    print(f"{name}: {times:.2f}", flush=True)
 
 
 def propose(tokens, count):

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from math import inf
 from statistics import median_low
 from typing import Any
@@ -41,7 +42,8 @@ from draftmesh_kernels.indexing import take
 _CHUNK_TOKENS = 32
 _WARM_UP_ROWS = 256
 _AHEAD_SLOTS = 192  # of KV for each sequence, for the nodes that are computed ahead
-_MAX_OUTCOMES = 24
+_AHEAD_PRICE = 0.2  # such a node must save this share of a pass's time
+_LEAST_AHEAD_ROWS = 8
 
 
 @dataclass(eq=False)
@@ -91,7 +93,8 @@ class DraftModelProposer:
         self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # least recently drafted first
         self._chunk_seconds = deque([0.0], maxlen=5)  # of the latest prefill chunks
-        self._pass_seconds = 0.0  # of the latest pass that drafted
+        self._pass_seconds = 0.0  # of the latest pass within a round
+        self._ahead_seconds, self._ahead_rows = 0.0, _CHUNK_TOKENS  # for the next pass ahead
 
     def open(self, sequence: Sequence) -> None:
         table = BlockTable(sequence.request, self._tokens.to_draft(sequence.tokens))
@@ -234,31 +237,41 @@ class DraftModelProposer:
     def _grow(self, growths: dict[_Cached, Growth], deadline: float | None) -> None:
         """Computes what the trees lack, until no pass would pay or the deadline nears."""
         end, last_seconds = inf if deadline is None else deadline, 0.0
-        while rows := {c: its for c, growth in growths.items() if (its := growth.missing())}:
-            share_ns = 1e9 * self._pass_seconds / len(rows)
-            growths = {c: growths[c] for c in rows if growths[c].builder.is_worth(share_ns)}
-            if not growths or time.monotonic() + last_seconds >= end:
+        while growths:
+            share_ns = 1e9 * self._pass_seconds / len(growths)
+            rows = {c: its for c, growth in growths.items() if (its := growth.missing(share_ns))}
+            if not rows or (started := time.monotonic()) + last_seconds >= end:
                 return
-            self._expand({cached: rows[cached] for cached in growths})
-            last_seconds = self._pass_seconds
+            self._expand(rows)
+            growths = {cached: growths[cached] for cached in rows}
+            last_seconds = self._pass_seconds = self._ahead_seconds = time.monotonic() - started
 
     def _draft_ahead(self) -> bool:
         """One pass for the likeliest outcomes, if it can end before their requests are due."""
         wanted: list[tuple[float, _Cached, Row]] = []
-        ends = time.monotonic() + self._pass_seconds
+        started, row_ns = time.monotonic(), 1e9 * _AHEAD_PRICE * self._pass_seconds
         for sequence, cached in self._cached.items():
-            if cached.builder and ends < cached.answered + cached.verify_seconds:
+            due = cached.answered + cached.verify_seconds
+            if cached.builder and started + self._ahead_seconds < due:
                 cached.lookahead = cached.lookahead or self._look_ahead(sequence, cached.builder)
                 slots = min(_AHEAD_SLOTS, self._max_length - len(cached.table.tokens))
-                missing = cached.lookahead.missing()[: max(0, slots - len(cached.expansions))]
+                room = max(0, min(self._ahead_rows, slots - len(cached.expansions)))
+                missing = list(islice(cached.lookahead.missing(row_ns), room))
                 if missing and self._reserve(cached, len(cached.expansions) + len(missing)):
                     wanted += [(chance, cached, row) for chance, row in missing]
+        if not wanted:
+            return False
         rows: dict[_Cached, list[Row]] = {}
-        for _, cached, row in sorted(wanted, key=lambda each: -each[0])[:_CHUNK_TOKENS]:
+        for _, cached, row in sorted(wanted, key=lambda each: -each[0])[: self._ahead_rows]:
             rows.setdefault(cached, []).append(row)
-        if rows:
-            self._expand(rows)
-        return bool(rows)
+        self._expand(rows)
+        self._ahead_seconds = time.monotonic() - started
+        # Where rows are dear, wide passes would leave no time for the trees' depth.
+        if self._ahead_seconds > 2 * self._pass_seconds:
+            self._ahead_rows = max(_LEAST_AHEAD_ROWS, self._ahead_rows - 2)
+        elif len(wanted) >= self._ahead_rows:
+            self._ahead_rows = min(_CHUNK_TOKENS, self._ahead_rows + 2)
+        return True
 
     def _look_ahead(self, sequence: Sequence, builder: TreeBuilder) -> Lookahead:
         """It takes the next round's budget to be this round's."""
@@ -269,13 +282,11 @@ class DraftModelProposer:
             self._cached[sequence].expansions,
             partial(self._builder, sequence, budget, slots_wanted(budget)),
             set(sequence.request.sampling.stop_token_ids),
-            outcomes=min(_MAX_OUTCOMES, _AHEAD_SLOTS // budget.tokens),
             bonus_tokens=MAX_BRANCHES if self._cache.trees else 1,
         )
 
     def _expand(self, rows: dict[_Cached, list[Row]]) -> None:
         """One batched pass, which gives each row's node its choices."""
-        started = time.monotonic()
         tokens: list[int] = []
         wanted: list[int] = []
         spans = []
@@ -298,7 +309,6 @@ class DraftModelProposer:
         for cached, its in rows.items():
             cached.expansions.choices |= {row.path: next(choices) for row in its}
             self._pool.commit(cached.table, len(cached.table.tokens) - 1)
-        self._pass_seconds = time.monotonic() - started
 
     def _reserve(self, cached: _Cached, nodes: int) -> bool:
         table = cached.table

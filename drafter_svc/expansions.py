@@ -4,7 +4,7 @@ A node's choices depend only on the text up to it. So a tree comes out the same 
 were computed in this round or ahead of it, and only the missing ones need a pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.drafting.tree_builder import Choices, TreeBuilder
 from draftmesh.sampling.sampler import Sampler
 
+_OUTCOMES = 24
 Path = tuple[int, ...]  # the tokens from the sequence's end to a node; empty for the root
 
 
@@ -64,22 +65,25 @@ class Growth:
         self._frontier = {ROOT: stem}
         self._paths = {ROOT: stem}
 
-    def missing(self) -> list[Row]:
-        """The nodes that it needs next. Empty once the tree is complete."""
+    def missing(self, pass_ns: float, row_ns: float = 0) -> list[Row]:
+        """The nodes that it needs next. Empty once the tree is complete.
+
+        It does without those that would not pay for a pass together, or for a row each.
+        """
         builder, choices, tree = self.builder, self._expansions.choices, self.builder.tree
-        while self._frontier and all(path in choices for path in self._frontier.values()):
+        while self._frontier:
+            unknown = [node for node, path in self._frontier.items() if path not in choices]
+            wanted = [node for node in unknown if builder.is_worth([node], row_ns)]
+            if wanted and builder.is_worth(wanted, pass_ns):
+                return [Row(self._frontier[node], builder.sampler(node)) for node in wanted]
             for node, path in self._frontier.items():
-                builder.add_children(node, *choices[path])
+                builder.add_children(node, *choices.get(path, ([], [])))
             self._frontier = {
                 node: (*self._paths[tree.parents[node]], tree.tokens[node])
                 for node in (builder.frontier if builder.advance(0) else ())
             }
             self._paths |= self._frontier
-        return [
-            Row(path, builder.sampler(node))
-            for node, path in self._frontier.items()
-            if path not in choices
-        ]
+        return []
 
 
 class Lookahead:
@@ -96,12 +100,11 @@ class Lookahead:
         expansions: Expansions,
         new_builder: Callable[[Sampler], TreeBuilder],
         stop_tokens: set[int],
-        outcomes: int,
         bonus_tokens: int,
     ) -> None:
         """`bonus_tokens` is how many of a node's choices may be tried."""
         self._expansions, self._new_builder = expansions, new_builder
-        self._stop_tokens, self._outcomes, self._bonus_tokens = stop_tokens, outcomes, bonus_tokens
+        self._stop_tokens, self._bonus_tokens = stop_tokens, bonus_tokens
         self._samplers: dict[Path, Sampler] = {(): sampler}  # after each node that was sent
         self._growths: list[tuple[float, Growth]] | None = None
         paths: dict[int, Path] = {ROOT: ()}
@@ -110,14 +113,14 @@ class Lookahead:
                 paths[node] = (*paths[parent], token)
                 self._samplers[paths[node]] = self._sampler_after(paths[node])
 
-    def missing(self) -> list[tuple[float, Row]]:
-        """The nodes that it needs next, each with the chance of its outcome."""
+    def missing(self, row_ns: float) -> Iterator[tuple[float, Row]]:
+        """The nodes that it needs next, each with the chance of its outcome, likeliest first."""
+        known = self._expansions.choices
+        if leaves := [Row(*sent) for sent in self._samplers.items() if sent[0] not in known]:
+            return ((1, row) for row in leaves)
         if self._growths is None:
-            known = self._expansions.choices
-            if leaves := [Row(*sent) for sent in self._samplers.items() if sent[0] not in known]:
-                return [(1, row) for row in leaves]
             self._growths = [(chance, self._growth(path)) for chance, path in self._likeliest()]
-        return [(chance, row) for chance, growth in self._growths for row in growth.missing()]
+        return ((chance, row) for chance, each in self._growths for row in each.missing(0, row_ns))
 
     def _likeliest(self) -> list[tuple[float, Path]]:
         chances: dict[Path, float] = {(): 1}
@@ -127,7 +130,7 @@ class Lookahead:
                 if share > 0 and token not in self._stop_tokens:
                     chances[(*path, token)] = chances[path] * share
         outcomes = [(chances[path], path) for path in chances.keys() - self._samplers.keys()]
-        return sorted(outcomes, reverse=True)[: self._outcomes]
+        return sorted(outcomes, reverse=True)[:_OUTCOMES]
 
     def _growth(self, outcome: Path) -> Growth:
         return Growth(self._new_builder(self._sampler_after(outcome)), self._expansions, outcome)

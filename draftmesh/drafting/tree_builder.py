@@ -46,10 +46,10 @@ class TreeBuilder:
         self._request, self._slots, self._source = request, slots, source
         # A fixed budget must give the same draft for the same text, so it uses no learned state.
         self._calibration = calibration if budget.token_ns else Calibration()
-        self._samplers = {ROOT: sampler}  # after each computed node
+        self._samplers = {ROOT: sampler}  # after each node that has needed one
         self._slot_of = {ROOT: ROOT}
         self._guesses: list[tuple[Kind, float]] = []  # each node's kind and share
-        self._gain = 0.0  # the accepted tokens that the frontier's children are expected to add
+        self._gains = {ROOT: 0.0}  # the tokens that each frontier node's children should add
 
     @property
     def new(self) -> range:
@@ -57,6 +57,9 @@ class TreeBuilder:
         return range(len(self.computed) - len(self.frontier), len(self.computed))
 
     def sampler(self, node: int) -> Sampler:
+        if node not in self._samplers:
+            parent = self.sampler(self.tree.parents[node])
+            self._samplers[node] = parent.after(self.tree.tokens[node])
         return self._samplers[node]
 
     def add_children(self, node: int, tokens: list[int], shares: list[float]) -> None:
@@ -83,19 +86,18 @@ class TreeBuilder:
         leaves = [n for n in kept if n not in self._slot_of and self.tree.tokens[n] not in stops]
         room = min(branches(budget), self._slots - len(self.computed))
         frontier = [node for node in leaves if reach[node] > bar][:room]
-        self._gain = self._calibration.first_choice * sum(reach[node] - bar for node in frontier)
-        if not frontier or not self.is_worth(pass_ns):
+        self._gains = {n: self._calibration.first_choice * (reach[n] - bar) for n in frontier}
+        if not frontier or not self.is_worth(frontier, pass_ns):
             return False
         self.frontier = frontier
         for node in frontier:
             parent, token = self.tree.parents[node], self.tree.tokens[node]
             self._slot_of[node] = self.computed.add(self._slot_of[parent], token, 0, self._source)
-            self._samplers[node] = self._samplers[parent].after(token)
         return True
 
-    def is_worth(self, pass_ns: float) -> bool:
-        """Whether the frontier pays for its pass. The root does, and all do in a fixed budget."""
-        return not 0 < self._gain * self.budget.token_ns < pass_ns
+    def is_worth(self, nodes: list[int], pass_ns: float) -> bool:
+        """Whether these frontier nodes pay for a pass. The root does; in a fixed budget, all do."""
+        return not 0 < sum(self._gains[node] for node in nodes) * self.budget.token_ns < pass_ns
 
     def learn(self, tokens: list[int]) -> None:
         """Updates the calibration from the tokens that the verifier went on to commit."""

@@ -240,6 +240,25 @@ def test_most_drafts_are_ready_ahead_and_all_are_those_made_in_turn(
     ahead._pool.service.audit()
 
 
+def test_a_priced_tree_goes_on_past_the_nodes_that_were_not_worth_computing_ahead(
+    make, answer, clock
+):
+    proposer = make(ahead=True)
+    budget = Budget(tokens=12, branches=4, token_ns=4 * 10**9, min_acceptance=[0.02] * 12)
+    sequence, rows = opened(proposer, range(3, 9)), rows_computed(proposer, clock)
+    ready = []  # the depths of the trees that needed no pass
+    for _ in range(12):
+        rows.clear()
+        tree, answered = proposer.propose({sequence: budget}, None)[sequence], clock.now
+        ready += [] if rows else [max(tree.depths())]
+        rest(proposer)
+        tokens = answer(sequence, 1 + max(tree.depths()))
+        sequence.tokens += tokens[: len(tree.path(tokens)) + 1]
+        clock.now = max(clock.now, answered + 10)
+    assert len(ready) >= 5 and min(ready) >= 2
+    assert proposer.propose({sequence: FOUR}, None)[sequence] == alone(make(), sequence.tokens)
+
+
 def test_no_pass_ahead_begins_that_the_next_request_would_wait_for(make, clock):
     proposer = make(ahead=True)
     rows, sequence = rows_computed(proposer, clock), opened(proposer, range(3, 9))
