@@ -137,7 +137,7 @@ class DraftModelProposer:
         for sequence in asks:
             if growth := self._start(sequence, asks, deadline):
                 growths[self._cached[sequence]] = growth
-            else:
+            elif not sequence.request.prediction_token_ids:  # which is worth asking for anyway
                 sequence.prefill_ns = sequence.prefill_ns or 0
         self._pool.keep_spare(len(asks))
         self._grow(growths, deadline)
