@@ -54,34 +54,6 @@ INLINE Words interleave_bytes(Words low, Words high, int half) {
 }
 #endif
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
-
-// As many as a 16-bit sum holds. Codes of 8 bits go a nibble at a time.
-constexpr int quads_at_once(int bits) { return bits == 6 ? 2 : bits == 5 ? 4 : 8; }
-
-// The products of each lane's codes under `mask`, shifted down by `shift`, times 2^shift.
-template <int COUNT> INLINE Ints dot_in_16_bits(const Words *w, const int8_t *x, int shift, uint32_t mask) {
-    Shorts sum = {};
-    UNROLLED for (int i = 0; i < COUNT; i++) {
-        const Words codes = w[i] >> shift & mask, inputs = Words{} + read<uint32_t>(x + 4 * i);
-#if defined(__AVX512F__)
-        sum += (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
-#else
-        sum += (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
-#endif
-        asm("" : "+v"(sum));  // or GCC regroups the sum, and spills its terms
-    }
-#if defined(__AVX512F__)
-    return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1 << shift));
-#else
-    return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1 << shift));
-#endif
-}
-#else
-constexpr int quads_at_once(int) { return 1; }
-#endif
-
 // Arm multiplies signed bytes alone, so its sums take each code as this much less.
 #if defined(__ARM_FEATURE_DOTPROD)
 constexpr int CODE_BIAS = 128;
@@ -89,20 +61,57 @@ constexpr int CODE_BIAS = 128;
 constexpr int CODE_BIAS = 0;
 #endif
 
-// Adds to each lane the exact products of its 4 * COUNT unsigned codes with as many inputs.
-template <int BITS, int COUNT> INLINE Ints dot_quads(const Words *w, const int8_t *x, Ints sum) {
-#if defined(__AVX512VNNI__)
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)*w, _mm512_set1_epi32(read<int32_t>(x)));
-#elif defined(__AVX2__)
-    if constexpr (BITS < 8) return sum + dot_in_16_bits<COUNT>(w, x, 0, ~0u);
-    else return sum + dot_in_16_bits<COUNT>(w, x, 0, 0x0f0f0f0f) + dot_in_16_bits<COUNT>(w, x, 4, 0x0f0f0f0f);
-#elif defined(__ARM_FEATURE_DOTPROD)
-    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(*w ^ 0x80808080), (int8x16_t)vdupq_n_s32(read<int32_t>(x)));
+// A Dot adds to each lane of a count the exact products of four unsigned codes with four inputs,
+// for up to `quads_at_once` such quads. Its codes are one slice of the weights' bits.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// Its sums have 16 bits, so codes of 8 bits go a nibble at a time.
+constexpr int slices_of(int bits) { return bits == 8 ? 2 : 1; }
+constexpr int quads_at_once(int bits) { return bits == 6 ? 2 : bits == 5 ? 4 : 8; }
+
+struct Dot {
+    typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
+
+    INLINE void add(Words codes, Words inputs) {
+#if defined(__AVX512F__)
+        Shorts next = sum + (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
 #else
-    UNROLLED for (int i = 0; i < 4; i++) sum += (Ints)(*w >> 8 * i & 255) * int32_t(x[i]);
-    return sum;
+        Shorts next = sum + (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 #endif
-}
+        asm volatile("" : "+v"(next));  // or GCC reorders the sums, and spills their terms
+        sum = next;
+    }
+
+    INLINE Ints total(int slice) const {
+#if defined(__AVX512F__)
+        return count + (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1 << 4 * slice));
+#else
+        return count + (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1 << 4 * slice));
+#endif
+    }
+
+    Ints count;
+    Shorts sum = {};
+};
+#else
+constexpr int slices_of(int) { return 1; }
+constexpr int quads_at_once(int) { return RUN / 4; }
+
+struct Dot {
+    INLINE void add(Words codes, Words inputs) {
+#if defined(__AVX512VNNI__)
+        count = (Ints)_mm512_dpbusd_epi32((__m512i)count, (__m512i)codes, (__m512i)inputs);
+#elif defined(__ARM_FEATURE_DOTPROD)
+        count = (Ints)vdotq_s32((int32x4_t)count, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)inputs);
+#else
+        UNROLLED for (int i = 0; i < 4; i++) count += (Ints)(codes >> 8 * i & 255) * int8_t(inputs[0] >> 8 * i);
+#endif
+    }
+
+    INLINE Ints total(int) const { return count; }
+
+    Ints count;
+};
+#endif
 
 }  // namespace
 }  // namespace draftmesh

@@ -1,6 +1,6 @@
 // Linear layers whose weights are small integers in groups. Each run of a row's inputs is rounded
 // to int8 with a scale of its own, so a run's sum is an exact integer that no other row can change.
-// A run of weights is unpacked into registers once, and all rows then pass by it.
+// A run of weights is unpacked once, and all rows then pass by it.
 #pragma once
 
 #include "amx.h"
@@ -14,10 +14,13 @@ namespace {
 namespace grouped {
 
 // Registers of outputs whose codes are held together, and rows whose sums are formed together.
+// With AVX2 the sums need the registers, so the codes wait in memory.
 #if defined(__AVX512VNNI__) || defined(__aarch64__)
-constexpr int SIDE = 2, MOST_ROWS = 4;
+constexpr int SIDE = 2, MOST_ROWS = 4, IN_MEMORY = false;
+#elif defined(__AVX2__)
+constexpr int SIDE = OUTPUTS / WIDTH, MOST_ROWS = 2, IN_MEMORY = true;
 #else
-constexpr int SIDE = WIDTH == 16 ? 2 : 1, MOST_ROWS = 1;
+constexpr int SIDE = 1, MOST_ROWS = 1, IN_MEMORY = false;
 #endif
 // Rows that one sweep over the weights serves. Their rounded inputs should stay in cache.
 constexpr int SWEEP = 64;
@@ -65,60 +68,119 @@ void round_row(const float *x, const Matrix &m, int rows, Rounded *to) {
     }
 }
 
-INLINE Floats read_floats(const char *array, DType type, int n) {
-    if (type == DType::float16) return read_widened(reinterpret_cast<const f16 *>(array) + n);
-    if (type == DType::bfloat16) return read_widened(reinterpret_cast<const bf16 *>(array) + n);
-    return read_widened(reinterpret_cast<const float *>(array) + n);
-}
+// A block's scales or offsets.
+struct Header {
+    INLINE Header(const char *array, DType type) {
+        const auto read_all = [&](const auto *from) {
+            UNROLLED for (int v = 0; v < OUTPUTS / WIDTH; v++) values[v] = read_widened(from + v * WIDTH);
+        };
+        if (type == DType::float16) read_all(reinterpret_cast<const f16 *>(array));
+        else if (type == DType::bfloat16) read_all(reinterpret_cast<const bf16 *>(array));
+        else read_all(reinterpret_cast<const float *>(array));
+    }
 
-// One run of the weights of SIDE * WIDTH outputs. Codes have at most BITS bits.
-template <int BITS, int GROUPS, bool OFFSETS> struct Unpacked {
-    Words codes[SIDE][QUADS];
-    Floats scales[GROUPS][SIDE], offsets[GROUPS][SIDE];
-
-    // `count(r, v, group)` gives an exact sum of products. Row r's sums are at sums + r * OUTPUTS.
-    template <int ROWS, class Count> INLINE void add_counts(const Rounded *x, float *sums, const Count &count) const {
-        UNROLLED for (int r = 0; r < ROWS; r++)
+    // For SIDE registers of outputs from `first` on. `factors` is [GROUPS][OUTPUTS], or null.
+    template <int GROUPS> INLINE void times(const int8_t *factors, int first, Floats (&to)[GROUPS][SIDE]) const {
+        UNROLLED for (int g = 0; g < GROUPS; g++)
             UNROLLED for (int v = 0; v < SIDE; v++) {
-                Floats term = __builtin_convertvector(count(r, v, 0), Floats) * scales[0][v];
-                if constexpr (GROUPS > 1) term = fma(__builtin_convertvector(count(r, v, 1), Floats), scales[1][v], term);
-                if constexpr (OFFSETS)
-                    UNROLLED for (int g = 0; g < GROUPS; g++) term = fma(repeat(x[r].sum[g]), offsets[g][v], term);
-                float *at = sums + r * OUTPUTS + v * WIDTH;
-                term = fma(term, repeat(x[r].scale), read<Floats>(at));
-                memcpy(at, &term, sizeof term);
+                to[g][v] = values[first / WIDTH + v];
+                if (factors) to[g][v] *= read_widened(factors + g * OUTPUTS + first + v * WIDTH);
             }
     }
 
-    template <int ROWS> INLINE void add_rows(const Rounded *x, float *sums) const {
-        constexpr int EACH = QUADS / GROUPS, AT_ONCE = quads_at_once(BITS) < EACH ? quads_at_once(BITS) : EACH;
-        Ints counts[ROWS][SIDE][GROUPS];
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < SIDE; v++)
-                UNROLLED for (int g = 0; g < GROUPS; g++) counts[r][v][g] = Ints{} + x[r].start[g];
-        UNROLLED for (int first = 0; first < EACH; first += AT_ONCE)
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int g = 0; g < GROUPS; g++)
-                    UNROLLED for (int v = 0, quad = g * EACH + first; v < SIDE; v++)
-                        counts[r][v][g] = dot_quads<BITS, AT_ONCE>(codes[v] + quad, x[r].values + 4 * quad, counts[r][v][g]);
-        add_counts<ROWS>(x, sums, [&](int r, int v, int g) { return counts[r][v][g]; });
+    Floats values[OUTPUTS / WIDTH];
+};
+
+// One run of the weights of SIDE * WIDTH outputs. Codes have at most BITS bits.
+template <int BITS, int GROUPS, bool OFFSETS> struct Unpacked {
+    static constexpr int SLICES = slices_of(BITS), EACH = QUADS / GROUPS;
+    static constexpr int AT_ONCE = quads_at_once(BITS) < EACH ? quads_at_once(BITS) : EACH;
+
+    Words codes[SLICES][SIDE][QUADS];
+    Floats scales[GROUPS][SIDE], offsets[GROUPS][SIDE];
+
+    // Codes with offsets have no zero point; see has_kernel.
+    static INLINE Ints start(const Rounded &x, int group) { return Ints{} + (OFFSETS && !CODE_BIAS ? 0 : x.start[group]); }
+
+    // `terms` are a row's counts times their scales.
+    INLINE void add_terms(const Rounded &x, const Floats (&terms)[SIDE], float *sums) const {
+        const Floats scale = repeat(x.scale), inputs[] = {repeat(x.sum[0]), repeat(x.sum[1])};
+        UNROLLED for (int v = 0; v < SIDE; v++) {
+            Floats term = terms[v];
+            if constexpr (OFFSETS)
+                UNROLLED for (int g = 0; g < GROUPS; g++) term = fma(inputs[g], offsets[g][v], term);
+            term = fma(term, scale, read<Floats>(sums + v * WIDTH));
+            memcpy(sums + v * WIDTH, &term, sizeof term);
+        }
     }
 
-    INLINE void add(const Rounded *x, int rows, float *sums) const {
-        constexpr int ROWS = (MOST_ROWS + GROUPS - 1) / GROUPS;
+    // The tile's ROWS * SIDE sums advance together, so that none waits for its last addition.
+    template <int ROWS, class Codes> INLINE void add_rows(const Codes &codes_of, const Rounded *x, float *sums) const {
+        Floats terms[ROWS][SIDE];
+        UNROLLED for (int g = 0; g < GROUPS; g++) {
+            Dot dots[ROWS][SIDE];
+            UNROLLED for (int r = 0; r < ROWS; r++)
+                UNROLLED for (int v = 0; v < SIDE; v++) dots[r][v] = {start(x[r], g)};
+            UNROLLED for (int slice = 0; slice < SLICES; slice++)
+                UNROLLED for (int quad = g * EACH; quad < (g + 1) * EACH; quad++) {
+                    Words inputs[ROWS];
+                    UNROLLED for (int r = 0; r < ROWS; r++) inputs[r] = Words{} + read<uint32_t>(x[r].values + 4 * quad);
+                    UNROLLED for (int v = 0; v < SIDE; v++) {
+                        const Words codes = codes_of(slice, v, quad);
+                        UNROLLED for (int r = 0; r < ROWS; r++) {
+                            dots[r][v].add(codes, inputs[r]);
+                            if ((quad + 1) % AT_ONCE == 0) dots[r][v] = {dots[r][v].total(slice)};
+                        }
+                    }
+                    if constexpr (SLICES > 1) asm("" : "+r"(x));  // reload the inputs rather than spill them
+                }
+            UNROLLED for (int r = 0; r < ROWS; r++)
+                UNROLLED for (int v = 0; v < SIDE; v++) {
+                    const Floats count = __builtin_convertvector(dots[r][v].count, Floats);
+                    terms[r][v] = g ? fma(count, scales[g][v], terms[r][v]) : count * scales[g][v];
+                }
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++) add_terms(x[r], terms[r], sums + r * OUTPUTS);
+    }
+
+    // `read_quad(v, quad)` gives whole codes. Row r's sums are at sums + r * OUTPUTS.
+    template <class Read> INLINE void add(const Read &read_quad, const Rounded *x, int rows, float *sums) {
+        constexpr int ROWS = IN_MEMORY ? MOST_ROWS : (MOST_ROWS + GROUPS - 1) / GROUPS;
+        const auto unpack = [&](int slice, int v, int quad) __attribute__((always_inline)) {
+            return codes[slice][v][quad] = SLICES > 1 ? read_quad(v, quad) >> 4 * slice & 0x0f0f0f0f : read_quad(v, quad);
+        };
+        const auto unpacked = [&](int slice, int v, int quad) __attribute__((always_inline)) { return codes[slice][v][quad]; };
+        if constexpr (IN_MEMORY) {
+            // The first rows take each quad on its way to memory, and leave whole tiles.
+            const int first = 2 - rows % 2;
+            asm volatile("" : "+m"(scales), "+m"(offsets));
+            first == 1 ? add_rows<1>(unpack, x, sums) : add_rows<2>(unpack, x, sums);
+            rows -= first, x += first, sums += first * OUTPUTS;
+        } else
+            UNROLLED for (int v = 0; v < SIDE; v++)
+                UNROLLED for (int quad = 0; quad < QUADS; quad++)
+                    UNROLLED for (int slice = 0; slice < SLICES; slice++) unpack(slice, v, quad);
 #if defined(__AMX_BF16__)
         for (; GROUPS == 1 && rows >= 2 * AMX_ROWS; rows -= 2 * AMX_ROWS) {
             Words in_memory[SIDE][QUADS];
             Ints counts[2 * AMX_ROWS][SIDE];
             memcpy(in_memory, codes, sizeof codes);
             count_on_amx(in_memory, x->values, sizeof *x, counts);
-            for (int r = 0; r < 2 * AMX_ROWS; r++, x++, sums += OUTPUTS)
-                add_counts<1>(x, sums, [&](int, int v, int) { return counts[r][v] + x->start[0]; });
+            for (int r = 0; r < 2 * AMX_ROWS; r++, x++, sums += OUTPUTS) {
+                Floats terms[SIDE];
+                UNROLLED for (int v = 0; v < SIDE; v++)
+                    terms[v] = __builtin_convertvector(counts[r][v] + start(*x, 0), Floats) * scales[0][v];
+                add_terms(*x, terms, sums);
+            }
         }
 #endif
-        _Pragma("GCC unroll 1") for (; rows >= ROWS; rows -= ROWS, x += ROWS, sums += ROWS * OUTPUTS) add_rows<ROWS>(x, sums);
-        if (ROWS > 2 && rows & 2) add_rows<2>(x, sums), x += 2, sums += 2 * OUTPUTS;
-        if (ROWS > 1 && rows & 1) add_rows<1>(x, sums);
+        _Pragma("GCC unroll 1") for (; rows >= ROWS; rows -= ROWS, x += ROWS, sums += ROWS * OUTPUTS) {
+            if constexpr (IN_MEMORY) asm volatile("" : "+m"(*this));  // or GCC copies it to spare registers, and spills those
+            add_rows<ROWS>(unpacked, x, sums);
+        }
+        if constexpr (IN_MEMORY) return;
+        if (ROWS > 2 && rows & 2) add_rows<2>(unpacked, x, sums), x += 2, sums += 2 * OUTPUTS;
+        if (ROWS > 1 && rows & 1) add_rows<1>(unpacked, x, sums);
     }
 };
 
@@ -129,7 +191,8 @@ void multiply_panel(const Grouping &grouping, const char *at, const Rounded *x, 
     const Sizes sizes(g);
     const Words table = read_table(g.table);
     for (const char *end = at + sizes.panel; at < end;) {
-        const char *header = at, *block_end = at + sizes.block;
+        const char *block_end = at + sizes.block;
+        const Header scales(at, g.scale_type), offsets = OFFSETS ? Header(at + sizes.scales, g.offset_type) : scales;
         for (at += sizes.header; at < block_end; at += sizes.run, x += rows) {
             // Two lines more than the codes fill, for the headers and the factors.
             UNROLLED for (int line = 0; line < BITS * 4 * OUTPUTS / 64 + 2; line++)
@@ -137,22 +200,14 @@ void multiply_panel(const Grouping &grouping, const char *at, const Rounded *x, 
             const auto *factors = reinterpret_cast<const int8_t *>(at);
             _Pragma("GCC unroll 1") for (int first = 0; first < OUTPUTS; first += SIDE * WIDTH) {
                 Unpacked<TABLE ? 8 : BITS, GROUPS, OFFSETS> w;
-                UNROLLED for (int v = 0; v < SIDE; v++) {
-                    const int n = first + v * WIDTH;
-                    UNROLLED for (int i = 0; i < GROUPS; i++) {
-                        w.scales[i][v] = read_floats(header, g.scale_type, n);
-                        if (g.has_factors) w.scales[i][v] *= read_widened(factors + i * OUTPUTS + n);
-                        if constexpr (!OFFSETS) continue;
-                        w.offsets[i][v] = read_floats(header + sizes.scales, g.offset_type, n);
-                        if (g.has_factors) w.offsets[i][v] *= read_widened(factors + (GROUPS + i) * OUTPUTS + n);
-                    }
-                    const auto word = [&](int i) { return read<Words>(at + sizes.factors + 4 * (i * OUTPUTS + n)); };
-                    UNROLLED for (int i = 0; i < QUADS; i++) {
-                        const Words codes = quad_of<BITS, Words>(i, word);
-                        w.codes[v][i] = TABLE ? look_up(table, codes) : codes;
-                    }
-                }
-                w.add(x, rows, sums + first);
+                scales.times(g.has_factors ? factors : nullptr, first, w.scales);
+                if constexpr (OFFSETS) offsets.times(g.has_factors ? factors + GROUPS * OUTPUTS : nullptr, first, w.offsets);
+                const char *words = at + sizes.factors + 4 * first;
+                const auto read_quad = [&](int v, int quad) __attribute__((always_inline)) {
+                    const Words codes = quad_of<BITS, Words>(quad, [&](int i) { return read<Words>(words + 4 * (i * OUTPUTS + v * WIDTH)); });
+                    return TABLE ? look_up(table, codes) : codes;
+                };
+                w.add(read_quad, x, rows, sums + first);
             }
         }
     }

@@ -8,20 +8,18 @@ namespace {
 using grouped::OUTPUTS, grouped::QUADS;
 
 // Adds a field's bits to one output's codes, a byte each, above the `below` bits that they have.
-void add_field(const BitField &field, int64_t output, int64_t columns, int below, uint8_t *__restrict codes) {
-    const int width = field.width, run = field.run, mask = (1 << width) - 1;
-    const uint8_t *from = field.data + output * columns * width / 8;
-    const uint64_t masks = mask * 0x0101010101010101u;
-    for (const uint8_t *end = codes + columns; codes < end; from += run)
-        for (int shift = 0; shift < 8; shift += width, codes += run) {
-            int i = 0;
-            for (uint64_t bytes, held; i + 8 <= run; i += 8) {
-                memcpy(&bytes, from + i, 8), memcpy(&held, codes + i, 8);
-                held |= (bytes >> shift & masks) << below;
-                memcpy(codes + i, &held, 8);
+// `ones` has a 1 in each of the bytes that are taken at a time.
+template <class Bytes> void add_field(const BitField field, int64_t output, int64_t columns, int below, Bytes ones, uint8_t *codes) {
+    const uint8_t *from = field.data + output * columns * field.width / 8;
+    const Bytes mask = ones * ((1 << field.width) - 1);
+    for (const uint8_t *end = codes + columns; codes < end; from += field.run)
+        for (int shift = 0; shift < 8; shift += field.width, codes += field.run)
+            for (int i = 0; i < field.run; i += sizeof(Bytes)) {
+                Bytes bytes, held;
+                memcpy(&bytes, from + i, sizeof bytes), memcpy(&held, codes + i, sizeof held);
+                held |= (bytes >> shift & mask) << below;
+                memcpy(codes + i, &held, sizeof held);
             }
-            for (; i < run; i++) codes[i] |= (from[i] >> shift & mask) << below;
-        }
 }
 
 // The inverse of grouped::quad_of. Word i goes to words[i * OUTPUTS].
@@ -42,13 +40,19 @@ void copy_float(char *to, const char *array, int64_t from, int size) {
     size == 2 ? memcpy(to, array + 2 * from, 2) : memcpy(to, array + 4 * from, 4);
 }
 
-template <int BITS> void pack_output(const Grouping &g, const GroupedSource &from, int64_t output, char *to) {
+// The grouping is a copy, or each byte that is written would have it read again.
+template <int BITS> void pack_output(const Grouping g, const GroupedSource &from, int64_t output, char *to) {
+    typedef uint32_t Sixteen __attribute__((vector_size(16)));
     const grouped::Sizes sizes(g);
     const int n = output % OUTPUTS, scale_size = size_of(g.scale_type), offset_size = size_of(g.offset_type);
     const int64_t blocks = g.columns / g.block;
     uint8_t *codes = static_cast<uint8_t *>(memset(scratch(g.columns), 0, g.columns));
     int below = 0;
-    for (const BitField &field : from.fields) add_field(field, output, g.columns, below, codes), below += field.width;
+    for (const BitField &field : from.fields) {
+        if (field.run % 16) add_field(field, output, g.columns, below, uint8_t(1), codes);
+        else add_field(field, output, g.columns, below, Sixteen{} + 0x01010101, codes);
+        below += field.width;
+    }
 
     int64_t group = output * g.columns / RUN * g.groups;
     for (int64_t block = output * blocks; block < (output + 1) * blocks; block++) {

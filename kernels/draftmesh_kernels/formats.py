@@ -163,6 +163,7 @@ class Grouped(Format):
 
     `scales`, and `offsets` if there are any, have one float for each block of columns. Where a
     block has several groups, int8 `scale_factors` and `offset_factors` multiply them for each.
+    With offsets, `zero` must be 0.
     """
 
     bits: int
