@@ -9,6 +9,7 @@ from draftmesh.drafting.proposer import Proposer
 from draftmesh.drafting.server import serve
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime import process
 from draftmesh.runtime.options import DrafterOptions
 from draftmesh.runtime.rpc import PROTOCOL_VERSION
 from draftmesh.runtime.rpc.network import Network
@@ -30,7 +31,8 @@ def run(options: DrafterOptions) -> None:
             proposers.append(remote := RemoteProposer(network, address, hello, vocabulary.size))
             remote.connected.wait(_REMOTE_GRACE_SECONDS)
         if options.draft_model:
-            from drafter_svc.draft_model import loading  # brings in torch
+            with process.importing():  # it brings in torch
+                from drafter_svc.draft_model import loading
 
             proposers.append(stack.enter_context(loading(options.draft_model, vocabulary, options)))
         if options.uses_ngram:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import select
 import shutil
@@ -10,9 +9,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
 from draftmesh.errors import report
@@ -23,11 +21,12 @@ exit_hooks: list[Callable[[], None]] = []  # called by `finish`, in place of ate
 _watcher: threading.Thread | None = None
 
 
-def import_for_good(name: str) -> ModuleType:
-    """Keeps the collector away from what the import makes, which for torch saves a fifth of it."""
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the collector away from modules, which are many objects and stay for good."""
     gc.disable()
     try:
-        return importlib.import_module(name)
+        yield
     finally:
         gc.freeze()
         gc.enable()

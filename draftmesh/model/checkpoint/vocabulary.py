@@ -39,15 +39,19 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
         tokenizer.post_processor = TemplateProcessing(names, None, tokens)
 
 
+def tokenizer_text(checkpoint: Checkpoint) -> str:
+    if (text := checkpoint.files.text("tokenizer.json")) is None:
+        raise DraftmeshError(
+            f"{checkpoint.name} has no tokenizer.json; write one with transformers: "
+            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+        )
+    return text
+
+
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.location = checkpoint.location
-        text = checkpoint.files.text("tokenizer.json")
-        if text is None:
-            raise DraftmeshError(
-                f"{checkpoint.name} has no tokenizer.json; write one with transformers: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
-            )
+        text = tokenizer_text(checkpoint)
         try:
             self.tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower

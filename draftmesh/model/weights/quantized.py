@@ -138,4 +138,6 @@ def _grouped(
     if (zeros != zero).any():  # in float32, where the product is exact
         zero, tensors["offsets"] = 0, -scales.float() * zeros
     order = () if in_place else tuple(met.tolist())
-    return Quantized(Grouped(bits, (BitField("codes", 8, RUN),), zero, order=order), inputs, tensors)
+    return Quantized(
+        Grouped(bits, (BitField("codes", 8, RUN),), zero, order=order), inputs, tensors
+    )

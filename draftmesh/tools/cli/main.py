@@ -1,5 +1,6 @@
 import argparse
 import gc
+import importlib
 import os
 import pkgutil
 import sys
@@ -118,7 +119,9 @@ def _run() -> None:
             process.exit_with_supervisor(settings.run_dir)
         Network(settings.mesh_tls_dir)  # refuses bad files before a model is loaded
         export.start(name)
-    process.import_for_good(_COMMANDS[name].module).run(settings)
+    with process.importing():
+        module = importlib.import_module(_COMMANDS[name].module)
+    module.run(settings)
 
 
 def main() -> NoReturn:

@@ -14,7 +14,7 @@ from draftmesh.model.checkpoint.adapters import held_weights, open_adapters
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.suggestions import suggest_draft_model
-from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.folders import owned_folder
@@ -62,7 +62,7 @@ class LocalMesh:
         drafts = options.draft_model and not options.node_rank
         draft = Checkpoint(str(options.draft_model)) if drafts else None
         if draft:
-            Vocabulary(draft)  # raises if it has no tokenizer
+            tokenizer_text(draft)  # raises if it has no tokenizer
         head = find_head(options.drafter, target)
         if not options.drafter:
             mix = default_drafters(options, target.config, bool(head), host.free_memory_bytes())
