@@ -148,6 +148,7 @@ def test_a_file_is_found_by_any_part_by_its_type_or_with_no_suffix(target, file,
     (tmp_path / "split").mkdir()
     first = write_gguf(target, tmp_path / "split" / "m.Q8_0.gguf", "Q8_0", tensors_a_part=8)
     last = sorted(first.parent.iterdir())[-1]
+    first.with_name(f"._{first.name}").write_bytes(bytes(4096))
     blob = shutil.copy(file, tmp_path / "sha256:0123 é")
     for name in (first, last, f"{first.parent}:q8_0", f"{tmp_path}:{file.name}", blob):
         assert load(name).fingerprint == expected

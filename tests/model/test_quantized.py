@@ -64,6 +64,7 @@ def test_fp8_with_a_scale_for_each_output_or_for_all_keeps_its_values(copy, shap
         ("awq", {"version": "gemv"}, "AWQ weights in the layout gemv"),
         ("gptq", {"bits": 3}, "GPTQ weights of 3 bits"),
         ("gptq", {"checkpoint_format": "marlin"}, "layout marlin"),
+        ("gptq", {"format": "marlin"}, "layout marlin"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transforms"),
         ("awq", {"quant_method": "bitsandbytes"}, "BITSANDBYTES weights"),

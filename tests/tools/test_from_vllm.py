@@ -106,6 +106,13 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
     assert serve("") == as_written
 
 
+@pytest.mark.parametrize("text", ["0123", "1.10", "0x1f", "12:30", "1_0", "2024-13-45"])
+def test_a_value_that_yaml_takes_for_a_number_stays_as_it_was_typed(tmp_path, text):
+    (path := tmp_path / "flags.yaml").write_text(f"api-key: {text}\nrevision: {text}")
+    options = serve(f"m --config {path}")
+    assert (options.api_key, options.revision) == ((text,), text)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -114,6 +121,8 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
         ("port: 1\napi-key: [secret", "flags.yaml, line 2, is not YAML; mend it$"),
         ("- port", "must have a flag on each line"),
         ("port: many", "--port is 'many'"),
+        ("max_num_seqs: 1\nmax-num-seqs: 2", "flags.yaml, line 2, sets max-num-seqs again"),
+        ("api-key:", "flags.yaml has an empty api-key"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, text, cause):

@@ -26,9 +26,31 @@ def as_flags(values: Mapping[Any, object]) -> list[str]:
     return flags
 
 
+class _Loader(yaml.SafeLoader):
+    """Flags parse their own values. YAML would read the key 0123 as 83, and 1.10 as 1.1."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("_", "-")) in seen:
+                raise _Repeated(f"line {key.start_mark.line + 1}, sets {name} again")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+class _Repeated(Exception):
+    pass
+
+
+for _kind in ("float", "int", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+
+
 def read_config(path: str) -> dict[Any, object]:
     try:
-        values = yaml.safe_load(read_text(Path(path)))
+        values = yaml.load(read_text(Path(path)), _Loader)
+    except _Repeated as error:
+        raise DraftmeshError(f"{path}, {error}; keep one, with a list for several values") from None
     except yaml.YAMLError as error:  # its text quotes the file, which may hold a key
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}," if mark else ""
@@ -37,4 +59,7 @@ def read_config(path: str) -> dict[Any, object]:
         raise DraftmeshError(
             f"{path} must have a flag on each line, as in `max-num-seqs: 8`, and no other config"
         )
+    for key, value in (values or {}).items():
+        if str(key).replace("_", "-") == "api-key" and not value:  # it would let anyone in
+            raise DraftmeshError(f"{path} has an empty api-key; give one, or delete that line")
     return values or {}

@@ -69,6 +69,7 @@ def _by_tag(name: str, tag: str, revision: str | None) -> Path:
         _parts(path)[0]
         for path in folder.rglob("*.gguf")
         if not fnmatchcase(path.name, _NOT_MODELS)
+        and not path.name.startswith("._")  # macOS leaves one beside each file on some drives
         and any(fnmatchcase(str(path.relative_to(folder)), each) for each in patterns)
     }
     if not found:
