@@ -29,26 +29,37 @@ def _peak(shm_dir: Path, stopped: threading.Event) -> tuple[int, int]:
     return peak
 
 
-def footprint(rig: Rig) -> Iterator[Result]:
-    """Must run while no other server does. The sampling slows the start a little."""
+def _start(rig: Rig) -> tuple[float, float]:
+    """The seconds until the mesh is ready, and until its first token."""
+    started = time.perf_counter()
+    with rig.start_mesh("start") as mesh:
+        ready, prompt = time.perf_counter() - started, mesh.tokenize(rig.conversations[0])
+        return ready, ready + mesh.complete(prompt, 8).first_seconds
+
+
+def _memory(rig: Rig) -> tuple[int, int]:
+    """Has a start of its own, since sampling takes part of a core from it."""
     arguments, stopped = rig.arguments, threading.Event()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shm_dir, ThreadPoolExecutor(1) as sampler:
+        peak = sampler.submit(_peak, Path(shm_dir), stopped)
+        try:
+            with rig.start_mesh("memory", "--shm-dir", shm_dir) as mesh:
+                for conversation in rig.conversations[: arguments.memory_count]:
+                    mesh.complete(mesh.tokenize(conversation), arguments.max_tokens)
+                stopped.set()
+                return peak.result()
+        finally:
+            stopped.set()
+
+
+def footprint(rig: Rig) -> Iterator[Result]:
+    """Must run while no other server does."""
     for part in (part for name in rig.models if is_gguf(name) for part in locate(name, None)):
         with part.open("rb") as file:  # into the page cache
             while file.read(1 << 24):
                 continue
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as shm_dir, ThreadPoolExecutor(1) as sampler:
-        starting = rig.start_mesh("footprint", "--shm-dir", shm_dir)
-        peak, started = sampler.submit(_peak, Path(shm_dir), stopped), time.perf_counter()
-        try:
-            with starting as mesh:
-                prompts = [mesh.tokenize(c) for c in rig.conversations[: arguments.memory_count]]
-                ready = time.perf_counter() - started
-                runs = [mesh.complete(prompt, arguments.max_tokens) for prompt in prompts]
-                stopped.set()
-                held, cache = peak.result()
-        finally:
-            stopped.set()
-    first, weights = ready + runs[0].first_seconds, sum(map(weight_bytes, rig.models)) / 1e9
+    (ready, first), (held, cache) = _start(rig), _memory(rig)
+    weights = sum(map(weight_bytes, rig.models)) / 1e9
     row: Row = {
         "seconds until ready": ready,
         "until the first token": first,
