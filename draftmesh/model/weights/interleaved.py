@@ -14,7 +14,6 @@ from draftmesh_kernels import Quantized, Weight
 from draftmesh_kernels.formats import RUN, BitField
 
 
-
 def interleaves_experts(files: Files) -> bool:
     return has_tensor(files, "model.layers.0.mlp.experts.gate_up_proj_bias")
 
