@@ -16,7 +16,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/draftmesh/v1/*.pro
 generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: demo install test test-long test-install test-sanitizers test-cuda gpu-check \
+.PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
 	test-adapters test-dflash test-families test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
 	isolation lint stubs check-stubs always
 
@@ -56,9 +56,14 @@ test-nodes: .venv/installed-dev
 	$(BIN)/pytest -m slow tests/faults/test_nodes.py tests/chart/test_pods.py
 
 # The CUDA back end on a simulated GPU. transformers imports Triton before any conftest can set it up.
+SIMULATED := CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 build/cuda/bin/python -m pytest tests/cuda --disable-warnings
 test-cuda: build/cuda/installed
-	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 build/cuda/bin/python -m pytest tests/cuda -m "not gpu" \
-		--numprocesses=2 --dist=worksteal --disable-warnings
+	$(SIMULATED) -m "not gpu and not slow" --numprocesses=2 --dist=worksteal
+
+# Needs nvcc. FlashInfer's builds are kept; USED_KERNELS_ONLY=1 leaves out what we never launch.
+CUDA_HOME ?= /usr/local/cuda
+test-cuda-build: build/cuda/installed
+	CUDA_HOME=$(CUDA_HOME) FLASHINFER_WORKSPACE_BASE="$$PWD/build/flashinfer" $(SIMULATED) -m "slow and not gpu"
 
 # LoRA adapters on two ranks, with the disk tier, and from the Hub.
 test-adapters: .venv/installed-dev
@@ -101,10 +106,11 @@ models: .venv/installed-dev
 	$(BIN)/python benchmarks/experts.py
 
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
+# STAGES names some of its stages.
 gpu-check:
 	$(if $(filter GPU,$(shell nvidia-smi -L 2>&1 || true)),,$(error nvidia-smi finds no NVIDIA GPU, or no driver))
 	$(if $(GPU_PYTHON),,@$(MAKE) --no-print-directory build/cuda/installed)
-	@$(or $(GPU_PYTHON),build/cuda/bin/python) benchmarks/gpu_check.py
+	@$(or $(GPU_PYTHON),build/cuda/bin/python) benchmarks/gpu_check.py $(STAGES)
 
 lint: .venv/installed-dev check-stubs
 	$(BIN)/ruff check .

@@ -41,6 +41,7 @@ from draftmesh_kernels.indexing import take
 # Rows in a pass of prefill or of drafting ahead. Few, since a deadline or a request waits for it.
 _CHUNK_TOKENS = 32
 _WARM_UP_ROWS = 256
+_RECORDED_SEQUENCES = 64  # a GPU records the graphs for more when it first needs them
 _AHEAD_SLOTS = 192  # of KV for each sequence, for the nodes that are computed ahead
 _AHEAD_PRICE = 0.2  # such a node must save this share of a pass's time
 _LEAST_AHEAD_ROWS = 8
@@ -353,10 +354,12 @@ def loading(name: str, target: Vocabulary, options: DrafterOptions) -> Iterator[
     groups = sharding.groups(parallelism, checkpoint.config, block_bytes, size, _CHUNK_TOKENS)
     with attached(options, DRAFT_POOL, block_bytes, 1, devices) as service:
         memory = map_slice(service.slices[0])
+        cache = loaded.model.passes.cache(memory, size, whole=memory)
+        loaded.model.passes.record(cache, _RECORDED_SEQUENCES)
         yield DraftModelProposer(
             loaded.model,
             worker_pool(service, loaded.fingerprint, groups),
-            loaded.model.passes.cache(memory, size, whole=memory),
+            cache,
             longest_sequence(options, checkpoint, groups, service.total_blocks),
             token_map(target, Vocabulary(checkpoint), settings.kernels.device),
             sampler_factory(target),

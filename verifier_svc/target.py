@@ -86,7 +86,7 @@ class Target(LoadedModel):
             options.block_size,
             announce,
         )
-        self._group = group
+        self._group, self._max_num_seqs = group, options.max_num_seqs
         self._copy: Future[Decoder] | None = None
         if "self" in options.drafter:
             self._copy = ThreadPoolExecutor(1).submit(rounded_copy, checkpoint, settings)
@@ -122,6 +122,7 @@ class Target(LoadedModel):
         self.trees = self._cache.trees
         if self.head:
             self._head_cache = self.head.passes.cache(heads[0], self.block_size)
+            self.head.passes.record(self._head_cache, self._max_num_seqs)
             self._states = heads[1].view(torch.float32)
             self.trees &= self._head_cache.trees
 

@@ -20,6 +20,7 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
+from draftmesh.model.spec import ModelConfig
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
@@ -27,7 +28,7 @@ from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
 from draftmesh.runtime.rpc.network import Network
-from draftmesh_kernels import NO_ADAPTER, Kernels, Span
+from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,6 @@ def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
             f"torch {torch.__version__} cannot use this GPU; install a build for its CUDA "
             "version, or use --device cpu"
         )
-    if gpu is not None and options.quantization != "none":
-        raise DraftmeshError("--quantization is for CPUs; drop it, or use --device cpu")
     available = draftmesh_kernels.available() if gpu is None else ["cuda", "reference"]
     name = available[0] if options.kernels == "auto" else options.kernels
     if name not in available:
@@ -50,19 +49,36 @@ def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
             f"set --kernels to one of auto, {', '.join(available)}"
         )
     threads = options.threads or max(1, host.cores() // local_ranks)
-    return draftmesh_kernels.load(name, threads, gpu, graphs=not options.enforce_eager)
+    return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, options.exact)
+
+
+def _require_exactness(options: ComputeFlags, config: ModelConfig, group: RankGroup) -> None:
+    on_gpu = bool(gpus(options.device))
+    old = on_gpu and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8
+    obstacles = {
+        "--kernels reference": options.kernels == "reference",
+        "--mla-prefill expanded": options.mla_prefill == "expanded",
+        "more than two ranks, as the order of their sum depends on the batch": group.size > 2,
+        "a GPU of a compute capability below 8.0": old,
+        "recurrent layers on a GPU": on_gpu and config.state_groups(),
+    }
+    for obstacle, found in obstacles.items():
+        if found:
+            raise DraftmeshError(f"--exact does not hold with {obstacle}; drop one of them")
 
 
 def settings_for(
     options: ComputeFlags, checkpoint: Checkpoint, group: RankGroup | None = None
 ) -> Settings:
     group, resolve = group or RankGroup(), checkpoint.config.resolve_dtype
+    if options.exact:
+        _require_exactness(options, checkpoint.config, group)
     return Settings(
         _load_kernels(options, group),
         resolve(options.dtype),
         resolve(options.cache_dtype),
         options.quantization,
-        options.mla_prefill,
+        "absorbed" if options.exact else options.mla_prefill,
         group,
         options.max_model_len,
     )
@@ -153,6 +169,7 @@ class LoadedModel:
             logits = model.logits(features[:logit_rows])
             if head and head_cache:
                 head.warm_up(features, spans, head_cache, logit_rows)
+            kernels.filter(logits, {0: Filter(1)})
             for count in (1, min(MAX_BRANCHES, logits.shape[1])):
                 kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
 

@@ -226,6 +226,9 @@ class ComputeFlags(ModelFlags):
         "auto", "cpu, cuda or cuda:N; auto is cuda if there is a GPU for it", device_name
     )
     enforce_eager: bool = flag(False, "use no CUDA graphs")
+    exact: bool = flag(
+        False, "the same tokens whatever the batch and the drafts, on a GPU too, at some cost"
+    )
     dtype: str = flag(
         "auto",
         "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16",
@@ -234,7 +237,7 @@ class ComputeFlags(ModelFlags):
     kv_cache_dtype: str = flag("auto", "auto is --dtype; fp8 is e4m3", one_of("auto", "fp8"))
     quantization: str = flag(
         "none",
-        "rounds the target's float weights on load, on a CPU",
+        "rounds the target's float weights on load",
         one_of("none", "int8", "int4"),
     )
     mla_prefill: str = flag(

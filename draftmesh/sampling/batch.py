@@ -25,7 +25,7 @@ def process(
     errors: dict[int, GrammarError] = {}
     if not (busy := {row: each for row, each in enumerate(samplers) if not each.plain}):
         return logits, errors
-    logits, masks = logits.clone(), {}
+    logits, masks = logits.clone(memory_format=torch.contiguous_format), {}
     if penalties := {row: each.penalties for row, each in busy.items() if each.penalties}:
         penalize(logits, [*penalties], [*penalties.values()])
     if biases := {row: each.bias for row, each in busy.items() if each.bias}:

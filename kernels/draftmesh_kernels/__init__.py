@@ -64,10 +64,12 @@ def available() -> list[str]:
     return [*instruction_sets(), "reference"]
 
 
-def load(name: str, threads: int, gpu: int | None = None, graphs: bool = True) -> Kernels:
+def load(
+    name: str, threads: int, gpu: int | None = None, graphs: bool = True, exact: bool = False
+) -> Kernels:
     """Returns a back end from `available()`, or for a GPU "cuda" or "reference".
 
-    The thread count and the GPU hold for the whole process.
+    The thread count and the GPU hold for the whole process. The C++ kernels are always `exact`.
     """
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     if gpu is not None:
@@ -78,6 +80,7 @@ def load(name: str, threads: int, gpu: int | None = None, graphs: bool = True) -
     torch.set_num_threads(1)  # torch's idle threads would spin against ours
     if name == "cuda":
         from draftmesh_kernels.cuda import CudaKernels
+        from draftmesh_kernels.cuda.exact import ExactKernels
 
-        return CudaKernels(device, graphs)
+        return (ExactKernels if exact else CudaKernels)(device, graphs)
     return CpuKernels(name, threads)

@@ -95,6 +95,11 @@ class CpuCache:
             self._tapes[layers] = Tape(partial(layers, *parts), inputs, _MAX_TAPED_ROWS, prepared)
         return self._tapes[layers].play(prepared, inputs)
 
+    def record(
+        self, sequences: int, layers: Layers, *inputs: Tensor, others: Sequence[object] = ()
+    ) -> None:
+        """A tape is traced in its first pass, which hardly takes longer for it."""
+
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:
             self._paged.move(*move)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -153,7 +154,7 @@ class BitField:
 
     def unpack(self, data: Tensor) -> Tensor:
         runs = data.reshape(len(data), -1, 1, self.run)
-        shifts = torch.arange(0, 8, self.width, dtype=torch.uint8)[:, None]
+        shifts = torch.arange(0, 8, self.width, dtype=torch.uint8, device=data.device)[:, None]
         return (runs >> shifts & (1 << self.width) - 1).flatten(1)
 
 
@@ -172,13 +173,15 @@ class Grouped(Format):
     table: tuple[int, ...] = ()  # the code that each stored value stands for
     order: tuple[int, ...] = ()  # the input that each column meets, or -1; by default, its own
 
+    def codes(self, tensors: Tensors) -> Tensor:
+        """uint8 `[outputs, columns]`, as they are stored."""
+        low, *higher = (field.unpack(tensors[field.name]) for field in self.fields)
+        for field, below in zip(higher, accumulate(f.width for f in self.fields), strict=False):
+            low |= field << below
+        return low
+
     def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
-        codes, below = torch.tensor(0), 0
-        for field in self.fields:
-            codes, below = (
-                codes | field.unpack(tensors[field.name]).int() << below,
-                below + field.width,
-            )
+        codes = self.codes(tensors).int()
         codes = torch.tensor(self.table)[codes] if self.table else codes
 
         def spread(name: str) -> Tensor | float:

@@ -99,6 +99,7 @@ class Span:
     # For each windowed group with a table of its own, the first slot that it has, and its blocks
     # from there on. Kernels ignore these, and get a span for each group.
     windows: Sequence[tuple[int, Sequence[int]]] = ()
+    dropped: int = 0  # in such a span, the tokens before its slot 0
     state: int = 0  # which recurrent state is that of the slots before `start`
     settled: int | None = None  # see `settled_rows`; by default, all of the trunk's
 
@@ -225,6 +226,14 @@ class KVCache(Protocol):
         So `layers` may only call these kernels and `view`, and never waits for the device.
         """
 
+    def record(
+        self, sequences: int, layers: Layers, *inputs: Tensor, others: Sequence[object] = ()
+    ) -> None:
+        """Prepares the replays of `run` for up to that many spans. It writes to no cache.
+
+        Of the inputs, only the type and the shape of a row count. `others` are caches.
+        """
+
     def move(self, moves: Sequence[Move]) -> None:
         """Copies slots in every layer. No move reads a slot that an earlier one has written."""
 
@@ -303,7 +312,7 @@ class Kernels(Protocol):
         """The attention over both sets of keys. It may overwrite `first`."""
 
     def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
-        """In those rows, which ascend, sets each logit that its filter drops to minus infinity."""
+        """Sets the logits that those rows' filters drop to minus infinity. They are contiguous."""
 
     def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1

@@ -33,6 +33,11 @@ def dense(parts: Sequence[Weight]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
+def _ranked(x: Tensor) -> Tensor:
+    """Ties go to the lower index. In `topk` their order depends on the batch."""
+    return x.argsort(dim=1, descending=True, stable=True)
+
+
 class ReferenceMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
@@ -126,16 +131,24 @@ class ReferenceKernels:
         total = (x * weights[..., None]).sum(1)
         return total if residual is None else total + residual
 
+    def row_sums(self, x: Tensor) -> Tensor:
+        return x.sum(1, keepdim=True)
+
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        if routing.sigmoid:
+            scores = logits.sigmoid()
+        else:
+            scores = (logits - logits.amax(1, keepdim=True)).exp()
+            scores = scores / self.row_sums(scores)
         merits = torch.unflatten(scores + bias, 1, (routing.groups, -1))
-        leaders = merits.topk(min(merits.shape[2], 2 if routing.sigmoid else 1)).values
-        closed = leaders.sum(2).topk(routing.groups - routing.top_groups, largest=False).indices
-        merits = merits.scatter(1, closed[..., None].expand(-1, -1, merits.shape[2]), -torch.inf)
-        experts = merits.flatten(1).topk(routing.top_k).indices
+        if routing.top_groups < routing.groups:
+            leaders = merits.topk(min(merits.shape[2], 2 if routing.sigmoid else 1)).values
+            closed = _ranked(leaders.sum(2))[:, routing.top_groups :, None]
+            merits = merits.scatter(1, closed.expand(-1, -1, merits.shape[2]), -torch.inf)
+        experts = _ranked(merits.flatten(1))[:, : routing.top_k]
         weights = scores.gather(1, experts)
         if routing.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+            weights = weights / (self.row_sums(weights) + 1e-20)
         return experts.int(), weights * routing.scale
 
     def attend_piece(

@@ -69,6 +69,11 @@ class ReferenceCache:
         parts = (cache.attention(its) for cache, its in others)
         return layers(self.attention(spans), *parts, *inputs)
 
+    def record(
+        self, sequences: int, layers: Layers, *inputs: Tensor, others: Sequence[object] = ()
+    ) -> None:
+        """It replays nothing."""
+
     def move(self, moves: Sequence[Move]) -> None:
         for blocks, source, target in moves:
             block, offset = self.locate(blocks, [source, target])

@@ -10,11 +10,8 @@ from support import gpu_checkpoints, simulated_gpu
 
 if not torch.cuda.is_available():  # Triton and FlashInfer read these as they are imported
     _scratch = tempfile.TemporaryDirectory()
-    os.environ |= {
-        "TRITON_INTERPRET": "1",
-        "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
-        "FLASHINFER_WORKSPACE_BASE": _scratch.name,
-    }
+    os.environ |= {"TRITON_INTERPRET": "1", "FLASHINFER_CUDA_ARCH_LIST": "8.0 9.0a"}
+    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", _scratch.name)
 
 
 def pytest_runtest_setup(item):
@@ -25,13 +22,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def simulate(monkeypatch):
     """Returns the kernels of a simulated GPU."""
-    from draftmesh_kernels.cuda import CudaKernels, support
+    from draftmesh_kernels.cuda import CudaKernels, paths, support
 
     if torch.cuda.is_available():
         pytest.skip("`make test-cuda` runs this, with the GPU hidden")
 
-    def start(capability=(9, 0), graphs=True):
-        simulated_gpu.simulate(monkeypatch, capability)
+    def start(capability=(9, 0), graphs=True, pair=None):
+        simulated_gpu.simulate(monkeypatch, capability, pair)
+        # So that short sequences have several tiles in a split, and few programs are interpreted.
+        monkeypatch.setattr(paths, "MOST_KEYS", 16)
+        monkeypatch.setattr(paths, "SPLITS", 2)
         monkeypatch.setattr(support, "_can_compile", lambda: True)
         return CudaKernels(torch.device("cpu"), graphs)
 

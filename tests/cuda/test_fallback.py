@@ -1,4 +1,4 @@
-"""What FlashInfer cannot run, the reference does, and one line says why."""
+"""What FlashInfer cannot run, Triton or the reference does, and one line says why."""
 
 import dataclasses
 import importlib
@@ -11,19 +11,24 @@ import pytest
 import torch
 
 from draftmesh_kernels.cuda import CudaKernels, support
+from draftmesh_kernels.cuda.pool import TritonPool
 from draftmesh_kernels.interface import Span
 from draftmesh_kernels.reference_cache import ReferenceCache
 from support.twins import FP8, HEADS, LATENTS, Twins, assert_close
 
 
-def assert_falls_back(kernels, shape, caplog, reason):
+def assert_falls_back(kernels, shape, caplog, reason, to="Triton"):
     for _ in range(2):
-        twins = Twins(kernels, shape)
-        assert type(twins.cache) is ReferenceCache
+        twins = Twins(kernels, dataclasses.replace(shape, layers=1), windows=(None,))
+    assert (
+        type(twins.cache) is ReferenceCache
+        if to == "torch"
+        else type(twins.cache.pool) is TritonPool
+    )
     [span] = twins.prefill([6])
     twins.check([Span(span.blocks, 6, 9, [-1, -1])])
     [record] = caplog.records
-    assert record.levelname == "WARNING" and re.fullmatch(f".*torch.*{reason}.*", record.message)
+    assert record.levelname == "WARNING" and re.fullmatch(f".*{to}.*{reason}.*", record.message)
 
 
 @pytest.mark.parametrize(
@@ -40,18 +45,21 @@ def test_shapes(kernels, flashinfer, caplog, shape, changes, reason):
     assert_falls_back(kernels, dataclasses.replace(shape, **changes), caplog, reason)
 
 
-@pytest.mark.parametrize(("capability", "reason"), [((8, 0), "fp8"), ((7, 5), "below 8.0")])
-def test_older_gpus(simulate, caplog, capability, reason):
-    assert_falls_back(simulate(capability), dataclasses.replace(LATENTS, dtype=FP8), caplog, reason)
+@pytest.mark.parametrize(
+    ("capability", "reason", "to"), [((8, 0), "fp8", "Triton"), ((7, 5), "below 8.0", "torch")]
+)
+def test_older_gpus(simulate, caplog, capability, reason, to):
+    shape = dataclasses.replace(LATENTS, dtype=FP8)
+    assert_falls_back(simulate(capability), shape, caplog, reason, to)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
 def test_without_flashinfer(kernels, monkeypatch, caplog, dtype):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     kernels = CudaKernels(kernels.device)
+    assert_falls_back(kernels, dataclasses.replace(HEADS, dtype=dtype), caplog, "pip install")
     x = torch.randn(1, 2, 64, device=kernels.device)
     assert_close(kernels.merge(*(kernels.attend_piece(x, x, x, 1, True) for _ in "ab"))[0], x)
-    assert_falls_back(kernels, dataclasses.replace(HEADS, dtype=dtype), caplog, "pip install")
 
 
 def test_another_release(simulate, monkeypatch, caplog):

@@ -16,7 +16,8 @@ COMMON = ["--port=0", "--http-port=0", "--kv-cache-memory-bytes=64MiB"]
 PATIENT = ["--heartbeat-timeout=900", "--stall-timeout=900", "--draft-timeout=none"]
 
 every_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from draftmesh_kernels.cuda import store
+from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.reference_cache import narrow
 from support.twins import FP8, assert_close
@@ -99,6 +100,19 @@ def test_sample(kernels, vocab_size, count):
     expected = reference.sample(logits, temperatures, keys, count)
     assert torch.equal(ids.cpu(), expected[0])
     assert_close(scores, expected[1], 1e-6)
+
+
+def test_filters(kernels):
+    settings = [(1, 0.05, 0, 1), (1e9, 0, 7, 1), (0.7, 0, 0, 0.9), (9, 0.5, 900, 0.5), (1, 0, 0, 0)]
+    settings += [(1e-300, 0, 0, 0.5), (1, 0, 3, 1), (1, 0, 40, 0.99)]
+    filters = {row + 1: Filter(*each) for row, each in enumerate(settings)}
+    logits = 3 * torch.randn(9, 1500)
+    logits[6:8] = logits[6:8].round().clamp(max=0)  # ties, of both zeros
+    logits[8, 5:] = -torch.inf  # fewer than top_k
+    actual = logits.to(kernels.device, copy=True)
+    kernels.filter(actual, filters)
+    reference.filter(logits, filters)
+    assert torch.equal(actual.cpu(), logits) and logits[1:].isinf().any(1).all()
 
 
 def test_sample_gives_real_ids_for_nan(kernels):

@@ -1,46 +1,100 @@
-"""Compiles, for each architecture given, the Triton launches of real calls. Needs no GPU."""
+"""Compiles the Triton launches of real calls, as a GPU of each architecture given would have them.
 
-import sys
+With `--every`, for each format and each shape of attention. Needs no GPU.
+"""
+
+import argparse
+import dataclasses
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
-from draftmesh_kernels.cuda import delta_net, experts, sample, store
-from draftmesh_kernels.interface import CacheShape, DeltaNetWeights, StateShape
+from draftmesh_kernels import CacheShape, Filter, Span
+from draftmesh_kernels.cuda import delta_net
+from draftmesh_kernels.cuda.exact import ExactKernels
+from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
+from draftmesh_kernels.interface import DeltaNetWeights, StateShape
+from support.formats import KINDS, any_weight
 
-
-def compile_launch(kernel, *args, grid, warmup, **constants):
-    types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
-    source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
-    for architecture in map(int, sys.argv[1:]):
-        compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
-        assert compiled.asm["cubin"]
-        print(kernel.__name__, architecture, compiled.metadata.shared)
+FP8, CPU = torch.float8_e4m3fn, torch.device("cpu")
+LLAMA = CacheShape(1, 32, 8, 128, 16, torch.bfloat16)
+MLA = CacheShape(1, 128, 1, 576, 16, FP8, latent=512)
 
 
-def launch_all():
-    places = torch.zeros(2, dtype=torch.int64)
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
-        shape = CacheShape(1, 32, 8, 128, 16, dtype)
-        layer = torch.empty(1, 2, 16, 8, 128, dtype=dtype)
-        store.rope_and_store(layer, places, torch.empty(2, 48 * 128), torch.empty(2, 128), shape)
-        store.store_latents(layer, places, torch.empty(2, 576))
-    for dtype, rows in ((torch.bfloat16, 2), (torch.bfloat16, 200), (torch.float32, 200)):
-        x, weights = torch.empty(rows, 256, dtype=dtype), torch.empty(8, 96, 256, dtype=dtype)
-        experts.grouped_product(x, torch.zeros(rows, dtype=torch.int32), weights)
+def compile_launches(architecture):
+    run, target, seen = JITFunction.run, GPUTarget("cuda", architecture, 32), set()
+
+    def compile_launch(kernel, *args, grid, warmup, **constants):
+        compiled = run(kernel, *args, grid=grid, warmup=True, **constants)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            assert compiled.asm["cubin"]
+            print(kernel.__name__, architecture, compiled.metadata.shared, flush=True)
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    return mock.patch.object(JITFunction, "run", compile_launch)
+
+
+def launch_attention(kernels, shape):
+    cache = kernels.cache(torch.empty(2, shape.block_bytes, dtype=torch.uint8), shape)
+    attention, size = cache.attention([Span([0], 0, 2)]), shape.head_dim
+    if shape.latent:
+        attention.store_latents(0, torch.empty(2, size))
+    else:
+        qkv = torch.empty(2, (shape.heads + 2 * shape.kv_heads) * size)
+        attention.rope_and_store(0, qkv, torch.empty(2, size))
+    sinks = torch.empty(shape.heads) if size == 64 else None
+    attention.attend(0, torch.empty(2, shape.heads * size), 1, None, sinks)
+
+
+def launch_all(every):
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)):
+        kernels = ExactKernels(CPU, graphs=False)
+    shapes = [LLAMA]
+    if every:
+        sizes = [(64, FP8), (96, torch.bfloat16), (256, FP8), (512, FP8), (128, torch.float32)]
+        shapes += [MLA, *(dataclasses.replace(LLAMA, head_dim=n, dtype=t) for n, t in sizes)]
+        shapes.append(dataclasses.replace(MLA, dtype=torch.bfloat16))
+    else:
+        attention = kernels.cache(torch.empty(2, MLA.block_bytes, dtype=torch.uint8), MLA)
+        attention.attention([Span([0], 0, 2)]).store_latents(0, torch.empty(2, 576))
+    for shape in shapes:
+        launch_attention(kernels, shape)
+
+    x, which = torch.empty(2, 1024), torch.zeros(2, dtype=torch.int32)
+    for kind in KINDS if every else ["fp8"]:
+        weight = any_weight(kind, 64, 1024)
+        matrix = CudaMatrix([weight], CPU, exact=kind != "fp8")
+        matrix.linear(x)
+        if kind in ("fp8", "Q6_K", "MXFP4", "bfloat16"):
+            matrix.embed([0, 1])
+            CudaStack([[weight]] * 8, CPU, exact=False).chosen(x, which)
+
     shape, vector = StateShape(1, 16, 32, 128, 128, 4), torch.empty(32)
     states, weights = torch.empty(1, 1, shape.values), DeltaNetWeights(*[vector] * 4, 1e-6)
-    steps = delta_net.steps_of(shape, states, torch.empty(2, 12352), places, weights)
-    delta_net.advance(shape, states, steps, places, 1, None, writes=True)
+    steps = delta_net.steps_of(shape, states, torch.empty(2, 12352), which.long(), weights)
+    delta_net.advance(shape, states, steps, which.long(), 1, None, writes=True)
     delta_net.gated_norm(shape, vector, torch.empty(2, 12352), weights)
-    with mock.patch.object(sample, "upload", lambda array, device: torch.from_numpy(array)):
-        sample.sample(torch.empty(1, 5000), [1], [1], 2)
+
+    kernels.row_sums(kernels.rms_norm(x, x[0], 1e-6))
+    kernels.filter(torch.empty(1, 5000), {0: Filter(1)})
+    kernels.sample(torch.empty(1, 5000), [1], [1], 2)
 
 
 if __name__ == "__main__":
-    with mock.patch.object(JITFunction, "run", compile_launch):
-        launch_all()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", type=int, nargs="+")
+    parser.add_argument("--every", action="store_true")
+    arguments = parser.parse_args()
+    for number in arguments.architectures:
+        with compile_launches(number):
+            launch_all(arguments.every)

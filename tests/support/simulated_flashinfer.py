@@ -44,16 +44,18 @@ def tokens(cache, pages, length):
 
 def plan_heads(
     floats, integers, pinned, row_starts, page_starts, lengths, rows, batch, heads, kv_heads,
-    page_size, graph, key_size, value_size, is_causal, window_left, *splitting,
+    page_size, graph, key_size, value_size, is_causal, window_left, split_size, no_split,
+    colocated, uniform, fixed_uniform,
 ):  # fmt: skip
     assert row_starts.dtype == page_starts.dtype == torch.int32
     group, items = heads // kv_heads, 2 * MULTIPROCESSORS // kv_heads
-    pairs = (rows - batch + 1) * group if graph else rows * group // batch
+    assert not graph or set(row_starts.diff().tolist()) == {uniform}
+    pairs = rows * group // batch
     tile = 128 if pairs > 64 and value_size < 256 else 64 if pairs > 16 else 16
     if value_size >= 512:
         tile = min(tile, 32)
     if graph:
-        items = max(items, -(-rows * group // tile) + batch - 1)
+        items = max(items, batch * -(-pairs // tile))
     assert heads * -(-items * tile // group) * (value_size + 1) * 4 + 16 <= floats.nbytes
     assert 13 * items + 4 * (batch + rows) + 256 <= integers.nbytes
     info = [tile, items, rows, batch]
@@ -132,26 +134,22 @@ def merge_state(first, first_lse, second, second_lse, out, lse):
     out[:] = shares[0] * first + shares[1] * second
 
 
-def install(patch, capability, launch):
+def install(patch, capability, launch, pair=None):
+    """`pair(spec, stand_ins)` may put other functions in place of a module's stand-ins."""
     from flashinfer import utils
     from flashinfer.jit.core import JitSpec
 
     def load(spec):
-        def kernel(function):
-            return functools.partial(launch, function)
-
         modules = {
-            "batch_prefill": {
-                "plan": plan_heads,
-                "paged_run": kernel(run_heads),
-                "ragged_run": None,
-            },
-            "batch_mla": {"plan": plan_latents, "run": kernel(run_latents)},
-            "single_prefill": {"run": kernel(run_piece)},
-            "cascade": {"merge_state": kernel(merge_state)},
+            "batch_prefill": {"plan": plan_heads, "paged_run": run_heads, "ragged_run": None},
+            "batch_mla": {"plan": plan_latents, "run": run_latents},
+            "single_prefill": {"run": run_piece},
+            "cascade": {"merge_state": merge_state},
         }
         [functions] = [value for name, value in modules.items() if spec.name.startswith(name)]
-        return SimpleNamespace(**functions)
+        functions = pair(spec, functions) if pair else functions
+        kernels = {n: functools.partial(launch, f) for n, f in functions.items() if n != "plan"}
+        return SimpleNamespace(**functions | kernels)
 
     patch.setattr(JitSpec, "build_and_load", load)
     properties = SimpleNamespace(

@@ -98,12 +98,15 @@ def _wide_products():
 
 
 def _patch_triton(patch):
-    """The interpreter truncates to bfloat16, and multiplies it as integers. A GPU does neither."""
+    """The interpreter truncates to bfloat16, and multiplies it as integers. A GPU does neither.
+
+    And its products are BLAS's, where an element's order of summation depends on its place.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast, dot, call = builder.cast_impl, builder.create_dot, interpreter.GridExecutor.__call__
+    cast, call = builder.cast_impl, interpreter.GridExecutor.__call__
 
     def widen(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -115,14 +118,18 @@ def _patch_triton(patch):
             return cast(self, x, to)
         return handle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
+    def dot(self, a, b, total, *precision):
+        left, right = (np.ascontiguousarray(widen(x).data) for x in (a, b))
+        return handle(np.einsum("ik,kj->ij", left, right) + total.data, tl.float32)
+
     patch.setattr(builder, "cast_impl", round_to_nearest)
-    patch.setattr(builder, "create_dot", lambda s, a, b, *rest: dot(s, widen(a), widen(b), *rest))
+    patch.setattr(builder, "create_dot", dot)
     patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(call, *a, **k))
 
 
-def simulate(patch, capability=(9, 0)):
+def simulate(patch, capability=(9, 0), pair=None):
     """Until pytest's `patch` is undone, `CudaKernels` runs on the device "cpu"."""
-    simulated_flashinfer.install(patch, capability, launch)
+    simulated_flashinfer.install(patch, capability, launch, pair)
     _patch_triton(patch)
     _patch_torch(patch, capability)
     _wide_products()

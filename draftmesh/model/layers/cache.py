@@ -92,4 +92,4 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
 
 def _in_window(span: Span, number: int) -> Span:
     first, blocks = span.windows[number]
-    return Span(blocks, span.start - first, span.end - first, span.parents)
+    return Span(blocks, span.start - first, span.end - first, span.parents, dropped=first)

@@ -72,6 +72,7 @@ class Passes:
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING
         least = {"auto": by_default, "expanded": 2, "absorbed": math.inf}[settings.mla_prefill]
         self._least_expanded = least if any(group.latent for group in self._groups) else math.inf
+        self._example: list[Tensor] = []  # a row of each input of the first pass
         # What the settings change in this model's bits, and how its layers share blocks.
         factors = [rope.factors(context) for rope in ropes]
         self.variant = (self._least_expanded, factors, list(self._groups.items()))
@@ -122,7 +123,16 @@ class Passes:
         memory = torch.zeros(shape, dtype=torch.uint8, device=device)
         return self.cache(memory, block_size, self.state_memory(states))
 
+    def record(self, cache: ModelCache, sequences: int) -> None:
+        """After a warm-up: has a GPU record its graphs now, and not in the first requests."""
+        if self._example and self._settings.group.size == 1:
+            first, *paged = cache.values()
+            others = [*paged, cache.states] if cache.states else paged
+            rotations = self._rotations_of([Span([], 0, 1)]).values()
+            first.record(sequences, self._whole, *rotations, *self._example, others=others)
+
     def __call__(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
+        self._example = self._example or [x[:1].clone() for x in inputs]
         group, segments = self._settings.group, []
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
         if group.size == 1 and not any(map(self._expanded, spans)):

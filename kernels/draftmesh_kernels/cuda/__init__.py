@@ -1,16 +1,18 @@
-"""The back end for NVIDIA GPUs. What it does not override or support, the reference computes."""
+"""The back end for NVIDIA GPUs. What it does not override, the reference computes."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.cuda import pieces, sample, support
+from draftmesh_kernels.cuda import filtering, pieces, sample, support
 from draftmesh_kernels.cuda.cache import PagedCache
-from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack, widened
+from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
+from draftmesh_kernels.cuda.pool import FlashInferPool, TritonPool
 from draftmesh_kernels.cuda.states import CudaStates
+from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import (
     CacheShape,
@@ -27,31 +29,39 @@ __all__ = ["CudaKernels"]
 
 log = logging.getLogger(__name__)
 
+_TORCH, _TRITON = "plain torch, slowly and without graphs", "Triton, and not in FlashInfer"
+
 
 class CudaKernels(ReferenceKernels):
     name = "cuda"
+    exact = False
 
     def __init__(self, device: torch.device, graphs: bool = True) -> None:
         super().__init__(torch.empty(0, device=device).device)  # with its index, as FlashInfer asks
         self._graphs = graphs
         self._generation = torch.cuda.get_device_capability(self.device)[0]
-        self._missing = support.missing(self._generation)
+        self._missing = None if self.exact else support.missing(self._generation)
         self._reported: set[str] = set()
 
     def matrix(self, *parts: Weight) -> Matrix:
         if self._generation < support.OLDEST_GENERATION:
             return super().matrix(*parts)
-        return CudaMatrix(widened(parts).to(self.device, copy=True))
+        return CudaMatrix(parts, self.device, self.exact)
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         if self._generation < support.OLDEST_GENERATION:
             return super().stack(matrices, count)
-        return CudaStack(map(widened, matrices), count, self.device)
+        return CudaStack(matrices, self.device, self.exact)
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
-        if self._falls_back(support.cache_obstacle(memory, shape, self._generation)):
+        if self.exact:
+            return PagedCache(memory, shape, TritonPool, self._graphs)
+        old = self._generation < support.OLDEST_GENERATION
+        obstacle = support.cache_obstacle(memory, shape, self._generation)
+        falls_back = self._falls_back(obstacle, _TORCH if old else _TRITON)
+        if old:
             return super().cache(memory, shape)
-        return PagedCache(memory, shape, self._graphs)
+        return PagedCache(memory, shape, TritonPool if falls_back else FlashInferPool, self._graphs)
 
     def states(self, memory: Tensor, shape: StateShape) -> StateCache:
         return CudaStates(memory, shape)
@@ -65,7 +75,9 @@ class CudaKernels(ReferenceKernels):
     ) -> Partial:
         # FlashInfer aligns a causal mask with the last key, and we with the first.
         unusual = not len(keys) or not len(queries) or (causal and len(keys) != len(queries))
-        if unusual or self._falls_back(support.piece_obstacle(keys.shape[2], values.shape[2])):
+        if unusual or self._falls_back(
+            support.piece_obstacle(keys.shape[2], values.shape[2]), _TORCH
+        ):
             return super().attend_piece(queries, keys, values, scale, causal)
         return pieces.attend(queries, keys, values, scale, causal)
 
@@ -74,14 +86,17 @@ class CudaKernels(ReferenceKernels):
             return super().merge(first, second)
         return pieces.merge(first, second)
 
+    def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
+        filtering.apply(logits, filters)
+
     def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1
     ) -> tuple[Tensor, Tensor]:
         return sample.sample(logits, temperatures, keys, count)
 
-    def _falls_back(self, obstacle: str | None) -> bool:
+    def _falls_back(self, obstacle: str | None, substitute: str) -> bool:
         reason = self._missing or obstacle
         if reason and reason not in self._reported:
             self._reported.add(reason)
-            log.warning("attention runs in plain torch, slowly and without graphs: %s", reason)
+            log.warning("attention runs in %s: %s", substitute, reason)
         return reason is not None

@@ -1,4 +1,4 @@
-"""One pass's attention: Triton writes the cache, and FlashInfer reads it."""
+"""One pass's attention: Triton writes the cache, and the pool's wrappers read it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,7 +10,7 @@ from torch import Tensor
 from draftmesh_kernels.cuda import store
 from draftmesh_kernels.cuda.pool import Pool, Wrapper
 from draftmesh_kernels.cuda.tables import branches
-from draftmesh_kernels.cuda.transfer import upload
+from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Span
 
 
@@ -21,9 +21,14 @@ class Reader(Protocol):
 
 
 class PagedAttention:
-    def __init__(self, pool: Pool, places: Tensor, read: Reader) -> None:
-        """`places` has each row's `Paging.places`, or -1 for a row that is not to be stored."""
-        self._pool, self._places, self._read = pool, places, read
+    def __init__(
+        self, pool: Pool, places: Tensor, read: Reader, real: Tensor | None = None
+    ) -> None:
+        """`places` has each row's `Paging.places`, or -1 for a row that is not to be stored.
+
+        In a graph, `real` is `[rows, 1]`: 0 for padding, and 1 for the other rows.
+        """
+        self._pool, self._places, self._read, self._real = pool, places, read, real
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         pool = self._pool
@@ -41,22 +46,23 @@ class PagedAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         # Scaled as they are rounded, so that a plan serves layers of any scale.
-        rounded = torch.empty(queries.shape, dtype=torch.bfloat16, device=queries.device)
+        rounded = torch.empty(queries.shape, dtype=self._pool.query_type, device=queries.device)
         torch.mul(queries, scale, out=rounded)
         heads = rounded.view(len(rounded), self._pool.shape.heads, -1)
-        return self._read(heads, self._pool.pages[layer], window, sinks).flatten(1).float()
+        mixed = self._read(heads, self._pool.pages[layer], window, sinks).flatten(1)
+        return mixed.float() if self._real is None else mixed * self._real
 
 
 class Planner:
     """A cache's wrappers outside graphs. Each is planned again when other spans need it."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+        self.pool = pool
         self._wrappers: dict[tuple[bool, int | None], tuple[Wrapper, Sequence[Span]]] = {}
 
     def planned(self, spans: Sequence[Span], window: int | None) -> Wrapper:
         key = (branches(spans[0]), window)
-        wrapper, planned_for = self._wrappers.get(key) or (self._pool.wrapper(), ())
+        wrapper, planned_for = self._wrappers.get(key) or (self.pool.wrapper(), ())
         if planned_for is not spans:
             wrapper.plan(spans, window)
             self._wrappers[key] = (wrapper, spans)
@@ -66,10 +72,10 @@ class Planner:
 class EagerReader:
     """Reads for trees apart, as a prefill chunk in their batch would need a large mask too."""
 
-    def __init__(self, planner: Planner, spans: Sequence[Span], device: torch.device) -> None:
-        self._planner = planner
-        trees = [span for span in spans if branches(span)]
-        chains = [span for span in spans if not branches(span)]
+    def __init__(self, planner: Planner, spans: Sequence[Span]) -> None:
+        self._planner, device, masks = planner, planner.pool.device, planner.pool.masks
+        trees = [span for span in spans if masks and branches(span)]
+        chains = [span for span in spans if not (masks and branches(span))]
         self._groups = [group for group in (chains, trees) if group]
         self._rows: list[Tensor] = []  # each group's, if there are two
         if trees and chains:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftmesh_kernels.cuda.transfer import upload
+from draftmesh_kernels.indexing import upload
 
 _TILE = 1024  # token ids a program
 

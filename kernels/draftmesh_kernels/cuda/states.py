@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftmesh_kernels.cuda import delta_net
-from draftmesh_kernels.cuda.transfer import upload
+from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import DeltaNetWeights, Recurrence, Span, StateShape
 
 Run = tuple[int, Sequence[int]]  # a slot, and rows that follow its state

@@ -30,6 +30,13 @@ def _narrow(x, cache):
 
 
 @triton.jit
+def e4m3(codes):
+    """From int32 to float32. Shifted, the bits are a float16 of 1/256 of the value."""
+    bits = ((codes & 0x80) << 8) | ((codes & 0x7F) << 7)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def rope_and_store_kernel(
     cache,
     places,
@@ -41,19 +48,20 @@ def rope_and_store_kernel(
     half: tl.constexpr,
     to_values: tl.constexpr,
     tile: tl.constexpr,
+    columns: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * tile + tl.arange(0, tile)[:, None]
-    column = tl.arange(0, half)[None, :]
-    exists = head < heads + 2 * kv_heads
-    is_query = head < heads
+    column = tl.arange(0, columns)[None, :]
+    exists = (head < heads + 2 * kv_heads) & (column < half)
+    is_query = (head < heads) & exists
     is_value = head >= heads + kv_heads
 
     source = qkv + (row * (heads + 2 * kv_heads) + head) * 2 * half + column
     a = tl.load(source, exists, 0.0)
     b = tl.load(source + half, exists, 0.0)
-    cos = tl.load(rotations + row * 2 * half + column)
-    sin = tl.load(rotations + row * 2 * half + half + column)
+    cos = tl.load(rotations + row * 2 * half + column, column < half, 0.0)
+    sin = tl.load(rotations + row * 2 * half + half + column, column < half, 0.0)
     first = tl.where(is_value, a, a * cos - b * sin)
     second = tl.where(is_value, b, b * cos + a * sin)
 
@@ -85,7 +93,7 @@ def rope_and_store(
     grid = (len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, _HEADS))
     with torch.cuda.device(qkv.get_device()):
         rope_and_store_kernel[grid](
-            _writable(layer),
+            untyped(layer),
             places,
             qkv.contiguous(),
             rotations.contiguous(),
@@ -95,6 +103,7 @@ def rope_and_store(
             half=shape.head_dim // 2,
             to_values=layer.stride(1),
             tile=_HEADS,
+            columns=triton.next_power_of_2(shape.head_dim // 2),
         )
     return queries
 
@@ -103,7 +112,7 @@ def store_latents(layer: Tensor, places: Tensor, keys: Tensor) -> None:
     rows, size = keys.shape
     with torch.cuda.device(keys.get_device()):
         store_latents_kernel[(rows,)](
-            _writable(layer),
+            untyped(layer),
             places,
             keys.contiguous(),
             size=size,
@@ -111,5 +120,6 @@ def store_latents(layer: Tensor, places: Tensor, keys: Tensor) -> None:
         )
 
 
-def _writable(layer: Tensor) -> Tensor:
+def untyped(layer: Tensor) -> Tensor:
+    """As a kernel takes it: fp8 as bytes."""
     return layer.view(torch.uint8) if layer.dtype.itemsize == 1 else layer

@@ -5,25 +5,38 @@ host or device, where FlashInfer can use it without waiting.
 """
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftmesh_kernels.cuda import tables
-from draftmesh_kernels.cuda.transfer import pinned, upload
+from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Span
 
 _SCHEDULE_BYTES = 256 << 10  # ample for a graph's batch; FlashInfer would take 8 MiB, thrice
 _WIDEST_WINDOW = 1 << 30
 
+# For one shape, a uniform query length would choose a kernel that has its own rules for masks.
+os.environ["FLASHINFER_DISABLE_EAGLE_VERIFY_FP8KV_SM90"] = "1"
+
+
+def pinned(array: NDArray[np.int32]) -> Tensor:
+    """torch does not reuse this memory until the copies that it queued from it have run."""
+    source = torch.from_numpy(array)
+    return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+
 
 @dataclass(frozen=True)
 class Fixed:
-    """For a graph: its number of spans, and the buffers that `plan` fills in place."""
+    """For a graph: its number of spans, the rows of each, and the buffers that `plan` fills in place."""
 
     batch: int
+    width: int
     pages: Tensor
     mask: Tensor | None
 
@@ -38,6 +51,7 @@ class HeadsWrapper:
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
 
         self._paging, self._device = paging, workspace.device
+        self._width = fixed.width if fixed else None
         if fixed is None:
             self._wrapper = Wrapper(workspace, kv_layout="NHD", backend="fa2")
             return
@@ -77,6 +91,7 @@ class HeadsWrapper:
             window_left=-1 if window is None else window - 1,
             q_data_type=torch.bfloat16,
             kv_data_type=shape.dtype,
+            uniform_q_len=self._width,
         )
 
     def run(self, queries: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
