@@ -30,7 +30,7 @@ PROMPT_TOKENS, BLOCK_SIZE = 32_000, 16
 
 
 @contextmanager
-def attached_pool(sockets, blocks, block_bytes, **settings):
+def attached_pool(sockets, blocks, block_bytes, devices=(), **settings):
     with tempfile.TemporaryDirectory(dir=host.default_shm_dir()) as folder:
         address, pool = (
             f"unix:{sockets}/{os.urandom(4).hex()}",
@@ -42,9 +42,9 @@ def attached_pool(sockets, blocks, block_bytes, **settings):
         supervisor = Supervisor([Service("kvcache", "kvcache", options, address)], hang_seconds=600)
         try:
             supervisor.start()
-            with closing(
-                Attachment(Network().channel(address), "target", block_bytes, process.abort)
-            ) as attachment:
+            channel = Network().channel(address)
+            attachment = Attachment(channel, "target", block_bytes, process.abort, 1, devices)
+            with closing(attachment):
                 yield attachment
         finally:
             supervisor.stop()
@@ -69,17 +69,19 @@ def serve_bytes(address):
     server.wait_for_termination()
 
 
-def time_transfer(lender, borrower):
+def time_transfer(lender, borrower, count=BLOCKS):
     """The borrower's pool holds one prompt, so each round's evicts the last one's."""
-    keys, done = [os.urandom(32) for _ in range(BLOCKS)], queue.SimpleQueue()
-    blocks, _ = lender.acquire(BLOCKS, []).result()
-    map_slice(lender.slices[0]).numpy()[blocks] = keys[0][0]
+    keys, done = [os.urandom(32) for _ in range(count)], queue.SimpleQueue()
+    blocks, _ = lender.acquire(count, []).result()
+    memory = map_slice(lender.slices[0])
+    memory[blocks] = keys[0][0]
+    memory[0, 0].item()  # waits for a GPU
     lender.publish(blocks, keys, 0)
     lender.release(blocks)
     lease = lender.lend(keys)
     started = time.perf_counter()
     borrower.pull(lease, keys, done.put)
-    assert done.get().moved_blocks == BLOCKS
+    assert done.get().moved_blocks == count
     return time.perf_counter() - started
 
 

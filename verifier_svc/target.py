@@ -119,6 +119,7 @@ class Target(LoadedModel):
         memory = map_slice(slices[self._group.rank % len(slices)])
         own, *heads = (memory[:, region] for region in self._regions)
         self._cache = self.model.passes.cache(own, self.block_size, self._state_memory, memory)
+        self.model.passes.record(self._cache, self._max_num_seqs)
         self.trees = self._cache.trees
         if self.head:
             self._head_cache = self.head.passes.cache(heads[0], self.block_size)

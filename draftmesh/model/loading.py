@@ -20,7 +20,6 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
-from draftmesh.model.spec import ModelConfig
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
@@ -52,15 +51,14 @@ def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
     return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, options.exact)
 
 
-def _require_exactness(options: ComputeFlags, config: ModelConfig, group: RankGroup) -> None:
-    on_gpu = bool(gpus(options.device))
-    old = on_gpu and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8
+def _require_exactness(options: ComputeFlags, group: RankGroup) -> None:
+    on_gpu = gpus(options.device) and torch.cuda.is_available()
+    old = on_gpu and torch.cuda.get_device_capability()[0] < 8
     obstacles = {
         "--kernels reference": options.kernels == "reference",
         "--mla-prefill expanded": options.mla_prefill == "expanded",
         "more than two ranks, as the order of their sum depends on the batch": group.size > 2,
         "a GPU of a compute capability below 8.0": old,
-        "recurrent layers on a GPU": on_gpu and config.state_groups(),
     }
     for obstacle, found in obstacles.items():
         if found:
@@ -72,7 +70,7 @@ def settings_for(
 ) -> Settings:
     group, resolve = group or RankGroup(), checkpoint.config.resolve_dtype
     if options.exact:
-        _require_exactness(options, checkpoint.config, group)
+        _require_exactness(options, group)
     return Settings(
         _load_kernels(options, group),
         resolve(options.dtype),

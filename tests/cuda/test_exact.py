@@ -13,6 +13,7 @@ from draftmesh_kernels import Routing, Span
 from draftmesh_kernels.cuda import paths
 from draftmesh_kernels.cuda.exact import ExactKernels
 from draftmesh_kernels.reference import ReferenceKernels
+from support import delta_nets
 from support.checkpoints import VOCAB_SIZE
 from support.formats import any_weight
 from support.twins import FP8, HEADS, LATENTS, NAN, Twins, assert_close
@@ -130,3 +131,12 @@ def test_a_models_logits_and_its_fingerprint(request, kernels, exact, name):
     assert torch.equal(mixed, whole[[6, 0, 1, 2, 3]])
     drafted = logits([tokens[4], 9, *tokens[5:]], Span([3, 2], 4, 8, [-1, -1, 1]))
     assert torch.equal(drafted[[0, 2, 3]], whole[4:])
+
+
+def test_a_recurrent_layers_tree_and_its_commit_have_the_bits_of_one_chunk(exact):
+    layers = delta_nets.Layers(exact, delta_nets.SHAPES["small"])
+    whole = layers.plain(range(5))
+    tree = layers.run([0, 1, 9, 2, 3], Span([], 0, 5, [-1, -1, 1], state=1))
+    layers.states.commit([(1, [3, 4])])
+    after = layers.run([4], Span([], 4, 5, state=1))
+    assert torch.equal(torch.cat([tree[[0, 1, 3, 4]], after]), whole)

@@ -106,7 +106,7 @@ def test_graph_against_eager(kernels, flashinfer):
     for replayed, eager in results:  # only now, as no replay may overwrite an earlier result
         assert_close(replayed, eager)
     assert torch.equal(pair[0].memory, pair[1].memory)
-    assert [twins.calls for twins in pair] == [4, 8]
+    assert [twins.calls for twins in pair] == [5, 8]
 
 
 @pytest.mark.parametrize("limit", ["MAX_PAGES", "MAX_MASK_BYTES"])

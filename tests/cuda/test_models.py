@@ -11,6 +11,7 @@ from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.heads import Mtp
+from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights
@@ -118,3 +119,17 @@ def test_two_adapters_and_the_base_in_one_batch(request, kernels, name, targets,
     assert errors.max() < 0.03 and effects.max() > 0.2
     if cache == "PagedCache" or kernels.device.type == "cpu":
         assert replays >= 4
+
+
+def test_a_models_graphs_are_recorded_before_its_first_pass(
+    kernels, flashinfer, llama, monkeypatch
+):
+    monkeypatch.setattr("draftmesh_kernels.cuda.padding.WIDTHS", (1,))
+    checkpoint, settings = Checkpoint(str(llama)), Settings(kernels, "bfloat16", "bfloat16")
+    model, spans = LoadedModel(checkpoint, settings).model, [Span([1], 1, 2)]
+    recorded, fresh = (model.passes.private_cache(2, 4) for _ in range(2))
+    model.passes.record(recorded, 1)
+    assert not any(cache.data.any() for cache in recorded.values())
+    progress, features = model.progress, model.forward([5], spans, recorded)
+    assert model.progress == progress + 1  # no layer ran in Python
+    assert torch.equal(features, model.forward([5], spans, fresh))

@@ -24,7 +24,16 @@ def _key(logit):
 
 
 @triton.jit
-def _edge(row, least, top, temperature, wanted, by_mass, size: tl.constexpr, tile: tl.constexpr):
+def _edge(
+    row,
+    least,
+    top,
+    temperature,
+    wanted,
+    by_mass: tl.constexpr,
+    size: tl.constexpr,
+    tile: tl.constexpr,
+):
     """Of the tokens from the key `least` up, the greatest key from which on there are enough.
 
     That is `wanted` tokens, or `by_mass` that share of their probability. Four bits a sweep.
@@ -37,11 +46,14 @@ def _edge(row, least, top, temperature, wanted, by_mass, size: tl.constexpr, til
         for start in tl.range(0, size, tile, num_stages=4):
             ids = start + tl.arange(0, tile)
             logit = tl.load(row + ids, ids < size, float("-inf"))
-            key, weight = _key(logit), tl.where(by_mass, tl.exp((logit - top) / temperature), 1.0)
-            weight = tl.where((ids < size) & (key >= least), weight, 0.0)
+            key = _key(logit)
+            weight = ((ids < size) & (key >= least)).to(tl.float32)
+            if by_mass:
+                weight *= tl.exp((logit - top) / temperature)
             sums += tl.where(key[None, :] >= pivots[:, None], weight[None, :], 0.0)
         above = tl.sum(sums, 1)
-        wanted = tl.where(by_mass & (sweep == 0), wanted * tl.max(above, 0), wanted)
+        if by_mass:  # the first sweep's lowest pivot has all of the mass
+            wanted = tl.where(sweep == 0, wanted * tl.max(above, 0), wanted)
         enough = tl.sum(((above >= wanted) & (above > 0)).to(tl.int32), 0)
         found += tl.maximum(enough - 1, 0) << shift
     return tl.maximum(found, least)
@@ -54,9 +66,9 @@ def filter_kernel(logits, tops, rows, settings, size: tl.constexpr, tile: tl.con
     temperature, top_k, top_p = tl.load(own), tl.load(own + 2), tl.load(own + 3)
     least = _key(top + tl.load(own + 1))
     if top_k > 0:
-        least = _edge(row, least, top, temperature, top_k, top_k < 0, size, tile)
+        least = _edge(row, least, top, temperature, top_k, False, size, tile)
     if top_p < 1:
-        least = _edge(row, least, top, temperature, top_p, top_p < 1, size, tile)
+        least = _edge(row, least, top, temperature, top_p, True, size, tile)
     for start in range(0, size, tile):
         ids = start + tl.arange(0, tile)
         dropped = _key(tl.load(row + ids, ids < size, 0.0)) < least

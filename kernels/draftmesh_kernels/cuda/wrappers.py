@@ -33,7 +33,7 @@ def pinned(array: NDArray[np.int32]) -> Tensor:
 
 @dataclass(frozen=True)
 class Fixed:
-    """For a graph: its number of spans, the rows of each, and the buffers that `plan` fills in place."""
+    """For a graph: its spans and the rows of each, and the buffers that `plan` fills in place."""
 
     batch: int
     width: int
