@@ -47,6 +47,7 @@ verifier:
   - drain-timeout
   - dtype
   - enforce-eager
+  - exact
   - kernels
   - kv-cache-dtype
   - kvcache-address
@@ -65,6 +66,7 @@ verifier:
   - nnodes
   - no-data-parallel-attention
   - no-enforce-eager
+  - no-exact
   - no-overlap-rounds
   - node-rank
   - overlap-rounds
@@ -84,6 +86,7 @@ drafter:
   - drain-timeout
   - dtype
   - enforce-eager
+  - exact
   - kernels
   - kv-cache-dtype
   - kvcache-address
@@ -100,6 +103,7 @@ drafter:
   - ngram-prefer
   - no-draft-ahead
   - no-enforce-eager
+  - no-exact
   - quantization
   - revision
   - run-dir
