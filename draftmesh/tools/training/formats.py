@@ -11,10 +11,12 @@ from draftmesh.model.checkpoint.heads import FORMAT_VERSIONS, RECORD, default_ta
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.spec import DeltaNetSpec
 from draftmesh.tools.training.answers import Answer
+from draftmesh.tools.training.trainable import SPREAD
 
 _MOST_TOKENS = 32000  # in an EAGLE-3 or DFlash head's vocabulary
-_DFLASH_LAYERS, _DFLASH_BLOCK = 2, 8
-_QK_NORM = 1.25  # a DFlash layer's weight for queries and keys; attention is as sharp as they allow
+_DFLASH_BLOCK = 8
+_QK_NORM = 1.5  # the weight of its norms of queries and keys, which bounds how sharp attention is
+_LEAST_FREQUENCY = 0.08  # of the rope pairs that tell near positions apart, in radians a token
 
 
 def new_head(
@@ -48,13 +50,8 @@ def new_head(
         "draft_vocab_size": len(tokens),
     }
     if kind == "dflash":
-        # The layers take these norms' weights in when they are built, so they cannot be learned.
-        fixed |= {
-            f"layers.{layer}.self_attn.{norm}.weight": torch.full([block["head_dim"]], _QK_NORM)
-            for layer in range(_DFLASH_LAYERS)
-            for norm in ("q_norm", "k_norm")
-        }
-        block |= {"model_type": "qwen3", "num_hidden_layers": _DFLASH_LAYERS}
+        block |= {"model_type": "qwen3", "attention_bias": True}
+        fixed |= {f"layers.0.self_attn.{name}": t for name, t in _looking_back(block).items()}
         return raw | {
             "architectures": ["DFlashDraftModel"],
             "transformer_layer_config": block,
@@ -75,6 +72,28 @@ def new_head(
         "norm_before_residual": False,
         "norm_output": True,
     }, fixed
+
+
+def _looking_back(block: dict[str, Any]) -> dict[str, Tensor]:
+    """Biases with which a DFlash layer's heads start out attending one, two or three tokens back.
+
+    The target's features reach a row through attention alone, which a short run is slow to aim.
+    """
+    size, kv_heads = block["head_dim"], block["num_key_value_heads"]
+    frequencies = block["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+    pairs = (frequencies > _LEAST_FREQUENCY).float()
+    # Twice as long as what a new matrix adds to it.
+    pairs *= 2 * SPREAD * math.sqrt(block["hidden_size"] * size) / pairs.norm()
+    angles = -torch.outer(1 + torch.arange(block["num_attention_heads"]) % 3, frequencies)
+    return {
+        "q_proj.bias": torch.cat([pairs * angles.cos(), pairs * angles.sin()], 1).flatten(),
+        "k_proj.bias": torch.cat([pairs, 0 * pairs]).repeat(kv_heads),
+        "v_proj.bias": torch.zeros(kv_heads * size),
+        "o_proj.bias": torch.zeros(block["hidden_size"]),
+        # A layer takes these in when it is built, so they could not be learned.
+        "q_norm.weight": torch.full([size], _QK_NORM),
+        "k_norm.weight": torch.full([size], _QK_NORM),
+    }
 
 
 def _block(target: Checkpoint) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from draftmesh.model.weights.loader import Linear, Loader, Projection, Settings
 from draftmesh.model.weights.reader import ALL, HeldWeights
 from draftmesh_kernels.reference import ReferenceKernels
 
-_SPREAD = 0.02
+SPREAD = 0.02  # of a new matrix's elements
 
 
 class _Matrix:
@@ -51,10 +51,13 @@ class TrainableLoader(Loader):
         name = f"{self.prefix}{spec.name}.weight"
         if (given := self.fixed.get(name)) is not None:
             return Projection(given.to(self.kernels.device))
-        return Projection(self._parameter(name, _SPREAD * torch.randn(spec.outputs, spec.inputs)))
+        weight = self._parameter(name, SPREAD * torch.randn(spec.outputs, spec.inputs))
+        return Projection(weight, self.fixed.get(f"{self.prefix}{spec.name}.bias"))
 
     def linear(self, *parts: Projection) -> Linear:
-        return Linear(_Matrix([cast(Tensor, part.weight) for part in parts]), None)
+        matrix = _Matrix([cast(Tensor, part.weight) for part in parts])
+        biases = [part.bias for part in parts if part.bias is not None]
+        return Linear(matrix, torch.cat(biases).to(self.kernels.device) if biases else None)
 
     def _parameter(self, name: str, value: Tensor) -> Tensor:
         self.parameters[name] = value.to(self.kernels.device).requires_grad_()
