@@ -1,12 +1,15 @@
 """Drafts with a DFlash head: one pass gives a distribution for each depth of a tree."""
 
+from itertools import accumulate, islice
+
 import torch
 from torch import Tensor
 
 from draftmesh.drafting.tree import ROOT
-from draftmesh.drafting.tree_builder import TreeBuilder, grow
+from draftmesh.drafting.tree_builder import TreeBuilder, grow, top_choices
 from draftmesh.model.checkpoint.dflash import DFlashSpec
-from draftmesh_kernels import Span
+from draftmesh.sampling.sampler import Sampler
+from draftmesh_kernels import Kernels, Span
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Target
@@ -31,18 +34,9 @@ class BlockDrafting:
         logits = self._target.dflash_logits([s.tokens[-1] for s in blocks], [*blocks.values()])
         depths = [span.end - span.start - self._spec.first_guess for span in blocks.values()]
         owners = [builders[sequence] for sequence in blocks]
-        by_depth = dict(zip(owners, torch.split(logits, depths), strict=True))
-        nothing = torch.full_like(logits[0], -torch.inf)
-
-        def logits_after(growing: list[TreeBuilder]) -> Tensor:
-            rows = []
-            for builder in growing:
-                own, depths = by_depth[builder], builder.tree.depths()
-                afters = (0 if node == ROOT else depths[node] for node in builder.frontier)
-                rows += [own[depth] if depth < len(own) else nothing for depth in afters]
-            return torch.stack(rows)
-
-        grow(owners, logits_after, self._target.kernels)
+        grow_by_depth(
+            dict(zip(owners, torch.split(logits, depths), strict=True)), self._target.kernels
+        )
 
     def _block(self, sequence: Sequence, builder: TreeBuilder) -> Span | None:
         """As in vLLM, it is cut to the budget. None if the pool has no slot for a guess."""
@@ -52,3 +46,42 @@ class BlockDrafting:
         if rows <= spec.first_guess:
             return None
         return Span(blocks, anchor, anchor + rows, rank=sequence.dp_rank)
+
+
+def grow_by_depth(logits: dict[TreeBuilder, Tensor], kernels: Kernels) -> None:
+    """Grows each tree from a row of logits for each depth, which all nodes there share."""
+    walked = [builder for builder in logits if builder.sampler(ROOT).reads_tokens]
+    if others := {builder: rows for builder, rows in logits.items() if builder not in walked}:
+        _grow_at_once(others, kernels)
+
+    def logits_after(builders: list[TreeBuilder]) -> Tensor:
+        nothing = torch.full_like(logits[builders[0]][0], -torch.inf)
+        return torch.stack(
+            [
+                logits[builder][depth] if depth < len(logits[builder]) else nothing
+                for builder in builders
+                for _, depth in _frontier(builder)
+            ]
+        )
+
+    grow(walked, logits_after, kernels)
+
+
+def _grow_at_once(logits: dict[TreeBuilder, Tensor], kernels: Kernels) -> None:
+    """Where a node's path cannot change its choices, all depths cost one wait for the device."""
+    samplers: list[Sampler] = []
+    for builder, rows in logits.items():
+        samplers += accumulate([0] * (len(rows) - 1), Sampler.after, initial=builder.sampler(ROOT))
+    ranked = iter(top_choices(samplers, torch.cat([*logits.values()]), kernels))
+    for builder, rows in logits.items():
+        choices, growing = list(islice(ranked, len(rows))), True
+        while growing:
+            for node, depth in _frontier(builder):
+                if depth < len(choices):
+                    builder.add_children(node, *choices[depth])
+            growing = builder.advance(pass_ns=0)
+
+
+def _frontier(builder: TreeBuilder) -> list[tuple[int, int]]:
+    """Its nodes, and their depths."""
+    return [(node, builder.sampler(node).length - builder.length) for node in builder.frontier]

@@ -59,6 +59,11 @@ class Sampler:
         """Whether it samples from the logits as they are."""
         return not self._always_busy and self.length >= self._min_length
 
+    @property
+    def reads_tokens(self) -> bool:
+        """If not, only the number of tokens so far decides how it samples."""
+        return any(part is not None for part in (self._matcher, self.penalties, self._bad_words))
+
     def follow(self, tokens: list[int]) -> None:
         """Takes in those of the sequence's tokens that it has not seen."""
         for token in tokens[self.length :]:

@@ -273,7 +273,7 @@ class Timings(_message.Message):
     waiting_ns: _builtins.int
     """The rest of the time since its last step for this gateway, as in steps for others."""
     head_ns: _builtins.int
-    """The passes of an MTP or EAGLE-3 head."""
+    """The passes of a draft head."""
     def __init__(
         self,
         *,

@@ -125,6 +125,13 @@ def test_every_name_and_label_follows_the_overrides():
     assert gateway.verifier_address == ("dns:chat-verifier:50052",)
 
 
+def test_a_head_reaches_prefill_pods_too():
+    head = "dflash:z-lab/Qwen3-4B-DFlash-b16"
+    objects = render(model=MODEL, verifier={"flags": {"drafter": head}}, prefill={"enabled": True})
+    for role in ("verifier", "prefill"):
+        assert services(pods(objects)[role])["verifier"].drafter == (head,)
+
+
 def test_several_hosts_make_a_leader_worker_set():
     objects = render(
         model=MODEL,

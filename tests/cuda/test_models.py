@@ -10,6 +10,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.decoder import Decoder
+from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import Mtp
 from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.adapters import AdapterWeights
@@ -21,6 +22,7 @@ from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.reference import ReferenceKernels
 from support.adapters import write_adapter
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.dflash import write_head
 from support.families import HYBRIDS
 from support.twins import NAN
 
@@ -133,3 +135,21 @@ def test_a_models_graphs_are_recorded_before_its_first_pass(
     progress, features = model.progress, model.forward([5], spans, recorded)
     assert model.progress == progress + 1  # no layer ran in Python
     assert torch.equal(features, model.forward([5], spans, fresh))
+
+
+def test_a_dflash_head(kernels, llama, tmp_path):
+    """One layer is causal with a window, and the other sees its whole block."""
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+    checkpoint = Checkpoint(str(llama))
+    found = find_head((f"dflash:{write_head(tmp_path, head_dim=64, **layers)}",), checkpoint)
+    features, logits = torch.randn(15, 3 * 64), []
+    for each in (ReferenceKernels(), kernels):
+        settings = Settings(each, "bfloat16", "bfloat16")
+        model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
+        head = DFlash(found.config, Loader(head_weights(found), settings), model)
+        cache = head.passes.private_cache(18, 4)
+        head.store(features.to(each.device), [Span(BLOCKS[0], 0, 12), Span(BLOCKS[1], 0, 3)], cache)
+        blocks = [Span(BLOCKS[0], 12, 18), Span(BLOCKS[1], 3, 6)]
+        logits.append(head.logits(head.forward([5, 6], blocks, cache)).cpu())
+    expected, actual = logits
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03

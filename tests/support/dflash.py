@@ -17,17 +17,18 @@ def write_head(folder, taps=(0, 1), own=None, **settings):
     """In z-lab's format. `own` goes into its dflash_config."""
     own = {"mask_token_id": MASK, "target_layer_ids": taps} | (own or {})
     config = LAYERS | {"architectures": ["DFlashDraftModel"], "block_size": BLOCK} | settings
-    size, inner = SIZES["hidden_size"], SIZES["intermediate_size"]
+    size, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     shapes = {"fc": (size, len(taps) * size), "hidden_norm": (size,), "norm": (size,)}
     layer = {
         "input_layernorm": (size,),
         "post_attention_layernorm": (size,),
-        "self_attn.q_proj": (size, size),
-        "self_attn.k_proj": (size // 2, size),
-        "self_attn.v_proj": (size // 2, size),
-        "self_attn.o_proj": (size, size),
-        "self_attn.q_norm": (16,),
-        "self_attn.k_norm": (16,),
+        "self_attn.q_proj": (queries, size),
+        "self_attn.k_proj": (keys, size),
+        "self_attn.v_proj": (keys, size),
+        "self_attn.o_proj": (size, queries),
+        "self_attn.q_norm": (head,),
+        "self_attn.k_norm": (head,),
         "mlp.gate_proj": (inner, size),
         "mlp.up_proj": (inner, size),
         "mlp.down_proj": (size, inner),

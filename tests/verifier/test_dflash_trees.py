@@ -1,0 +1,61 @@
+"""Trees from a row of logits for each depth."""
+
+import pytest
+import torch
+
+from draftmesh.drafting.calibration import Calibration
+from draftmesh.drafting.tree_builder import TreeBuilder, slots_wanted
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.sampling.batch import process, sample_rows
+from draftmesh.sampling.sampler import Sampler, sampler_factory
+from draftmesh.v1.common_pb2 import Budget
+from draftmesh_kernels.reference import ReferenceKernels
+from support.checkpoints import VOCAB_SIZE
+from support.fakes import opening
+from verifier_svc.dflash import grow_by_depth
+
+KERNELS = ReferenceKernels()
+LOGITS = 3 * torch.randn(5, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+LOGITS[:, 9] = 9  # so that a penalty has something to change
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1, "seed": 1},
+    {"temperature": 1, "seed": 2, "top_k": 3},
+    {"temperature": 1, "seed": 3, "presence_penalty": 2},
+    {"temperature": 0, "min_tokens": 5, "stop_token_ids": [9]},
+]
+
+
+@pytest.fixture(scope="module")
+def samplers(target):
+    return sampler_factory(Vocabulary(Checkpoint(str(target))))
+
+
+def trees(samplers, budget):
+    """Of all the samplings, in one batch."""
+    builders = [
+        TreeBuilder(each, samplers(each), budget, slots_wanted(budget), "dflash", Calibration())
+        for each in (opening([1], **sampling) for sampling in SAMPLINGS)
+    ]
+    grow_by_depth(dict.fromkeys(builders, LOGITS), KERNELS)
+    return [builder.tree.within(budget) for builder in builders]
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 5, 8])
+def test_a_head_with_the_targets_logits_guesses_every_token(samplers, tokens):
+    for sampling, tree in zip(SAMPLINGS, trees(samplers, Budget(tokens=tokens)), strict=True):
+        sampler, sampled = samplers(opening([1], **sampling)), []
+        for row in LOGITS[:tokens, None]:
+            processed, _ = process(KERNELS, [sampler], row)
+            sampled.append(int(sample_rows(KERNELS, [sampler], processed)[0]))
+            sampler.push(sampled[-1])
+        assert tree.tokens == sampled
+
+
+def test_sampling_all_depths_at_once_gives_the_trees_of_a_walk(samplers, monkeypatch):
+    budget = Budget(tokens=12, branches=3)
+    at_once = trees(samplers, budget)
+    assert all(len(tree) == 12 > max(tree.depths()) > 1 for tree in at_once)
+    monkeypatch.setattr(Sampler, "reads_tokens", True)
+    assert trees(samplers, budget) == at_once
