@@ -40,6 +40,7 @@ class DFlash:
         self._layers = []
         for number in range(len(block.layers)):
             before = norm(f"layers.{number}.input_layernorm")
+            # An fp8 cache's scale must suit the rows that come through either norm.
             either = torch.maximum(before.weight.abs(), self._context_norm.weight.abs())
             layer = Layer(block, number, load.within(f"layers.{number}"), either)
             self._layers.append((before, layer))

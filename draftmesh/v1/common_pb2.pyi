@@ -273,7 +273,7 @@ class Timings(_message.Message):
     waiting_ns: _builtins.int
     """The rest of the time since its last step for this gateway, as in steps for others."""
     head_ns: _builtins.int
-    """The passes of a draft head."""
+    """Drafting in the verifier, as by a head."""
     def __init__(
         self,
         *,

@@ -1,11 +1,14 @@
-"""A trained DFlash head through the features of the mesh. `make test-dflash` runs these."""
+"""A DFlash head through the features of the mesh. `make test-dflash` runs these."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from support.deepseek import generated_text, prompt_of
+from support.dflash import write_head
+from support.hybrids import write_hybrid
 from support.meshes import start_mesh
 from support.scraping import scrape
 from support.training import train_head
@@ -91,3 +94,17 @@ def test_two_ranks_draft_as_one_does(trained, flags, expected, layout):
         answers = ask_all(mesh, trained, threads=4)
     assert [a.token_ids for a in answers] == [a.token_ids for a in expected]
     assert per_step(answers) == pytest.approx(per_step(expected), rel=0.05)
+
+
+def test_a_recurrent_target_gives_the_same_drafts_after_a_hit(tmp_path):
+    """The head is untrained, and agrees with the model as far as their shared noise decides."""
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+    model, head = write_hybrid(tmp_path / "model"), write_head(tmp_path / "head", **kinds)
+    flags = [f"--drafter=dflash:{head}", "--draft-tokens=5", "--draft-timeout=none", "--threads=1"]
+    prompt, hot = list(range(3, 73)), {"temperature": 5, "seed": 1, "logprobs": 1}
+    with start_mesh(model, *flags, "--max-num-batched-tokens=30") as mesh:
+        ask = partial(mesh.ask, prompt, **hot, max_tokens=40, ignore_eos=True)
+        cold, cached = ask(), ask()
+        assert cold == cached == ask(draft_tokens=0)
+    assert cached.usage.cached_tokens == 64
+    assert cold.speculation == cached.speculation and per_step([cold]) > 2
