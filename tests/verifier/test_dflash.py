@@ -71,7 +71,8 @@ def test_it_is_accepted_greedy_sampled_with_a_grammar_and_with_penalties(expecte
 
 
 def test_chunks_hits_and_a_hand_off_give_the_same_drafts(trained, flags, expected):
-    split = ["--prefill=1", "--min-prefill-tokens=15", "--max-num-batched-tokens=23"]
+    # A step has rows for a block's tokens and a whole tree, which follow a hand-off together.
+    split = ["--prefill=1", "--min-prefill-tokens=15", "--max-num-batched-tokens=27"]
     with start_mesh(trained, *flags, *split) as mesh:
         handed, cached = ask_all(mesh, trained), ask_all(mesh, trained)
     assert handed == cached == expected
