@@ -69,7 +69,7 @@ def paired(spec, stand_ins):
     module = spec.load()
 
     def call(name, *arguments):
-        result = module[name](*map(_as_on_a_gpu, arguments))
+        result = getattr(module, name)(*map(_as_on_a_gpu, arguments))
         if name == "plan":
             _plans[arguments[1].data_ptr()] = (list(result), stand_ins[name](*arguments))
             return list(result)

@@ -122,9 +122,23 @@ def _patch_triton(patch):
         left, right = (np.ascontiguousarray(widen(x).data) for x in (a, b))
         return handle(np.einsum("ik,kj->ij", left, right) + total.data, tl.float32)
 
+    # It would patch the language again for every call within a kernel, which is slow.
+    prepare, prepared = interpreter._patch_lang, set()
+
+    def prepare_once(function):
+        if function.__module__ not in prepared:
+            prepared.add(function.__module__)
+            return prepare(function)
+        return None
+
+    def run(*args, **kwargs):
+        prepared.clear()
+        call(*args, **kwargs)
+
     patch.setattr(builder, "cast_impl", round_to_nearest)
     patch.setattr(builder, "create_dot", dot)
-    patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(call, *a, **k))
+    patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(run, *a, **k))
+    patch.setattr(interpreter, "_patch_lang", prepare_once)
 
 
 def simulate(patch, capability=(9, 0), pair=None):
