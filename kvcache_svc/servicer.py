@@ -114,8 +114,11 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
             if request.no_wait and not pool.prepare(request.count, keys):
                 return pb.AcquireResponse(preparing=True)
             blocks, cached = pool.blocks.acquire(pool.writer, request.count, keys)
-            pool.queried, pool.hits = pool.queried + len(keys), pool.hits + cached
-        facts: dict[str, Any] = {"queried_blocks": len(keys), "cached_blocks": cached}
+            queried, hits = len(keys), cached
+            if request.HasField("reuse"):
+                queried, hits = request.reuse.queried_blocks, request.reuse.cached_blocks
+            pool.queried, pool.hits = pool.queried + queried, pool.hits + hits
+        facts: dict[str, Any] = {"queried_blocks": queried, "cached_blocks": hits}
         Trace(request.traceparent).span(
             "cache lookup", started, pool=request.writer.pool.name, **facts
         )

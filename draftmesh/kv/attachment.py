@@ -68,7 +68,12 @@ class PoolClient:
         return response.cached_blocks if response else 0
 
     def acquire(
-        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+        self,
+        count: int,
+        keys: Sequence[bytes],
+        traceparent: str = "",
+        wait: bool = True,
+        reuse: pb.Reuse | None = None,
     ) -> Future[Acquired]:
         def call() -> Acquired:
             request = pb.AcquireRequest(
@@ -77,6 +82,7 @@ class PoolClient:
                 keys=keys,
                 traceparent=traceparent,
                 no_wait=not wait,
+                reuse=reuse,
             )
             response = self._call(self._stub.Acquire, request) or pb.AcquireResponse()
             if response.preparing:

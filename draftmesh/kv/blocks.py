@@ -6,6 +6,7 @@ from typing import Protocol
 
 from draftmesh.kv.table import BlockTable, Keys
 from draftmesh.v1.common_pb2 import Lease, Transfer
+from draftmesh.v1.kvcache_pb2 import Reuse
 
 Acquired = tuple[list[int], int]  # the blocks, none if there is no room; how many are cached
 
@@ -20,7 +21,12 @@ class Service(Protocol):
     def lookup(self, keys: Sequence[bytes]) -> int: ...
 
     def acquire(
-        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+        self,
+        count: int,
+        keys: Sequence[bytes],
+        traceparent: str = "",
+        wait: bool = True,
+        reuse: Reuse | None = None,
     ) -> Future[Acquired]:
         """Unless it may `wait` for the host to provide new pages, it can raise Preparing."""
 
@@ -176,12 +182,17 @@ class WorkerPool:
         return self._service.pull(request.lease, keys, done, request.traceparent)
 
     def _acquire(
-        self, table: BlockTable, count: int, keys: Sequence[bytes], wait: bool
+        self,
+        table: BlockTable,
+        count: int,
+        keys: Sequence[bytes],
+        wait: bool,
+        reuse: Reuse | None = None,
     ) -> Acquired:
         traceparent = table.request.traceparent
-        blocks, cached = self._service.acquire(count, keys, traceparent, wait).result()
+        blocks, cached = self._service.acquire(count, keys, traceparent, wait, reuse).result()
         if not blocks and self._return_spares():
-            return self._service.acquire(count, keys, traceparent).result()
+            return self._service.acquire(count, keys, traceparent, reuse=reuse).result()
         return blocks, cached
 
     def _take(self, table: BlockTable, count: int) -> list[int] | None:

@@ -8,6 +8,7 @@ from draftmesh.kv.blocks import Service, WorkerPool
 from draftmesh.kv.groups import Groups
 from draftmesh.kv.hits import Hit, find_hit, keys_beside, snapshot_keys, window_key
 from draftmesh.kv.table import BlockTable, Window
+from draftmesh.v1.kvcache_pb2 import Reuse
 
 _MOST_SNAPSHOT_TO_PREFIX = 8  # in blocks; a shorter prefix is not worth a snapshot's room
 _LEAST_INTERVAL = 16  # blocks between a prompt's snapshots; also twice a snapshot's own
@@ -21,6 +22,12 @@ def worker_pool(
     if groups.windows or groups.snapshot_blocks:
         return HybridPool(service, fingerprint, groups, on_loaded)
     return WorkerPool(service, fingerprint, groups.block_size, on_loaded)
+
+
+def _shared(first: list[bytes], second: list[bytes]) -> int:
+    """How many keys two chains have in common. Once they differ, they always do."""
+    both = range(min(len(first), len(second)))
+    return bisect_left(both, True, key=lambda index: first[index] != second[index])
 
 
 class HybridPool(WorkerPool):
@@ -45,10 +52,8 @@ class HybridPool(WorkerPool):
         """The other sequence then takes a snapshot where the two part."""
         for other in computing:
             if super().prefix_in_flight(table, reusable, [other]):
-                ours = self._keys_before(table, reusable)
                 theirs = self._keys_before(other, len(other.tokens))
-                both = range(min(len(ours), len(theirs)))
-                shared = bisect_left(both, True, key=lambda n: ours[n] != theirs[n])
+                shared = _shared(self._keys_before(table, reusable), theirs)
                 other.stops |= self._worthwhile(other, [shared])
                 return True
         return False
@@ -63,7 +68,9 @@ class HybridPool(WorkerPool):
             keys, position = hit.cached + hit.stored, hit.boundary * self.block_size
             ends = self._ends(table, position, len(table.tokens))
             total = len(keys) + sum(end - hit.boundary for end in ends)
-            blocks, cached = self._acquire(table, total, keys, wait)
+            in_pool = len(set(hit.cached).intersection(table.keys))
+            reuse = Reuse(queried_blocks=reusable // self.block_size, cached_blocks=in_pool)
+            blocks, cached = self._acquire(table, total, keys, wait, reuse)
             if not blocks:
                 self._refused.add(attempt)
                 return False

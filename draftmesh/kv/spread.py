@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from draftmesh.kv.blocks import Acquired, Service
 from draftmesh.v1.common_pb2 import Lease, Transfer
+from draftmesh.v1.kvcache_pb2 import Reuse
 
 Result = TypeVar("Result")
 
@@ -60,13 +61,19 @@ class SpreadService:
         return [min(presences) for presences in zip(*each, strict=True)]
 
     def acquire(
-        self, count: int, keys: Sequence[bytes], traceparent: str = "", wait: bool = True
+        self,
+        count: int,
+        keys: Sequence[bytes],
+        traceparent: str = "",
+        wait: bool = True,
+        reuse: Reuse | None = None,
     ) -> Future[Acquired]:
         """It always waits: hosts that were ready would have to give their blocks back."""
 
         def ask(keys: Sequence[bytes]) -> list[Future[Acquired]]:
             return [
-                s.acquire(count, self._keys(part, keys), traceparent) for part, s in self._parts
+                s.acquire(count, self._keys(part, keys), traceparent, reuse=reuse)
+                for part, s in self._parts
             ]
 
         def agree(asked: list[Future[Acquired]]) -> Acquired:

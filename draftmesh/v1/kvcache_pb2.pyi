@@ -263,6 +263,7 @@ class AcquireRequest(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    REUSE_FIELD_NUMBER: _builtins.int
     NO_WAIT_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """Blocks in all: the cached ones of the leading keys, then empty ones."""
@@ -274,6 +275,10 @@ class AcquireRequest(_message.Message):
     def writer(self) -> Global___Writer: ...
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def reuse(self) -> Global___Reuse:
+        """Set where the keys are not a prompt's chain, but what a hit that Probe found needs."""
+
     def __init__(
         self,
         *,
@@ -281,15 +286,40 @@ class AcquireRequest(_message.Message):
         count: _builtins.int = ...,
         keys: _abc.Iterable[_builtins.bytes] | None = ...,
         traceparent: _builtins.str = ...,
+        reuse: Global___Reuse | None = ...,
         no_wait: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reuse", b"reuse", "writer", b"writer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "keys", b"keys", "no_wait", b"no_wait", "traceparent", b"traceparent", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "keys", b"keys", "no_wait", b"no_wait", "reuse", b"reuse", "traceparent", b"traceparent", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AcquireRequest: _TypeAlias = AcquireRequest  # noqa: Y015
+
+@_typing.final
+class Reuse(_message.Message):
+    """How much of a prompt the pool had, for metrics and traces."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERIED_BLOCKS_FIELD_NUMBER: _builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    queried_blocks: _builtins.int
+    cached_blocks: _builtins.int
+    def __init__(
+        self,
+        *,
+        queried_blocks: _builtins.int = ...,
+        cached_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "queried_blocks", b"queried_blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reuse: _TypeAlias = Reuse  # noqa: Y015
 
 @_typing.final
 class AcquireResponse(_message.Message):

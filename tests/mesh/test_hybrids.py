@@ -9,10 +9,13 @@ from torch.testing import assert_close
 
 from draftmesh.v1.common_pb2 import Logprobs
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.commands import fails_with
 from support.drafters import Puppet
 from support.families import HYBRIDS
+from support.hybrids import write_hybrid
 from support.meshes import eventually, start_mesh
 from support.models import load, logits_of
+from support.scraping import scrape
 
 pytestmark = pytest.mark.slow
 
@@ -77,11 +80,38 @@ def test_two_ranks_agree_to_rounding(model):
     assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
+def test_recurrent_layers_with_mtp_and_a_4_bit_copy(tmp_path):
+    """The copy's passes read the sequence's state, and must leave it as it is."""
+    flags = ["--drafter=mtp", "--drafter=self", "--draft-branches=2", "--min-prefill-tokens=16"]
+    with start_mesh(write_hybrid(tmp_path), *FIXED, *flags, "--prefill=1") as mesh:
+        handed, cached = (mesh.ask(PROMPT, **SAMPLED, logprobs=3) for _ in range(2))
+        longer = PROMPT + handed.token_ids + PROMPT[:5]
+        next_turn = mesh.ask(longer, **SAMPLED, logprobs=3)
+        mesh.retire("prefill")
+        plain = [
+            mesh.ask(each, **SAMPLED, logprobs=3, draft_tokens=0, cache_salt=f"{len(each)}")
+            for each in (PROMPT, longer)
+        ]
+    assert handed == cached == plain[0] and next_turn == plain[1]
+    assert handed.usage.handoffs.recomputed_tokens == len(PROMPT) % 16
+    assert [each.usage.cached_tokens for each in (cached, next_turn)] == [64, 112]
+    assert {"mtp", "self"} <= {*cached.speculation.drafted_by_source}
+    assert min(each.speculation.accepted for each in (handed, cached, next_turn)) > 5
+
+
+def test_a_draft_model_with_recurrent_layers_is_refused(target, tmp_path):
+    flag = f"--drafter=model:{write_hybrid(tmp_path)}"
+    fails_with("has recurrent layers, which a draft model cannot have; use", "serve", target, flag)
+
+
 def test_a_draft_model_with_windows(tmp_path):
     model = write_checkpoint(tmp_path, **HYBRIDS["gemma3"])
     with start_mesh(model, *FIXED, f"--drafter=model:{model}") as mesh:
         plain = mesh.ask(PROMPT, **SAMPLED, draft_tokens=0, cache_salt="plain")
         cold, cached = mesh.ask(PROMPT, **SAMPLED), mesh.ask(PROMPT, **SAMPLED)
+        total = scrape(mesh.local.url)
     assert cold == cached == plain
+    counts = (f"draftmesh_pool_{name}_blocks_total" for name in ("queried", "hit"))
+    assert [total(name, pool="target") for name in counts] == [12, 4]
     # It is its own draft model, so only a fault in that one's cache would make a guess wrong.
     assert cold.speculation.accepted == cached.speculation.accepted >= 30

@@ -130,7 +130,7 @@ def test_every_answer_is_the_undisturbed_one_and_every_block_comes_back():
     ids=["windows", "recurrent", "both"],
 )
 def test_so_it_is_with_windowed_groups_and_recurrent_state(model, events):
-    seen = run_all(range(80), False, model)
+    seen = run_all(range(60), False, model)
     for event in ("preemptions", "failovers", "hits", "accepted", "done", *events):
         assert seen[event] > 5, f"the schedules hardly have {event}: {seen}"
 

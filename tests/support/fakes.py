@@ -20,7 +20,7 @@ class LocalService:
     def lookup(self, keys):
         return len(self.blocks.policy.match(keys))
 
-    def acquire(self, count, keys, traceparent="", wait=True):
+    def acquire(self, count, keys, traceparent="", wait=True, reuse=None):
         future = Future()
         self.calls += 1
         try:

@@ -107,7 +107,7 @@ def test_a_stream_goes_on_while_the_pages_of_a_prompt_are_prepared(monkeypatch):
     scheduler = Scheduler(pool := local_pool(9, 4), max_seqs=2, max_rows=64)
     acquire = pool.service.acquire
 
-    def slow(count, keys, traceparent="", wait=True):
+    def slow(count, keys, traceparent="", wait=True, reuse=None):
         if not wait:
             raise Preparing
         return acquire(count, keys)

@@ -34,6 +34,7 @@ class Composer:
             s: its
             for s, its in guessers.items()
             if Source.SELF in s.round.offers and s.stepped_ns and s.backlog == 1
+            if not (s.table.load or s.table.restore)
         }
         if self._copy and asking:
             for sequence, guesser in self._copy.draft(asking, reserve).items():
