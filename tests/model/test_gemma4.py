@@ -8,7 +8,7 @@ import torch
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.families import parse_config
-from support.checkpoints import edit_weights, write_checkpoint
+from support.checkpoints import soften_attention, write_checkpoint
 from support.families import GEMMA4
 from support.models import load, logits_of
 
@@ -57,16 +57,9 @@ def test_a_config_that_cannot_be_run_is_refused(changes, cause):
 
 
 def test_a_layer_that_shares_an_fp8_cache_undoes_its_sources_scales(tmp_path):
-    def soften(tensors):
-        """Random scores are so sharp that any rounding of a key changes which one wins."""
-        for name in [name for name in tensors if "k_norm" in name]:
-            tensors[name] /= 16
-
-    edit_weights(write_checkpoint(tmp_path, **GEMMA4 | {"enable_moe_block": False}), soften)
-    expected, model = (
-        logits_of(load(tmp_path).model, range(60)),
-        load(tmp_path, cache_dtype="fp8").model,
-    )
+    soften_attention(write_checkpoint(tmp_path, **GEMMA4 | {"enable_moe_block": False}))
+    expected = logits_of(load(tmp_path).model, range(60))
+    model = load(tmp_path, cache_dtype="fp8").model
     actual = logits_of(model, range(60))
     assert 0 < (actual - expected).norm() < 0.1 * expected.norm()
     assert torch.equal(actual, logits_of(model, range(60), range(0, 60, 7)))

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, normalizers
 from torch.testing import assert_close
 
 from draftmesh.model.checkpoint.gguf import GgufFiles
-from support.checkpoints import VOCAB_SIZE, store_as_mxfp4, write_checkpoint
+from support.checkpoints import CORPUS, VOCAB_SIZE, edit_json, store_as_mxfp4, write_checkpoint
 from support.families import GPT_OSS, MOE, QWEN3_NEXT, VARIANTS, YARN
 from support.hybrids import write_hybrid
 from support.models import head_logits, load, logits_of
@@ -105,3 +105,32 @@ def test_a_vocabulary_gives_the_ids_that_its_original_gave(checkout, name):
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         assert ids == [int(each) for each in line.split()], text
         assert tokenizer.decode(ids, skip_special_tokens=False) == text
+
+
+def test_gemma_3s_tokenizer_gives_the_ids_of_its_sentencepiece_model(checkout, tmp_path):
+    """A small one with its settings: no leading space, and whitespace and tags as whole tokens."""
+    import sentencepiece
+
+    folder, file = write_checkpoint(tmp_path, **CASES["gemma3"]), tmp_path / "vocabulary.gguf"
+    (folder / "tokenizer.json").unlink()
+    whole = ["\n", "\n\n", "\u2581" * 2, "\u2581" * 3, "<b>"]
+    added = {n: {"content": token, "special": False} for n, token in enumerate(whole, 3)}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([CORPUS]),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=VOCAB_SIZE,
+        byte_fallback=True,
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        user_defined_symbols=whole,
+    )
+    command = ["convert_hf_to_gguf.py", folder, "--vocab-only", f"--outfile={file}"]
+    subprocess.run([sys.executable, *command], cwd=checkout, check=True)
+    ours = Tokenizer.from_str(GgufFiles(str(file), None).text("tokenizer.json"))
+    theirs = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    for text in (CORPUS, " the  next\n\n\n    tokens <b>come</b> 12 \u00e9\u65e5 ", "\n one"):
+        assert ours.encode(text).ids == theirs.encode(text)
+        assert ours.decode(theirs.encode(text)) == text

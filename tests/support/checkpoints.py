@@ -162,3 +162,14 @@ def store_as_mxfp4(folder):
     edit_weights(folder, quantize)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return widened
+
+
+def soften_attention(folder):
+    """Gemma 4 does not scale its scores, so with random norms any rounding changes their winner."""
+
+    def shrink(tensors):
+        for name in [name for name in tensors if "k_norm" in name]:
+            tensors[name] /= 16
+
+    edit_weights(folder, shrink)
+    return folder
