@@ -160,6 +160,12 @@ def test_a_file_is_found_by_any_part_by_its_type_or_with_no_suffix(target, file,
     refused(first, f"no GGUF file .*{last.name}")
 
 
+def test_a_suffix_in_capitals_is_found_by_its_type(file, tmp_path):
+    renamed = file.rename(file.with_suffix(".GGUF"))
+    assert Checkpoint(f"{tmp_path}:Q8_0").location == renamed
+    refused(tmp_path, "TYPE is Q8_0")
+
+
 def test_a_cut_file_is_named(file):
     data = file.read_bytes()
     header = data.index(b"blk.0")

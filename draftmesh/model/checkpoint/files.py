@@ -29,7 +29,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def _holds_gguf(model: str, names: list[str]) -> DraftmeshError:
-    stems = (re.sub(r"(-\d+-of-\d+)?\.gguf$", "", name) for name in names if name.endswith(".gguf"))
+    stems = (re.sub(r"-\d+-of-\d+$", "", n[:-5]) for n in names if n.lower().endswith(".gguf"))
     tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems if "mmproj" not in stem})
     return DraftmeshError(
         f"{model} holds GGUF files; choose one as {model}:TYPE, where TYPE is {' or '.join(tags)}"

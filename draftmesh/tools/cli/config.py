@@ -43,7 +43,7 @@ class _Repeated(Exception):
 
 
 for _kind in ("float", "int", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
 
 
 def read_config(path: str) -> dict[Any, object]:

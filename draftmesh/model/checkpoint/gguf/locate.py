@@ -50,9 +50,11 @@ def _parts(path: Path) -> list[Path]:
 def _by_tag(name: str, tag: str, revision: str | None) -> Path:
     """The tag is the end of a file's name, in any case."""
     tag = re.sub(r"\.gguf$", "", tag, flags=re.IGNORECASE)
-    ending = "".join(f"[{char.lower()}{char.upper()}]" for char in tag)
+    ending, suffix = (
+        "".join(f"[{char.lower()}{char.upper()}]" for char in text) for text in (tag, "gguf")
+    )
     patterns = [
-        f"{start}{ending}{part}.gguf"
+        f"{start}{ending}{part}.{suffix}"
         for start in ("", "*[-._/]")
         for part in ("", "-?????-of-?????")
     ]
@@ -67,7 +69,7 @@ def _by_tag(name: str, tag: str, revision: str | None) -> Path:
             folder = Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
     found = {
         _parts(path)[0]
-        for path in folder.rglob("*.gguf")
+        for path in folder.rglob(f"*.{suffix}")
         if not fnmatchcase(path.name, _NOT_MODELS)
         and not path.name.startswith("._")  # macOS leaves one beside each file on some drives
         and any(fnmatchcase(str(path.relative_to(folder)), each) for each in patterns)
