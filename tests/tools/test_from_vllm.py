@@ -37,6 +37,7 @@ def speculative(config):
             speculative('"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 3'),
             "m --drafter ngram --draft-tokens 5 --ngram-max-match 3",
         ),
+        (speculative('"method": "suffix"'), "m --drafter suffix"),
         (speculative('"model": "a/b"'), "m --drafter model:a/b"),
         (speculative('"method": "eagle3", "model": "a/b"'), "m --drafter eagle3:a/b"),
         (speculative('"method": "dflash", "model": "a/b"'), "m --drafter dflash:a/b"),
@@ -66,7 +67,6 @@ def test_what_differs_is_said(capsys):
         ("m --max-model-len 4x", "such as 4096 or 4K"),
         ("m --speculative-config ngram", "not a JSON object; or use --drafter"),
         (speculative('"method": "medusa"'), "medusa, which is not supported; see --drafter"),
-        (speculative('"method": "suffix"'), "suffix, which is not supported; see --drafter"),
         (speculative('"method": "eagle3"'), "needs a model"),
     ],
 )
