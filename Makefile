@@ -63,7 +63,8 @@ test-cuda: build/cuda/installed
 # Needs nvcc. FlashInfer's builds are kept; USED_KERNELS_ONLY=1 leaves out what we never launch.
 CUDA_HOME ?= /usr/local/cuda
 test-cuda-build: build/cuda/installed
-	CUDA_HOME=$(CUDA_HOME) FLASHINFER_WORKSPACE_BASE="$$PWD/build/flashinfer" $(SIMULATED) -m "slow and not gpu"
+	$(SIMULATED) -m "slow and not gpu" -k "not test_build"
+	CUDA_HOME=$(CUDA_HOME) FLASHINFER_WORKSPACE_BASE="$$PWD/build/flashinfer" $(SIMULATED) -k test_build
 
 # LoRA adapters on two ranks, with the disk tier, and from the Hub.
 test-adapters: .venv/installed-dev

@@ -68,7 +68,7 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill, modules=()):
     return torch.cat(logits).cpu(), replays, type(cache).__name__
 
 
-@pytest.mark.parametrize("cache_dtype", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("cache_dtype", ["bfloat16", pytest.param("fp8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "mla_prefill"), [("llama", "auto"), ("deepseek", "absorbed"), ("deepseek", "expanded")]
 )
