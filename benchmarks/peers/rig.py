@@ -16,6 +16,7 @@ from llama_server import Choice, LlamaCpp, LlamaServer
 
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.gguf.locate import locate
+from draftmesh.runtime.options import LOOKUPS
 from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"
@@ -93,7 +94,8 @@ class Rig:
         return [Checkpoint(name).config.kv_bytes_per_token(DTYPE) for name in self.models]
 
     def start_mesh(self, name: str, *flags: object) -> AbstractContextManager[ours.Mesh]:
-        drafters = [f"--drafter=model:{small}" for small in self.models[1:]] + ["--drafter=ngram"]
+        drafters = [f"--drafter=model:{small}" for small in self.models[1:]]
+        drafters += [f"--drafter={name}" for name in LOOKUPS] if drafters else []
         shared = ["--device", "cpu", "--dtype", DTYPE, "--threads", self.arguments.threads]
         log = self.arguments.work_dir / f"draftmesh-{name}.log"
         return ours.serve([self.model, *drafters, *shared, *flags], log)
