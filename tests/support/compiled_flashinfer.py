@@ -66,11 +66,14 @@ def paired(spec, stand_ins):
     if os.environ.get("USED_KERNELS_ONLY"):
         spec.sources = [source for source in spec.sources if not UNUSED.search(source.name)]
     spec.build()
+    # MLA's has an adapter in Python, which only copies the plan to a GPU, and insists on one.
+    staged, spec.post_load_adapter = spec.post_load_adapter, None
     module = spec.load()
 
     def call(name, *arguments):
-        result = getattr(module, name)(*map(_as_on_a_gpu, arguments))
+        result = module[name](*map(_as_on_a_gpu, arguments))
         if name == "plan":
+            result = result[0] if staged else result
             _plans[arguments[1].data_ptr()] = (list(result), stand_ins[name](*arguments))
             return list(result)
         if "plan" in stand_ins:
