@@ -1,5 +1,6 @@
 """The target model, its head and their KV cache: every computation that all ranks take part in."""
 
+import logging
 import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +28,8 @@ from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc import sequence as sequences
+
+log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -136,6 +139,10 @@ class Target(LoadedModel):
         return self.model.logits(features)
 
     def copy_ready(self) -> bool:
+        """If the copy has failed to load, the target goes on without it."""
+        if self._copy and self._copy.done() and (error := self._copy.exception()):
+            log.warning("no drafts from self: %s", error)
+            self._copy = None
         return self._copy is not None and self._copy.done()
 
     @_together

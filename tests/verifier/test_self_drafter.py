@@ -12,6 +12,7 @@ from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.fakes import opening
 from support.families import HYBRIDS
+from support.meshes import eventually
 from support.verifiers import Verifier
 from verifier_svc import target
 from verifier_svc.cost_model import CostModel
@@ -92,6 +93,15 @@ def test_a_copy_that_is_not_rounded_is_always_accepted(model, tmp_path, monkeypa
     answers, drafted, accepted = run.answer(draft_tokens=4)
     assert drafted == accepted and accepted.count("self") >= 3 * 15
     assert answers == run.answer(draft_tokens=0)[0]
+
+
+def test_the_target_goes_on_if_the_copy_fails_to_load(tmp_path, monkeypatch, caplog):
+    def fail(checkpoint, settings):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(target, "rounded_copy", fail)
+    verifier = Verifier(write_checkpoint(tmp_path / "model"), tmp_path / "pool", drafter="self")
+    eventually(lambda: not verifier.target.copy_ready() and "no room" in caplog.text)
 
 
 def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_path):
