@@ -51,8 +51,8 @@ def span_of(
     """
     table, adapter = sequence.table, NO_ADAPTER if sequence.adapter is None else sequence.adapter
     settled = min([end - len(parents), *table.due]) - start if settles else 0
-    own = (sequence.dp_rank, adapter, table.windows, table.state)
-    return Span(table.blocks, start, end, parents, *own, settled)
+    rows = (table.blocks, start, end, parents, sequence.dp_rank, adapter)
+    return Span(*rows, windows=table.windows, state=table.state, settled=settled)
 
 
 def _together(

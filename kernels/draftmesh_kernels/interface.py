@@ -1,7 +1,7 @@
 """What every back end provides. Activations and logits are float32 tensors on its device."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -96,6 +96,7 @@ class Span:
     parents: Sequence[int] = ()
     rank: int = 0  # whose pool has the blocks, where ranks have one each; kernels ignore it
     adapter: int = NO_ADAPTER  # the number of its LoRA adapter; kernels ignore that too
+    _: KW_ONLY
     # For each windowed group with a table of its own, the first slot that it has, and its blocks
     # from there on. Kernels ignore these, and get a span for each group.
     windows: Sequence[tuple[int, Sequence[int]]] = ()

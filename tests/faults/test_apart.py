@@ -41,6 +41,7 @@ def test_they_start_in_any_order_over_mutual_tls_and_share_a_drafter(target, tmp
     with Apart(target, tmp_path, f"--mesh-tls-dir={ours}") as mesh:
         gateways = [mesh.gateway(*workers, f"--prefill-address={prefill}"), mesh.gateway(*workers)]
         flags = ["--draft-tokens=3", "--draft-timeout=none", "--stall-timeout=2"]
+        flags.append("--drafter=ngram")  # and so no lookups, which learn from the first answer
         decoder = mesh.verifier(verifier, cache, *flags, f"--admin-address={admin}")
         mesh.verifier(prefill, prefill_cache)
         mesh.start("drafter", target, f"--listen={drafter}")

@@ -47,6 +47,7 @@ def settings(options: VerifierOptions) -> dict[str, str]:
         "layout": str(options.parallelism),
         "weights": open_weights(checkpoint.files, checkpoint.config).identity(),
         "head": head_weights(head).identity() if head else "none",
+        "--drafter self": str("self" in options.drafter),
     } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in flags}
 
 
