@@ -159,9 +159,10 @@ class Engine:
         session, own = self._sessions[self._owners[sequence]], self._composer.sources
         own += [Source.HEAD] * self._runner.has_head
         sequence.round = self._policy.next_round(sequence, session, own)
-        if Source.DRAFTER in sequence.round.offers and not sequence.request.hand_off:
+        asked = Source.DRAFTER in sequence.round.offers and not sequence.request.hand_off
+        session.ask(update.sequence_id, asked)
+        if asked:
             update.budget.CopyFrom(sequence.round.budget)
-            session.ask(update.sequence_id)
 
     def _plan(self, scheduler: Scheduler) -> list[Chunk]:
         if chunks := scheduler.plan(self._policy.prefill_rows()):

@@ -41,8 +41,9 @@ class Session:
         self._asked.discard(sequence_id)
         return self.sequences.pop(sequence_id, None)
 
-    def ask(self, sequence_id: int) -> None:
-        self._asked.add(sequence_id)
+    def ask(self, sequence_id: int, asked: bool = True) -> None:
+        """For each new round. The last one's draft may never have come."""
+        (self._asked.add if asked else self._asked.discard)(sequence_id)
 
     def accept(self, draft: Draft) -> None:
         """Takes a draft that is awaited. A late one counts until its successor comes."""
