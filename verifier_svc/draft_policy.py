@@ -4,6 +4,7 @@ It decides which sources a step asks, how long it waits, what a draft's row must
 rows prefill may take from the streams. It has no tensors and no clock.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import pairwise, takewhile
@@ -41,6 +42,8 @@ class DraftPolicy:
         self._draft_tokens = draft_tokens
         self._timeout = timeout
         self._cost = cost
+        # As of the last step with no prefill. A long prompt's attention makes all rows look dearer.
+        self._decoding_cost = copy.copy(cost)
         # Recent steps' time, and what plain decoding would have taken for their tokens.
         self._spent_ns = self._plain_ns = 8 * cost.ns(1)
         self._now_ns = 0
@@ -95,7 +98,7 @@ class DraftPolicy:
 
     def prefill_rows(self) -> int:
         """The most that a step may add to its decoding sequences."""
-        allowed_ns = max(_MIN_TIMEOUT_NS, _GAP * self._cost.ns(self._decoding))
+        allowed_ns = max(_MIN_TIMEOUT_NS, _GAP * self._decoding_cost.ns(self._decoding))
         return max(_LEAST_PREFILL_ROWS, self._cost.rows_within(allowed_ns) - self._decoding)
 
     def timeout_ns(self) -> int | None:
@@ -130,7 +133,9 @@ class DraftPolicy:
         entries = [entry for chunk in sampled for entry in self._settle(chunk, row_ns, nets)]
         for account, net_ns in nets.items():
             account.book(net_ns, self._deadline_ns, self._now_ns)
-        if all(c.end - c.start == 1 and c.sequence.round.budget.token_ns for c in chunks):
+        if only_decodes := all(chunk.end - chunk.start == 1 for chunk in chunks):
+            self._decoding_cost = copy.copy(self._cost)
+        if only_decodes and all(chunk.sequence.round.budget.token_ns for chunk in chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in sampled)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
             self._plain_ns = _MEMORY * self._plain_ns + plain_ns

@@ -50,6 +50,7 @@ class Mesh:
 
         def execute(chunks):
             self.now += PASS.ns(sum(chunk.rows for chunk in chunks))
+            self.now += self.attention_ns * sum(chunk.rows * chunk.start for chunk in chunks)
             return compute(chunks)
 
         runner.execute = execute
@@ -62,7 +63,7 @@ class Mesh:
             partial(Session, toy.VOCAB_SIZE, 1024),
         )
 
-    peek, wake = list, None
+    peek, wake, attention_ns = list, None, 0
 
     def receive(self, timeout):
         arrival = self._unread[0][0] if self._unread else float("inf")
@@ -155,14 +156,14 @@ def test_late_drafts_are_rerooted(monkeypatch):
 
 def test_a_long_prompt_leaves_a_stream_short_gaps_and_alone_gets_whole_chunks(monkeypatch):
     mesh, prompt = Mesh(monkeypatch), [1, 2, 3] * 200
-    stream = mesh.start([1], 30)
+    mesh.attention_ns, stream = 2000, mesh.start([1], 50)
     mesh.turn()
     beside = mesh.start(prompt, 1)
     while mesh.open:
         mesh.turn()
     times = mesh.times[stream]
     assert mesh.times[beside][0] < times[-1]
-    assert max(b - a for a, b in itertools.pairwise(times)) < 3.1 * PASS.ns(1)
+    assert max(b - a for a, b in itertools.pairwise(times)) < 3.5 * PASS.ns(1)
     alone = mesh.start([4, *prompt], 1)
     for _ in range(3):
         mesh.turn()
