@@ -10,7 +10,7 @@ from verifier_svc.round import Offer, Source
 _OPENING, _CEILING, _PROBE = 2, 10, 0.5
 _PROBING_SHARE = 0.01  # of all time: the most that a source that never pays can waste
 HOPE = 0.3  # a source's `saving` until it is known
-_LEARNING_RATE = 0.02
+_LEARNING_RATE = 0.01
 
 
 class Account:
@@ -24,8 +24,9 @@ class Account:
         self.saving = HOPE  # the share of a token's time that it has lately saved
         self._credit_ns = _OPENING * step_ns
 
-    def record_saving(self, share: float) -> None:
-        self.saving += _LEARNING_RATE * (share - self.saving)
+    def record_saving(self, saved_tokens: float, tokens: int) -> None:
+        """Of a step that gave `tokens`, and saved the time of `saved_tokens` net."""
+        self.saving += _LEARNING_RATE * (saved_tokens - tokens * self.saving)
 
     def book(self, net_ns: float, step_ns: float, now_ns: float) -> None:
         net_ns = max(net_ns, -2 * step_ns)  # one stall must not count for much

@@ -175,7 +175,7 @@ class DraftPolicy:
             if offer.prefill_ns == 0 and not offer.tree and round_.budget.token_ns:
                 # The drafter thinks its prefill too dear. Ask again, ever later.
                 self._declined[sequence] = len(sequence.tokens) + sequence.answered // 2
-                account.record_saving(HOPE)  # or a bad spell would bar long prompts for good
+                account.record_saving(HOPE, 1)  # or a bad spell would bar long prompts for good
             elif round_.budget.token_ns:
                 # A prefill was priced when it was allowed, and says nothing of the rounds to come.
                 saved_ns *= 1 if self._decoding == 1 else _WORTH_IN_A_BATCH
@@ -183,5 +183,5 @@ class DraftPolicy:
                 if source == Source.DRAFTER and round_.late:  # also if no one waited
                     net_ns = min(net_ns, saved_ns - self._deadline_ns / self._decoding)
                 if offer.prefill_ns is None:
-                    account.record_saving(net_ns / self._token_ns / max(1, len(new)))
+                    account.record_saving(net_ns / self._token_ns, len(new))
                 nets[account] += net_ns
