@@ -97,9 +97,13 @@ def test_trees_of_two_sources_and_preemption_change_no_token(trained, simple):
     tree = ["--drafter=ngram", "--draft-tokens=9", "--draft-branches=3"]
     small = f"--kv-cache-memory-bytes={40 if 'fp8' in flags[0] else 110}KiB"
     with start_mesh(trained, *flags, *tree, small) as mesh:
-        alone, together = ask_all(mesh, trained, "a"), ask_all(mesh, trained, "b", len(LENGTHS))
-        assert scrape(mesh.local.url)("draftmesh_preemptions_total") > 0
-    assert alone == together == expected
+        alone = ask_all(mesh, trained, "a")
+        for attempt in range(20):  # whether the pool runs out depends on the order of arrival
+            together = ask_all(mesh, trained, f"b{attempt}", len(LENGTHS))
+            assert alone == together == expected
+            if preempted := scrape(mesh.local.url)("draftmesh_preemptions_total"):
+                break
+        assert preempted
     assert per_step(alone) > per_step(expected) and per_step(together) > 2
     assert {s for a in alone for s in a.speculation.drafted_by_source} == {"mtp", "ngram"}
 
