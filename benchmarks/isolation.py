@@ -36,6 +36,10 @@ HI = [{"role": "user", "content": "Hi"}]
 OBJECT = '{"a":"bcdefghijkl","m":1.5}'
 SCORES = {"n": 128, "prompt_logprobs": 20, "max_tokens": 1}
 MB = 1_000_000
+# With the variable `slow`, the template's time grows as Gemma 4's does.
+QUADRATIC = (
+    "{% for a in messages if slow %}{% for b in messages if b.role %}{% endfor %}{% endfor %}"
+)
 
 
 def connect(mesh):
@@ -238,6 +242,11 @@ CASES = [
     ),
     Case("400,000 messages, gRPC", REFUSED, lambda: over_grpc(messages=HI * 400_000)),
     Case("16,000 messages", REFUSED, lambda: chat(messages=HI * 16_000)),
+    Case(
+        "the same, a quadratic template",
+        REFUSED,
+        lambda: chat(messages=HI * 16_000, chat_template_kwargs={"slow": True}),
+    ),
     Case("400,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 400_000)),
     Case("30,000 items, /v1/responses", REFUSED, lambda: respond(input=HI * 30_000)),
     Case(
@@ -384,6 +393,7 @@ def measure(mesh, case):
 def write_model(tokenizer_from, folder):
     """A real vocabulary and next to no arithmetic, so a gap is not the model's own step."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_from)
+    tokenizer.chat_template = QUADRATIC + tokenizer.chat_template
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=8,

@@ -12,7 +12,7 @@ from gateway.chat_formats.format import Message, ReasoningTags
 from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
-from gateway.request import tools
+from gateway.request import limits, tools
 from gateway.request.control_tokens import Masking
 from gateway.request.format_choice import choose_format, knows_calls
 from gateway.request.turn_order import TurnOrder
@@ -72,7 +72,7 @@ class Chat:
         messages = self._turn_orders[template].fit(messages)
         variables = chat_format.variables(variables | {"tools": described or None})
         try:
-            text = template.render(messages, variables)
+            text = limits.render_in_time(lambda: template.render(messages, variables))
         except Refused as error:
             raise invalid("messages", str(error)) from None
         if request.continue_final_message:

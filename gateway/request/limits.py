@@ -1,6 +1,8 @@
-"""Counts what a request has many of, before any work is done on it."""
+"""Counts what a request has many of, before any work is done on it, and bounds its rendering."""
 
-from collections.abc import Sized
+import signal
+from collections.abc import Callable, Sized
+from typing import NoReturn
 
 from draftmesh.runtime.limits import MAX_BAD_WORDS
 from draftmesh.v1.common_pb2 import Open
@@ -13,6 +15,7 @@ MAX_PREDICTED_TOKENS = 1 << 20  # for all answers together, since a drafter inde
 _MAX_CHOICES, _MAX_SCHEMA_VALUES = 1 << 17, 1 << 18
 _MAX_OPEN_BYTES, _MAX_REQUEST_BYTES = 8 << 20, 256 << 20
 _MAX_PROMPT_LOGPROBS = 1 << 22
+_MAX_RENDER_SECONDS = 0.8  # of CPU. A chat is rendered twice, and a refusal is due within 2 s.
 
 
 def _at_most(field: str, items: Sized, limit: int) -> None:
@@ -48,6 +51,32 @@ def check_request(request: GenerateRequest, max_characters: int) -> None:
         raise ContextLengthExceeded(
             f"the prompt is too long: it has over {max_characters} tokens; shorten it", "prompt"
         )
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, since Jinja and ChatTemplate catch those."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _OutOfTime
+
+
+def render_in_time(render: Callable[[], str]) -> str:
+    """A template is code, so no count bounds its time. Call this on the main thread."""
+    signal.signal(signal.SIGVTALRM, _interrupt)
+    try:
+        try:
+            # The timer repeats, since an exception is lost if it is raised in a finalizer.
+            signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_RENDER_SECONDS, _MAX_RENDER_SECONDS)
+            return render()
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    except _OutOfTime:
+        raise ContextLengthExceeded(
+            f"the prompt is too long: the chat template takes over {_MAX_RENDER_SECONDS} s to "
+            "render it; send fewer messages or tools",
+            "prompt",
+        ) from None
 
 
 class Totals:

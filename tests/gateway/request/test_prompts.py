@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 from tokenizers import processors
@@ -13,7 +14,7 @@ from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.llama3 import LLAMA3
 from gateway.chat_formats.markup import Thinking
-from gateway.errors import InvalidRequest
+from gateway.errors import ContextLengthExceeded, InvalidRequest
 from gateway.request.chat import Chat
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
@@ -189,6 +190,20 @@ def test_the_last_message_can_stay_open(target, content):
     assert closed == f"{render(chat)}{content}<|end|>\n"
     with pytest.raises(InvalidRequest, match="add_generation_prompt"):
         render(chat, messages, continue_final_message=True, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("slow_when", ["==", "!="], ids=["as it is", "masked"])
+def test_a_template_that_never_ends_is_stopped(target, slow_when):
+    source = (
+        "{% set text = messages[0].content %}{{ text }}"
+        "{% if 'Go' in text and text[0] " + slow_when + " '<' %}"
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
+    )
+    prompts = Prompts(Vocabulary(Checkpoint(str(target))), load_chat(target, source), 256)
+    with pytest.raises(ContextLengthExceeded, match="chat template takes over"):
+        prompts.read(GenerateRequest(messages=[{"role": "user", "content": "<Go"}]))
+    assert prompts.read(GenerateRequest(messages=CHAT)).token_ids
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 
 def test_an_open_message_tells_whether_the_model_is_thinking(target):
