@@ -157,8 +157,10 @@ class Answer:
             self._text += text
             return self._stops.stopped
         was_reasoning, written = self._parser.is_reasoning, len(self._next.text)
+        reasoned = len(self._next.reasoning)
         self._parser.add(text, self._next)
-        if was_reasoning or self._parser.is_reasoning:
+        # What follows a call that is drafted in reasoning comes out all at once, at the end tag.
+        if was_reasoning or self._parser.is_reasoning or len(self._next.reasoning) > reasoned:
             self._count_reasoning()
         elif len(self._next.text) > written:
             self._classified = self._count

@@ -35,6 +35,7 @@ class ReasoningTags:
     answer_begin: str = ""
     answer_end: str = ""
     channels: bool = False  # reasoning, text and calls are messages of their own, as in Harmony
+    other_markers: str = ""  # further ones that the parser must see, even with no tools
 
 
 @dataclass(frozen=True)

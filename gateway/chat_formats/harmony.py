@@ -69,7 +69,13 @@ def _call_headers(name: str) -> list[str]:
 
 
 class Harmony(ChatFormat):
-    reasoning = ReasoningTags(f"{_CHANNEL}analysis{_MESSAGE}", _END, _START + _ROLE, channels=True)
+    reasoning = ReasoningTags(
+        f"{_CHANNEL}analysis{_MESSAGE}",
+        _END,
+        _START + _ROLE,
+        channels=True,
+        other_markers=_CONSTRAIN,
+    )
     parallel = False  # <|call|> is an end token
 
     def write_call(self, call: Message) -> str:
@@ -161,7 +167,9 @@ class HarmonyParser(Parser):
         while not (header and (yield from self._ends_with_call(header))):
             self.is_reasoning = header is not None and header.channel == "analysis"
             put = self._put_reasoning if self.is_reasoning else self._put_text
-            if (yield from cursor.peek()):
+            start, is_empty = cursor.at, header and (yield from cursor.accept(_END))
+            cursor.at = start
+            if not is_empty and (yield from cursor.peek()):
                 put("\n\n" * (self.is_reasoning in written) if header else ending)
                 written.add(self.is_reasoning)
             if not (yield from cursor.until([_END], put)):
@@ -189,12 +197,7 @@ class HarmonyParser(Parser):
         try:
             yield from _read_body_as_call(cursor, calls, header)
         except Malformed:
-            if calls.is_open and self._at_limit:
-                return True
-            if calls.is_open:
-                calls.withdraw()
-            cursor.at = start
-            return False
+            return self._give_up_call(start)
         calls.finish()
         self.done = True
         return True

@@ -35,6 +35,6 @@ class Markup:
     @property
     def markers(self) -> frozenset[str]:
         """What the parser looks for, and so must see even if it is a special token."""
-        tags = self.tags.begin + self.tags.end + self.tags.gap
+        tags = self.tags.begin + self.tags.end + self.tags.gap + self.tags.other_markers
         found = () if self.thinking is Thinking.NEVER else MARKER.findall(tags)
         return frozenset(found) | (self.calls.markers if self.calls else frozenset())

@@ -46,6 +46,17 @@ class Parser(ABC):
     @abstractmethod
     def _answer(self) -> Reading[None]: ...
 
+    def _give_up_call(self, start: int) -> bool:
+        """After Malformed. True if the token limit cut the call, which then stays unfinished.
+
+        Otherwise the call is withdrawn, and its text is read again from `start`.
+        """
+        is_cut = self._calls.is_open and self._at_limit
+        if self._calls.is_open and not is_cut:
+            self._calls.withdraw()
+        self._cursor.at = len(self._cursor.text) if is_cut else start
+        return is_cut
+
     def _put_text(self, text: str) -> None:
         self._calls.out.text += text
 
@@ -126,12 +137,7 @@ class ChatParser(Parser):
                 unread = cursor.at
                 yield from cursor.expect(chat_format.call_begin)
         except Malformed:
-            if calls.is_open and self._at_limit:
-                unread = len(cursor.text)
-            elif calls.is_open:
-                calls.withdraw()
-            cursor.at = unread
-            return unread > start
+            return self._give_up_call(unread) or unread > start
 
     def _read_opening(self) -> Reading[None]:
         assert self._markup.calls

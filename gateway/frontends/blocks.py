@@ -65,6 +65,10 @@ class BlockWriter(Writer):
         """The unstreamed reply, for the responses added so far."""
 
     def add(self, response: GenerateResponse) -> None:
+        # The held call's rest comes first: it may be withdrawn, and any other output releases it.
+        for piece in response.tool_calls:
+            if not piece.id:
+                self._hold(piece)
         self._write("reasoning", response.reasoning)
         text, written = response.text, 0
         for piece in response.tool_calls:
@@ -72,9 +76,7 @@ class BlockWriter(Writer):
                 self._write("text", text[written : piece.text_offset])
                 written = piece.text_offset
                 self._release_call()
-            self._held.append(piece)
-            if piece.withdrawn:
-                self._held.clear()
+                self._hold(piece)
         self._write("text", text[written:])
         if response.finish_reason:
             at_limit = response.finish_reason == FinishReason.FINISH_REASON_LENGTH
@@ -110,6 +112,11 @@ class BlockWriter(Writer):
         if self._kind:
             self._end(self._kind, "".join(self._pieces), cut)
         self._kind, self._pieces = None, []
+
+    def _hold(self, piece: ToolCall) -> None:
+        self._held.append(piece)
+        if piece.withdrawn:
+            self._held.clear()
 
     def _release_call(self, at_limit: bool = False) -> None:
         if held := self._held:

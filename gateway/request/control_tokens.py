@@ -17,7 +17,8 @@ from gateway.errors import invalid
 
 _BAR = re.compile("[|\N{FULLWIDTH VERTICAL LINE}]")
 _DELIMITER = re.compile(r"""[^\w\s/.:='"\\-]""")
-_STAND_IN = "\N{SECTION SIGN}"  # a template's tojson and repr both leave it one character
+# The first of a run of symbols that a template's tojson, repr and upper all leave as they are.
+_FIRST_STAND_IN = ord("\N{BRAILLE PATTERN DOTS-1}")
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
@@ -31,8 +32,9 @@ class Masking:
 
     def __init__(self, tokens: Collection[str], tags: set[str], markers: Collection[str]) -> None:
         """`tags` stay in all messages but a tool's result, and `markers` in an assistant's."""
-        delimiters = _DELIMITER.findall("".join(tokens))
-        self._table = str.maketrans(dict.fromkeys(delimiters, _STAND_IN))
+        delimiters = sorted(set(_DELIMITER.findall("".join(tokens))))
+        # Each has its own stand-in, or the keys "<=" and ">=" of an object would become one.
+        self._table = {ord(each): _FIRST_STAND_IN + n for n, each in enumerate(delimiters)}
         self._tags = _any_of(tags)
         self._kept = {"assistant": _any_of({*tags, *markers}), "tool": _any_of([])}
 

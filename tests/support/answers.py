@@ -25,7 +25,8 @@ def parse(markup, pieces):
 
 def answer(vocabulary, markup, tokens, reason=STOP):
     """The joined answer and its usage, if the model gives these tokens."""
-    counter, job = UsageCounter(), Job(GenerateRequest(), Open(), markup, b"")
+    request = GenerateRequest(skip_special_tokens=True)  # as by default
+    counter, job = UsageCounter(), Job(request, Open(), markup, b"")
     made = Answer(job, 0, TokenBytes(vocabulary.tokenizer), counter)
     ending = [*vocabulary.end_tokens] if reason == STOP else []
     made.step(Update(token_ids=tokens + ending, finish_reason=reason), {})

@@ -231,3 +231,17 @@ def test_reasoning_is_split_off_and_its_tokens_are_counted(target, kind, name, t
         answer(vocabulary, markup, thinking[:-1], LENGTH)[1].reasoning_tokens == len(thinking) - 1
     )
     assert answer(vocabulary, markup, answering)[1].reasoning_tokens == 0
+
+
+@each_tokenizer
+@pytest.mark.parametrize("name", ["SMOLLM3", "GEMMA4"])
+def test_a_call_that_is_only_drafted_in_reasoning_counts_as_reasoning(target, kind, name):
+    _, markup = markup_for(name)
+    vocabulary = vocabulary_with(target, markup.markers, kind)
+    thought = f"Perhaps {written(name, CALLS[1:])}, but there is no need."
+    thinking, answering = (
+        vocabulary.tokenizer.encode(text).ids
+        for text in (markup.tags.begin + thought + markup.tags.end, "Yes.")
+    )
+    whole, usage = answer(vocabulary, markup, thinking + answering)
+    assert (whole.reasoning, whole.text, usage.reasoning_tokens) == (thought, "Yes.", len(thinking))

@@ -67,10 +67,18 @@ def assert_parses(markup, raw, expected):
         (f"{CALL[:-1]}{NEXT}{CALL}", ("", OSLO[:-1], F)),
         ("today, no header", ("", "today, no header", [])),
         (THOUGHT, ("Hm.", "", [])),
+        (f"{PREAMBLE.replace('Wait.', '')}{FINAL}Yes.", ("", "Yes.", [])),
     ],
 )
 def test_an_answer_is_read_the_same_however_it_is_split(raw, expected):
     assert_parses(prepared()[1], raw, expected)
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "none"])
+def test_no_part_of_a_header_becomes_text(target, tools):
+    vocabulary = vocabulary_with(target, HARMONY.markers, "special")
+    tokens = vocabulary.tokenizer.encode("<|channel|>final <|constrain|>JSON<|message|>{}").ids
+    assert answer(vocabulary, prepared(tools=tools)[1], tokens)[0].text == "{}"
 
 
 def test_a_continued_message_is_text_until_it_ends():

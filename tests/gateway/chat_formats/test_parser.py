@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 
 from draftmesh import join
-from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.chat_formats import hermes, llama3
 from gateway.chat_formats.markup import Markup, Thinking
-from gateway.chat_formats.parser import ChatParser
+from support.answers import parse
 
 NAMES = {"f": {}, "g": {}}
 HERMES = Markup(Thinking.MAYBE, hermes.HERMES, NAMES)
@@ -63,16 +62,6 @@ CASES = [
     (LLAMA, 'Use {"name": "f", "parameters": {}}', "", UNCHANGED, []),
     (LLAMA, '{"name": ', "", UNCHANGED, []),
 ]
-
-
-def parse(markup, pieces):
-    parser, responses = ChatParser(markup), []
-    for piece in pieces:
-        responses.append(GenerateResponse())
-        parser.add(piece, responses[-1])
-    responses.append(GenerateResponse())
-    parser.finish("", responses[-1])
-    return responses
 
 
 @pytest.mark.parametrize(("markup", "raw", "reasoning", "text", "calls"), CASES)

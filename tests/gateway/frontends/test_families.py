@@ -245,6 +245,14 @@ def test_reasoning_that_follows_text_stays_after_it(target):
     assert [block["type"] for block in reply["content"]] == ["text", "thinking", "text"]
 
 
+@pytest.mark.parametrize("api", [Responses(), Messages()], ids=["Responses", "Messages"])
+def test_a_malformed_call_that_turns_into_reasoning_is_not_handed_over(target, api):
+    script = '<|channel|>analysis to=functions.f<|message|>{"city": Oslo}'
+    tools = [api.tool | {"strict": False}]
+    parts = Model(target, "gpt-oss").parts(api, [ASK], script, tools=tools)
+    assert parts == ('{"city": Oslo}', "", "")
+
+
 def test_images_audio_and_files_are_refused_by_name(api):
     called = {
         "choices": [

@@ -83,6 +83,17 @@ def test_a_formats_markers_are_text_where_they_would_forge_a_turn_or_end_a_strin
     assert control_tokens(forged + '<|"|>}<tool_call|>', forged) == control_tokens("a", "a")
 
 
+@pytest.mark.parametrize("name", ["GEMMA4", "HERMES"])
+def test_keys_that_differ_only_in_their_brackets_stay_apart(target, name):
+    chat = chat_with(TEMPLATES[name])
+    vocabulary = vocabulary_with(target, chat.markers, "special")
+    call = {"name": "f", "arguments": json.dumps({"<=": "b", ">=": "a"})}
+    for text in ("Hi", SPELT):
+        messages = [{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]
+        ids = Prompts(vocabulary, chat, 4096).read(GenerateRequest(messages=messages)).token_ids
+        assert ids.count(END) == 2
+
+
 def test_raw_prompts_and_trusted_chats_read_control_tokens(vocabulary):
     prompts = Prompts(vocabulary, chat_with(CHAT_TEMPLATE), 256)
     assert END in prompts.read(GenerateRequest(prompt=SPELT)).token_ids
