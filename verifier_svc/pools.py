@@ -21,10 +21,12 @@ def attach(options: VerifierOptions, ranks: Ranks, stack: ExitStack) -> list[Att
     local = options.parallelism.local
     slices, names = local.slices, target_pools(local.pools)
     devices = gpus(options.device, local.ranks)
+    own_device = next(iter(devices), None)
     block_bytes = ranks.target.block_bytes // options.parallelism.parts
 
     def attach_one(rank: int) -> closing[Attachment]:
-        return attached(options, names[rank], block_bytes, slices, devices[rank:][:slices])
+        its_devices = devices[rank:][:slices]
+        return attached(options, names[rank], block_bytes, slices, its_devices, own_device)
 
     others = ThreadPoolExecutor(len(names)).map(attach_one, range(1, len(names)))
     pools = [stack.enter_context(each) for each in [attach_one(0), *others]]

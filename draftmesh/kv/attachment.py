@@ -196,7 +196,8 @@ class Attachment(PoolClient):
     """Waits for this host's service, and calls `on_lost` if it goes away.
 
     A block is `slices` equal slices, one a rank. The other ranks must die with this process.
-    `devices` are CUDA ordinals, one a slice. This process computes on the first.
+    `devices` are CUDA ordinals, one a slice. This process computes on `own_device`, by default the
+    first of them. The pool of another data-parallel rank is not on it.
     """
 
     def __init__(
@@ -207,9 +208,10 @@ class Attachment(PoolClient):
         on_lost: Callable[[DraftmeshError], None],
         slices: int = 1,
         devices: Sequence[int] = (),
+        own_device: int | None = None,
     ) -> None:
         stub, gpus = KVCacheServiceStub(channel), [cuda.device(ordinal) for ordinal in devices]
-        gpu = gpus[0] if gpus else None
+        gpu = next(iter(gpus), None) if own_device is None else cuda.device(own_device)
         with contextlib.ExitStack() as undo:
             undo.callback(channel.close)
             try:
@@ -223,7 +225,8 @@ class Attachment(PoolClient):
                 attached = next(stream)
             except grpc.RpcError as error:
                 raise DraftmeshError(error.details()) from None
-            if gpu:  # a probe; on the other devices it would cost this process a context
+            # A probe. On any other device it would cost this process a context.
+            if gpu and gpu.ordinal == devices[0]:
                 gpu.close(gpu.open(attached.handles[0], attached.namespaces))
             undo.pop_all()
         super().__init__(channel, attached, on_lost, gpu)

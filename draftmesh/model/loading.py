@@ -202,11 +202,17 @@ def _enough_memory(model: str) -> Iterator[None]:
 
 
 def attached(
-    options: WorkerOptions, pool: str, block_bytes: int, slices: int, devices: list[int]
+    options: WorkerOptions,
+    pool: str,
+    block_bytes: int,
+    slices: int,
+    devices: list[int],
+    own_device: int | None = None,
 ) -> closing[Attachment]:
     """Call after the warm-up: a pool of size auto takes what is free on the GPUs then."""
     channel = Network(options.mesh_tls_dir).channel(options.kvcache_address)
-    return closing(Attachment(channel, pool, block_bytes, process.abort, slices, devices))
+    attachment = Attachment(channel, pool, block_bytes, process.abort, slices, devices, own_device)
+    return closing(attachment)
 
 
 def longest_sequence(

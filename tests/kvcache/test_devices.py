@@ -49,6 +49,7 @@ def services(tmp_path_factory):
             return stack.enter_context(start_kvcache(shm, size, *flags))
 
         pools = ["--pool=other=8MiB", "--pool=host=8MiB", "--pool=huge=1000TiB"]
+        pools.append("--pool=second=2MiB")
         started = SimpleNamespace(
             near=start("1,0", "8MiB", *pools),
             far=start("0,1", "8MiB", "--kv-transport=grpc"),
@@ -109,6 +110,16 @@ def test_publishing_releasing_and_lending_wait_for_the_callers_stream(services):
             call()
         note()
     assert seen == [(0, 1, 0), (1, 1, 0), (1, 0, 0), (1, 1, 1)]
+
+
+def test_another_ranks_pool_waits_for_the_device_that_this_process_computes_on(services):
+    """As with data-parallel attention, where rank 0 makes the calls for every pool."""
+    cuda.device.cache_clear()
+    ran = []
+    with services.near.attach(BLOCK_BYTES, "second", devices=[1], own_device=0) as writer:
+        fake.queued[0, STREAM].append(lambda: ran.append(True))
+        writer.lend([])
+    assert ran and "_context" not in vars(cuda.device(1))
 
 
 def test_nothing_is_published_from_a_gpu_that_has_failed(services, monkeypatch):
