@@ -43,7 +43,7 @@ STAGES = {
     "exact": benchmark("exact"),
     "hand-off": benchmark("hand-off"),
     "shapes": tests("attention", "graphs", "operations", only=_RARER),
-    "models": tests("models", "families"),
+    "models": tests("models", "families", "start_up"),
     "mesh": tests("mesh"),
 }
 

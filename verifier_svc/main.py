@@ -76,9 +76,9 @@ def run(options: VerifierOptions) -> None:
         ExitStack() as stack,
     ):
         target = ranks.target
-        if devices:
-            target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
         cost = CostModel(target.pass_ns(1), target.pass_ns(24) / 24, checkpoint.config.weights_read)
+        if devices:  # after those passes, whose graphs would free the memory that it reserves
+            target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
         own, others = pools.attach(options, ranks, stack), followers.attach(target.fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
         groups = sharding.groups(

@@ -108,7 +108,12 @@ class Target(LoadedModel):
         self._state_memory = self.model.passes.state_memory(options.max_num_seqs)
         self.recurrent = self._state_memory.numel() > 0
 
-    warm_up = _together(LoadedModel.warm_up)
+    @_together
+    def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
+        if self._copy:  # its 4-bit matrices have kernels of their own, for few rows and for many
+            for rows in (1, 24):
+                probe_pass(self._copy.result(), rows)()
+        super().warm_up(chunk_rows, logit_rows, block_size)
 
     @_together
     def pass_ns(self, rows: int) -> float:

@@ -34,12 +34,15 @@ def _no_collection() -> Iterator[None]:
 class Group:
     """One pool's part in a graph."""
 
-    def __init__(self, pool: Pool, size: Size, real: Tensor) -> None:
+    def __init__(self, pool: Pool, size: Size) -> None:
         self._pool, self._size = pool, size
         self._places = torch.empty(size.rows, dtype=torch.int64, device=pool.device)
         self._spans: Sequence[Span] = ()
         self._wrappers: dict[int | None, Wrapper] = {}  # by window
-        self.attention = PagedAttention(pool, self._places, self._read, real)
+
+    def attention(self, real: Tensor) -> PagedAttention:
+        """Not kept here, as that cycle would hold the pool's memory until a collection."""
+        return PagedAttention(self._pool, self._places, self._read, real)
 
     def load(self, spans: Sequence[Span], padded: Sequence[Span], rows: NDArray[np.int64]) -> None:
         places = np.full(self._size.rows, -1, np.int64)
@@ -66,7 +69,7 @@ class Graph:
 
     def __init__(self, pools: Sequence[Pool], size: Size, inputs: Sequence[Tensor]) -> None:
         self._size, self._real = size, torch.empty(size.rows, 1, device=pools[0].device)
-        self._groups = {pool: Group(pool, size, self._real) for pool in pools}
+        self._groups = {pool: Group(pool, size) for pool in pools}
         self._inputs = [x.new_empty(size.rows, *x.shape[1:]) for x in inputs]
         self._recording = torch.cuda.CUDAGraph()
 
@@ -83,7 +86,8 @@ class Graph:
 
     def record(self, layers: Layers, memory: "torch.cuda._POOL_HANDLE") -> Tensor:
         """Returns the result of a plain run, which plans and compiles as a recording cannot."""
-        arguments = [*(group.attention for group in self._groups.values()), *self._inputs]
+        attentions = [group.attention(self._real) for group in self._groups.values()]
+        arguments = [*attentions, *self._inputs]
         result = layers(*arguments)
         with (
             _no_collection(),
@@ -99,7 +103,11 @@ class Graph:
 
 
 class Graphs:
-    """One model's. They share their working memory, so a result is copied out at once."""
+    """One model's. They share their working memory, so a result is copied out at once.
+
+    Freeing any graph frees torch's cuBLAS workspace, which graphs that were recorded later use
+    too. So drop a scratch cache before recording on the cache that serves.
+    """
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, Graph] = {}
