@@ -14,76 +14,119 @@ constexpr double MOST_EXCEPTIONS = 0.08;  // as a share of all pairs
 
 int64_t outputs_in(const Matrix &m, int64_t panel) { return lesser(m.width, m.outputs - panel * m.width); }
 
+// Copies one pair of inputs of OUTPUTS outputs, whose rows are `inputs` apart, with one store.
+template <int OUTPUTS, class T> void copy_pairs(const T *from, int64_t inputs, T *to) {
+    T pairs[OUTPUTS][2];
+    for (int n = 0; n < OUTPUTS; n++) memcpy(pairs[n], from + n * inputs, sizeof pairs[n]);
+    memcpy(to, pairs, sizeof pairs);
+}
+
 template <class T> void fill_panel(const Matrix &m, int64_t index, const T *weight, T *panel) {
     constexpr int64_t STEP = 256;  // inputs whose part of the panel stays in the first cache
+    constexpr int ROWS = 8;
     const int64_t width = m.width, inputs = m.inputs, outputs = outputs_in(m, index);
-    const int64_t apart = panel_index<T>(1, 0, width);
+    const bool paired = panel_index<T>(1, 0, width) == 1;
     if (outputs < width || inputs % 2) memset(panel, 0, round_up(inputs, 2) * width * sizeof(T));
     for (int64_t start = 0; start < inputs; start += STEP)
-        for (int64_t n = 0; n < outputs; n++) {
-            const T *row = weight + (index * width + n) * inputs;
-            T *to = panel + panel_index<T>(start, n, width);
+        for (int64_t first = 0; first < outputs; first += ROWS) {
+            const T *rows = weight + (index * width + first) * inputs;
+            const int64_t end = lesser(inputs, start + STEP), count = lesser(ROWS, outputs - first);
             int64_t k = start;
-            for (; k + 1 < lesser(inputs, start + STEP); k += 2, to += 2 * width)
-                if (apart == 1) memcpy(to, row + k, 2 * sizeof(T));
-                else to[0] = row[k], to[apart] = row[k + 1];
-            if (k + 1 == inputs && k < start + STEP) to[0] = row[k];
+            for (; paired && count == ROWS && k + 1 < end; k += 2) copy_pairs<ROWS>(rows + k, inputs, panel + panel_index<T>(k, first, width));
+            for (; k < end; k++)
+                for (int n = 0; n < count; n++) panel[panel_index<T>(k, first + n, width)] = rows[n * inputs + k];
         }
 }
 
-// For each high byte, its index in the table, or OUTSIDE.
-struct Indices {
-    static constexpr uint8_t OUTSIDE = twelve::TABLE;
+// Weights are compared sixteen at a time, which is several times as fast as looking each one up.
+typedef int8_t Bytes __attribute__((vector_size(16)));
 
-    explicit Indices(const twelve::Header &header) {
-        memset(of, OUTSIDE, sizeof of);
-        for (int i = 0; i < twelve::TABLE; i++) of[header.table[i]] = i;
+// The low bytes of eight weights and of eight more, or with a shift of 8 their high bytes.
+template <int SHIFT> Bytes bytes_of(const bf16 *first, const bf16 *second) {
+    typedef uint16_t Weights __attribute__((vector_size(32)));
+    Weights weights;
+    memcpy(&weights, first, 16), memcpy(reinterpret_cast<char *>(&weights) + 16, second, 16);
+    return __builtin_convertvector(weights >> SHIFT, Bytes);
+}
+
+// A panel's high bytes, which are in the order of signed numbers.
+struct Table {
+    explicit Table(const twelve::Header &header) {
+        for (int i = 0; i < twelve::TABLE; i++) entries[i] = Bytes{} + int8_t(header.table[i]);
     }
 
-    uint8_t of[256];
+    Bytes holds(Bytes high) const {
+        Bytes found = {};
+        for (const Bytes entry : entries) found |= high == entry;
+        return found;
+    }
+
+    // Under 16 for any byte.
+    Bytes index_of(Bytes high) const {
+        Bytes index = {};
+        for (int i = 0; i + 1 < twelve::TABLE; i++) index -= high > entries[i];
+        return index;
+    }
+
+    Bytes entries[twelve::TABLE];
 };
+
+void choose_table(const bf16 *weights, int64_t count, bool padded, twelve::Header &header) {
+    int32_t counts[256] = {};
+    for (int64_t i = 0; i < count; i += 5) counts[weights[i].bits >> 8]++;
+    if (padded) counts[0] = INT32_MAX;
+    uint8_t bytes[256];
+    std::iota(bytes, bytes + 256, 0);
+    std::partial_sort(bytes, bytes + twelve::TABLE, bytes + 256, [&](int a, int b) { return counts[a] > counts[b]; });
+    std::sort(bytes, bytes + twelve::TABLE, [](int8_t a, int8_t b) { return a < b; });
+    memcpy(header.table, bytes, twelve::TABLE);
+}
 
 // Chooses the panel's table and marks its exceptions. Returns their number.
 int64_t survey(const Matrix &m, int64_t index, const bf16 *weight, twelve::Header &header, twelve::Mask *masks) {
     const bf16 *rows = weight + index * m.width * m.inputs;
     const int64_t outputs = outputs_in(m, index), inputs = m.inputs;
-    int32_t counts[256] = {};
-    for (int64_t i = 0; i < outputs * inputs; i += 5) counts[rows[i].bits >> 8]++;
-    if (outputs < m.width || inputs % 2) counts[0] = INT32_MAX;  // the padding's
-    uint8_t bytes[256];
-    std::iota(bytes, bytes + 256, 0);
-    std::partial_sort(bytes, bytes + twelve::TABLE, bytes + 256, [&](int a, int b) { return counts[a] > counts[b]; });
-    memcpy(header.table, bytes, twelve::TABLE);
+    choose_table(rows, outputs * inputs, outputs < m.width || inputs % 2, header);
 
-    const Indices indices(header);
-    for (int64_t n = 0; n < outputs; n++)
-        for (int64_t k = 0; k < inputs; k++)
-            if (indices.of[rows[n * inputs + k].bits >> 8] == Indices::OUTSIDE)
-                masks[k / 2 / twelve::MASK_PAIRS].exceptions |= 1u << k / 2 % twelve::MASK_PAIRS;
+    const Table table(header);
+    auto *held = static_cast<int8_t *>(memset(scratch(inputs), -1, inputs));  // for each input, by all outputs
+    for (const bf16 *row = rows; row < rows + outputs * inputs; row += inputs) {
+        int64_t k = 0;
+        for (; k + 16 <= inputs; k += 16) *reinterpret_cast<Bytes *>(held + k) &= table.holds(bytes_of<8>(row + k, row + k + 8));
+        for (; k < inputs; k++) held[k] &= table.holds(Bytes{int8_t(row[k].bits >> 8)})[0];
+    }
+    for (int64_t k = 0; k < inputs; k++)
+        if (!held[k]) masks[k / 2 / twelve::MASK_PAIRS].exceptions |= 1u << k / 2 % twelve::MASK_PAIRS;
     int64_t total = 0;
     for (int64_t i = 0; i < ceil_div(inputs, 2 * twelve::MASK_PAIRS); i++)
         masks[i].before = total, total += __builtin_popcount(masks[i].exceptions);
     return total;
 }
 
-template <int WIDTH> void compress_pair(const bf16 *plain, const Indices &indices, uint8_t *to) {
-    uint8_t high[2 * WIDTH];
-    for (int first = 0; first < 2 * WIDTH; first += 8)
-        for (int i = 0, place = twelve::place(first, WIDTH); i < 8; i++)
-            to[place + i] = plain[first + i].bits, high[place + i] = indices.of[plain[first + i].bits >> 8];
-    for (int i = 0; i < WIDTH; i++) to[2 * WIDTH + i] = (high[i] & 15) | high[WIDTH + i] << 4;
+// Each sixteen bytes are eight weights from each half of the plain pair: see twelve::place.
+void compress_pair(const bf16 *plain, int width, const Table &table, uint8_t *to) {
+    for (int at = 0; at < width; at += 16) {
+        Bytes nibbles = {};
+        for (int half = 0; half < 2; half++) {
+            const bf16 *from = plain + (half * width + at) / 2;
+            const Bytes low = bytes_of<0>(from, from + width);
+            memcpy(to + half * width + at, &low, sizeof low);
+            nibbles |= table.index_of(bytes_of<8>(from, from + width)) << 4 * half;
+        }
+        memcpy(to + 2 * width + at, &nibbles, sizeof nibbles);
+    }
 }
 
 void compress_panel(const Matrix &m, int64_t index, const bf16 *weight, const twelve::Header &header) {
     const int width = m.width;
     bf16 *plain = static_cast<bf16 *>(scratch(plain_panel_bytes(m)));
     fill_panel(m, index, weight, plain);
-    const Indices indices(header);
+    const Table table(header);
     const auto *masks = reinterpret_cast<const twelve::Mask *>(m.data + header.masks);
     const auto *exceptions = reinterpret_cast<const bf16 *>(m.data + header.exceptions);
     uint8_t *to = reinterpret_cast<uint8_t *>(m.data + header.pairs);
     for (int64_t pair = 0; pair < ceil_div(m.inputs, 2); pair++, plain += 2 * width, to += 3 * width) {
-        width == LANES ? compress_pair<LANES>(plain, indices, to) : compress_pair<2 * LANES>(plain, indices, to);
+        compress_pair(plain, width, table, to);
         if (const bf16 *exception = twelve::exception(masks, exceptions, pair, width))
             memcpy(const_cast<bf16 *>(exception), plain, 2 * width * sizeof(bf16));
     }
