@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from draftmesh.drafting.tree import ROOT, Tree
-from draftmesh.drafting.tree_builder import Choices, TreeBuilder
+from draftmesh.drafting.tree import ROOT, Choices, Path, Tree
+from draftmesh.drafting.tree_builder import TreeBuilder
 from draftmesh.sampling.sampler import Sampler
 
 _OUTCOMES = 24
-Path = tuple[int, ...]  # the tokens from the sequence's end to a node; empty for the root
 
 
 class Row(NamedTuple):
@@ -107,11 +106,9 @@ class Lookahead:
         self._stop_tokens, self._bonus_tokens = stop_tokens, bonus_tokens
         self._samplers: dict[Path, Sampler] = {(): sampler}  # after each node that was sent
         self._growths: list[tuple[float, Growth]] | None = None
-        paths: dict[int, Path] = {ROOT: ()}
-        for node, (parent, token) in enumerate(zip(sent.parents, sent.tokens, strict=True)):
-            if token not in stop_tokens:  # which has no children either
-                paths[node] = (*paths[parent], token)
-                self._samplers[paths[node]] = self._sampler_after(paths[node])
+        for path in filter(None, sent.paths().values()):
+            if stop_tokens.isdisjoint(path):
+                self._samplers[path] = self._sampler_after(path)
 
     def missing(self, row_ns: float) -> Iterator[tuple[float, Row]]:
         """The nodes that it needs next, each with the chance of its outcome, likeliest first."""

@@ -8,7 +8,7 @@ from draftmesh.v1.common_pb2 import Budget
 
 
 class Source(StrEnum):
-    """What the policy can ask or leave out. Where they disagree, the earlier is believed."""
+    """What the policy can ask or leave out."""
 
     SELF = "self"
     HEAD = "head"

@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.drafting.tree import ROOT, Choices, Tree
 from draftmesh.model.layers.cache import Kept
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
@@ -18,7 +18,6 @@ from verifier_svc.head import HeadDrafter
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
-from verifier_svc.sources.lookups import Ranked
 from verifier_svc.sources.recycle import RUNNERS_UP
 from verifier_svc.target import Target, span_of
 from verifier_svc.walk import walk
@@ -102,7 +101,7 @@ class Runner:
         if kept:
             self._target.keep(kept)
 
-    def runners_up(self, outputs: list[Output], chunks: list[Chunk]) -> list[list[Ranked]]:
+    def runners_up(self, outputs: list[Output], chunks: list[Chunk]) -> list[list[Choices]]:
         """For each row of these chunks' logits."""
         sequences = {chunk.sequence for chunk in chunks}
         parts = [output.logits for output in outputs if output.chunk.sequence in sequences]

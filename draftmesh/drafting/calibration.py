@@ -6,10 +6,16 @@ _MEMORY = 0.998  # decay of a kind's counts, per observation
 _SUREST = 0.98
 
 Kind = tuple[bool, bool, int]  # temperature > 0; is the top choice; the share's quintile
+Candidate = tuple[int, Kind, float]  # a token, its kind, and its share
 
 
-def kind_of(sampled: bool, first: bool, share: float) -> Kind:
-    return sampled, first, min(4, int(5 * share))
+def candidates(tokens: list[int], shares: list[float], sampled: bool) -> list[Candidate]:
+    """Of a model's choices, best first. Those that are forbidden or NaN are left out."""
+    return [
+        (token, (sampled, not place, min(4, int(5 * share))), share)
+        for place, (token, share) in enumerate(zip(tokens, shares, strict=False))
+        if share > 0
+    ]
 
 
 class Calibration:

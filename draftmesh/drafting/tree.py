@@ -8,6 +8,9 @@ from draftmesh.v1.common_pb2 import Budget, Draft
 ROOT = -1  # the sequence's last token
 MAX_SOURCE_CHARACTERS = 64
 
+Path = tuple[int, ...]  # the tokens from the sequence's end down to a node; empty for the root
+Choices = tuple[list[int], list[float]]  # a node's likeliest next tokens, and their shares
+
 
 def pays(budget: Budget, node: int, reach: float) -> bool:
     """Whether the `node`th best node fits the budget, and its `reach` covers its row's cost."""
@@ -53,6 +56,13 @@ class Tree:
                 break
             nodes.append(node)
         return nodes[1:]
+
+    def paths(self) -> dict[int, Path]:
+        """By node, from ROOT on."""
+        paths: dict[int, Path] = {ROOT: ()}
+        for node, (parent, token) in enumerate(zip(self.parents, self.tokens, strict=True)):
+            paths[node] = (*paths[parent], token)
+        return paths
 
     def below(self, tokens: list[int]) -> "Tree":
         """The subtree under the path of these tokens. It is empty if they leave the tree."""

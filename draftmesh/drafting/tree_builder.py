@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from draftmesh.drafting.calibration import Calibration, Kind, kind_of
-from draftmesh.drafting.tree import ROOT, Tree, pays, price
+from draftmesh.drafting.calibration import Calibration, Kind, candidates
+from draftmesh.drafting.tree import ROOT, Choices, Tree, pays, price
 from draftmesh.runtime.options import MAX_BRANCHES
 from draftmesh.sampling.batch import process, sample_rows
 from draftmesh.sampling.sampler import Sampler
@@ -14,7 +14,6 @@ from draftmesh.v1.common_pb2 import Budget, Open
 from draftmesh_kernels import Kernels
 
 _SHARPNESS = 1.4  # sampling takes an argmax, so a leading choice is likelier than its probability
-Choices = tuple[list[int], list[float]]  # a node's likeliest next tokens, and their shares
 
 
 def branches(budget: Budget) -> int:
@@ -64,13 +63,9 @@ class TreeBuilder:
 
     def add_children(self, node: int, tokens: list[int], shares: list[float]) -> None:
         sampled = bool(self._request.sampling.temperature)
-        for place, (token, share) in enumerate(
-            zip(tokens[: branches(self.budget)], shares, strict=False)
-        ):
-            if share > 0:  # neither forbidden nor NaN
-                kind = kind_of(sampled, not place, share)
-                self._guesses.append((kind, share))
-                self.tree.add(node, token, self._calibration.acceptance(kind, share), self._source)
+        for token, kind, share in candidates(tokens[: branches(self.budget)], shares, sampled):
+            self._guesses.append((kind, share))
+            self.tree.add(node, token, self._calibration.acceptance(kind, share), self._source)
 
     def advance(self, pass_ns: float) -> bool:
         """Chooses the next frontier. False if its children would not pay for the pass."""

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from draftmesh.drafting.tree import Choices
 from verifier_svc.round import Source
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.sources.guesses import Guesser, best_tree, guesser_of
-from verifier_svc.sources.lookups import Lookup, Lookups, Ranked
+from verifier_svc.sources.lookups import Lookup, Lookups
 
 if TYPE_CHECKING:
     from verifier_svc.sources.self_drafter import SelfDrafter
@@ -47,7 +48,9 @@ class Composer:
                 sequence.draft = best_tree(its, sequence.round.budget, sequence.stop_tokens)
             sequence.round.composed = True
 
-    def learn(self, chunks: list[Chunk], rank: Callable[[list[Chunk]], list[list[Ranked]]]) -> None:
+    def learn(
+        self, chunks: list[Chunk], rank: Callable[[list[Chunk]], list[list[Choices]]]
+    ) -> None:
         """Call once the chunks' new tokens are appended. `rank` reads their logits."""
         if self._copy:
             self._copy.learn()
@@ -71,7 +74,9 @@ class Composer:
         guessers = list(map(guesser_of, trees))
         if self._lookups and (offer := offers.get(Source.LOOKUP)):
             started = time.monotonic_ns()
-            guessers.append(self._open.setdefault(sequence, self._lookups.after(sequence)))
+            if sequence not in self._open:
+                self._open[sequence] = self._lookups.after(sequence)
+            guessers.append(self._open[sequence])
             offer.tree = best_tree(guessers[-1:], sequence.round.budget, sequence.stop_tokens)
             offer.ns += time.monotonic_ns() - started
         return guessers

@@ -4,29 +4,19 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from draftmesh.drafting.tree import ROOT, Tree, pays, price
+from draftmesh.drafting.tree import ROOT, Path, Tree, pays, price
 from draftmesh.v1.common_pb2 import Budget
 
-Path = tuple[int, ...]  # the tokens from the sequence's end down to a node
 Guess = tuple[int, float, str]  # a token, its acceptance probability, and its source
 Guesser = Callable[[Path], Sequence[Guess]]
 
 
-def paths_of(tree: Tree) -> dict[int, Path]:
-    """By node, from ROOT on."""
-    paths: dict[int, Path] = {ROOT: ()}
-    for node, (parent, token) in enumerate(zip(tree.parents, tree.tokens, strict=True)):
-        paths[node] = (*paths[parent], token)
-    return paths
-
-
 def guesser_of(tree: Tree) -> Guesser:
-    paths, guesses = paths_of(tree), defaultdict(list)
-    for parent, *guess in zip(
-        tree.parents, tree.tokens, tree.acceptance, tree.sources, strict=True
-    ):
-        guesses[paths[parent]].append(tuple(guess))
-    return guesses.__getitem__  # type: ignore[return-value]
+    paths, guesses = tree.paths(), defaultdict(list)
+    for node, parent in enumerate(tree.parents):
+        guess = (tree.tokens[node], tree.acceptance[node], tree.sources[node])
+        guesses[paths[parent]].append(guess)
+    return guesses.__getitem__
 
 
 def merged(guessers: Sequence[Guesser], path: Path) -> dict[int, tuple[float, str]]:

@@ -3,17 +3,16 @@
 from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
-from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.drafting.tree import ROOT, Choices, Path, Tree
 from draftmesh.sampling.noise import noise_key
 from draftmesh_kernels.noise import gumbel_of
 from verifier_svc.sequence import Sequence
-from verifier_svc.sources.guesses import Guess, Path, paths_of
+from verifier_svc.sources.guesses import Guess
 from verifier_svc.sources.ranker import Ranker
 from verifier_svc.sources.recycle import Recycle
 from verifier_svc.sources.suffix import Suffix
 from verifier_svc.sources.text import TAIL, Evidence, Text, spell
 
-Ranked = tuple[list[int], list[float]]  # a row's likeliest tokens, and their shares
 _MEAN_NOISE = 0.577
 
 
@@ -54,7 +53,7 @@ class Lookup:
             self._seen[path] = (evidence, guesses)
         return self._seen[path][1]
 
-    def learn(self, new: list[int], tree: Tree, ranked: list[Ranked]) -> None:
+    def learn(self, new: list[int], tree: Tree, ranked: list[Choices]) -> None:
         """`ranked` is the target's view after the last token and after each of the tree's nodes."""
         for depth, token in enumerate(new):
             if seen := self._seen.get(path := tuple(new[:depth])):
@@ -64,7 +63,7 @@ class Lookup:
         if self._recycle:
             self._recycle.count(self._scope, new)
             accepted = {ROOT, *tree.path(new)}
-            for (node, path), row in zip(paths_of(tree).items(), ranked, strict=True):
+            for (node, path), row in zip(tree.paths().items(), ranked, strict=True):
                 self._recycle.remember(self._scope, self._tail(path), *row, node in accepted)
 
     def _tail(self, path: Path) -> str:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from itertools import accumulate
 
-from draftmesh.drafting.calibration import Calibration, Kind, kind_of
-from draftmesh.drafting.tree import ROOT, Tree, price
+from draftmesh.drafting.calibration import Calibration, Candidate, candidates
+from draftmesh.drafting.tree import ROOT, Path, Tree, price
 from draftmesh.drafting.tree_builder import branches, top_choices
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
@@ -18,7 +18,7 @@ from draftmesh_kernels import Span
 from verifier_svc.cost_model import CostModel
 from verifier_svc.round import Source
 from verifier_svc.sequence import Sequence
-from verifier_svc.sources.guesses import Guess, Guesser, Path, best_tree, merged, paths_of
+from verifier_svc.sources.guesses import Guess, Guesser, best_tree, merged
 from verifier_svc.target import Target, span_of
 
 _FOLLOWERS = 1.3  # a right guess brings itself, and on average this much with what is guessed next
@@ -42,7 +42,7 @@ class _Draft:
     ) -> None:
         self.sequence, self.length = sequence, len(sequence.tokens)
         self.guesses: dict[Path, list[Guess]] = {}
-        self.kinds: dict[Path, list[tuple[int, Kind, float]]] = {}  # to calibrate on
+        self.candidates: dict[Path, list[Candidate]] = {}  # to calibrate on
         self.samplers = {Path(): sampler}
         self._guessers: list[Guesser] = [self, *others]
         self._slots = slots
@@ -51,7 +51,7 @@ class _Draft:
     def __call__(self, path: Path) -> list[Guess]:
         return self.guesses.get(path, [])
 
-    def candidates(self) -> list[tuple[float, float, Path]]:
+    def unseen(self) -> list[tuple[float, float, Path]]:
         """The likeliest nodes that the copy has not seen: reach, expected gain, and path."""
         sequence, budget, found = self.sequence, self.sequence.round.budget, []
         tree = best_tree(self._guessers, _widened(budget), sequence.stop_tokens)
@@ -61,7 +61,7 @@ class _Draft:
         # Another source's guess could be outside the grammar, or make a chain branch.
         staged = not (sequence.request.grammar or budget.chain)
         confirmed: dict[Path, float] = {}  # each one's reach, if the copy agrees with its path
-        for reach, path in zip([1.0, *tree.reach()], paths_of(tree).values(), strict=True):
+        for reach, path in zip([1.0, *tree.reach()], tree.paths().values(), strict=True):
             own = not path or any(path[-1] == guess[0] for guess in self(path[:-1]))
             ends = bool(path) and (path[-1] in sequence.stop_tokens or len(path) >= budget.tokens)
             if path in self.guesses or ends or not (own or staged):
@@ -122,13 +122,13 @@ class SelfDrafter:
         for draft in self._drafts:
             new = draft.sequence.tokens[draft.length :]
             for depth, outcome in enumerate(new):
-                for token, kind, share in draft.kinds.get(tuple(new[:depth]), ()):
+                for token, kind, share in draft.candidates.get(tuple(new[:depth]), ()):
                     self._calibration.record(kind, share, token == outcome)
         self._drafts = []
 
     def _choose(self, drafts: list[_Draft]) -> dict[_Draft, list[Path]]:
         """The rows of the pass that gains most time. With a fixed budget, any gain will do."""
-        rows = [(*each, draft) for draft in drafts for each in draft.candidates()]
+        rows = [(*each, draft) for draft in drafts for each in draft.unseen()]
         rows.sort(key=lambda row: -row[0])  # stable, so parents stay before their children
         worth = (gain * (d.sequence.round.budget.token_ns or 1e18) for _, gain, _, d in rows)
         nets = [0, *(ns - self._cost.ns(n) for n, ns in enumerate(accumulate(worth), 1))]
@@ -154,17 +154,10 @@ class SelfDrafter:
         ranked = top_choices([d.samplers[path] for d, path in rows], logits, self._target.kernels)
         self._cost.record(len(tokens), time.monotonic_ns() - started)
         for (draft, path), (choices, shares) in zip(rows, ranked, strict=True):
-            sequence = draft.sequence
-            sampled, count = (
-                bool(sequence.request.sampling.temperature),
-                branches(sequence.round.budget),
-            )
-            draft.kinds[path] = [
-                (token, kind_of(sampled, not place, share), share)
-                for place, (token, share) in enumerate(zip(choices[:count], shares, strict=False))
-                if share > 0  # neither forbidden nor NaN
-            ]
+            sampled = bool(draft.sequence.request.sampling.temperature)
+            count = branches(draft.sequence.round.budget)
+            draft.candidates[path] = candidates(choices[:count], shares, sampled)
             draft.guesses[path] = [
                 (token, self._calibration.acceptance(kind, share), Source.SELF.value)
-                for token, kind, share in draft.kinds[path]
+                for token, kind, share in draft.candidates[path]
             ]
