@@ -39,6 +39,31 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+def _break_early(loop: nodes.For) -> None:
+    """Ends a loop over a range once a flag has made its body do nothing.
+
+    Gemma 4's template searches with such loops, in a time that is quadratic in the messages.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=counter),
+            iter=nodes.Call(node=nodes.Name(name="range")),
+            body=[nodes.If() as branch],
+            else_=[],
+            test=None,
+        ):
+            match branch:
+                case nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[] as idle):
+                    pass
+                case nodes.If(test=flag, body=[] as idle):
+                    pass
+                case _:
+                    return
+            match flag:
+                case nodes.Getattr(node=nodes.Name(name=name)) if name not in (counter, "loop"):
+                    idle.append(nodes.Break())
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -54,7 +79,10 @@ class ChatTemplate:
         )
         self.source = source
         self.variables = meta.find_undeclared_variables(environment.parse(source))
-        self._template = environment.from_string(source)
+        tree = environment.parse(source)
+        for loop in tree.find_all(nodes.For):
+            _break_early(loop)
+        self._template = environment.from_string(tree)
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}

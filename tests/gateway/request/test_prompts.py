@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.chat_template import ChatTemplate, load_templates
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
@@ -204,6 +204,24 @@ def test_a_template_that_never_ends_is_stopped(target, slow_when):
         prompts.read(GenerateRequest(messages=[{"role": "user", "content": "<Go"}]))
     assert prompts.read(GenerateRequest(messages=CHAT)).token_ids
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing", "text", "visits"),
+    [
+        ("{% if not ns.found %}", "{% endif %}", "012", 4),
+        ("{% if ns.found %}{% else %}", "{% endif %}", "012", 4),
+        ("{% if not ns.found %}", "{% else %}-{% endif %}", "012---", 6),
+        ("{% if not ns.found %}", "{% endif %}-", "0-1-2----", 6),
+    ],
+)
+def test_a_search_ends_once_its_loop_has_no_more_to_do(opening, closing, text, visits):
+    search = opening + "{{ n }}{% set ns.found = n == 2 %}" + closing
+    source = "{% set ns = namespace(found=false) %}{% for n in range(6) %}" + search
+    numbers = iter(range(6))
+    template = ChatTemplate(source + "{% endfor %}", {})
+    assert template.render([], {"range": lambda count: numbers}) == text
+    assert next(numbers, 6) == visits
 
 
 def test_an_open_message_tells_whether_the_model_is_thinking(target):
