@@ -118,6 +118,12 @@ class Blocks:
             "a key leads to the wrong block": all(
                 keys.get(block) == key for key, block in policy.cached.items()
             ),
+            "a held block's key cannot be found": all(
+                key in policy.cached for key in self._keys.values()
+            ),
+            "a twin is not held": all(
+                self._keys.get(block) == key for key, its in policy.twins.items() for block in its
+            ),
             "an idle block cannot be found": all(
                 policy.cached.get(key) == block for block, key in policy.idle.items()
             ),

@@ -129,6 +129,7 @@ class Pool(RuleBasedStateMachine):
         for table in [*self.tables, *(table for table, _ in self.lent.values())]:
             published = [self.contents[block] for block in table.blocks[: table.published]]
             assert published == keys_of(table.text)[: table.published]
+            assert len(self.blocks.policy.match(published)) == table.published
 
     @invariant()
     def leaves_are_evicted_first(self):
