@@ -122,7 +122,7 @@ class Scheduler:
         Returns how many slots follow the sequence's tokens.
         """
         self.pool.grow(sequence.table, len(sequence.tokens) + guesses)
-        return len(sequence.table.blocks) * self.pool.block_size - len(sequence.tokens)
+        return self.pool.slots(sequence.table) - len(sequence.tokens)
 
     def _keep_running(self) -> bool:
         """Allocates a slot for every known token, preempting the youngest sequences if needed."""
@@ -144,7 +144,7 @@ class Scheduler:
         index, room = 0, ADMITTED_TOKENS
         while index < len(self.waiting) and len(self.running) < self._max_seqs and room > 0:
             sequence = self.waiting[index]
-            prompts = (other.table for other in self.running if other.backlog > 1)
+            prompts = (s.table for s in self.running if s.backlog > 1 or s.table.load)
             compiling = sequence.compiling and not sequence.compiling.done()
             if compiling or self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
                 index += 1

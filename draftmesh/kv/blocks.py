@@ -88,12 +88,7 @@ class WorkerPool:
         self, table: BlockTable, reusable: int, computing: Iterable[BlockTable]
     ) -> bool:
         """Whether another sequence is about to publish a block that this one could reuse."""
-        return any(
-            (count := other.published + 1) * self.block_size <= min(reusable, len(other.tokens))
-            and self._keys.up_to(other, count)[count - 1]
-            == self._keys.up_to(table, count)[count - 1]
-            for other in computing
-        )
+        return any(self._share(table, reusable, other, other.published + 1) for other in computing)
 
     def admit(self, table: BlockTable, reusable: int, wait: bool = True) -> bool:
         """Gives an empty table blocks for all its tokens, cached as far as possible, or none.
@@ -125,6 +120,10 @@ class WorkerPool:
         blocks = self._take(table, self._blocks_for(slots) - len(table.blocks))
         table.blocks += blocks or []
         return blocks is not None
+
+    def slots(self, table: BlockTable) -> int:
+        """How many leading slots a pass may use."""
+        return len(table.blocks) * self.block_size
 
     def plan_snapshots(self, table: BlockTable, reach: int) -> None:
         """For recurrent layers: fills `table.due`, for a step that may commit up to `reach`."""
@@ -180,6 +179,14 @@ class WorkerPool:
 
         request, keys = table.request, self._hit_keys(table, reusable)
         return self._service.pull(request.lease, keys, done, request.traceparent)
+
+    def _share(self, table: BlockTable, reusable: int, other: BlockTable, count: int) -> bool:
+        """Whether the table could reuse the other's first `count` blocks."""
+        return (
+            count * self.block_size <= min(reusable, len(other.tokens))
+            and self._keys.up_to(other, count)[count - 1]
+            == self._keys.up_to(table, count)[count - 1]
+        )
 
     def _acquire(
         self,

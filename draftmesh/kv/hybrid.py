@@ -51,11 +51,15 @@ class HybridPool(WorkerPool):
     ) -> bool:
         """The other sequence then takes a snapshot where the two part."""
         for other in computing:
+            # A hit that is loading counts as `published`, but cannot be found yet.
+            if other.load and self._share(table, reusable, other, other.published):
+                return True
             if super().prefix_in_flight(table, reusable, [other]):
                 theirs = self._keys_before(other, len(other.tokens))
                 shared = _shared(self._keys_before(table, reusable), theirs)
                 other.stops |= self._worthwhile(other, [shared])
-                return True
+                if shared in other.stops or not self._groups.snapshot_blocks:
+                    return True
         return False
 
     def admit(self, table: BlockTable, reusable: int, wait: bool = True) -> bool:
@@ -105,6 +109,10 @@ class HybridPool(WorkerPool):
             return False
         self._extend(table, ends, blocks)
         return True
+
+    def slots(self, table: BlockTable) -> int:
+        """The least of any group, since they do not always grow together."""
+        return min(self._had(table)) * self.block_size
 
     def plan_snapshots(self, table: BlockTable, reach: int) -> None:
         """An answer may end anywhere, so each of its boundaries gets one, in place of the last."""

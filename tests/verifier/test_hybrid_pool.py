@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from draftmesh.drafting.tree import ROOT
 from draftmesh.kv.groups import Groups
 from support import toy
 from support.fakes import audit_writer, local_pool, opening
@@ -56,8 +57,22 @@ class Rig:
     def evict(self, count):
         """The least recently used."""
         blocks = self.service.blocks
-        empty = blocks.total - len(blocks.policy.idle)
+        empty = blocks.free - len(blocks.policy.idle)
         self.service.release(blocks.acquire("writer", empty + count)[0])
+
+    def move_to_tier(self, but=0):
+        service, memory = self.service, self.runner.memory
+        service.tier = {
+            key: [memory.get((block, offset)) for offset in range(toy.BLOCK_SIZE)]
+            for key, block in service.blocks.policy.cached.items()
+        }
+        self.evict(len(service.tier) - but)
+
+    def end_load(self, sequence, missing=0):
+        for block, key in zip(*sequence.table.loading, strict=True):
+            for offset, each in enumerate(self.service.tier[key]):
+                self.runner.memory[block, offset] = each
+        self.service.loads.pop().set_result(len(sequence.table.loading[0]) - missing)
 
 
 @EITHER
@@ -106,6 +121,13 @@ def test_prompts_that_come_together_compute_their_start_once(groups):
     assert rig.computed == 3 * 121 - 2 * 88
 
 
+def test_prompts_do_not_wait_for_a_start_that_is_too_short_for_a_snapshot():
+    rig = Rig({"snapshot_blocks": 80}, rows=100)
+    prompts = [rig.add([*TEXT[:20], token]) for token in range(4)]
+    assert len(rig.step()) == 4
+    assert rig.finish(*prompts) == [0] * 4
+
+
 def test_a_hit_ends_where_the_windows_blocks_are_still_there():
     rig = Rig(WINDOWS)
     rig.cached(TEXT[:100])
@@ -133,16 +155,59 @@ def test_a_short_prefix_gets_no_snapshot_of_a_large_state():
 def test_a_hit_comes_from_a_tier_whole_or_not_at_all(groups, missing):
     rig = Rig(groups)
     rig.cached(TEXT[:41])
-    service, memory = rig.service, rig.runner.memory
-    service.tier = {
-        key: [memory.get((block, offset)) for offset in range(toy.BLOCK_SIZE)]
-        for key, block in service.blocks.policy.cached.items()
-    }
-    rig.evict(len(service.tier) - 3)
+    rig.move_to_tier(but=3)
     sequence = rig.add(TEXT[:50], 5)
     assert not rig.step() and rig.scheduler.loading
-    for block, key in zip(*sequence.table.loading, strict=True):
-        memory.update({(block, offset): each for offset, each in enumerate(service.tier[key])})
-    service.loads.pop().set_result(len(sequence.table.loading[0]) - missing)
+    rig.end_load(sequence, missing)
     rig.step()
     assert rig.finish(sequence) == [0 if missing else 40]
+
+
+@EITHER
+@pytest.mark.parametrize("rest", [0, 9])
+def test_prompts_that_come_together_load_their_start_once(groups, rest):
+    rig = Rig(groups)
+    rig.cached(TEXT[:41])
+    rig.move_to_tier()
+    sequences = [rig.add([*TEXT[:40], token, *TEXT[:rest]], 5) for token in range(3)]
+    other = rig.add(TEXT[50:55])
+    assert [chunk.sequence for chunk in rig.step()] == [other]
+    assert len(rig.service.loads) == 1
+    rig.end_load(sequences[0])
+    assert rig.finish(*sequences) == [40] * 3 and not rig.service.loads
+
+
+def test_a_draft_gets_no_slot_that_a_windowed_group_lacks():
+    """A head reserves slots before the step is committed, when the windows seem a chunk behind."""
+    rig = Rig(WINDOWS, rows=10)
+    sequence = rig.add(TEXT[:30], 9)
+    rig.step(), rig.step()
+    [chunk] = rig.scheduler.plan()
+    rig.runner.advance(chunk, *rig.runner.execute([chunk]))
+    rig.scheduler.reserve(sequence, 5)
+    rig.scheduler.commit(chunk)
+    blocks = rig.service.blocks
+    blocks.acquire("another", blocks.free)
+    parent = ROOT
+    for token in toy.continuation(sequence.request, sequence.tokens, 5):
+        parent = sequence.draft.add(parent, token, 0.9, "test")
+    [chunk] = rig.step()
+    assert len(chunk.tree) == 1
+    blocks.drop("another")
+    rig.finish(sequence)
+
+
+@EITHER
+def test_a_prompt_that_is_computed_again_is_still_found_when_its_first_copy_is_evicted(groups):
+    """Or a hand-off would have nothing to lend."""
+    rig = Rig(groups)
+    rig.cached(TEXT[:61])
+    rig.evict(len(rig.service.blocks.policy.idle) - 15)  # all but its ordinary blocks
+    sequence = rig.add(TEXT[:61], 3)
+    while sequence.backlog > 10:
+        rig.step()
+    rig.evict(15)
+    rig.step(), rig.step()
+    assert sequence.admission.cached_tokens == 0
+    assert rig.pool.lookup(sequence.table, 60) == 60
+    rig.finish(sequence)
