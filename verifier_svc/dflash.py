@@ -26,6 +26,7 @@ class BlockDrafting:
         contexts = [
             Span(sequence.table.blocks, chunk.start, chunk.committed, rank=sequence.dp_rank)
             for sequence, (chunk, _) in features.items()
+            if chunk.committed > chunk.start  # a prompt that is only scored leaves its last token
         ]
         self._target.dflash_store(torch.cat([rows for _, rows in features.values()]), contexts)
         blocks = {s: span for s, builder in builders.items() if (span := self._block(s, builder))}

@@ -1,4 +1,4 @@
-"""Trees from a row of logits for each depth."""
+"""Drafting with a DFlash head, in the test's own process."""
 
 import pytest
 import torch
@@ -12,8 +12,11 @@ from draftmesh.sampling.sampler import Sampler, sampler_factory
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels.reference import ReferenceKernels
 from support.checkpoints import VOCAB_SIZE
+from support.dflash import write_head
 from support.fakes import opening
+from support.verifiers import Verifier
 from verifier_svc.dflash import grow_by_depth
+from verifier_svc.sequence import Sequence
 
 KERNELS = ReferenceKernels()
 LOGITS = 3 * torch.randn(5, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
@@ -59,3 +62,26 @@ def test_sampling_all_depths_at_once_gives_the_trees_of_a_walk(samplers, monkeyp
     assert all(len(tree) == 12 > max(tree.depths()) > 1 for tree in at_once)
     monkeypatch.setattr(Sampler, "reads_tokens", True)
     assert trees(samplers, budget) == at_once
+
+
+def test_a_chunk_that_commits_nothing_spoils_no_other(target, tmp_path):
+    """A prompt that is only scored never commits its last token."""
+    head = write_head(tmp_path / "head")
+    verifier = Verifier(target, tmp_path / "pool", drafter=f"dflash:{head}")
+    scheduler, runner = verifier.scheduler, verifier.runner
+
+    def draft(*others):
+        sequence = Sequence(opening([5, 6, 7]))
+        for each in (*others, sequence):
+            scheduler.add(each)
+        outputs = runner.execute(scheduler.plan())
+        for output in outputs:
+            runner.advance(output.chunk, output)
+        tree = runner.draft(outputs, {sequence: Budget(tokens=3)})[sequence]
+        for each in (*others, sequence):
+            scheduler.remove(each)
+        return tree
+
+    alone = draft()
+    assert len(alone) == 3
+    assert draft(Sequence(opening([5], max_tokens=0, prompt_logprobs=1))) == alone
