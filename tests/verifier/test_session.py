@@ -114,3 +114,8 @@ def test_no_step_waits_for_the_draft_of_a_sequence_in_transit_and_none_drops_it(
     assert not session.due() and session.stop_waiting() == 0
     session.accept(Draft(**GOOD))
     assert draft_of(session).tokens == [4, 5]
+
+
+def test_a_fixed_budget_takes_a_whole_draft_that_has_no_estimates(session):
+    session.accept(Draft(**GOOD | {"acceptance": [0, 0]}))
+    assert draft_of(session).tokens == [4, 5]

@@ -39,7 +39,7 @@ def best_tree(guessers: Sequence[Guesser], budget: Budget, stops: Collection[int
     node, reach, path = ROOT, 1.0, Path()
     while len(tree) < budget.tokens:
         least = price(budget, len(tree))
-        if reach > least and not (path and path[-1] in stops):
+        if reach >= least and not (path and path[-1] in stops):
             for token, (acceptance, source) in merged(guessers, path).items():
                 if reach * acceptance >= least:
                     entry = (-reach * acceptance, node, (*path, token), acceptance, source)
