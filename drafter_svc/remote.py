@@ -6,12 +6,13 @@ import queue
 import threading
 import time
 from collections import defaultdict, deque
+from dataclasses import replace
 from statistics import median_high
 
 import grpc
 
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.drafting.tree import Tree
+from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.errors import DraftmeshError, one_line
 from draftmesh.runtime.rpc import OPEN_BYTES, check_hello, client_options
 from draftmesh.runtime.rpc.network import Network
@@ -56,6 +57,7 @@ class RemoteProposer:
         self._ids = itertools.count(1)
         self._latencies = deque([0.0], maxlen=5)  # of the latest replies, in seconds
         self._gain = 1.0  # accepted tokens a draft, on average
+        self._promised = 1.0  # and by the server's own estimates
         # Drafts whose outcome is still open, oldest first, with the lengths that they extend.
         self._pending: dict[Sequence, list[tuple[int, Tree]]] = defaultdict(list)
         self._conversation: _Conversation | None = None  # set by the thread that reads
@@ -82,7 +84,14 @@ class RemoteProposer:
             self._send(talk, asks, deadline)
             self._receive(talk, None if deadline is None else self._patience(asks, deadline))
         drafts = {sequence: self._settle(sequence) for sequence in asks}
-        return {sequence: tree for sequence, tree in drafts.items() if tree}
+        # A fixed budget must give the same draft for the same text, so it uses no learned state.
+        return {s: self._discounted(t) if asks[s].token_ns else t for s, t in drafts.items() if t}
+
+    def _discounted(self, tree: Tree) -> Tree:
+        """Or a server that is sure and wrong would crowd out the later proposers."""
+        trust = min(1, (self._gain + _LEAST_GAIN) / (self._promised + _LEAST_GAIN))
+        nodes = zip(tree.parents, tree.acceptance, strict=True)
+        return replace(tree, acceptance=[a * trust if p == ROOT else a for p, a in nodes])
 
     def _patience(self, asks: dict[Sequence, Budget], deadline: float) -> float:
         """Seconds to wait: what the drafts should save, or 0 if the server tends to take longer."""
@@ -102,6 +111,7 @@ class RemoteProposer:
             else:
                 accepted = len(tree.path(sequence.tokens[length:]))
                 self._gain += _LEARNING_RATE * (accepted - self._gain)
+                self._promised += _LEARNING_RATE * (sum(tree.reach()) - self._promised)
         return rest
 
     def _is_free(self, talk: _Conversation) -> bool:

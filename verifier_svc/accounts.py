@@ -42,18 +42,22 @@ def contributions(
     """The tokens and the rows that each source has added to a step that gave the `new` tokens.
 
     The lookups are nearly free, so the others share only what goes beyond the lookups' own tree.
+    Where they have crowded a right guess of that tree out, their tokens are negative.
     """
     shares: dict[Source, tuple[float, float]] = dict.fromkeys(offers, (0, 0))
-    tokens, rows = max(0, len(new) - 1), len(tree)
+    tokens, rows, lost = max(0, len(new) - 1), len(tree), 0.0
     others = {s: offer.tree for s, offer in offers.items() if s != Source.LOOKUP and offer.tree}
     if lookup := offers.get(Source.LOOKUP):
         alone = (min(tokens, len(lookup.tree.path(new))), min(rows, len(lookup.tree)))
         shares[Source.LOOKUP] = alone if others else (tokens, rows)
         tokens, rows = tokens - alone[0], rows - alone[1]
+        if len(lookup.tree.path(new)) == len(new) > len(tree.path(new)):
+            lost = 1 + sum(lookup.tree.below(new).reach())
     hits = {source: len(its.path(new)) for source, its in others.items()}
     for source, its in others.items():
         its_tokens = tokens * hits[source] / max(1, sum(hits.values()))
-        shares[source] = (its_tokens, rows * len(its) / sum(map(len, others.values())))
+        size = len(its) / sum(map(len, others.values()))
+        shares[source] = (its_tokens - lost * size, rows * size)
     return shares
 
 

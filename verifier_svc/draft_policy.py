@@ -79,7 +79,7 @@ class DraftPolicy:
         the acceptance probability at which the time it saves equals the cost of its row.
         """
         # Every step yields a bonus token, so the answer's last token is never drafted.
-        room = sequence.max_length - len(sequence.tokens) - 1
+        room = max(0, sequence.max_length - len(sequence.tokens) - 1)
         sampling = sequence.request.sampling
         limits = [sampling.draft_tokens] if sampling.HasField("draft_tokens") else []
         limits += [] if self._draft_tokens is None else [self._draft_tokens]
@@ -170,7 +170,8 @@ class DraftPolicy:
         new = sequence.tokens[chunk.end :]
         for source, (tokens, rows) in contributions(round_.offers, chunk.tree, new).items():
             offer, account = round_.offers[source], self._asked[sequence][source]
-            saved_ns, spent_ns = tokens * self._token_ns, rows * row_ns + offer.ns
+            saved_ns = max(0, tokens) * self._token_ns
+            spent_ns = max(0, -tokens) * self._token_ns + rows * row_ns + offer.ns
             yield Entry(source, offer.tree, new, saved_ns, spent_ns)
             if offer.prefill_ns == 0 and not offer.tree and round_.budget.token_ns:
                 # The drafter thinks its prefill too dear. Ask again, ever later.

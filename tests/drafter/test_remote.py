@@ -9,6 +9,7 @@ from drafter_svc import remote
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.function import FunctionProposer
 from draftmesh.drafting.proposer import Sequence
+from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.rpc.network import Network
 from draftmesh.v1.common_pb2 import Budget, Hello
 from support.fakes import opening
@@ -42,7 +43,7 @@ class Rounds:
         self.reply = (self.engine.round(self.streams, request), self.now + self.latency)
 
     def get(self, timeout):
-        if self.reply[1] > self.now + timeout:
+        if timeout is not None and self.reply[1] > self.now + timeout:
             self.now += timeout
             raise queue.Empty
         self.now = max(self.now, self.reply[1])
@@ -86,3 +87,20 @@ def test_a_late_draft_is_rerooted(rounds):
 def test_a_quick_server_that_seldom_has_a_draft_is_still_waited_for(rounds):
     rounds.run(nothing, 0.001, 300)
     assert rounds.run(right, 0.001, 1)[1] == [4]
+
+
+def test_a_server_is_believed_only_as_far_as_its_estimates_have_held(monkeypatch):
+    rounds = Rounds(monkeypatch, Budget(tokens=4, token_ns=int(1e9 * STEP)))
+
+    def sure(asks, deadline):
+        return {s: Tree(rounds.guess(s.tokens), [-1], [1], ["far"]) for s in asks}
+
+    def believed(guess):
+        rounds.run(guess, 0.001, 100)
+        [tree] = rounds.proposer.propose({rounds.sequence: rounds.budget}, None).values()
+        rounds.sequence.tokens.append(len(rounds.sequence.tokens))
+        return tree.acceptance[0]
+
+    monkeypatch.setattr(FunctionProposer, "propose", staticmethod(sure))
+    assert believed(lambda tokens: [0]) < 0.05
+    assert believed(lambda tokens: [len(tokens)]) > 0.95

@@ -20,6 +20,8 @@ from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.sources.composer import Composer
+from verifier_svc.sources.lookups import Lookups
 
 MS = 10**6
 PASS = CostModel(20 * MS, 1.5 * MS)
@@ -40,7 +42,7 @@ def drafter(right, ms):
 
 
 class Mesh:
-    def __init__(self, monkeypatch, draft=None, draft_tokens=None):
+    def __init__(self, monkeypatch, draft=None, draft_tokens=None, lookups=None):
         self.now, self.draft, self.asks, self.accepted = 0, draft, 0, 0
         self._gateway, self._unread, self._ids = Stream(None), [], itertools.count(1)
         self.open, self.times = {}, {}
@@ -61,9 +63,10 @@ class Mesh:
             DraftPolicy(draft_tokens, "auto", PASS.reading(1)),
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, 1024),
+            composer=Composer(lookups),
         )
 
-    peek, wake, attention_ns = list, None, 0
+    peek, wake, attention_ns, seed = list, None, 0, None
 
     def receive(self, timeout):
         arrival = self._unread[0][0] if self._unread else float("inf")
@@ -78,7 +81,7 @@ class Mesh:
 
     def start(self, prompt, tokens=TOKENS):
         number = next(self._ids)
-        request = opening(prompt, number, tokens, seed=number)
+        request = opening(prompt, number, tokens, seed=self.seed or number)
         request.no_drafter = self.draft is None
         self.open[number], self.times[number] = (request, [*prompt]), []
         self.send(0, opens=[request])
@@ -120,6 +123,19 @@ def test_a_drafter_that_does_not_pay_costs_little_and_is_probed(monkeypatch, dra
     before = mesh.asks
     mesh.token_ns()
     assert 3 < mesh.asks - before < 500
+
+
+def test_a_sure_but_wrong_drafter_pays_for_the_lookups_that_it_crowds_out(monkeypatch):
+    def wrong(request, tokens):
+        return Tree([toy.POISON], [-1], [1], ["toy"]), 0.1 * MS
+
+    def token_ns(draft):
+        mesh = Mesh(monkeypatch, draft, lookups=Lookups(["suffix"]))
+        mesh.seed = 1  # so that the answers repeat
+        mesh.token_ns(5)
+        return mesh.token_ns(30)
+
+    assert token_ns(wrong) < 1.05 * token_ns(None) < 0.3 * PASS.ns(1)
 
 
 def test_a_drafter_that_starts_to_pay_is_taken_back_and_its_gain_is_counted(monkeypatch):

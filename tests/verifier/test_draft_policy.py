@@ -103,3 +103,10 @@ def test_each_further_row_is_priced_for_the_experts_that_it_wakes(tmp_path):
     for rows in rng.choices([1, 2, 4, 8], k=1000):  # rows that choose alike
         sparse.record(rows, truth.ns(rows))
     assert [*map(sparse.ns, (1, 3, 6))] == pytest.approx([*map(truth.ns, (1, 3, 6))], rel=0.02)
+
+
+@pytest.mark.parametrize("fixed", [None, 4])
+def test_an_answer_that_is_resumed_at_its_end_gets_no_budget(fixed):
+    request = opening([1], max_tokens=2)
+    request.generated_token_ids.extend([2, 3])
+    assert DraftPolicy(fixed, "auto", CostModel(200e6, 25e6)).budget(Sequence(request)).tokens == 0
