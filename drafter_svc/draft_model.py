@@ -45,6 +45,7 @@ _RECORDED_SEQUENCES = 64  # a GPU records the graphs for more when it first need
 _AHEAD_SLOTS = 192  # of KV for each sequence, for the nodes that are computed ahead
 _AHEAD_PRICE = 0.2  # such a node must save this share of a pass's time
 _LEAST_AHEAD_ROWS = 8
+_PROBING_SHARE = 0.01  # of all time, for chunks of prompts that seem too dear to prefill
 
 
 @dataclass(eq=False)
@@ -94,6 +95,7 @@ class DraftModelProposer:
         self._calibration = Calibration()
         self._cached: dict[Sequence, _Cached] = {}  # least recently drafted first
         self._chunk_seconds = deque([0.0], maxlen=5)  # of the latest prefill chunks
+        self._probe_due = inf
         self._pass_seconds = 0.0  # of the latest pass within a round
         self._ahead_seconds, self._ahead_rows = 0.0, _CHUNK_TOKENS  # for the next pass ahead
 
@@ -163,6 +165,9 @@ class DraftModelProposer:
             accepted, kept = cached.expansions.reroot(tuple(new))
             self._cache.keep([Kept(_span(table, trunk, trunk, []), accepted + kept)])
             self._pool.commit(table, min(trunk + len(accepted), len(table.tokens) - 1))
+        if len(table.tokens) > self._max_length:  # it can get no further draft
+            self._pool.release(table)
+            cached.forget_guesses()
         cached.length, cached.builder, cached.lookahead = len(sequence.tokens), None, None
 
     def _is_behind(self, cached: _Cached) -> bool:
@@ -179,6 +184,7 @@ class DraftModelProposer:
         for sequence in sorted(behind, key=lambda each: self._cached[each].backlog):
             cached, started = self._cached[sequence], time.monotonic_ns()
             if not self._prefill_pays(cached, asks[sequence]):
+                self._probe(cached)
                 continue
             while (
                 self._is_behind(cached)
@@ -198,6 +204,15 @@ class DraftModelProposer:
         hit = 0 if table.blocks else self._pool.lookup(table, len(table.tokens) - 1)
         return (cached.backlog - hit - _CHUNK_TOKENS) * token_ns <= budget.prefill_ns
 
+    def _probe(self, cached: _Cached) -> None:
+        """Times a chunk now and then, or a slow spell would bar long prompts for good."""
+        table, had_blocks = cached.table, bool(cached.table.blocks)
+        if time.monotonic() >= self._probe_due and self._reserve(cached, 0):
+            if self._pool.settle(table):
+                self._prefill_chunk(cached)
+            if not had_blocks:
+                self._pool.release(table)
+
     def _prefill_chunk(self, cached: _Cached) -> None:
         if self._is_behind(cached):  # unless the prefix cache has just covered it
             table, started = cached.table, time.monotonic()
@@ -205,6 +220,7 @@ class DraftModelProposer:
             hidden = self._model.forward(table.tokens[span.start : span.end], [span], self._cache)
             hidden[-1:].cpu()  # waits for the device
             self._chunk_seconds.append(time.monotonic() - started)
+            self._probe_due = started + self._chunk_seconds[-1] / _PROBING_SHARE
             self._pool.commit(table, span.end)
 
     def _start(

@@ -155,6 +155,27 @@ def test_a_prompt_is_read_only_if_that_takes_less_than_its_drafts_will_save(make
     assert ask(3, range(1, 241), 1) == (1, 1e9)  # most of it is cached
 
 
+def test_a_slow_spell_does_not_bar_long_prompts_for_good(make, clock):
+    proposer = make()
+    rows, forward = rows_computed(proposer), proposer._model.forward
+
+    def drafts(first, pass_seconds):
+        def timed(*arguments):
+            clock.now += pass_seconds
+            return forward(*arguments)
+
+        proposer._model.forward = timed
+        sequence = opened(proposer, range(first, first + 200))
+        trees = proposer.propose({sequence: Budget(tokens=1, prefill_ns=10**9)}, None)
+        proposer.close(sequence)
+        clock.now += 30
+        return bool(trees)
+
+    assert not any(drafts(first, 1) for first in range(20))
+    assert 2 < len(rows) < 0.015 * clock.now  # its probes take 1% of the time
+    assert [drafts(first, 0.01) for first in range(20, 35)][-2:] == [True, True]
+
+
 def test_a_sequence_past_the_drafters_context_spoils_no_other(make):
     proposer = make(max_length=32, ahead=True)
     sequences = [opened(proposer, range(length)) for length in (5, 31, 32, 33)]
@@ -163,6 +184,17 @@ def test_a_sequence_past_the_drafters_context_spoils_no_other(make):
     assert chains[sequences[0]] == alone(make(), range(5))
     rest(proposer)
     assert all(len(cached.table.blocks) <= 2 for cached in proposer._cached.values())
+
+
+def test_a_sequence_that_outgrows_the_drafters_context_gives_up_its_blocks(make):
+    proposer = make(blocks=2, max_length=32)
+    long, short = opened(proposer, range(24)), opened(proposer, range(5))
+    assert proposer.propose({long: FOUR}, None)[long]
+    long.tokens += range(9)
+    assert proposer.propose({long: FOUR, short: FOUR}, None) == {short: alone(make(), range(5))}
+    proposer.close(long)
+    proposer.close(short)
+    proposer._pool.service.audit()
 
 
 def test_a_waiting_sequence_gives_up_its_blocks_to_one_that_decodes(make):
