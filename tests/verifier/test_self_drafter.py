@@ -8,6 +8,7 @@ import pytest
 
 from draftmesh.model.loading import LoadedModel
 from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.fakes import opening
@@ -19,7 +20,10 @@ from verifier_svc.cost_model import CostModel
 from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
+from verifier_svc.round import Offer, Round, Source
+from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
+from verifier_svc.sources import self_drafter
 from verifier_svc.sources.composer import Composer
 from verifier_svc.sources.lookups import Lookups
 from verifier_svc.sources.self_drafter import SelfDrafter
@@ -37,13 +41,13 @@ class Run:
     def __init__(self, model, tmp_path, lookups=None):
         flags = ["--block-size=8", "--draft-timeout=none"]
         self.verifier = Verifier(model, tmp_path / "pool", *flags, drafter="self", rows=24)
-        cost, self.passes = CostModel(1e6, 1e4), 0
+        cost, self.passes, self.widest = CostModel(1e6, 1e4), 0, 0
         its_target, runner = self.verifier.target, self.verifier.runner
         self._composer = Composer(lookups, SelfDrafter(its_target, runner.sampler_of, cost))
         self._policy, logits = DraftPolicy(None, "none", cost), its_target.copy_logits
 
         def counted(*arguments):
-            self.passes += 1
+            self.passes, self.widest = self.passes + 1, max(self.widest, len(arguments[0]))
             return logits(*arguments)
 
         its_target.copy_logits = counted
@@ -113,3 +117,37 @@ def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_pat
     assert run.answer(draft_tokens=5)[0] == plain  # now the lookups know the answers
     assert run.passes < 0.7 * first
     assert run.answer()[0] == plain
+
+
+def test_a_pass_has_a_bounded_number_of_rows(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(self_drafter, "_MAX_ROWS", 12)
+    run = Run(model, tmp_path, Lookups(["suffix"]))
+    first = run.answer(draft_tokens=5)[0]
+    answers, _, accepted = run.answer(draft_tokens=5)
+    assert answers == first and "self" in accepted and run.widest <= 12
+
+
+def test_a_copy_that_was_slow_for_a_while_is_tried_again(tmp_path, monkeypatch):
+    flags, clock = ["--draft-timeout=none"], SimpleNamespace(now=0, pass_ns=0)
+    verifier = Verifier(write_checkpoint(tmp_path / "m"), tmp_path / "pool", *flags, drafter="self")
+    monkeypatch.setattr(self_drafter, "time", SimpleNamespace(monotonic_ns=lambda: clock.now))
+    copy = SelfDrafter(verifier.target, verifier.runner.sampler_of, CostModel(1e6, 1e4))
+    verifier.scheduler.add(sequence := Sequence(opening([5])))
+    verifier.scheduler.plan()
+    logits = verifier.target.copy_logits
+
+    def timed(*arguments):
+        clock.now += clock.pass_ns
+        return logits(*arguments)
+
+    def drafts(pass_ns):
+        clock.pass_ns = pass_ns
+        sequence.round = Round(Budget(tokens=1, token_ns=10**6), {Source.SELF: Offer()})
+        copy.draft({sequence: []}, verifier.scheduler.reserve)
+        copy.learn()
+        return bool(sequence.round.offers[Source.SELF].tree)
+
+    verifier.target.copy_logits = timed
+    slow = [drafts(10**7) for _ in range(300)]
+    assert slow[0] and sum(slow) < 15
+    assert all([drafts(400_000) for _ in range(150)][-20:])

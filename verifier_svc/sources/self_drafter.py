@@ -25,6 +25,8 @@ _FOLLOWERS = 1.3  # a right guess brings itself, and on average this much with w
 _READ_SHARE = 0.4  # 4.5 bits a weight for 12
 _EXTRA_ROWS, _LEAST_REACH = 6, 0.015
 _SURE = 0.97  # the chance that the next token is among the copy's choices
+_MAX_ROWS = 256  # in a pass. Fixed budgets could ask for more logits than there is memory for
+_IDLE_ROUNDS = 100  # with no pass, after which the copy's learnt cost is no longer believed
 
 
 def _widened(budget: Budget) -> Budget:
@@ -91,7 +93,8 @@ class SelfDrafter:
     ) -> None:
         """`cost` is the target's. The copy's starts from it, and is then learnt."""
         self._target, self._sampler_of = target, sampler_of
-        self._cost = cost.reading(_READ_SHARE)
+        self._target_cost, self._cost = cost, cost.reading(_READ_SHARE)
+        self._idle_rounds = 0
         self._calibration = Calibration()
         self._drafts: list[_Draft] = []
         self.ready = target.copy_ready
@@ -108,8 +111,13 @@ class SelfDrafter:
                 continue
             if (slots := reserve(sequence, 2 * _widened(sequence.round.budget).tokens)) >= 0:
                 drafts.append(_Draft(sequence, guessers, sampler, slots))
+        self._idle_rounds += 1
+        if self._idle_rounds % _IDLE_ROUNDS == 0:  # only a pass can show that a slow spell is over
+            guessed = self._target_cost.reading(_READ_SHARE)
+            self._cost = min(self._cost, guessed, key=lambda cost: cost.ns(1))
         while chosen := self._choose(drafts):
             self._run(chosen)
+            self._idle_rounds = 0
         self._drafts += drafts
         for draft in drafts:
             offer = draft.sequence.round.offers[Source.SELF]
@@ -133,8 +141,13 @@ class SelfDrafter:
         worth = (gain * (d.sequence.round.budget.token_ns or 1e18) for _, gain, _, d in rows)
         nets = [0, *(ns - self._cost.ns(n) for n, ns in enumerate(accumulate(worth), 1))]
         chosen: dict[_Draft, list[Path]] = {}
+        room = _MAX_ROWS
         for _, _, path, draft in rows[: nets.index(max(nets))]:
             if not path or path[:-1] in draft.guesses or path[:-1] in chosen.get(draft, ()):
+                repeats = self._target.recurrent and draft not in chosen
+                room -= 1 + (len(draft.guesses) if repeats else 0)
+                if room < 0 and chosen:
+                    break
                 chosen.setdefault(draft, []).append(path)
         return chosen
 
