@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
 {{- $settings := get $.Values $name }}

@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- $job := printf "%s/%s" .Release.Namespace .Release.Name }}
 
 {{- with .Values.monitoring.podMonitor }}

@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- if .Values.networkPolicy.enabled }}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}

@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- $service := printf "%s-gateway" (include "draftmesh.fullname" .) }}
 {{- $gateway := .Values.gateway }}
 

@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- if .Values.serviceAccount.create }}
 {{- $metadata := include "draftmesh.metadata" (list . "pods") | fromYaml }}
 apiVersion: v1

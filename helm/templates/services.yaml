@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- with .Values.gateway.service }}
 apiVersion: v1

@@ -1,6 +1,8 @@
 """What release 225a3c4 offered is still there. `stored/` was written by it: never edit it."""
 
 import json
+import shutil
+from functools import reduce
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -72,6 +74,37 @@ def test_a_values_file_renders_its_workloads(name):
     values = yaml.safe_load((STORED / "values" / f"{name}.yaml").read_text())
     objects = by_kind(helm("template", "mesh", CHART, values=values))
     assert sorted(objects["Deployment"]) == RELEASED["workloads"][name]
+
+
+def released_defaults():
+    defaults = {}
+    for name, value in RELEASED["values"].items():
+        *parents, key = name.split(".")
+        reduce(lambda level, parent: level.setdefault(parent, {}), parents, defaults)[key] = value
+    return defaults
+
+
+@pytest.mark.parametrize("name", RELEASED["workloads"])
+def test_an_upgrade_that_reuses_values_renders_what_an_install_does(name, tmp_path):
+    """With --reuse-values, the installed chart's defaults take the place of the new chart's."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    (chart / "values.yaml").write_text(json.dumps(released_defaults()))
+    values = yaml.safe_load((STORED / "values" / f"{name}.yaml").read_text())
+    values["kvcache"] = {"disk": {"enabled": True}}
+    upgraded, installed = (helm("template", "mesh", each, values=values) for each in (chart, CHART))
+    assert upgraded == installed
+
+
+def test_such_an_upgrade_gets_every_later_default():
+    later = surface.chart_values("files/later-values.yaml")
+    assert later | RELEASED["values"] == surface.chart_values()
+
+
+def test_the_chart_leaves_the_device_to_its_variable():
+    env = [{"name": "DRAFTMESH_DEVICE", "value": "cpu"}]
+    values = {"model": {"name": "m"}, "verifier": {"gpus": 1}}
+    assert "--device=cuda" in helm("template", "mesh", CHART, values=values)
+    assert "--device" not in helm("template", "mesh", CHART, values=values | {"env": env})
 
 
 @pytest.mark.parametrize("path", RELEASED["routes"])

@@ -1,3 +1,4 @@
+{{- include "draftmesh.completeValues" . -}}
 {{- $gateway := .Values.gateway }}
 {{- $privateCa := and $gateway.tlsSecret .Values.test.privateCa }}
 apiVersion: v1
