@@ -6,10 +6,12 @@ from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.suggestions import suggest_draft_model
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.weights.reader import Weights
 from support.checkpoints import (
+    CHAT_TEMPLATE,
     END,
     SMOL,
     edit_json,
@@ -142,3 +144,8 @@ def test_a_lora_adapter_is_refused_with_or_without_its_base(copy):
     refused(copy, "LoRA adapter.*merge_and_unload")
     (copy / "config.json").unlink()
     refused(copy, "LoRA adapter.*merge_and_unload")
+
+
+def test_an_empty_chat_template_flag_means_the_checkpoints(target):
+    """As a script's unset variable or a chart's empty value gives it."""
+    assert load_templates(Checkpoint(str(target)).files, {}, "")[0].source == CHAT_TEMPLATE

@@ -28,7 +28,7 @@ def shm(tmp_path_factory, monkeypatch):
         ("--tensor-parallel-size=3", "3 ranks cannot share .*; set .* to one of 1, 2, 4"),
         ("--chat-template={model}.jinja", "cannot read {model}.jinja .*; check the path"),
         ("--chat-template=/dev/null", "--chat-template is empty; give a Jinja file"),
-        ("--chat-template=", "--chat-template is empty; give a Jinja file"),
+        ("--chat-template= ", "--chat-template is empty; give a Jinja file"),
         ("--colour", "unrecognized arguments: --colour; see"),
     ],
 )

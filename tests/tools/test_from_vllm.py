@@ -31,6 +31,8 @@ def speculative(config):
         ("m --tool-call-parser qwen3_xml", "m --tool-call-parser qwen3_coder"),
         ("m --reasoning-parser glm45", "m --reasoning-parser qwen3"),
         ("m --quantization awq_marlin", "m"),
+        ("m --served-model-name a b --served-model-name c", "m --served-model-name c"),
+        ("--served-model-name a --served-model-name c m", "m --served-model-name c"),
         ("m --api-key a b", "--api-key a --api-key b m"),
         ("--model m --served-model-name a b", "--served-model-alias b --served-model-name a m"),
         (

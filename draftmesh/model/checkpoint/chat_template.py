@@ -126,7 +126,7 @@ def load_templates(
 ) -> tuple[ChatTemplate, ChatTemplate] | None:
     """The template for requests without tools, and the one for those with."""
     sources = _sources(files)
-    if override is not None:
+    if override:
         sources = {"default": _given_source(override)}
     if not (isinstance(sources.get("default"), str) and sources["default"].strip()):
         return None

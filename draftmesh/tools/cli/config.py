@@ -12,7 +12,7 @@ from draftmesh.runtime.textfile import read_text
 
 
 def as_flags(values: Mapping[Any, object]) -> list[str]:
-    """A list repeats its flag."""
+    """A list repeats its flag. A model's names after the first are aliases."""
     flags = []
     for key, value in values.items():
         name = str(key).replace("_", "-")
@@ -23,6 +23,7 @@ def as_flags(values: Mapping[Any, object]) -> list[str]:
                 flags.append(f"--{name}={json.dumps(item, default=str)}")
             elif item is not None:
                 flags.append(f"--{name}={item}")
+                name = "served-model-alias" if name == "served-model-name" else name
     return flags
 
 

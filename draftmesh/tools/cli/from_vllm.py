@@ -142,7 +142,8 @@ def translate(arguments: list[str], kind: type) -> list[str]:
     for name in (*_VALUES, *_NO_LIMIT, "speculative-config", *["model"] * model_is_positional):
         parser.add_argument(f"--{name}", dest=name)
     for name in _SEVERAL_WORDS:
-        parser.add_argument(f"--{name}", dest=name, action="extend", nargs="+" if several else 1)
+        action = "store" if name == "served-model-name" else "extend"  # the others are repeatable
+        parser.add_argument(f"--{name}", dest=name, action=action, nargs="+" if several else 1)
     theirs, rest = parser.parse_known_args(words)
 
     flags, positionals = [], arguments[end + 1 :]
