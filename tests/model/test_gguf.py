@@ -166,6 +166,14 @@ def test_a_suffix_in_capitals_is_found_by_its_type(file, tmp_path):
     refused(tmp_path, "TYPE is Q8_0")
 
 
+@pytest.mark.parametrize("kind", ["mmproj", "mtp", "eagle3", "dflash"])
+def test_an_encoder_or_a_head_beside_a_file_is_passed_over(file, tmp_path, kind):
+    for name in (f"{kind}-{file.name}", f"{kind}-model-F16.gguf"):
+        file.with_name(name).touch()
+    assert Checkpoint(f"{tmp_path}:Q8_0").location == file
+    refused(tmp_path, "TYPE is Q8_0$")
+
+
 def test_a_cut_file_is_named(file):
     data = file.read_bytes()
     header = data.index(b"blk.0")
@@ -215,3 +223,61 @@ def test_end_tokens_and_suppressed_ones(architecture, ends, target, tmp_path):
     files = GgufFiles(str(write_gguf(target, tmp_path / "m.gguf", edit=replace)), None)
     expected = {"eos_token_id": sorted({END, *ends}), "suppress_tokens": [1, 3]}
     assert files.json("generation_config.json") == expected
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED])
+def test_turns_start_and_end_whatever_type_a_file_gives_their_tokens(kind, target, tmp_path):
+    marks = ["<start_of_turn>", "<end_of_turn>", "<|im_start|>", "<|im_end|>", "<|tool_call>"]
+
+    def replace(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([*"abcd", *marks, "</s>"])
+        writer.add_token_types([*[1] * 4, *[kind] * 6])
+        writer.add_token_scores([0.0] * 10)
+        writer.add_add_space_prefix(False)
+
+    vocabulary = Vocabulary(Checkpoint(str(write_gguf(target, tmp_path / "m.gguf", edit=replace))))
+    assert vocabulary.end_tokens == {END, 5, 7}
+    ids = vocabulary.tokenizer.encode("".join(marks), add_special_tokens=False).ids
+    assert ids == [4, 5, 6, 7, 8]
+    assert vocabulary.tokenizer.decode([*ids, 9]) == "</s>"  # to Gemma, that is HTML
+
+
+def test_gemma_4_starts_with_its_token_though_early_files_say_not(target, tmp_path):
+    def replace(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(["<pad>", "<bos>", "<eos>", "▁", "a", "▁a"])
+        writer.add_token_types([3, 3, 3, 1, 1, 1])
+        writer.add_token_merges(["▁ a"])
+        writer.add_add_bos_token(False)
+
+    vocabulary = Vocabulary(Checkpoint(str(write_gguf(target, tmp_path / "m.gguf", edit=replace))))
+    assert vocabulary.tokenizer.encode("a a").tokens == ["<bos>", "a", "▁a"]
+
+
+def test_mistrals_pre_tokenizer_has_two_names(target, tmp_path):
+    tekken, pixtral = (
+        write_gguf(target, tmp_path / name, edit=lambda w, name=name: w.add_tokenizer_pre(name))
+        for name in ("tekken", "pixtral")
+    )
+    first, second = (GgufFiles(str(f), None).json("tokenizer.json") for f in (tekken, pixtral))
+    assert first == second
+
+
+def test_a_size_may_be_given_for_each_layer(target, tmp_path):
+    def repeat(writer):
+        given = writer.kv_data[0]
+        for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
+            sizes = [given[f"llama.{key}"].value] * given["llama.block_count"].value
+            writer.add_array(f"llama.{key}", sizes)
+
+    listed = write_gguf(target, tmp_path / "listed.gguf", edit=repeat)
+    plain = write_gguf(target, tmp_path / "plain.gguf")
+    assert Checkpoint(str(listed)).config == Checkpoint(str(plain)).config
+
+
+@pytest.mark.parametrize("key", ["rope.scale_linear", "rope.scaling.factor"])
+def test_a_rope_factor_with_no_type_is_linear(key, target, tmp_path):
+    file = write_gguf(target, tmp_path / "m.gguf", edit=lambda w: w.add_float32(f"llama.{key}", 4))
+    rope = Checkpoint(str(file)).config.layers[0].attention.rope
+    assert (rope.kind, rope.factor) == ("linear", 4)

@@ -85,7 +85,7 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     hub.folder = tmp_path / "model"
     hub.folder.mkdir()
     write_gguf(target, hub.folder / "model-F16.gguf", "F16", tensors_a_part=12)
-    for other in ("model-BF16.gguf", "mmproj-model-F16.gguf"):
+    for other in ("model-BF16.gguf", "mmproj-model-F16.gguf", "mtp-model-F16.gguf"):
         (hub.folder / other).write_text("not wanted")
     command = ["generate", "Hi", "--model=acme/model:f16", "--max-tokens=8", "--temperature=0"]
     online = run(*command)

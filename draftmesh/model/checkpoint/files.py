@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text, unreadable
 
 ADAPTER_CONFIG = "adapter_config.json"
+# Vision encoders and draft heads lie beside a GGUF model, and their names end as its name does.
+GGUF_COMPANIONS = [
+    "*mmproj*",
+    *(f"{up}{kind}-*.gguf" for up in ("", "*/") for kind in ("mtp", "eagle3", "dflash", "dspark")),
+]
 
 
 def damaged(path: Path, reason: object) -> DraftmeshError:
@@ -28,9 +34,13 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
+def is_gguf_companion(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in GGUF_COMPANIONS)
+
+
 def _holds_gguf(model: str, names: list[str]) -> DraftmeshError:
     stems = (re.sub(r"-\d+-of-\d+$", "", n[:-5]) for n in names if n.lower().endswith(".gguf"))
-    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems if "mmproj" not in stem})
+    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems})
     return DraftmeshError(
         f"{model} holds GGUF files; choose one as {model}:TYPE, where TYPE is {' or '.join(tags)}"
     )
@@ -110,7 +120,7 @@ class Files:
 
     def wrong_format(self, missing: str) -> DraftmeshError:
         """Explains a missing file by what the checkpoint has in its place."""
-        names = self._names()
+        names = [name for name in self._names() if not is_gguf_companion(name)]
         suffixes = {Path(name).suffix.lower() for name in names}
         if ADAPTER_CONFIG in names:
             return _is_adapter(self.model)

@@ -39,6 +39,7 @@ _KEYS = {
     "rope_local_base_freq": ".rope.freq_base_swa",
     "no_rope_layers": ".attention.rope_pattern",
 }
+_PER_LAYER_KEYS = ("intermediate_size", "num_attention_heads", "num_key_value_heads")
 _SCALING_KEYS = {
     "factor": ".rope.scaling.factor",
     "original_max_position_embeddings": ".rope.scaling.original_context_length",
@@ -79,6 +80,9 @@ def model_config(header: Header) -> Config:
         "quantization_config": {"quant_method": "gguf", "bits": 8 * size / weights},
         "rope_scaling": _rope_scaling(header),
     }
+    for key in _PER_LAYER_KEYS:  # a list may repeat one size, as Granite 4's does
+        if isinstance(config.get(key), list) and len(set(config[key])) == 1:
+            config[key] = config[key][0]
     family = _FAMILIES[header.architecture]
     return config | ({"model_type": family} if isinstance(family, str) else family(header, config))
 
@@ -101,8 +105,10 @@ def _rope_scaling(header: Header) -> Config | None:
         return scaling | {"rope_type": "longrope", "attention_factor": magnitude}
     if mscale := 10 * header.get(".rope.scaling.yarn_log_multiplier", 0):
         scaling |= {"mscale": mscale, "mscale_all_dim": mscale}
-    kind = header.get(".rope.scaling.type", "none")
-    return None if kind == "none" else scaling | {"rope_type": kind}
+    # Older files name no type, and have another key for the factor.
+    factor = scaling.get("factor") or header.get(".rope.scale_linear", None)
+    kind = header.get(".rope.scaling.type", "linear" if factor else "none")
+    return None if kind == "none" else scaling | {"rope_type": kind, "factor": factor}
 
 
 def _llama(header: Header, config: Config) -> Config:

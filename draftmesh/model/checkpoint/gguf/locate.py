@@ -7,11 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import hub_errors
+from draftmesh.model.checkpoint.files import GGUF_COMPANIONS, hub_errors, is_gguf_companion
 
 _TAGGED = re.compile(r"(.+):([\w.-]+)")
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_NOT_MODELS = "*mmproj*"  # vision encoders, which lie beside the text model
 
 
 def names_gguf(model: str) -> bool:
@@ -65,12 +64,12 @@ def _by_tag(name: str, tag: str, revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
 
         with hub_errors(name, revision, f"{tag} file"):
-            wanted = {"allow_patterns": patterns, "ignore_patterns": _NOT_MODELS}
+            wanted = {"allow_patterns": patterns, "ignore_patterns": GGUF_COMPANIONS}
             folder = Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
     found = {
         _parts(path)[0]
         for path in folder.rglob(f"*.{suffix}")
-        if not fnmatchcase(path.name, _NOT_MODELS)
+        if not is_gguf_companion(path.name)
         and not path.name.startswith("._")  # macOS leaves one beside each file on some drives
         and any(fnmatchcase(str(path.relative_to(folder)), each) for each in patterns)
     }

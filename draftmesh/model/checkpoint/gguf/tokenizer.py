@@ -64,7 +64,7 @@ _BYTE_LEVEL = {
         "dbrx": _ByteLevel(_words(3)),
         "qwen2 deepseek-r1-qwen": _ByteLevel(_words(1), nfc=True),
         "qwen35": _ByteLevel(_words(1, r"\p{L}\p{M}"), nfc=True),
-        "tekken": _ByteLevel(_cased_words(1, ""), whole_words=True, adds_start=True),
+        "tekken pixtral": _ByteLevel(_cased_words(1, ""), whole_words=True, adds_start=True),
         "gpt-4o": _ByteLevel(_cased_words(3, f"{_SUFFIXES}?")),
         "deepseek-coder": _ByteLevel((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
         "deepseek-llm": _ByteLevel(_DEEPSEEK_V2),
@@ -78,6 +78,12 @@ _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
 )
+# Published files give some of these the type of ordinary text.
+_CONTROL_TOKENS = {
+    *_END_TOKENS,
+    *("<start_of_turn>", "<|im_start|>", "<|channel>", "<channel|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+}
 _ADDED = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {
@@ -120,13 +126,15 @@ def tokenizer_config(header: Header) -> Json:
     for name, key in _NAMED.items():
         if (number := header.get(f"tokenizer.ggml.{key}_token_id", len(tokens))) < len(tokens):
             config[f"{name}_token"] = tokens[number]
-    usual = header.get("tokenizer.ggml.model") != "gpt2" or _rules(header).adds_start
+    model = header.get("tokenizer.ggml.model")
+    usual = model != "gpt2" or _rules(header).adds_start
     templates = {
         "default": "tokenizer.chat_template",
         "tool_use": "tokenizer.chat_template.tool_use",
     }
     return config | {
-        "add_bos_token": header.get("tokenizer.ggml.add_bos_token", usual),
+        # Gemma 4's first files say no by mistake, and it writes badly without the token.
+        "add_bos_token": model == "gemma4" or header.get("tokenizer.ggml.add_bos_token", usual),
         "chat_template": [
             {"name": name, "template": header.get(key, None)} for name, key in templates.items()
         ],
@@ -135,10 +143,8 @@ def tokenizer_config(header: Header) -> Json:
 
 def generation_config(header: Header) -> Json:
     named = {header.get(f"tokenizer.ggml.{name}_token_id", None) for name in ("eos", "eot", "eom")}
-    tokens, types = _tokens(header)
-    known = {
-        n for n, kind in enumerate(types) if kind == TokenType.CONTROL and tokens[n] in _END_TOKENS
-    }
+    tokens = header.get("tokenizer.ggml.tokens")
+    known = {n for n, token in enumerate(tokens) if token in _END_TOKENS}
     if header.architecture == "gpt-oss":  # where this ends a message, and the answer goes on
         known = {n for n in known if tokens[n] != "<|end|>"}
     if header.architecture == "gemma4":  # the model writes this once it has made its calls
@@ -159,7 +165,8 @@ def _tokens(header: Header) -> tuple[list[str], list[int]]:
     types = header.get("tokenizer.ggml.token_type", [TokenType.NORMAL] * len(tokens))
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":
         tokens.pop()
-    return tokens, types[: len(tokens)]
+    given = zip(tokens, types[: len(tokens)], strict=True)
+    return tokens, [TokenType.CONTROL if each in _CONTROL_TOKENS else kind for each, kind in given]
 
 
 def _rules(header: Header) -> _ByteLevel:
@@ -219,7 +226,7 @@ def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int]) -> J
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    if header.get("tokenizer.ggml.add_space_prefix", True):
+    if header.get("tokenizer.ggml.add_space_prefix", not listed):
         normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = next((token for token, n in vocab.items() if types[n] == TokenType.UNKNOWN), None)
