@@ -8,6 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from draftmesh.v1.common_pb2 import Logprobs
+from draftmesh_kernels import NO_ADAPTER
+from support.adapters import write_adapter
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.commands import fails_with
 from support.drafters import Puppet
@@ -97,6 +99,39 @@ def test_recurrent_layers_with_mtp_and_a_4_bit_copy(tmp_path):
     assert [each.usage.cached_tokens for each in (cached, next_turn)] == [64, 112]
     assert {"mtp", "self"} <= {*cached.speculation.drafted_by_source}
     assert min(each.speculation.accepted for each in (handed, cached, next_turn)) > 5
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_data_parallel_attention_with_an_adapter_and_a_4_bit_copy(name, tmp_path):
+    write = write_hybrid if name == "qwen3.5" else write_checkpoint
+    model = write(tmp_path / "model", **HYBRIDS[name])
+    adapter = write_adapter(model, tmp_path / "tuned", target_modules=["q_proj", "o_proj"])
+    flags = ["--tensor-parallel-size=2", "--data-parallel-attention", "--dtype=float32"]
+    flags += [f"--lora-modules=tuned={adapter}", "--drafter=self", "--draft-branches=2"]
+    flags += ["--drafter=mtp"] * (name == "qwen3.5")
+    lengths, settings = [33, 48, 60, 75], SAMPLED | {"max_tokens": 16, "logprobs": 1}
+
+    def ask_all(salt, **more):
+        def ask(length):
+            own = {"cache_salt": f"{salt}{length}", "model": "tuned" if length > 50 else ""}
+            return mesh.ask(PROMPT[:length], **settings, **own, **more)
+
+        with ThreadPoolExecutor(len(lengths)) as threads:
+            return list(threads.map(ask, lengths))
+
+    with start_mesh(model, *FIXED, *flags) as mesh:
+        plain, cold, cached = ask_all("plain", draft_tokens=0), ask_all(""), ask_all("")
+        assert all(mesh.pool(name=pool).cached_blocks for pool in ("target", "target1"))
+    assert cold == cached == plain
+    assert [each.usage.cached_tokens for each in cached] == [32, 32, 48, 64]
+    assert sum(each.speculation.accepted_by_source["self"] for each in cached) > 8
+    one_rank = load(model, adapters=[adapter]).model
+    for length, answer in zip(lengths, plain, strict=True):
+        text, number = PROMPT[:length] + answer.token_ids, 0 if length > 50 else NO_ADAPTER
+        rows = logits_of(one_rank, text[:-1], adapter=number)[length - 1 :].log_softmax(1)
+        actual = [Logprobs.FromString(entry).logprob for entry in answer.logprobs]
+        expected = rows[range(len(rows)), answer.token_ids]
+        assert_close(torch.tensor(actual), expected, atol=1e-4, rtol=0)
 
 
 def test_a_draft_model_with_recurrent_layers_is_refused(target, tmp_path):
