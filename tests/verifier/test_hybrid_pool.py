@@ -68,10 +68,13 @@ class Rig:
         }
         self.evict(len(service.tier) - but)
 
-    def end_load(self, sequence, missing=0):
-        for block, key in zip(*sequence.table.loading, strict=True):
+    def fill(self, blocks, keys):
+        for block, key in zip(blocks, keys, strict=True):
             for offset, each in enumerate(self.service.tier[key]):
                 self.runner.memory[block, offset] = each
+
+    def end_load(self, sequence, missing=0):
+        self.fill(*sequence.table.loading)
         self.service.loads.pop().set_result(len(sequence.table.loading[0]) - missing)
 
 
@@ -211,3 +214,36 @@ def test_a_prompt_that_is_computed_again_is_still_found_when_its_first_copy_is_e
     assert sequence.admission.cached_tokens == 0
     assert rig.pool.lookup(sequence.table, 60) == 60
     rig.finish(sequence)
+
+
+@pytest.mark.parametrize("groups", [WINDOWS, STATE, WINDOWS | STATE], ids=str)
+def test_loads_that_are_preempted_cancelled_or_short_change_no_token_and_lose_no_block(groups):
+    seen = Counter()
+    for seed in range(40):
+        rng = random.Random(seed)
+        rig = Rig(groups, Groups(toy.BLOCK_SIZE, chunk=10, **groups).blocks_needed(60) * 3 // 2)
+        scheduler, service, loads = rig.scheduler, rig.service, {}
+        rig.cached(TEXT[:25])
+        rig.move_to_tier()
+        prompts = [[token, *TEXT[:3]] for token in range(3)] + [TEXT[:25], TEXT[:30]]
+        sequences = [rig.add(prompt, 30) for prompt in prompts]
+        while scheduler.running or scheduler.waiting or loads:
+            chunks = scheduler.plan()
+            for chunk, slots in zip(chunks, rig.runner.execute(chunks), strict=True):
+                rig.runner.advance(chunk, slots)
+                scheduler.commit(chunk)
+            loads |= {s.table.load: (s, s.table.loading) for s in sequences if s.table.load}
+            for load, (sequence, (blocks, keys)) in list(loads.items()):
+                if not load.done() and rng.random() < 0.1:
+                    rig.fill(blocks, keys)  # which must still be no one else's
+                    seen["preempted"] += sequence in scheduler.waiting
+                    load.set_result(len(blocks) - (rng.random() < 0.2))
+                elif sequence in sequences and rng.random() < 0.02:
+                    seen["cancelled"] += 1
+                    scheduler.remove(sequence)
+                    sequences.remove(sequence)
+                if load.done():
+                    del loads[load]
+        seen["hits"] += any(rig.finish(*sequences))
+        assert all(load.done() for load in service.loads)
+    assert min(seen[event] for event in ("preempted", "cancelled", "hits")) > 2, seen
