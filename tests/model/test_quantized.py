@@ -103,3 +103,12 @@ def test_an_fp8_cache_takes_its_scales_into_quantised_weights(family, tmp_path):
         logits_of(load(file, cache_dtype=c).model, TOKENS) for c in ("float32", "fp8")
     )
     assert 0 < distance(rounded, exact) < 0.2
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "w4a16"])
+def test_packed_weights_that_the_config_does_not_mention_are_named(method, tmp_path):
+    """Early checkpoints keep their settings in another file, or under another key."""
+    store_quantized(write_checkpoint(tmp_path), method)
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    with pytest.raises(DraftmeshError, match=r"packed weights .* no quantization_config; add"):
+        load(tmp_path)

@@ -2,6 +2,7 @@
 
 import torch
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
@@ -17,7 +18,15 @@ def open_weights(files: Files, config: ModelConfig) -> Weights:
         return GgufWeights(files)
     if interleaves_experts(files):
         return InterleavedWeights(files)
-    return QuantizedWeights(files, config.storage) if config.storage else Weights(files)
+    if config.storage:
+        return QuantizedWeights(files, config.storage)
+    weights = Weights(files)
+    if any(name.endswith((".qweight", ".weight_packed")) for name in weights):
+        raise DraftmeshError(
+            f"{files.model} holds packed weights but its config.json has no quantization_config; "
+            "add one, with the quant_method (awq, gptq or compressed-tensors) and its settings"
+        )
+    return weights
 
 
 def head_weights(head: HeadCheckpoint) -> Weights:

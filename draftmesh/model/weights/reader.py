@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors one at a time, checking and hashing each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import xxhash
@@ -32,6 +32,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._get(name).shape) if name in self else ()
