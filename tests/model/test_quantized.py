@@ -42,6 +42,14 @@ def test_a_quantised_checkpoint_is_the_model_that_its_values_make(method, family
     assert torch.equal(actual, logits_of(model, TOKENS, [1, 8, 9, 46]))
 
 
+@pytest.mark.parametrize("given", [{}, {"w_bit": 4, "q_group_size": 32}], ids=["none", "autoawq"])
+def test_awq_takes_the_sizes_that_a_config_leaves_out_from_its_tensors(given, tmp_path):
+    store_quantized(write_checkpoint(tmp_path, intermediate_size=96), "awq")
+    expected = logits_of(load(tmp_path).model, TOKENS)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "awq"} | given)
+    assert torch.equal(logits_of(load(tmp_path).model, TOKENS), expected)
+
+
 @pytest.mark.parametrize("shape", [(104, 1), (1,), ()])
 def test_fp8_with_a_scale_for_each_output_or_for_all_keeps_its_values(copy, shape):
     name, scales = "model.layers.0.mlp.up_proj", torch.rand(shape)
@@ -62,6 +70,7 @@ def test_fp8_with_a_scale_for_each_output_or_for_all_keeps_its_values(copy, shap
     ("method", "changes", "cause"),
     [
         ("awq", {"version": "gemv"}, "AWQ weights in the layout gemv"),
+        ("awq", {"bits": None, "w_bit": 3}, "AWQ weights of 3 bits"),
         ("gptq", {"bits": 3}, "GPTQ weights of 3 bits"),
         ("gptq", {"checkpoint_format": "marlin"}, "layout marlin"),
         ("gptq", {"format": "marlin"}, "layout marlin"),

@@ -21,7 +21,8 @@ def read_storage(config: Fields) -> Storage | None:
         return _compressed_tensors(fields)
     if method in ("awq", "gptq"):
         layout = given.get("version") if method == "awq" else given.get("checkpoint_format")
-        layout, bits = str(layout or given.get("format") or method).lower(), fields.count("bits")
+        layout = str(layout or given.get("format") or method).lower()
+        bits = fields.count("bits") or fields.count("w_bit", 4 if method == "awq" else 0)
         if layout not in (method, "gemm", "gptq_v2"):
             raise _unsupported(fields, f"{method.upper()} weights in the layout {layout}")
         if bits not in ((4,) if method == "awq" else (4, 8)):

@@ -50,7 +50,8 @@ class QuantizedWeights(Weights):
 
     def _awq(self, layer: str, outputs: int, inputs: int) -> Quantized:
         """Words hold eight outputs each."""
-        group = self._storage.group or inputs
+        stored = (*self.shape(f"{layer}.scales"), 1)[0]
+        group = self._storage.group or -(-inputs // max(1, stored))
         groups = -(-inputs // group)
 
         def codes(name: str, columns: int) -> Tensor:
