@@ -152,7 +152,10 @@ class Answer:
 
     def _add_text(self, text: str) -> bool:
         """True if it ends the answer."""
-        text = self._stops.add(text, may_stop=self._count > self._min_tokens)
+        if self._parser and self._parser.is_header(text):
+            text = self._stops.finish() + text
+        else:
+            text = self._stops.add(text, may_stop=self._count > self._min_tokens)
         if self._parser is None:
             self._text += text
             return self._stops.stopped

@@ -26,6 +26,31 @@ def text_as_reasoning(message: Message) -> Message:
     return message | {"content": "", "reasoning": thought, "reasoning_content": thought}
 
 
+def result_in_user_turn(message: Message) -> Message:
+    """For a template that has no place for this tool's result."""
+    if message["role"] != "tool":
+        return message
+    lines = ["<tool_response>", message["content"], "</tool_response>"]
+    return message | {"role": "user", "content": "\n".join(filter(None, lines))}
+
+
+def results_after_calls(messages: list[Message]) -> list[Message]:
+    """For a template that drops, refuses or misnames a result that does not follow its call."""
+    groups: list[list[Message]] = []  # a turn, with the results that answer it
+    by_id: dict[str, list[Message]] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            groups.append([message])
+            by_id |= {call["id"]: groups[-1] for call in message.get("tool_calls", [])}
+        elif message.get("tool_call_id") in by_id:
+            by_id[message["tool_call_id"]].append(message)
+        elif groups and "tool_calls" in groups[-1][0]:
+            groups[-1].append(message)
+        else:
+            groups.append([result_in_user_turn(message)])
+    return [message for group in groups for message in group]
+
+
 @dataclass(frozen=True)
 class ReasoningTags:
     begin: str = "<think>"

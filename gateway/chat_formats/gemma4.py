@@ -15,6 +15,7 @@ from gateway.chat_formats.format import (
     Function,
     Message,
     ReasoningTags,
+    results_after_calls,
     text_as_reasoning,
     to_json,
 )
@@ -48,6 +49,7 @@ class Gemma4(ChatFormat):
 
         They would also write a later developer's turn under a role that the model does not know.
         """
+        messages = results_after_calls(messages)
         turns = map(bare_values.with_object_arguments, map(text_as_reasoning, messages))
         return [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
 

@@ -17,6 +17,7 @@ from gateway.chat_formats.format import (
     Function,
     Message,
     ReasoningTags,
+    results_after_calls,
     text_as_reasoning,
     to_json,
 )
@@ -92,7 +93,7 @@ class Harmony(ChatFormat):
     def history(self, messages: list[Message]) -> list[Message]:
         return [
             _with_thinking(turn) if turn["role"] == _ROLE else turn
-            for turn in _one_call_a_turn([*map(text_as_reasoning, messages)])
+            for turn in _one_call_a_turn(results_after_calls([*map(text_as_reasoning, messages)]))
         ]
 
     def variables(self, variables: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +161,19 @@ def _with_text_defaults(tool: Message) -> Message:
 class HarmonyParser(Parser):
     """The analysis channel is reasoning, and any other is text. A call ends the answer."""
 
+    def __init__(self, markup: Markup) -> None:
+        super().__init__(markup)
+        # Where the header starts, while one is expected.
+        self._header_at = None if markup.thinking is Thinking.NEVER else 0
+
+    def is_header(self, piece: str) -> bool:
+        if piece in HARMONY.markers:
+            return True
+        if self._header_at is None:
+            return False
+        header = self._cursor.text[self._header_at :] + piece
+        return header.lstrip().startswith((_START, _CHANNEL, "to="))
+
     def _answer(self) -> Reading[None]:
         cursor, written, ending = self._cursor, set[bool](), ""
         continued = self._markup.thinking is Thinking.NEVER  # the prompt has opened a final message
@@ -182,6 +196,7 @@ class HarmonyParser(Parser):
     def _header(self) -> Reading[_Header | None]:
         """None if text comes in its place. One that breaks off gives what it has."""
         cursor, start, header = self._cursor, self._cursor.at, _Header()
+        self._header_at = start
         try:
             yield from _read_header(cursor, header)
         except Malformed:
@@ -190,6 +205,8 @@ class HarmonyParser(Parser):
             elif not header.channel and _START not in cursor.text[start : cursor.at]:
                 cursor.at = start
                 return None
+        finally:
+            self._header_at = None
         return header
 
     def _ends_with_call(self, header: _Header) -> Reading[bool]:

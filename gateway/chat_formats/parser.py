@@ -32,6 +32,10 @@ class Parser(ABC):
         """Whether there are calls, and all of them are whole."""
         return 0 < self._calls.finished == self._calls.begun
 
+    def is_header(self, piece: str) -> bool:
+        """Whether this next piece only frames a message, so that stop strings must skip it."""
+        return False
+
     def add(self, piece: str, out: GenerateResponse) -> None:
         """Adds to `out` all that is now certain."""
         self._calls.out = out

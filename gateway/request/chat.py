@@ -8,7 +8,7 @@ from draftmesh.model.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
 from gateway.chat_formats import FORMATS
 from gateway.chat_formats.calls import Schema
-from gateway.chat_formats.format import Message, ReasoningTags
+from gateway.chat_formats.format import Message, ReasoningTags, result_in_user_turn
 from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
@@ -66,7 +66,7 @@ class Chat:
         if "tool_calls" not in template.source:
             messages = [chat_format.calls_in_content(message) for message in messages]
         if not knows_calls(template):
-            messages = [tools.result_in_user_turn(message) for message in messages]
+            messages = [result_in_user_turn(message) for message in messages]
         if described and "tools" not in template.variables:
             messages, described = tools.in_system_turn(messages, described, chat_format), []
         messages = self._turn_orders[template].fit(messages)

@@ -78,14 +78,6 @@ def callable_tools(request: GenerateRequest) -> list[Tool]:
     return [] if request.tool_choice == "none" else allowed
 
 
-def result_in_user_turn(message: Message) -> Message:
-    """For a template that knows nothing of tools."""
-    if message["role"] != "tool":
-        return message
-    lines = ["<tool_response>", message["content"], "</tool_response>"]
-    return message | {"role": "user", "content": "\n".join(filter(None, lines))}
-
-
 def in_system_turn(
     messages: list[Message], tools: list[dict[str, Any]], chat_format: ChatFormat
 ) -> list[Message]:

@@ -41,5 +41,6 @@ class StopStrings:
         return text[:safe]
 
     def finish(self) -> str:
-        held, self._held = self._held, ""
+        """Gives up what was held back. No stop string spans this point."""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held

@@ -245,6 +245,16 @@ def test_reasoning_that_follows_text_stays_after_it(target):
     assert [block["type"] for block in reply["content"]] == ["text", "thinking", "text"]
 
 
+def test_stop_strings_match_in_harmonys_messages_and_not_in_their_headers(target, api):
+    model, words = Model(target, "gpt-oss"), ["analysis", "assistant", "final", "json", "end", ".!"]
+    fields = {"tools": [api.tool], "stop": words}
+    script = THOUGHT + ASIDE + model.call
+    assert model.parts(api, [ASK], script, **fields) == ("Hm.", "So.", json.dumps(OSLO))
+    script = f"{THOUGHT}{FINAL}Cold. The final word."
+    assert model.parts(api, [ASK], script, **fields) == ("Hm.", "Cold. The ", "")
+    assert model.parts(api, [ASK], "No final word.", stop=words) == ("", "No ", "")
+
+
 @pytest.mark.parametrize("api", [Responses(), Messages()], ids=["Responses", "Messages"])
 def test_a_malformed_call_that_turns_into_reasoning_is_not_handed_over(target, api):
     script = '<|channel|>analysis to=functions.f<|message|>{"city": Oslo}'

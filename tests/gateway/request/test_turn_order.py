@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest
-from support.chat_templates import chat_with
+from support.chat_templates import HARMONY_TEMPLATE, TEMPLATES, chat_with
 
 ROLES = ["system", "developer", "user", "user", "assistant", "system", "user"]
 TURN = "{{ m.role[0] }}{{ m.content.split() | join }} "
@@ -29,3 +31,24 @@ def refusing(condition):
 def test_every_text_keeps_its_place(source, expected):
     messages = [{"role": role, "content": str(number)} for number, role in enumerate(ROLES)]
     assert chat_with(source).render(GenerateRequest(messages=messages)) == expected
+
+
+@pytest.mark.parametrize(
+    "source", [TEMPLATES["GEMMA4"], HARMONY_TEMPLATE], ids=["gemma", "harmony"]
+)
+def test_a_result_follows_its_call_where_the_template_looks_for_it_only_there(source):
+    def call(id_):
+        return {"role": "assistant", "tool_calls": [{"id": id_, "name": f"Call{id_}"}]}
+
+    def result(id_):
+        return {"role": "tool", "tool_call_id": id_, "content": f"Result{id_}"}
+
+    aside = {"role": "user", "content": "Aside0"}
+    messages = [aside, call("1"), call("2"), aside, result("1"), result("2"), result("3")]
+    messages += [call("1"), result("1")]  # some clients count each turn's calls anew
+    prompt = chat_with(source).render(GenerateRequest(messages=messages))
+    order = "Aside0 Call1 Result1 Call2 Result2 Aside0 Result3 Call1 Result1"
+    assert re.findall(r"Aside\d|Call\d(?=\{|<.channel.>commentary json)|Result\d", prompt) == (
+        order.split()
+    )
+    assert re.search(r"user(:|<.message.>)<tool_response>\nResult3", prompt)
