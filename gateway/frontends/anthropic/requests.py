@@ -1,5 +1,6 @@
 """From a request's body to the native request."""
 
+import re
 from dataclasses import dataclass
 
 from draftmesh.v1 import gateway_pb2 as pb
@@ -10,7 +11,7 @@ from gateway.frontends.options import json_text
 from gateway.frontends.turns import Turns
 
 # Claude Code's first system block. It differs between requests, so it would defeat the cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
@@ -43,9 +44,10 @@ def _add_message(turns: Turns, message: schema.Message) -> None:
 
 def _conversation(body: schema.MessagesBody) -> Json:
     turns = Turns()
-    system = [block.text for block in body.system if not block.text.startswith(_BILLING_HEADER)]
+    # Only the header's line goes, since a proxy may have joined the blocks.
+    system = [_BILLING_HEADER.sub("", block.text) for block in body.system]
     if any(system):
-        turns.text("system", "\n".join(system))
+        turns.text("system", "\n".join(filter(None, system)))
     for message in body.messages:
         _add_message(turns, message)
     if not (messages := turns.messages()):

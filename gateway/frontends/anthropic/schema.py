@@ -1,6 +1,6 @@
 """The shapes of request bodies. Their ranges are checked where all frontends meet."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -93,6 +93,8 @@ class OutputConfig(Shape):
 
 
 class MessagesBody(Options):
+    unsupported: ClassVar = Options.unsupported | {"thread": None}
+
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Annotated[Many[Text], BeforeValidator(_blocks)] = []
     tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS), only_types("tools", "custom")] = []

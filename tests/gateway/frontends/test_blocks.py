@@ -190,6 +190,22 @@ def test_thinking_that_is_not_shown_still_goes_back_to_the_model():
     assert messages.tokenize_request(body).messages[0].reasoning == "Hé."
 
 
+def test_a_system_prompt_that_is_joined_to_the_billing_header_is_kept():
+    system, chat = (
+        "x-anthropic-billing-header: cch=1;\n\nBe brief.",
+        [{"role": "user", "content": ""}],
+    )
+    body = translate(MessagesBody, system=system, messages=chat)
+    assert messages.tokenize_request(body).messages[0].content == "Be brief."
+
+
+def test_a_conversation_that_the_server_should_hold_is_refused_and_not_left_out():
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    data = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "thread": thread})
+    with pytest.raises(InvalidRequest, match="thread"):
+        Parser(Models(("m",), ()), strict=False).parse(MessagesBody, data.encode())
+
+
 def test_the_store_forgets_the_least_recently_used():
     small, huge = Stored(b"x" * 1000, b""), Stored(b"x" * 9000, b"")
     store = Store(3 * small.size)
