@@ -3,6 +3,7 @@
 import secrets
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -76,15 +77,23 @@ class LocalMesh:
         host.return_freed_memory()
         head_config = head.config if head else None
         sharding.require_dividing(options.parallelism, target.name, target.config, head_config)
-        pools = plan_pools(
-            options,
-            target,
-            draft,
-            host.free_memory_bytes(),
-            host.free_shm_bytes(options.shm_dir),
-            head_config,
-            held_weights(adapters),
+        plan = partial(
+            plan_pools,
+            target=target,
+            draft=draft,
+            free_memory=host.free_memory_bytes(),
+            free_shm=host.free_shm_bytes(options.shm_dir),
+            head=head_config,
+            adapter_weights=held_weights(adapters),
         )
+        try:
+            pools = plan(options)
+        except DraftmeshError:
+            if self._options.drafter or "self" not in options.drafter:
+                raise
+            # A default must not take the memory that the user's own settings need.
+            options = replace(options, drafter=tuple(s for s in options.drafter if s != "self"))
+            pools = plan(options)
         host.require_shm(options.shm_dir, total_bytes(options, pools))
 
         with ExitStack() as stack:

@@ -28,5 +28,5 @@ def _copy_wins(options: ServeOptions, config: ModelConfig, free_memory: int) -> 
         and options.tensor_parallel_size == 1
         and config.bytes_per_weight(*held) >= 2
         and _LEAST_WEIGHTS <= config.weights_read(1) == config.weights_read(2)
-        and replicas * config.weight_bytes(options.dtype, "int4") <= _SPARE_SHARE * spare
+        and options.verifiers * config.weight_bytes(options.dtype, "int4") <= _SPARE_SHARE * spare
     )

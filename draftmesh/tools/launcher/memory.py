@@ -32,7 +32,9 @@ def plan_pools(
     adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
     each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
     each += parallelism.pools * target.config.state_bytes()  # further ones come out of the spare
-    weights = 0 if device_map.on_gpus else replicas * each // parallelism.nodes
+    copies = options.verifiers * ("self" in options.drafter)  # a prefill node loads none
+    on_verifiers = replicas * each + copies * target.config.weight_bytes(options.dtype, "int4")
+    weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
     weights += (
         draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
     )
@@ -120,5 +122,4 @@ def _verifier_weight_bytes(
         if head.kind == "eagle3" or head.draft_vocab_size:
             count += (head.draft_vocab_size or config.vocab_size) * config.hidden_size
     held = (options.dtype, options.quantization)
-    copy = config.weight_bytes(options.dtype, "int4") if "self" in options.drafter else 0
-    return config.weight_bytes(*held) + copy + round(count * config.bytes_per_weight(*held))
+    return config.weight_bytes(*held) + round(count * config.bytes_per_weight(*held))
