@@ -9,7 +9,11 @@ _sources: set[str] = set()
 _DRAFTED = metrics.counter("draftmesh_drafted_tokens_total", "Nodes checked.", "source", "depth")
 _ACCEPTED = metrics.counter("draftmesh_accepted_tokens_total", "Nodes right.", "source", "depth")
 _SAVED = metrics.counter("draftmesh_draft_saved_seconds_total", "By accepted tokens.", "source")
-_SPENT = metrics.counter("draftmesh_draft_spent_seconds_total", "On waits and rows.", "source")
+_SPENT = metrics.counter(
+    "draftmesh_draft_spent_seconds_total",
+    "On waits, passes and rows, and on right guesses that it displaced.",
+    "source",
+)
 _ROWS = metrics.histogram(
     "draftmesh_step_rows", "Tokens in a pass.", buckets=[2**power for power in range(13)]
 )
