@@ -53,6 +53,7 @@ class Engine:
         self._sessions: dict[Gateway, Session] = defaultdict(make_session)
         self._owners: dict[Sequence, Gateway] = {}
         self._last_step = time.monotonic()
+        self._head_draft_ns: int | None = None  # for one sequence, in the last step with no prefill
 
     def run(self, drain_seconds: float) -> None:
         """Steps until SIGTERM, then until no sequence is open or `drain_seconds` have passed."""
@@ -110,13 +111,17 @@ class Engine:
         chunks = [chunk for scheduler in self._schedulers for chunk in self._plan(scheduler)]
         if not chunks:
             # A slow disk is no stall: a load has its own time limit.
-            self._liveness.working &= not any(each.loading for each in self._schedulers)
+            self._liveness.working &= not any(s.loading or s.releasing for s in self._schedulers)
             return False
         chunks = [chunk for chunk in chunks if chunk.sequence.on_trial][:1] or chunks
         self._begin([chunk.sequence for chunk in chunks], started)
         planned = time.monotonic_ns()
         outputs = self._runner.execute(chunks)
         executed = time.monotonic_ns()
+        if restarted := self._restart_grammars(chunks, outputs):
+            outputs = [output for output in outputs if output.chunk.sequence not in restarted]
+            if not (chunks := [output.chunk for output in outputs]):
+                return True
         timings = Timings(
             draft_wait_ns=draft_wait_ns, plan_ns=planned - started, execute_ns=executed - planned
         )
@@ -133,7 +138,7 @@ class Engine:
         going_on = [s for s, update in updates.items() if update.token_ids and not s.ended]
         for sequence in going_on:
             self._begin_round(sequence, updates[sequence])
-        head_ns = self._run_head(outputs, going_on)
+        head_ns = self._run_head(chunks, outputs, going_on)
         for chunk in chunks:
             self._schedulers[chunk.sequence.dp_rank].commit(chunk)
             if chunk.samples_first:
@@ -143,6 +148,25 @@ class Engine:
         telemetry.record_step(chunks, updates, started, ended)
         self._reply(updates, timings)
         return True
+
+    def _restart_grammars(self, chunks: list[Chunk], outputs: list[Output]) -> list[Sequence]:
+        """Preempts the sequences whose shared lexer has failed, until each has one of its own.
+
+        Other requests and rejected drafts fill that lexer too, so only a second failure counts.
+        """
+        failed = [
+            sequence
+            for chunk, output in zip(chunks, outputs, strict=True)
+            if (sequence := chunk.sequence).request.grammar and not sequence.own_lexer
+            if output.grammar_failed
+        ]
+        for sequence in failed:
+            sequence.own_lexer = True
+            sequence.compiling = self._runner.sampler_of.recompiling(sequence)
+            sequence.compiling.add_done_callback(lambda _: self._inbox.wake())
+            self._schedulers[sequence.dp_rank].remove(sequence)
+            self._schedulers[sequence.dp_rank].add(sequence)
+        return failed
 
     def _compose(self) -> int:
         """Makes the drafts for this step. Returns how long it took, in ns."""
@@ -158,6 +182,8 @@ class Engine:
     def _begin_round(self, sequence: Sequence, update: Update) -> None:
         session, own = self._sessions[self._owners[sequence]], self._composer.sources
         own += [Source.HEAD] * self._runner.has_head
+        if sequence.own_lexer:  # the others would fill it with masks for nodes that are rejected
+            own = [source for source in own if source == Source.LOOKUP]
         sequence.round = self._policy.next_round(sequence, session, own)
         asked = Source.DRAFTER in sequence.round.offers and not sequence.request.hand_off
         session.ask(update.sequence_id, asked)
@@ -188,7 +214,9 @@ class Engine:
             each.pending_prefills(coming // len(self._schedulers)) for each in self._schedulers
         )
 
-    def _run_head(self, outputs: list[Output], going_on: list[Sequence]) -> int:
+    def _run_head(
+        self, chunks: list[Chunk], outputs: list[Output], going_on: list[Sequence]
+    ) -> int:
         """Returns how long it took, in ns."""
         if not self._runner.has_head:
             return 0
@@ -197,8 +225,12 @@ class Engine:
         for sequence, budget in asks.items():
             self._reserve(sequence, slots_wanted(budget))
         trees, spent_ns = self._runner.draft(outputs, asks), time.monotonic_ns() - started
+        if trees and all(chunk.end - chunk.start == 1 for chunk in chunks):
+            self._head_draft_ns = spent_ns // len(trees)
         for sequence, tree in trees.items():
-            sequence.round.offers[Source.HEAD] = Offer(tree, spent_ns // len(trees))
+            # The head passes over prompts even if it is not asked, so that is no cost of a draft.
+            share_ns = min(spent_ns // len(trees), self._head_draft_ns or spent_ns)
+            sequence.round.offers[Source.HEAD] = Offer(tree, share_ns)
         return spent_ns
 
     def _choose_half(self) -> None:

@@ -35,6 +35,10 @@ class Output:
     samples: Samples = field(default_factory=dict)
     path: list[int] = field(default_factory=list)  # the accepted nodes
 
+    @property
+    def grammar_failed(self) -> bool:
+        return any(isinstance(sample, GrammarError) for sample in self.samples.values())
+
 
 def _span(chunk: Chunk) -> Span:
     end = chunk.end + len(chunk.tree)

@@ -2,6 +2,7 @@
 
 import sys
 from bisect import insort
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -51,11 +52,17 @@ class Scheduler:
         self.pool = pool
         self._max_seqs = max_seqs
         self._max_rows = max_rows
+        self._abandoned: list[Future[int]] = []  # loads of removed sequences
 
     @property
     def loading(self) -> bool:
         """Whether a sequence waits for blocks from a tier."""
         return any(sequence.table.load for sequence in self.running)
+
+    @property
+    def releasing(self) -> bool:
+        """Whether a removed sequence's load still holds blocks, which its end will free."""
+        return not all(load.done() for load in self._abandoned)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_PRIORITY)
@@ -64,6 +71,8 @@ class Scheduler:
         """Removes a finished, handed-off or preempted sequence, and frees its blocks."""
         if sequence in self.running:
             self.running.remove(sequence)
+            if load := sequence.table.load:
+                self._abandoned = [each for each in (*self._abandoned, load) if not each.done()]
             self.pool.release(sequence.table)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)

@@ -26,6 +26,7 @@ class Sequence:
     in_transit: bool = False  # its blocks are being pulled
     # Set by the engine:
     compiling: Future[Any] | None = None  # its grammar; it is admitted once that is done
+    own_lexer: bool = False  # its grammar has failed on the shared one
     dp_rank: int = 0  # the rank whose pool and scheduler have it
     deferred: bool = False  # skips this step while its draft is being made
     started_ns: int = 0  # when its first step began

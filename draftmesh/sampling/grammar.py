@@ -71,6 +71,10 @@ class Grammars:
         """While the caller holds the future, the grammar is not compiled again."""
         return self._recent(grammar)
 
+    def compiling_apart(self, grammar: str) -> Future[LLMatcher]:
+        """On a new lexer, which no other caller gets."""
+        return self._compilers.submit(self._compile, grammar)
+
     def matcher(self, grammar: str) -> LLMatcher:
         return self.compiling(grammar).result().deep_copy()
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from draftmesh.sampling.bad_words import BadWords
@@ -31,10 +32,13 @@ class Sampler:
     All of it is on the host. `batch.process` applies it to logits.
     """
 
-    def __init__(self, request: Open, vocab_size: int, grammars: Grammars) -> None:
+    def __init__(
+        self, request: Open, vocab_size: int, grammars: Grammars, matcher: LLMatcher | None = None
+    ) -> None:
+        """`matcher` takes the place of one on the grammar's shared lexer."""
         self.length = len(request.prompt_token_ids)
         self._request, self._vocab_size, self._grammars = request, vocab_size, grammars
-        self._matcher = grammars.matcher(request.grammar) if request.grammar else None
+        self._matcher = matcher or (grammars.matcher(request.grammar) if request.grammar else None)
         self.has_grammar = self._matcher is not None
         sampling = request.sampling
         self.temperature = sampling.temperature if sampling.temperature > _COLDEST else 0
@@ -116,8 +120,8 @@ class SamplerFactory:
     vocab_size: int
     grammars: Grammars
 
-    def __call__(self, request: Open) -> Sampler:
-        return Sampler(request, self.vocab_size, self.grammars)
+    def __call__(self, request: Open, matcher: LLMatcher | None = None) -> Sampler:
+        return Sampler(request, self.vocab_size, self.grammars, matcher)
 
 
 def sampler_factory(vocabulary: Vocabulary) -> SamplerFactory:
@@ -135,13 +139,21 @@ class Samplers:
     def __init__(self, make: SamplerFactory) -> None:
         self._make = make
         self._made: WeakKeyDictionary[_Sequence, Sampler] = WeakKeyDictionary()
+        self._apart: WeakKeyDictionary[_Sequence, Future[LLMatcher]] = WeakKeyDictionary()
 
     def compiling(self, request: Open) -> Future[Any] | None:
         """Starts on the request's grammar, if it has one. Its sampler would wait for that."""
         return self._make.grammars.compiling(request.grammar) if request.grammar else None
 
+    def recompiling(self, sequence: _Sequence) -> Future[Any]:
+        """As `compiling`, for a new sampler on a lexer of its own."""
+        self._made.pop(sequence, None)
+        self._apart[sequence] = self._make.grammars.compiling_apart(sequence.request.grammar)
+        return self._apart[sequence]
+
     def __call__(self, sequence: _Sequence) -> Sampler:
         if sequence not in self._made:
-            self._made[sequence] = self._make(sequence.request)
+            apart = self._apart.get(sequence)
+            self._made[sequence] = self._make(sequence.request, apart.result() if apart else None)
         self._made[sequence].follow(sequence.tokens)
         return self._made[sequence]
