@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest, Tool
+from gateway.chat_formats import schemas
 from gateway.chat_formats.format import ChatFormat, Message, to_json
 from gateway.errors import invalid
 
@@ -54,7 +55,18 @@ def describe(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 
 def parameters(tool: Tool) -> dict[str, Any]:
     schema = json_object(f"tools ({tool.name}'s parameters)", tool.parameters)
+    schema = _with_root_resolved(schema)
     return schema or {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def _with_root_resolved(schema: dict[str, Any]) -> dict[str, Any]:
+    """pydantic writes a recursive model as a $ref, in which templates would find no arguments."""
+    rest = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+    reference = str(schema.get("$ref"))
+    if not reference.startswith("#/") or rest.keys() & schemas.CONSTRAINTS - {"type"}:
+        return schema
+    target = schemas.target(reference, schema)
+    return target | rest if isinstance(target, dict) else schema
 
 
 def callable_tools(request: GenerateRequest) -> list[Tool]:

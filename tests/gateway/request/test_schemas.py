@@ -19,6 +19,7 @@ from gateway.chat_formats import GEMMA4, HERMES, QWEN3_CODER
 from gateway.chat_formats.markup import Markup
 from gateway.errors import InvalidRequest
 from gateway.request.grammar import write_grammar
+from support.chat_templates import chat_with
 
 each_format = pytest.mark.parametrize(
     "chat_format", [HERMES, QWEN3_CODER, GEMMA4], ids=["json", "tagged", "gemma4"]
@@ -171,6 +172,21 @@ def test_a_call_has_only_the_listed_arguments_unless_the_schema_asks_for_others(
     assert allows(x=1) and not allows(x=1, y=2)
     for wider in ({"additionalProperties": True}, {"required": ["x", "y"]}):
         assert forcing(HERMES, listed | wider, strict=False)(x=1, y=2)
+
+
+@each_format
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_recursive_model_whose_root_is_a_reference_is_held_like_any(forcing, chat_format, strict):
+    allows = forcing(chat_format, Tree.model_json_schema(), strict)
+    assert allows(children=[{"label": "ab"}])
+    assert not allows(children=[{"label": "abc"}]) and not allows(other=1)
+
+
+def test_a_template_finds_the_arguments_of_such_a_model():
+    tool = {"name": "f", "parameters": json.dumps(Tree.model_json_schema())}
+    request = GenerateRequest(messages=[{"role": "user"}], tools=[tool])
+    chat = chat_with("{{ tools[0].function.parameters.properties | join(' ') }}")
+    assert chat.render(request) == "label children"
 
 
 def test_what_is_accepted_can_be_finished(vocabulary, grammars):
