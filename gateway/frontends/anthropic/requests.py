@@ -38,7 +38,7 @@ def _add_message(turns: Turns, message: schema.Message) -> None:
             turns.call(block.id, block.name, json_text(block.input))
         else:
             turns.reasoning(block.thinking or signatures.hidden_in(block.signature))
-    if texts:
+    if texts or not message.content:
         turns.text(message.role, "\n".join(texts))
 
 

@@ -1,10 +1,11 @@
 """From a request's body, and the stored responses that it names, to the native request."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import ContextLengthExceeded, NotFound, RequestError, UnknownResponse, invalid
@@ -72,7 +73,8 @@ def _items(body: schema.ResponsesBody, outputs: Mapping[str, list[Json]]) -> Ite
 
 
 def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> list[pb.ChatMessage]:
-    responses = {id_: from_json(each.body) for id_, each in stored.items()}
+    # pydantic's parser would refuse a body that repeats settings of the greatest depth it allows.
+    responses = {id_: json.loads(each.body) for id_, each in stored.items()}
     earlier = pb.GenerateRequest()
     if previous := body.previous_response_id:
         if previous not in stored:

@@ -206,6 +206,21 @@ def test_a_conversation_that_the_server_should_hold_is_refused_and_not_left_out(
         Parser(Models(("m",), ()), strict=False).parse(MessagesBody, data.encode())
 
 
+def test_an_empty_turn_of_the_user_does_not_make_the_answer_before_it_go_on():
+    chat = [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": []}]
+    request = messages.tokenize_request(translate(MessagesBody, messages=chat))
+    assert not request.continue_final_message
+
+
+def test_a_response_is_continued_however_deep_the_settings_that_it_repeats():
+    tool = {"type": "custom", "name": "f", "format": {"x": json.loads("[" * 198 + "]" * 198)}}
+    writer = response_writer(False, [tool])
+    whole(writer, parsed(["Yes."]))
+    body = translate(ResponsesBody, input="Hi", previous_response_id=writer.id)
+    [request], _ = responses.generate_request({writer.id: writer.snapshot()}, body)
+    assert [message.content for message in request.messages] == ["Hi", "Yes.", "Hi"]
+
+
 def test_the_store_forgets_the_least_recently_used():
     small, huge = Stored(b"x" * 1000, b""), Stored(b"x" * 9000, b"")
     store = Store(3 * small.size)
