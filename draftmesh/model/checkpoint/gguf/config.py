@@ -81,8 +81,8 @@ def model_config(header: Header) -> Config:
         "rope_scaling": _rope_scaling(header),
     }
     for key in _PER_LAYER_KEYS:  # a list may repeat one size, as Granite 4's does
-        if isinstance(config.get(key), list) and len(set(config[key])) == 1:
-            config[key] = config[key][0]
+        if isinstance(per_layer := config.get(key), list) and len(set(per_layer)) == 1:
+            config[key] = per_layer[0]
     family = _FAMILIES[header.architecture]
     return config | ({"model_type": family} if isinstance(family, str) else family(header, config))
 
