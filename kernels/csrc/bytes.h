@@ -33,24 +33,16 @@ INLINE Words look_up(Words table, Words indices) {
 #endif
 }
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
 // Half a register of bytes, as a whole one of nibbles: first the low ones.
 INLINE Words read_nibbles(const void *from) {
-#if defined(__AVX512F__)
     const Words twice = (Words)_mm512_broadcast_i64x4(read<__m256i>(from));
     return twice >> Words{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4} & 0x0f0f0f0f;
-#else
-    return read_table(static_cast<const uint8_t *>(from)) >> Words{0, 0, 0, 0, 4, 4, 4, 4} & 0x0f0f0f0f;
-#endif
 }
 
 // Joins low and high bytes: the first eight of each sixteen, or for `half` 1 the last eight.
 INLINE Words interleave_bytes(Words low, Words high, int half) {
-#if defined(__AVX512F__)
     return (Words)(half ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high) : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
-#else
-    return (Words)(half ? _mm256_unpackhi_epi8((__m256i)low, (__m256i)high) : _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
-#endif
 }
 #endif
 

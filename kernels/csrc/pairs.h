@@ -45,8 +45,9 @@ template <> struct Pairs<fp8> {
     int shift;
 };
 
-// AMX would have to widen the weights through memory, and Arm has not been measured.
-#if defined(__AVX2__) && !defined(__AMX_BF16__)
+// With AVX2, unpacking costs more than it saves from five rows on. AMX would have to widen the
+// weights through memory, and Arm has not been measured.
+#if defined(__AVX512F__) && !defined(__AMX_BF16__)
 constexpr bool READS_12_BITS = true;
 
 struct PairsIn12Bits {

@@ -22,7 +22,7 @@ from verifier_svc.sources.guesses import Guess, Guesser, best_tree, merged
 from verifier_svc.target import Target, span_of
 
 _FOLLOWERS = 1.3  # a right guess brings itself, and on average this much with what is guessed next
-_READ_SHARE = 0.4  # 4.5 bits a weight for 12
+_READ_SHARE = 0.4  # 4.5 bits a weight for 12, or for 16
 _EXTRA_ROWS, _LEAST_REACH = 6, 0.015
 _SURE = 0.97  # the chance that the next token is among the copy's choices
 _MAX_ROWS = 256  # in a pass. Fixed budgets could ask for more logits than there is memory for
