@@ -34,9 +34,9 @@ def alone(mesh):
     return [mesh.ask(prompt, **settings) for prompt, settings in REQUESTS]
 
 
-def batched(mesh):
+def batched(mesh, **more):
     with ThreadPoolExecutor(len(REQUESTS)) as threads:
-        return list(threads.map(lambda request: mesh.ask(request[0], **request[1]), REQUESTS))
+        return list(threads.map(lambda each: mesh.ask(each[0], **each[1], **more), REQUESTS))
 
 
 def total(answers, count):
@@ -68,8 +68,10 @@ def expected(target):
 )
 def test_answers_are_those_of_plain_decoding(target, draft, expected, flags):
     flags = flags.format(draft=draft).split()
+    # Under one salt, the default lookups would copy the first answers and might never be wrong.
+    apart = {} if flags[0].startswith("--drafter") else {"cache_salt": "batch"}
     with start_mesh(target, *ALL_LOGITS, "--draft-timeout=none", *flags) as mesh:
-        for answers in (alone(mesh), batched(mesh)):
+        for answers in (alone(mesh), batched(mesh, **apart)):
             assert answers == expected
             if "--drafter=none" not in flags:
                 assert 0 < total(answers, "accepted") < total(answers, "drafted")
