@@ -134,7 +134,7 @@ class Scheduler:
         return self.pool.slots(sequence.table) - len(sequence.tokens)
 
     def _keep_running(self) -> bool:
-        """Allocates a slot for every known token, preempting the youngest sequences if needed."""
+        """Allocates a slot for every known token, preempting the last in priority if needed."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -143,9 +143,9 @@ class Scheduler:
             elif not sum(self.pool.trim(other.table) for other in self.running):
                 if len(self.running) == 1:
                     return False
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.add(youngest)
+                last = self.running[-1]
+                self.remove(last)
+                self.add(last)
                 self.preempted += 1
         return True
 
