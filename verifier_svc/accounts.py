@@ -48,10 +48,11 @@ def contributions(
     tokens, rows, lost = max(0, len(new) - 1), len(tree), 0.0
     others = {s: offer.tree for s, offer in offers.items() if s != Source.LOOKUP and offer.tree}
     if lookup := offers.get(Source.LOOKUP):
-        alone = (min(tokens, len(lookup.tree.path(new))), min(rows, len(lookup.tree)))
+        right = len(lookup.tree.path(new))
+        alone = (min(tokens, right), min(rows, len(lookup.tree)))
         shares[Source.LOOKUP] = alone if others else (tokens, rows)
         tokens, rows = tokens - alone[0], rows - alone[1]
-        if len(lookup.tree.path(new)) == len(new) > len(tree.path(new)):
+        if right == len(new) > len(tree.path(new)):
             lost = 1 + sum(lookup.tree.below(new).reach())
     hits = {source: len(its.path(new)) for source, its in others.items()}
     for source, its in others.items():

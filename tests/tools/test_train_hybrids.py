@@ -1,25 +1,18 @@
 """Heads for the families with windows or recurrent layers."""
 
 import json
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
-from draftmesh.runtime.rpc.inbox import Stream
 from draftmesh.tools.training import trainer
 from draftmesh.tools.training.answers import read_answers
-from draftmesh.v1.verifier_pb2 import VerifyRequest
-from support.checkpoints import CORPUS, VOCAB_SIZE, write_checkpoint
+from support.checkpoints import CORPUS, write_checkpoint
+from support.driver import COST, Driver
 from support.fakes import opening
 from support.families import HYBRIDS, VARIANTS
 from support.training import train_head
 from support.verifiers import Verifier
-from verifier_svc.cost_model import CostModel
 from verifier_svc.draft_policy import DraftPolicy
-from verifier_svc.engine import Engine
-from verifier_svc.liveness import Liveness
-from verifier_svc.session import Session
 
 MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss")} | {
     name: VARIANTS[name] for name in ("gemma3-multimodal", "qwen3.5-moe")
@@ -28,26 +21,14 @@ MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss")} | {
 
 def served(verifier, prompts, **sampling):
     """Each prompt's tokens with their logprobs, and the sources of all drafted nodes."""
-    gateway = Stream(None)
+    driver = Driver(verifier.scheduler, verifier.runner, policy=DraftPolicy(None, "none", COST()))
     opens = [opening(p, n, 12, logprobs=2, **sampling) for n, p in enumerate(prompts)]
-    for request in opens:
-        request.no_drafter = True
-    unread = [(gateway, VerifyRequest(opens=opens))]
-    engine = Engine(
-        SimpleNamespace(receive=lambda _: [unread.pop()] if unread else [], peek=list, wake=None),
-        [verifier.scheduler],
-        verifier.runner,
-        DraftPolicy(None, "none", CostModel(1e6, 1e4)),
-        Liveness(lambda: 0, 1e9, lambda: None),
-        partial(Session, VOCAB_SIZE, 256),
-    )
-    answers, drafted = [[] for _ in opens], []
-    while sum(map(len, answers)) < 12 * len(opens):
-        engine.turn()
-        while not gateway.outbox.empty():
-            for update in gateway.outbox.get().updates:
-                answers[update.sequence_id] += zip(update.token_ids, update.logprobs, strict=True)
-                drafted += update.drafted_sources
+    answers, drafted = [[] for _ in prompts], []
+    while sum(map(len, answers)) < 12 * len(prompts):
+        updates, opens = driver.turn(*opens), []
+        for update in updates:
+            answers[update.sequence_id] += zip(update.token_ids, update.logprobs, strict=True)
+            drafted += update.drafted_sources
     return answers, drafted
 
 

@@ -1,75 +1,40 @@
 """What one sequence leaves behind neither fails another nor is charged to it."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from llguidance import LLParserLimits
 
 from draftmesh.drafting.tree import Tree
-from draftmesh.runtime.rpc.inbox import Stream
 from draftmesh.sampling import grammar
-from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
-from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.checkpoints import write_checkpoint
+from support.driver import COST, Driver
 from support.fakes import local_pool, opening
 from support.families import HYBRIDS
 from support.verifiers import Verifier
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
-from verifier_svc.engine import Engine
-from verifier_svc.liveness import Liveness
 from verifier_svc.round import Source
 from verifier_svc.scheduler import Scheduler
-from verifier_svc.session import Session
 from verifier_svc.sources.composer import Composer
 from verifier_svc.sources.self_drafter import SelfDrafter
 
-COST = partial(CostModel, 1e6, 1e4)
 GROWING = "start: /[ab]*a[ab]{20}/"  # nearly every new text adds states to its lexer
 
 
-class Driver:
-    """An engine with one gateway and no drafter service."""
-
-    def __init__(self, scheduler, runner, composer=None, stall_seconds=1e9):
-        self.gateway, self._unread = Stream(None), []
-        self.engine = Engine(
-            SimpleNamespace(receive=self._receive, peek=list, wake=lambda: None),
-            [scheduler],
-            runner,
-            DraftPolicy(4, "none", COST(), branches=2),
-            Liveness(lambda: 0, stall_seconds, lambda: None),
-            partial(Session, VOCAB_SIZE, 200),
-            composer=composer,
-        )
-
-    def _receive(self, timeout):
-        return [(self.gateway, self._unread.pop())] if self._unread else []
-
-    def turn(self, *opens, closes=()):
-        """Returns the updates."""
-        for request in opens:
-            request.no_drafter = True
-        self._unread.append(VerifyRequest(opens=opens, closes=closes))
-        self.engine.turn()
-        outbox = self.gateway.outbox
-        return [update for _ in range(outbox.qsize()) for update in outbox.get().updates]
-
-    def answers(self, seeds, max_tokens=24):
-        """By seed: the tokens, or the refusal."""
-        opens = [opening([5] * 19, n, max_tokens, temperature=1, seed=n) for n in seeds]
-        for request in opens:
-            request.grammar = GROWING
-        answers, ended = {seed: [] for seed in seeds}, 0
-        while ended < len(seeds):
-            updates, opens = self.turn(*opens), []
-            for update in updates:
-                answers[update.sequence_id] += update.token_ids
-                if update.refusal:
-                    answers[update.sequence_id] = update.refusal
-                ended += bool(update.finish_reason or update.refusal)
-        return answers
+def answers_of(driver, seeds, max_tokens=24):
+    """By seed: the tokens, or the refusal."""
+    opens = [opening([5] * 19, n, max_tokens, temperature=1, seed=n) for n in seeds]
+    for request in opens:
+        request.grammar = GROWING
+    answers, ended = {seed: [] for seed in seeds}, 0
+    while ended < len(seeds):
+        updates, opens = driver.turn(*opens), []
+        for update in updates:
+            answers[update.sequence_id] += update.token_ids
+            if update.refusal:
+                answers[update.sequence_id] = update.refusal
+            ended += bool(update.finish_reason or update.refusal)
+    return answers
 
 
 @pytest.mark.parametrize(
@@ -85,15 +50,15 @@ def test_a_grammar_fails_only_for_the_requests_own_text(tmp_path, monkeypatch, f
         return its, Driver(its.scheduler, its.runner, Composer(None, copy))
 
     seeds = range(1, 5)
-    plain = start("plain", False)[1].answers(seeds)
+    plain = answers_of(start("plain", False)[1], seeds)
     limits = LLParserLimits(max_lexer_states=100, verbose_errors=False)
     monkeypatch.setattr(grammar, "_LIMITS", limits)
     verifier, driver = start("limited", drafts)
-    assert driver.answers([1]) == {1: plain[1]}
-    assert driver.answers(seeds) == plain
+    assert answers_of(driver, [1]) == {1: plain[1]}
+    assert answers_of(driver, seeds) == plain
     monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_lexer_states=20))
     verifier.runner.sampler_of._make.grammars.forget(GROWING)
-    assert driver.answers([1]) == {1: "the grammar could not be followed: it is too complex"}
+    assert answers_of(driver, [1]) == {1: "the grammar could not be followed: it is too complex"}
     verifier.pool.rest()
     verifier.service.audit()
 

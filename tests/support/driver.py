@@ -1,0 +1,43 @@
+"""A verifier's engine, turned by hand."""
+
+from functools import partial
+from types import SimpleNamespace
+
+from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.v1.verifier_pb2 import VerifyRequest
+from support.checkpoints import VOCAB_SIZE
+from verifier_svc.cost_model import CostModel
+from verifier_svc.draft_policy import DraftPolicy
+from verifier_svc.engine import Engine
+from verifier_svc.liveness import Liveness
+from verifier_svc.session import Session
+
+COST = partial(CostModel, 1e6, 1e4)
+
+
+class Driver:
+    """An engine with one gateway and no drafter service."""
+
+    def __init__(self, scheduler, runner, composer=None, stall_seconds=1e9, policy=None):
+        self.gateway, self._unread = Stream(None), []
+        self.engine = Engine(
+            SimpleNamespace(receive=self._receive, peek=list, wake=lambda: None),
+            [scheduler],
+            runner,
+            policy or DraftPolicy(4, "none", COST(), branches=2),
+            Liveness(lambda: 0, stall_seconds, lambda: None),
+            partial(Session, VOCAB_SIZE, 256),
+            composer=composer,
+        )
+
+    def _receive(self, timeout):
+        return [(self.gateway, self._unread.pop())] if self._unread else []
+
+    def turn(self, *opens, closes=()):
+        """Returns the updates."""
+        for request in opens:
+            request.no_drafter = True
+        self._unread.append(VerifyRequest(opens=opens, closes=closes))
+        self.engine.turn()
+        outbox = self.gateway.outbox
+        return [update for _ in range(outbox.qsize()) for update in outbox.get().updates]
