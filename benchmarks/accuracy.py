@@ -16,7 +16,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from draftmesh import Client, join
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.runtime.textfile import read_text
 from draftmesh.tools.launcher import LocalMesh
 

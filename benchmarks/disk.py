@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from draftmesh import Client
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 

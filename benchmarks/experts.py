@@ -10,11 +10,11 @@ from pathlib import Path
 
 from peers.read_rate import ReadRate
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.runtime import host
-from draftmesh.runtime.options import ServeOptions
 from draftmesh_kernels import Span
 from verifier_svc.cost_model import CostModel
 

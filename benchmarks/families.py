@@ -12,10 +12,10 @@ from pathlib import Path
 
 import generated_gguf
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.runtime import host
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.bench.measure import measure
 from draftmesh_kernels import Span
 

@@ -11,7 +11,7 @@ import psutil
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from draftmesh import AsyncClient
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 

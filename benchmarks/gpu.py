@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.loading import LoadedModel, settings_for
-from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import Span
 
 NAMES = (

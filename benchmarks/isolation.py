@@ -24,8 +24,8 @@ import psutil
 from smg_grpc_proto import vllm_engine_pb2
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.runtime import host
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 

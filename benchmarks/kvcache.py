@@ -13,13 +13,13 @@ from contextlib import ExitStack, closing, contextmanager
 import grpc
 import numpy as np
 
+from draftmesh.config.options import KVCacheOptions, PoolSize
 from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.blocks import WorkerPool
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable
 from draftmesh.runtime import host, process
-from draftmesh.runtime.options import KVCacheOptions, PoolSize
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh.tools.launcher.supervisor import Service, Supervisor
 from draftmesh.v1.common_pb2 import Open
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from draftmesh import Client, serve_drafter
 from draftmesh.runtime import host
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from draftmesh.tools.bench.measure import measure, summarize
 
 STREAMS, TOKENS, DRAFTED = 16, 120, 3

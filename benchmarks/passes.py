@@ -5,9 +5,9 @@ import statistics
 import time
 from collections import defaultdict
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.loading import LoadedModel, settings_for
-from draftmesh.runtime.options import ServeOptions
 from draftmesh_kernels import Span
 
 MODEL, DRAFT_MODEL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))

@@ -3,7 +3,7 @@
 import argparse
 
 from draftmesh import Client
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.bench.measure import measure, summarize
 from draftmesh.tools.launcher import LocalMesh
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))

@@ -4,7 +4,7 @@ import argparse
 import random
 
 from draftmesh import Client
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.bench.measure import measure, summarize
 from draftmesh.tools.launcher import LocalMesh
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from draftmesh.tools.bench.measure import measure
 from draftmesh.tools.bench.prompts import read_prompts
 from draftmesh.tools.launcher import LocalMesh

@@ -9,10 +9,10 @@ import random
 import tempfile
 from pathlib import Path
 
+from draftmesh.config.options import step_rows
 from draftmesh.kv.hybrid import worker_pool
 from draftmesh.model import sharding
 from draftmesh.model.families import parse_config
-from draftmesh.runtime.options import step_rows
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.v1.common_pb2 import Open, Sampling
 from kvcache import attached_pool

@@ -14,6 +14,8 @@ from typing import Any
 
 from drafter_svc.expansions import Expansions, Growth, Lookahead, Row
 from drafter_svc.token_map import TokenMap, token_map
+from draftmesh.config.drafters import MAX_BRANCHES
+from draftmesh.config.options import DRAFT_POOL, DrafterOptions
 from draftmesh.drafting.calibration import Calibration
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import Tree
@@ -30,7 +32,6 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.layers.cache import Kept, ModelCache
 from draftmesh.model.loading import LoadedModel, attached, longest_sequence, settings_for
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import DRAFT_POOL, MAX_BRANCHES, DrafterOptions
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, SamplerFactory, Samplers, sampler_factory

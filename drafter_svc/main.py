@@ -4,16 +4,16 @@ from drafter_svc.ngram import NgramProposer
 from drafter_svc.ngram_index import NgramIndex
 from drafter_svc.prediction import PredictionProposer
 from drafter_svc.remote import RemoteProposer
+from draftmesh.config.options import DrafterOptions
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Proposer
 from draftmesh.drafting.server import serve
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import process
-from draftmesh.runtime.options import DrafterOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
-from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.telemetry import metrics
+from draftmesh.runtime.transport import PROTOCOL_VERSION
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Hello
 
 _REMOTE_GRACE_SECONDS = 2  # so that the first requests do not miss a server that is there
@@ -27,15 +27,15 @@ def run(options: DrafterOptions) -> None:
     network = Network(options.mesh_tls_dir)
     with ExitStack() as stack:
         proposers: list[Proposer] = [PredictionProposer()]  # the most trusted first
-        for address in options.remote_drafters:
+        for address in options.drafters.arguments("grpc"):
             proposers.append(remote := RemoteProposer(network, address, hello, vocabulary.size))
             remote.connected.wait(_REMOTE_GRACE_SECONDS)
-        if options.draft_model:
+        if draft_model := options.drafters.draft_model:
             with process.importing():  # it brings in torch
                 from drafter_svc.draft_model import loading
 
-            proposers.append(stack.enter_context(loading(options.draft_model, vocabulary, options)))
-        if options.uses_ngram:
+            proposers.append(stack.enter_context(loading(draft_model, vocabulary, options)))
+        if not options.drafters or "ngram" in options.drafters:
             index = NgramIndex(
                 options.ngram_max_match,
                 prefer_newest=options.ngram_prefer == "newest",

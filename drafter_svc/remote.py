@@ -14,8 +14,8 @@ import grpc
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.errors import DraftmeshError, one_line
-from draftmesh.runtime.rpc import OPEN_BYTES, check_hello, client_options
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import OPEN_BYTES, check_hello, client_options
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Budget, Draft, Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub

@@ -7,8 +7,8 @@ from typing import Any, Self, cast
 
 import grpc
 
-from draftmesh.runtime.rpc import client_options
-from draftmesh.runtime.rpc.tls import read_authority
+from draftmesh.runtime.transport import client_options
+from draftmesh.runtime.transport.tls import read_authority
 from draftmesh.v1 import gateway_pb2 as pb
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from hashlib import sha256
 from typing import Any, TypeVar
 
-from draftmesh.runtime.options import GatewayOptions
+from draftmesh.config.options import GatewayOptions
 from gateway.errors import SlowClient, Unauthenticated
 from gateway.routing import Relay
 from gateway.telemetry import OUTCOMES, Call

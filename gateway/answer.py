@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from draftmesh.client import join
 from draftmesh.model.checkpoint.token_bytes import TokenBytes
+from draftmesh.sampling.noise import choice_seed
 from draftmesh.v1.common_pb2 import FinishReason, Timings
 from draftmesh.v1.gateway_pb2 import GenerateResponse, Speculation, Usage
 from draftmesh.v1.verifier_pb2 import Update
@@ -94,7 +95,7 @@ class Answer:
         self._parser = None if job.markup.is_plain else parser_for(job.markup)
         self._sealed: list[GenerateResponse] = []
         # The response in the making. Its tokens and text are cheaper to gather outside it.
-        self._next = GenerateResponse(seed=sampling.seed)
+        self._next = GenerateResponse(seed=choice_seed(sampling.seed, index % max(1, sampling.n)))
         self._tokens: list[int] = []
         self._text = ""
         if job.request.return_prompt_token_ids:

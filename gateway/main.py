@@ -9,15 +9,15 @@ from collections.abc import Callable
 import grpc
 import uvloop
 
+from draftmesh.config.options import GatewayOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
-from draftmesh.runtime.options import GatewayOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION, join_address
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.tls import front_identity
 from draftmesh.runtime.telemetry import admin, metrics
+from draftmesh.runtime.transport import PROTOCOL_VERSION, join_address
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.tls import front_identity
 from draftmesh.v1.common_pb2 import Hello
 from gateway.admission import AdmissionControl
 from gateway.frontends import dashboard, http

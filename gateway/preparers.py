@@ -45,7 +45,7 @@ class Preparers(Generic[State]):
             _serve_forks(theirs, state)
         theirs.close()
 
-    async def run(self, task: Task[State, Result], data: bytes) -> Result:
+    async def run(self, task: Task[State, Result], data: bytes, tenant: str = "") -> Result:
         """Calls `task(state, data)` in a preparer. The task and its result must pickle."""
         threads = self._large if len(data) > _LARGE_BYTES else self._small
         return await asyncio.get_running_loop().run_in_executor(threads, self._call, task, data)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import grpc
 
-from draftmesh.runtime.rpc import join_address
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import join_address
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
 

@@ -5,12 +5,12 @@ import time
 
 import grpc
 
+from draftmesh.config.options import TARGET_POOL, KVCacheOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime import cuda, host, process
-from draftmesh.runtime.options import TARGET_POOL, KVCacheOptions
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.network import Network
-from draftmesh.runtime.server import serving
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.network import Network
+from draftmesh.runtime.transport.server import serving
 from kvcache_svc import telemetry
 from kvcache_svc.allocator import AUTO_ON_HOST, Allocator
 from kvcache_svc.lenders import Lenders

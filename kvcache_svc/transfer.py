@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.rpc import lease_seconds
 from draftmesh.runtime.telemetry.logs import about
+from draftmesh.runtime.transport import lease_seconds
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from kvcache_svc import pieces

@@ -3,7 +3,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from draftmesh.runtime.options import ServeOptions
+from draftmesh.config.options import ServeOptions
 from support.checkpoints import SMOL
 from support.commands import require_program
 from support.meshes import start_mesh

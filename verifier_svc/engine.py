@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from draftmesh.drafting.tree_builder import slots_wanted
-from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.runtime.telemetry.logs import about
+from draftmesh.runtime.transport.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Open, Timings
 from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyRequest, VerifyResponse
 from verifier_svc import telemetry

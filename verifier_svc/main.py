@@ -6,6 +6,8 @@ from functools import partial
 
 import grpc
 
+from draftmesh.config.drafters import LOOKUPS
+from draftmesh.config.options import VerifierOptions, step_rows
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.hybrid import worker_pool
 from draftmesh.model import sharding
@@ -15,23 +17,22 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import longest_sequence
 from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import VerifierOptions, step_rows
-from draftmesh.runtime.rpc import PROTOCOL_VERSION, frames
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.inbox import Inbox, Stream
-from draftmesh.runtime.server import serving
+from draftmesh.runtime.transport import PROTOCOL_VERSION, frames
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.inbox import Inbox, Stream
+from draftmesh.runtime.transport.server import serving
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1 import verifier_pb2_grpc
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
-from verifier_svc import pools, telemetry
+from verifier_svc import telemetry
 from verifier_svc.cost_model import CostModel
+from verifier_svc.distributed import follower, pools
+from verifier_svc.distributed.leader import Followers
+from verifier_svc.distributed.ranks import loading
 from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
-from verifier_svc.nodes import follower
-from verifier_svc.nodes.leader import Followers
-from verifier_svc.ranks import loading
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
@@ -56,7 +57,7 @@ class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierS
 def run(options: VerifierOptions) -> None:
     checkpoint, parallelism = Checkpoint(options.model, options.revision), options.parallelism
     checkpoint.require_context(options.max_model_len)
-    head = find_head(options.drafter, checkpoint)
+    head = find_head(options.drafters, checkpoint)
     sharding.require_dividing(
         parallelism, checkpoint.name, checkpoint.config, head.config if head else None
     )
@@ -114,7 +115,8 @@ def run(options: VerifierOptions) -> None:
         schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in worker_pools]
         telemetry.watch(schedulers)
         runner = Runner(target, samplers, options.logprobs_mode == "raw_logits")
-        lookups = Lookups(options.lookups) if options.lookups else None
+        names = [name for name in LOOKUPS if name in options.drafters or not options.drafters]
+        lookups = Lookups(names) if names else None
         copy = SelfDrafter(target, runner.sampler_of, cost) if "self" in options.drafter else None
         engine = Engine(
             servicer,

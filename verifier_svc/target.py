@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.slices import Slice
 from draftmesh.kv.spread import ids_on
@@ -24,7 +25,6 @@ from draftmesh.model.heads import Head
 from draftmesh.model.layers.cache import Kept
 from draftmesh.model.loading import LoadedModel, probe_pass, rounded_copy, settings_for
 from draftmesh.model.ranks import RankGroup
-from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc import sequence as sequences
@@ -79,7 +79,7 @@ class Target(LoadedModel):
         """Only rank 0 of several announces its calls."""
         checkpoint = Checkpoint(options.model, options.revision)
         head, settings = (
-            find_head(options.drafter, checkpoint),
+            find_head(options.drafters, checkpoint),
             settings_for(options, checkpoint, group),
         )
         adapters = open_adapters(options.lora_modules, checkpoint)

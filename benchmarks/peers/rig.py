@@ -14,9 +14,9 @@ from typing import Any
 import ours
 from llama_server import Choice, LlamaCpp, LlamaServer
 
+from draftmesh.config.drafters import LOOKUPS
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.gguf.locate import locate
-from draftmesh.runtime.options import LOOKUPS
 from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"

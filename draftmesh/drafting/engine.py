@@ -7,8 +7,8 @@ from collections import defaultdict
 from draftmesh.drafting.proposer import Proposer, Sequence
 from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS, OutOfRange, check_open, check_token_ids
-from draftmesh.runtime.rpc.inbox import Inbox, Stream
 from draftmesh.runtime.telemetry import metrics
+from draftmesh.runtime.transport.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 

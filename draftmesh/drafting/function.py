@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from draftmesh.config.options import InnerOptions
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.server import serve
 from draftmesh.drafting.tree import MAX_SOURCE_CHARACTERS, Tree
 from draftmesh.runtime.limits import check_token_ids
-from draftmesh.runtime.options import InnerOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.v1.common_pb2 import Budget, Hello
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@ from functools import partial
 
 import grpc
 
+from draftmesh.config.options import InnerOptions
 from draftmesh.drafting.engine import Engine
-from draftmesh.runtime.options import InnerOptions
-from draftmesh.runtime.rpc import frames
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.inbox import Inbox
-from draftmesh.runtime.server import serving
+from draftmesh.runtime.transport import frames
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.inbox import Inbox
+from draftmesh.runtime.transport.server import serving
 from draftmesh.v1 import drafter_pb2_grpc
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from draftmesh.config.drafters import MAX_BRANCHES
 from draftmesh.drafting.calibration import Calibration, Kind, candidates
 from draftmesh.drafting.tree import ROOT, Choices, Tree, pays, price
-from draftmesh.runtime.options import MAX_BRANCHES
 from draftmesh.sampling.batch import process, sample_rows
 from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Budget, Open

@@ -15,7 +15,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.kv.blocks import Acquired, Preparing
 from draftmesh.kv.slices import DeviceSlice, HostSlice, Slice
 from draftmesh.runtime import cuda
-from draftmesh.runtime.rpc import lease_seconds
+from draftmesh.runtime.transport import lease_seconds
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub

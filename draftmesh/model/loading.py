@@ -10,6 +10,8 @@ from itertools import product
 import torch
 
 import draftmesh_kernels
+from draftmesh.config.drafters import MAX_BRANCHES
+from draftmesh.config.options import ComputeFlags, WorkerOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.groups import Groups
@@ -25,8 +27,7 @@ from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import MAX_BRANCHES, ComputeFlags, WorkerOptions
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 
 log = logging.getLogger(__name__)

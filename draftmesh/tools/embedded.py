@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import AlreadyReported, DraftmeshError
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.cli.config import as_flags
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalClient, LocalMesh

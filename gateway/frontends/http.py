@@ -18,8 +18,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from draftmesh.config.options import GatewayOptions
 from draftmesh.runtime import host
-from draftmesh.runtime.options import GatewayOptions
 from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated, no_verifier
 from gateway.frontends.anthropic import errors as anthropic_errors

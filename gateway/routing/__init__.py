@@ -7,9 +7,9 @@ import time
 from functools import partial
 from typing import Any
 
+from draftmesh.config.options import GatewayOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.options import GatewayOptions
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Update, VerifyResponse

@@ -3,7 +3,7 @@ from collections.abc import Callable
 
 import grpc
 
-from draftmesh.runtime.rpc import OPEN_BYTES
+from draftmesh.runtime.transport import OPEN_BYTES
 from draftmesh.v1.common_pb2 import Budget, Draft, Hello, Open
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub

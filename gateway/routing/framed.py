@@ -1,11 +1,11 @@
-"""The gateway's end of a stream in frames; see `draftmesh.runtime.rpc.frames`."""
+"""The gateway's end of a stream in frames; see `draftmesh.runtime.transport.frames`."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Generic, cast
 
-from draftmesh.runtime.rpc.frames import Unpacker, pack
-from draftmesh.runtime.rpc.inbox import Request, Response
+from draftmesh.runtime.transport.frames import Unpacker, pack
+from draftmesh.runtime.transport.inbox import Request, Response
 
 
 class FramedStream(asyncio.Protocol, Generic[Request, Response]):

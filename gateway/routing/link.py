@@ -10,10 +10,10 @@ from typing import Generic
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.rpc import check_hello
-from draftmesh.runtime.rpc.frames import socket_path
-from draftmesh.runtime.rpc.inbox import Request, Response
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import check_hello
+from draftmesh.runtime.transport.frames import socket_path
+from draftmesh.runtime.transport.inbox import Request, Response
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Hello
 from gateway.routing.framed import FramedStream
 from gateway.routing.sequence import Sequence

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
+from draftmesh.config.options import dns_name
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.options import dns_name
-from draftmesh.runtime.rpc import join_address
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import join_address
+from draftmesh.runtime.transport.network import Network
 from gateway.routing.link import Link
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 import grpc
 
-from draftmesh.runtime.rpc import OPEN_BYTES
+from draftmesh.runtime.transport import OPEN_BYTES
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyRequest, VerifyResponse
 from draftmesh.v1.verifier_pb2_grpc import VerifierServiceStub

@@ -19,6 +19,7 @@ gateway:
   - mesh-tls-dir
   - min-prefill-tokens
   - no-enable-prefix-caching
+  - no-share-cache-between-keys
   - no-strict-fields
   - no-trust-control-tokens
   - port
@@ -29,6 +30,7 @@ gateway:
   - run-dir
   - served-model-alias
   - served-model-name
+  - share-cache-between-keys
   - ssl-certfile
   - ssl-keyfile
   - strict-fields

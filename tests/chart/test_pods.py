@@ -7,8 +7,8 @@ import pytest
 
 from chart.pods import Node
 from draftmesh import Client
-from draftmesh.runtime.rpc import PEER_OPTIONS
-from draftmesh.runtime.rpc.health import is_serving
+from draftmesh.runtime.transport import PEER_OPTIONS
+from draftmesh.runtime.transport.health import is_serving
 from support.certificates import write_certificates
 from support.checkpoints import VOCAB_SIZE, edit_json
 from support.kubernetes import fetch, render

@@ -12,8 +12,8 @@ import yaml
 
 from chart.layouts import LAYOUTS, MODEL, commands, own_containers, pods, rendered, services
 from chart.pods import command_line
-from draftmesh.runtime.flags import byte_size
-from draftmesh.runtime.options import target_pools
+from draftmesh.config.flags import byte_size
+from draftmesh.config.options import target_pools
 from support.kubernetes import CHART, EXAMPLES, HelmError, helm, render, selects
 from support.meshes import eventually
 
@@ -108,7 +108,9 @@ def test_each_model_has_a_pool_that_fits_in_its_pod(layout):
         wanted = set(
             target_pools(running["verifier"].parallelism.pools if "verifier" in running else 0)
         )
-        wanted |= {"draft"} if "drafter" in running and running["drafter"].draft_model else set()
+        wanted |= (
+            {"draft"} if "drafter" in running and running["drafter"].drafters.draft_model else set()
+        )
         pools = running["kvcache"].pool if "kvcache" in running else ()
         assert {pool.name for pool in pools} == wanted
         if pools:
@@ -136,7 +138,7 @@ def test_a_pod_with_gpus_must_use_them(layout):
 def test_a_model_can_be_a_gguf_file(name):
     running = pods(render(model={"name": name}, drafter={"model": name}))
     assert {services(pod)[role].model for role, pod in running.items()} == {name}
-    assert services(running["drafter"])["drafter"].draft_model == name
+    assert services(running["drafter"])["drafter"].drafters.draft_model == name
 
 
 def test_all_that_use_a_gpu_share_its_container():

@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 import torch
 
+from draftmesh.config.drafters import Drafters
+from draftmesh.config.options import LoraModule
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
@@ -17,7 +19,6 @@ from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights
 from draftmesh.model.weights.reader import Weights
-from draftmesh.runtime.options import LoraModule
 from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.reference import ReferenceKernels
 from support.adapters import write_adapter
@@ -37,7 +38,7 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill, modules=()):
     chosen = [*range(len(adapters)), *[NO_ADAPTER] * (3 - len(adapters))]
     model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings, adapters))
     stages = [model]
-    if head := find_head((), checkpoint):
+    if head := find_head(Drafters(), checkpoint):
         stages.append(Mtp(head.config, Loader(head_weights(head), settings), model))
     sizes = [stage.passes.block_bytes(4) for stage in stages]
     memory = torch.full((18, sum(sizes)), NAN, dtype=torch.uint8, device=kernels.device)
@@ -141,7 +142,9 @@ def test_a_dflash_head(kernels, llama, tmp_path):
     """One layer is causal with a window, and the other sees its whole block."""
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
     checkpoint = Checkpoint(str(llama))
-    found = find_head((f"dflash:{write_head(tmp_path, head_dim=64, **layers)}",), checkpoint)
+    found = find_head(
+        Drafters([f"dflash:{write_head(tmp_path, head_dim=64, **layers)}"]), checkpoint
+    )
     features, logits = torch.randn(15, 3 * 64), []
     for each in (ReferenceKernels(), kernels):
         settings = Settings(each, "bfloat16", "bfloat16")

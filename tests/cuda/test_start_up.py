@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
-from draftmesh.runtime.options import VerifierOptions
 from draftmesh_kernels import Span
 from draftmesh_kernels.cuda import graphs, padding, pool
 from support.dflash import write_head

@@ -10,7 +10,7 @@ from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.function import FunctionProposer
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import Tree
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Budget, Hello
 from support.fakes import opening
 

@@ -8,9 +8,9 @@ from urllib.request import urlopen
 
 import grpc
 
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import PROTOCOL_VERSION
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.drafter_pb2 import ProposeResponse
 from draftmesh.v1.gateway_pb2 import GenerateRequest

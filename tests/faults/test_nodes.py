@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from draftmesh import Client
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from support.certificates import write_certificates
 from support.checkpoints import write_checkpoint
 from support.deepseek import prompt_of

@@ -15,7 +15,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from draftmesh import Client, join
-from draftmesh.runtime.rpc.health import is_serving
+from draftmesh.runtime.transport.health import is_serving
 from support.certificates import write_certificates
 from support.commands import fails_with, run
 from support.meshes import eventually, start_mesh

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from kvcache_svc.lenders import Lenders
 
 

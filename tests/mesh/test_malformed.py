@@ -12,7 +12,7 @@ from grpc import StatusCode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.v1 import drafter_pb2_grpc, gateway_pb2, kvcache_pb2, verifier_pb2_grpc
 from draftmesh.v1.common_pb2 import Draft, Hello, Sampling
 from draftmesh.v1.drafter_pb2 import Extension, ProposeRequest

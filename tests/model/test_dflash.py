@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import draftmesh_kernels
+from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
@@ -106,11 +107,11 @@ def test_newer_configs_have_the_block_size_in_dflash_config(target, tmp_path):
 )
 def test_a_head_that_cannot_work_is_refused(target, tmp_path, settings, cause):
     with pytest.raises(DraftmeshError, match=cause):
-        find_head((f"dflash:{write_head(tmp_path, **settings)}",), Checkpoint(str(target)))
+        find_head(Drafters([f"dflash:{write_head(tmp_path, **settings)}"]), Checkpoint(str(target)))
 
 
 def test_the_kind_must_be_the_heads(target, tmp_path):
     with pytest.raises(DraftmeshError, match="give --drafter dflash:DIR"):
-        find_head((f"eagle3:{write_head(tmp_path)}",), Checkpoint(str(target)))
+        find_head(Drafters([f"eagle3:{write_head(tmp_path)}"]), Checkpoint(str(target)))
     with pytest.raises(DraftmeshError, match="is no draft head"):
-        find_head((f"dflash:{target}",), Checkpoint(str(target)))
+        find_head(Drafters([f"dflash:{target}"]), Checkpoint(str(target)))

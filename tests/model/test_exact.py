@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.loading import settings_for
-from draftmesh.runtime.options import VerifierOptions
 
 
 def settings(target, group=None, **flags):

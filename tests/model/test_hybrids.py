@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
@@ -27,7 +28,7 @@ def folders(tmp_path_factory):
 
 def test_the_mtp_layer_is_the_default_head_and_matches_transformers_layers(folders):
     for folder in folders.values():
-        assert find_head((), Checkpoint(str(folder))).config.kind == "mtp"
+        assert find_head(Drafters(), Checkpoint(str(folder))).config.kind == "mtp"
         actual = head_logits(load(folder, drafter="mtp"), TOKENS)
         assert_close(actual, their_mtp_logits(folder, TOKENS), atol=1e-4, rtol=0)
 

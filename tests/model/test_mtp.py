@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import draftmesh_kernels
+from draftmesh.config.drafters import Drafters
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from support.checkpoints import edit_weights
@@ -38,11 +39,11 @@ def test_its_logits_are_those_of_transformers_also_for_a_deeper_guess(trained):
 
 
 def test_it_is_on_by_default_only_if_its_weights_are_there(trained, tmp_path):
-    assert find_head((), Checkpoint(str(trained))).config.kind == "mtp"
-    assert find_head(("ngram",), Checkpoint(str(trained))) is None
+    assert find_head(Drafters(), Checkpoint(str(trained))).config.kind == "mtp"
+    assert find_head(Drafters(["ngram"]), Checkpoint(str(trained))) is None
     copy = shutil.copytree(trained, tmp_path / "model")
     edit_weights(copy, lambda tensors: [tensors.pop(n) for n in list(tensors) if "layers.2." in n])
-    assert find_head((), Checkpoint(str(copy))) is None
+    assert find_head(Drafters(), Checkpoint(str(copy))) is None
 
 
 def ask(mesh, trained, length, salt):

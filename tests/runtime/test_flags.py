@@ -1,8 +1,9 @@
 import pytest
 
+from draftmesh.config import flags
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.runtime import flags, host
+from draftmesh.runtime import host
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher.memory import plan_pools
 from support.checkpoints import edit_json
@@ -18,7 +19,7 @@ def test_a_flag_beats_the_environment_which_beats_the_default(monkeypatch):
     monkeypatch.setenv("DRAFTMESH_DRAFTER", "ngram, model:a/b")
     options = serve("--port", "8")
     assert (options.port, options.block_size, options.max_num_seqs) == (8, 32, 64)
-    assert (options.uses_ngram, options.draft_model) == (True, "a/b")
+    assert ("ngram" in options.drafters, options.drafters.draft_model) == (True, "a/b")
 
 
 def test_a_bad_variable_is_named(monkeypatch):

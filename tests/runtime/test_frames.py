@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from draftmesh.runtime.options import InnerOptions
-from draftmesh.runtime.rpc import frames
-from draftmesh.runtime.rpc.inbox import Inbox
+from draftmesh.config.options import InnerOptions
+from draftmesh.runtime.transport import frames
+from draftmesh.runtime.transport.inbox import Inbox
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from gateway.routing.framed import FramedStream

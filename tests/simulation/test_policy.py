@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from draftmesh.drafting.tree import Tree
-from draftmesh.runtime.rpc.inbox import Stream
 from draftmesh.runtime.telemetry.metrics import REGISTRY
+from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
 from support.fakes import local_pool, opening

@@ -3,7 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
-from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support.checkpoints import VOCAB_SIZE
 from verifier_svc.cost_model import CostModel

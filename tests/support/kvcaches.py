@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from draftmesh.kv.attachment import Attachment
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
 from support.commands import free_address, started

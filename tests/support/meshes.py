@@ -8,8 +8,8 @@ import grpc
 import openai
 
 from draftmesh import Client, join
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh.v1 import kvcache_pb2, kvcache_pb2_grpc

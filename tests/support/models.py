@@ -5,12 +5,13 @@ from itertools import pairwise
 import torch
 
 import draftmesh_kernels
+from draftmesh.config.drafters import Drafters
+from draftmesh.config.options import LoraModule
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.loader import Settings
-from draftmesh.runtime.options import LoraModule
 from draftmesh.sampling.batch import process, sample_rows
 from draftmesh_kernels import NO_ADAPTER, Span
 
@@ -23,7 +24,9 @@ def load(
     checkpoint, kernels = Checkpoint(str(folder)), draftmesh_kernels.load(kernels, threads=2)
     settings = Settings(kernels, dtype, cache_dtype or dtype, **settings)
     adapters = open_adapters([LoraModule(each.name, str(each)) for each in adapters], checkpoint)
-    return LoadedModel(checkpoint, settings, find_head((drafter,), checkpoint), adapters=adapters)
+    return LoadedModel(
+        checkpoint, settings, find_head(Drafters([drafter]), checkpoint), adapters=adapters
+    )
 
 
 def cache_for(model_or_head, slots):

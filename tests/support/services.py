@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 
 from draftmesh import Client
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from support.commands import free_port, started
 from support.meshes import eventually
 

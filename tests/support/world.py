@@ -5,12 +5,12 @@ from collections import Counter, deque
 from contextlib import suppress
 from functools import partial
 
+from draftmesh.config.options import GatewayOptions
 from draftmesh.drafting.engine import Engine as DrafterEngine
 from draftmesh.kv.groups import Groups
 from draftmesh.kv.hybrid import worker_pool
-from draftmesh.runtime.options import GatewayOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
-from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.runtime.transport import PROTOCOL_VERSION
+from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Hello, Lease, Transfer
 from draftmesh.v1.drafter_pb2 import ProposeResponse
 from draftmesh.v1.verifier_pb2 import VerifyResponse

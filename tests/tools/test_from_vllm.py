@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
+from draftmesh.config import flags
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime import flags
 from draftmesh.tools.cli.main import parse
 
 

@@ -10,8 +10,8 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.runtime.folders import owned_folder
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 from support.commands import marked, run, started
 from support.meshes import eventually

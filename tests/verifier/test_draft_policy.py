@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.runtime.rpc.inbox import Inbox, Stream
+from draftmesh.runtime.transport.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Hello, Timings
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy

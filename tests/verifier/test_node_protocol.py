@@ -9,7 +9,7 @@ from draftmesh.model.layers.cache import Kept
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh_kernels import Span
-from verifier_svc.nodes.protocol import decode, encode
+from verifier_svc.distributed.protocol import decode, encode
 
 
 def test_a_node_takes_only_the_ranks_calls_with_plain_data():

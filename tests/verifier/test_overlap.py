@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Draft
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from draftmesh.runtime.rpc.health import is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import is_serving
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Logprobs
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.commands import free_address

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from draftmesh.model.loading import LoadedModel
-from draftmesh.runtime.rpc.inbox import Stream
+from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support.checkpoints import VOCAB_SIZE, write_checkpoint

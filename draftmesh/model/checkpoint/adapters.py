@@ -9,6 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+from draftmesh.config.options import LoraModule
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import ADAPTER_CONFIG, Files, damaged
@@ -23,7 +24,6 @@ from draftmesh.model.spec import (
     MlpSpec,
     ModelConfig,
 )
-from draftmesh.runtime.options import LoraModule
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

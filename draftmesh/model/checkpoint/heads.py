@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.dflash import DFlashSpec, is_dflash, parse_dflash
@@ -12,7 +13,6 @@ from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelConfig
-from draftmesh.runtime.options import HEAD_KINDS
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
 # A head records the first version that has its kind, so that earlier releases go on reading it.
@@ -85,12 +85,11 @@ class HeadCheckpoint:
             index_tensors(self.files)
 
 
-def find_head(drafters: tuple[str, ...], target: Checkpoint) -> HeadCheckpoint | None:
+def find_head(drafters: Drafters, target: Checkpoint) -> HeadCheckpoint | None:
     """The one that `--drafter` names. With no drafter named, the target's own, if it has one."""
-    spec = next((s for s in drafters if s.partition(":")[0] in HEAD_KINDS), None)
-    if spec and spec != "mtp":
-        kind, _, name = spec.partition(":")
-        return _open(kind, Files(name, None), target)
+    spec = drafters.head
+    if spec and spec.argument:
+        return _open(spec.method, Files(spec.argument, None), target)
     if drafters and not spec:
         return None
     config = target.config

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import prometheus_client as prometheus
 
-from draftmesh.runtime.rpc import cannot_listen
-from draftmesh.runtime.rpc.health import Health
 from draftmesh.runtime.telemetry.metrics import REGISTRY
+from draftmesh.runtime.transport import cannot_listen
+from draftmesh.runtime.transport.health import Health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SOCKET_SUFFIX = ".http"  # under `serve`, after the service's name

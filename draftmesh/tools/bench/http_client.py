@@ -13,7 +13,7 @@ import httpx2
 
 from draftmesh.client import Prompt
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.rpc.tls import read_authority
+from draftmesh.runtime.transport.tls import read_authority
 from draftmesh.tools.bench.measure import Measurement
 from draftmesh.v1.gateway_pb2 import Speculation, Usage
 

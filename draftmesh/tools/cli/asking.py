@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from draftmesh.client import DEFAULT_TARGET, Client
+from draftmesh.config.flags import flag, integer, narrow, number, typed_flags
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.flags import flag, integer, narrow, number, typed_flags
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 _FOR_CLIENTS_TOO = {"api_key", "draft_tokens", "log_format", "log_level"}

@@ -7,9 +7,9 @@ from pathlib import Path
 import grpc
 from tqdm import tqdm
 
+from draftmesh.config.flags import REQUIRED, flag, integer, number, typed_flags
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.flags import REQUIRED, flag, integer, number, typed_flags
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.bench import plot
 from draftmesh.tools.bench.http_client import HttpClient, api_url
 from draftmesh.tools.bench.load import arrivals, drive

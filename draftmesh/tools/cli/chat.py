@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import grpc
 
+from draftmesh.config.flags import flag
 from draftmesh.errors import DraftmeshError, report
-from draftmesh.runtime.flags import flag
 from draftmesh.tools.cli.asking import connect
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer
 

@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 
 from draftmesh.client import Client, Prompt
+from draftmesh.config.flags import flag
 from draftmesh.errors import one_line
-from draftmesh.runtime.flags import flag
 from draftmesh.tools.bench.measure import Measurement, summarize
 from draftmesh.tools.cli.asking import AskOptions
 

@@ -2,7 +2,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftmesh.runtime.flags import REQUIRED, flag
+from draftmesh.config.flags import REQUIRED, flag
 from draftmesh.runtime.textfile import decode_text, read_text
 from draftmesh.tools.cli.asking import connect
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer

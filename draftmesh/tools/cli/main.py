@@ -10,13 +10,14 @@ from typing import NoReturn, cast
 
 import grpc
 
+from draftmesh.config import flags, options
 from draftmesh.errors import AlreadyReported, DraftmeshError
-from draftmesh.runtime import flags, options, process
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime import process
 from draftmesh.runtime.telemetry import export, logs
+from draftmesh.runtime.transport.network import Network
 from draftmesh.tools.cli import config, from_vllm
 
-_FLAGS, _CLI = "draftmesh.runtime.options", "draftmesh.tools.cli"
+_FLAGS, _CLI = "draftmesh.config.options", "draftmesh.tools.cli"
 
 
 @dataclass(frozen=True)

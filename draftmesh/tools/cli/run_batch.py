@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from draftmesh.config.flags import REQUIRED, flag, integer, narrow, typed_flags
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import DraftmeshError, one_line
-from draftmesh.runtime.flags import REQUIRED, flag, integer, narrow, typed_flags
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.batch.client import send
 from draftmesh.tools.batch.files import BatchRequest, Results, open_results, read_requests
 from draftmesh.tools.bench.http_client import api_url, open_client

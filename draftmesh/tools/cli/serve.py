@@ -1,9 +1,9 @@
 import sys
 import time
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import one_line
 from draftmesh.runtime import process
-from draftmesh.runtime.options import ServeOptions
 from draftmesh.tools.launcher import LocalMesh
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from draftmesh.client import Client
+from draftmesh.config.drafters import LOOKUPS
+from draftmesh.config.options import LoraModule, ServeOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
@@ -19,11 +21,10 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.folders import owned_folder
-from draftmesh.runtime.options import LOOKUPS, LoraModule, ServeOptions
-from draftmesh.runtime.rpc import join_address
-from draftmesh.runtime.rpc.network import Network
-from draftmesh.runtime.rpc.tls import front_identity
 from draftmesh.runtime.telemetry import export
+from draftmesh.runtime.transport import join_address
+from draftmesh.runtime.transport.network import Network
+from draftmesh.runtime.transport.tls import front_identity
 from draftmesh.tools.launcher.drafters import default_drafters
 from draftmesh.tools.launcher.memory import plan_pools, total_bytes
 from draftmesh.tools.launcher.services import plan_services
@@ -60,11 +61,11 @@ class LocalMesh:
         target.require_context(options.max_model_len)
         vocabulary = Vocabulary(target)
         load_templates(target.files, vocabulary.named_tokens, options.chat_template)
-        drafts = options.draft_model and not options.node_rank
-        draft = Checkpoint(str(options.draft_model)) if drafts else None
+        drafts = options.drafters.draft_model and not options.node_rank
+        draft = Checkpoint(str(options.drafters.draft_model)) if drafts else None
         if draft:
             tokenizer_text(draft)  # raises if it has no tokenizer
-        head = find_head(options.drafter, target)
+        head = find_head(options.drafters, target)
         if not options.drafter:
             mix = default_drafters(options, target.config, bool(head), host.free_memory_bytes())
             options = replace(options, drafter=mix)

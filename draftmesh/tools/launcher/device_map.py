@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime import cuda
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import ServeOptions
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def map_devices(options: ServeOptions) -> DeviceMap:
     if first := gpus(options.device, ranks):
         starts = range(first[0], cuda.device_count() - ranks + 1, ranks)
         verifiers = [f"cuda:{starts[number % len(starts)]}" for number in range(replicas)]
-    if not (options.draft_device and options.draft_model):
+    if not (options.draft_device and options.drafters.draft_model):
         return DeviceMap(verifiers, verifiers[0], ranks)
     draft = gpus(options.draft_device)
     if draft and not first:

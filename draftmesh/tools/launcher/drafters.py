@@ -1,7 +1,8 @@
 """What drafts when the user names nothing: the best mix that needs no second download."""
 
+from draftmesh.config.drafters import LOOKUPS
+from draftmesh.config.options import ServeOptions
 from draftmesh.model.spec import ModelConfig
-from draftmesh.runtime.options import LOOKUPS, ServeOptions
 from draftmesh.tools.launcher.device_map import map_devices
 
 _LEAST_WEIGHTS = 10**9  # in a smaller model's pass, reading the weights is too small a part

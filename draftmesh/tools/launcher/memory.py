@@ -1,12 +1,12 @@
 """Shares the host's memory between weights and pools."""
 
+from draftmesh.config.options import DRAFT_POOL, PoolSize, ServeOptions, step_rows, target_pools
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.spec import DTYPE_BYTES, ModelConfig
 from draftmesh.runtime.host import format_bytes
-from draftmesh.runtime.options import DRAFT_POOL, PoolSize, ServeOptions, step_rows, target_pools
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
 

@@ -2,12 +2,8 @@
 
 import os
 
-from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.heads import HeadCheckpoint
-from draftmesh.runtime.flags import narrow
-from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, address_towards, listen
-from draftmesh.runtime.options import (
+from draftmesh.config.flags import narrow
+from draftmesh.config.options import (
     DRAFT_POOL,
     DrafterOptions,
     GatewayOptions,
@@ -17,8 +13,12 @@ from draftmesh.runtime.options import (
     ServiceOptions,
     VerifierOptions,
 )
-from draftmesh.runtime.rpc import join_address
+from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.heads import HeadCheckpoint
+from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, address_towards, listen
 from draftmesh.runtime.telemetry.admin import SOCKET_SUFFIX
+from draftmesh.runtime.transport import join_address
 from draftmesh.tools.launcher.device_map import map_devices
 from draftmesh.tools.launcher.supervisor import Service
 

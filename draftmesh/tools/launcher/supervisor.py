@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+from draftmesh.config.flags import to_arguments, to_environment
+from draftmesh.config.options import ServiceOptions
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
-from draftmesh.runtime.flags import to_arguments, to_environment
-from draftmesh.runtime.options import ServiceOptions
-from draftmesh.runtime.rpc.health import LIVENESS, is_serving
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.health import LIVENESS, is_serving
+from draftmesh.runtime.transport.network import Network
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from draftmesh.config.flags import narrow
+from draftmesh.config.options import ComputeFlags
 from draftmesh.errors import DraftmeshError, one_line
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import Refused, load_templates
@@ -21,8 +23,6 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.model.weights.opening import open_weights
 from draftmesh.runtime import host
-from draftmesh.runtime.flags import narrow
-from draftmesh.runtime.options import ComputeFlags
 from draftmesh.runtime.textfile import read_text
 from draftmesh.tools.bench.prompts import read_prompts
 from draftmesh.tools.training.answers import read_answers, write_answers, write_json, write_whole

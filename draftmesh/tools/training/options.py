@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
-from draftmesh.runtime.flags import REQUIRED, flag, integer, one_of, seconds
-from draftmesh.runtime.options import HEAD_KINDS, ModelFlags, device_name
+from draftmesh.config.drafters import HEAD_KINDS
+from draftmesh.config.flags import REQUIRED, flag, integer, one_of, seconds
+from draftmesh.config.options import ModelFlags, device_name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from draftmesh.runtime.rpc import SERVER_OPTIONS
-from draftmesh.runtime.rpc.health import LIVENESS
-from draftmesh.runtime.rpc.network import add_port
+from draftmesh.runtime.transport import SERVER_OPTIONS
+from draftmesh.runtime.transport.health import LIVENESS
+from draftmesh.runtime.transport.network import add_port
 from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated
 from gateway.frontends.grpc import native, vllm

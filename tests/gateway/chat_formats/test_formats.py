@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from draftmesh import join
-from draftmesh.runtime.options import TOOL_CALL_PARSERS
+from draftmesh.config.options import TOOL_CALL_PARSERS
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway import chat_formats

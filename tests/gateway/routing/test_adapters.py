@@ -4,8 +4,8 @@ from queue import SimpleQueue
 
 import pytest
 
-from draftmesh.runtime.options import GatewayOptions
-from draftmesh.runtime.rpc import PROTOCOL_VERSION
+from draftmesh.config.options import GatewayOptions
+from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.v1.common_pb2 import Hello, Open, Sampling
 from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyResponse

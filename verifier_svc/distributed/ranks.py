@@ -21,12 +21,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, distributed
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.slices import Slice
 from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import VerifierOptions
 from draftmesh.runtime.telemetry import logs
 from verifier_svc.target import Target
 

@@ -9,17 +9,16 @@ from queue import SimpleQueue
 
 import grpc
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.runtime import process
-from draftmesh.runtime.options import VerifierOptions
-from draftmesh.runtime.rpc import PEER_OPTIONS, join_address
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.network import Network
-from draftmesh.runtime.server import serving
+from draftmesh.runtime.transport import PEER_OPTIONS, join_address
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.network import Network
+from draftmesh.runtime.transport.server import serving
 from draftmesh.v1.nodes_pb2 import Attached, FollowRequest, FollowResponse, Join
 from draftmesh.v1.nodes_pb2_grpc import NodeServiceStub
-from verifier_svc import pools
-from verifier_svc.nodes import protocol
-from verifier_svc.ranks import loading
+from verifier_svc.distributed import pools, protocol
+from verifier_svc.distributed.ranks import loading
 
 log = logging.getLogger(__name__)
 

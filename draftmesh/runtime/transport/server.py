@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
+from draftmesh.config.options import InnerOptions
 from draftmesh.runtime import host
-from draftmesh.runtime.options import InnerOptions
-from draftmesh.runtime.rpc import SERVER_OPTIONS
-from draftmesh.runtime.rpc.health import Health
-from draftmesh.runtime.rpc.network import Network
 from draftmesh.runtime.telemetry import admin
+from draftmesh.runtime.transport import SERVER_OPTIONS
+from draftmesh.runtime.transport.health import Health
+from draftmesh.runtime.transport.network import Network
 
 _MAX_CALLS = 8192  # each open stream or transfer holds a thread
 _LAST_BYTES_SECONDS = 1  # grace period for final responses after a drain

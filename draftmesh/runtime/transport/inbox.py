@@ -14,7 +14,7 @@ from typing import Generic, Protocol, TypeVar
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.rpc import OPEN_BYTES, check_hello
+from draftmesh.runtime.transport import OPEN_BYTES, check_hello
 from draftmesh.v1.common_pb2 import Hello
 
 _MAX_UNREAD = 1024

@@ -7,9 +7,10 @@ import json
 import os
 import re
 from dataclasses import dataclass, fields
+from functools import cached_property
 
-from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.flags import (
+from draftmesh.config.drafters import MAX_BRANCHES, SPELLINGS, Drafter, Drafters
+from draftmesh.config.flags import (
     REQUIRED,
     byte_size,
     flag,
@@ -19,18 +20,12 @@ from draftmesh.runtime.flags import (
     seconds_or,
     token_count,
 )
+from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, default_shm_dir
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
 from draftmesh.runtime.parallelism import Parallelism
 
 TARGET_POOL, DRAFT_POOL = "target", "draft"
-MAX_BRANCHES = 8
-HEAD_KINDS = ("mtp", "eagle3", "dflash")
-LOOKUPS = ("suffix", "recycle")
-_DRAFTERS = (
-    "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL, grpc:HOST:PORT, "
-    "suffix, recycle or self"
-)
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
 
 
@@ -98,15 +93,13 @@ def _share(text: str) -> float:
 
 
 def _drafter(text: str) -> str:
-    kind, _, rest = text.partition(":")
-    with contextlib.suppress(ValueError):
-        if (
-            text in ("none", "ngram", "mtp", "self", *LOOKUPS)
-            or (kind in ("model", *HEAD_KINDS) and rest)
-            or (kind == "grpc" and _address(rest))
-        ):
-            return text
-    raise ValueError(_DRAFTERS)
+    drafter = Drafter.parse(text)
+    if drafter.method == "grpc":
+        try:
+            _address(drafter.argument)
+        except ValueError:
+            raise ValueError(SPELLINGS) from None
+    return text
 
 
 @dataclass(frozen=True)
@@ -192,6 +185,9 @@ class FrontFlags:
     max_logprobs: int = flag(20, "most alternatives a token; -1 for no limit", integer(-1))
     api_key: tuple[str, ...] = flag(
         (), "clients must send it as a bearer token; repeatable", _api_key, "KEY", secret=True
+    )
+    share_cache_between_keys: bool = flag(
+        False, "all API keys are one tenant, and share cached prompts and what drafts from answers"
     )
     ssl_certfile: str | None = flag(None, "serve TLS with this PEM chain", metavar="FILE")
     ssl_keyfile: str | None = flag(None, "its key (default: in the same file)", metavar="FILE")
@@ -339,22 +335,17 @@ class DrafterFlag:
 
     drafter: tuple[str, ...] = flag(
         (),
-        f"{_DRAFTERS}; repeatable (default: the best mix that needs no second download)",
+        f"{SPELLINGS}; repeatable (default: the best mix that needs no second download)",
         _drafter,
         "SPEC",
     )
 
     def __post_init__(self) -> None:
-        if "none" in self.drafter and set(self.drafter) != {"none"}:
-            raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
-        if len({spec for spec in self.drafter if spec.startswith("model:")}) > 1:
-            raise DraftmeshError("there is room for one draft model; give --drafter model: once")
-        if len({spec for spec in self.drafter if spec.startswith(HEAD_KINDS)}) > 1:
-            raise DraftmeshError("there is room for one head; give mtp, eagle3 or dflash, once")
+        _ = self.drafters  # refuses those that cannot go together
 
-    @property
-    def lookups(self) -> list[str]:
-        return [name for name in LOOKUPS if name in self.drafter or not self.drafter]
+    @cached_property
+    def drafters(self) -> Drafters:
+        return Drafters(self.drafter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -376,24 +367,9 @@ class DraftFlags(DrafterFlag):
     ngram_max_entries: int = flag(500_000, "most n-grams held, all requests together", integer(1))
 
     @property
-    def uses_ngram(self) -> bool:
-        return not self.drafter or "ngram" in self.drafter
-
-    @property
     def tunes_ngram(self) -> bool:
         names = [each.name for each in fields(self) if each.name.startswith("ngram_")]
         return any(getattr(self, name) != getattr(DraftFlags(), name) for name in names)
-
-    @property
-    def draft_model(self) -> str | None:
-        return next(iter(self._drafters("model:")), None)
-
-    @property
-    def remote_drafters(self) -> list[str]:
-        return self._drafters("grpc:")
-
-    def _drafters(self, kind: str) -> list[str]:
-        return [s.removeprefix(kind) for s in dict.fromkeys(self.drafter) if s.startswith(kind)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,15 +12,15 @@ from queue import SimpleQueue
 import grpc
 from torch import distributed
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime import host, process
-from draftmesh.runtime.options import VerifierOptions
-from draftmesh.runtime.rpc import SERVER_OPTIONS, join_address
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport import SERVER_OPTIONS, join_address
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1 import nodes_pb2_grpc
 from draftmesh.v1.nodes_pb2 import Attached, FollowRequest, FollowResponse, Join
-from verifier_svc.nodes import protocol
-from verifier_svc.ranks import Call
+from verifier_svc.distributed import protocol
+from verifier_svc.distributed.ranks import Call
 
 log = logging.getLogger(__name__)
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+from draftmesh.config.options import VerifierOptions, target_pools
 from draftmesh.kv.attachment import Attachment, PoolClient
 from draftmesh.kv.blocks import Service
 from draftmesh.kv.spread import SpreadService
 from draftmesh.model.loading import attached
 from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.options import VerifierOptions, target_pools
-from draftmesh.runtime.rpc.network import Network
+from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.nodes_pb2 import Attached
-from verifier_svc.ranks import Ranks
+from verifier_svc.distributed.ranks import Ranks
 
 
 def attach(options: VerifierOptions, ranks: Ranks, stack: ExitStack) -> list[Attachment]:

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.table import Window
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.layers.cache import Kept
 from draftmesh.model.weights.opening import head_weights, open_weights
-from draftmesh.runtime.options import VerifierOptions
-from draftmesh.runtime.rpc import Options
+from draftmesh.runtime.transport import Options
 from draftmesh_kernels import Span
-from verifier_svc.ranks import Call
+from verifier_svc.distributed.ranks import Call
 from verifier_svc.target import REPEATED
 
 # A collective would wait half an hour for a host that has vanished. This finds out in 10 s.
@@ -39,7 +39,7 @@ def impatient(options: Options) -> Options:
 def settings(options: VerifierOptions) -> dict[str, str]:
     """What nodes compare before they load. Their fingerprints are compared afterwards."""
     checkpoint = Checkpoint(options.model, options.revision)
-    head = find_head(options.drafter, checkpoint)
+    head = find_head(options.drafters, checkpoint)
     # Every rank has a recurrent state for each running sequence.
     flags = [*_SHARED_FLAGS, *(["max_num_seqs"] if checkpoint.config.state_groups() else [])]
     return {

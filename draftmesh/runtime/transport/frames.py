@@ -16,8 +16,8 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from draftmesh.runtime.options import InnerOptions
-from draftmesh.runtime.rpc.inbox import Inbox, Message, Request, Response, Stream
+from draftmesh.config.options import InnerOptions
+from draftmesh.runtime.transport.inbox import Inbox, Message, Request, Response, Stream
 
 Parsed = TypeVar("Parsed")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import grpc
 
-from draftmesh.runtime.rpc import PEER_OPTIONS, Options, cannot_listen
-from draftmesh.runtime.rpc.tls import read_authority, read_identity
+from draftmesh.runtime.transport import PEER_OPTIONS, Options, cannot_listen
+from draftmesh.runtime.transport.tls import read_authority, read_identity
 
 # Replicas are found by their addresses, which no certificate can list, so all have one name.
 PEER_NAME = "draftmesh"

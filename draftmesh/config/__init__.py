@@ -1,0 +1,1 @@
+"""Typed options. The command line, the environment, YAML and the chart all fill these."""
