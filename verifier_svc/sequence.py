@@ -61,9 +61,10 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt_token_ids)
 
     @property
-    def backlog(self) -> int:
-        """Tokens left to compute."""
+    def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - self.table.computed
+
+    backlog = num_uncomputed_tokens
 
     @property
     def reusable(self) -> int:
@@ -71,9 +72,11 @@ class Sequence:
         return self._owed.start if self._owed else len(self.tokens) - 1
 
     @property
-    def on_trial(self) -> bool:
+    def suspected_of_crash(self) -> bool:
         """The gateway suspects it of crashing verifiers, so it runs alone until its next token."""
         return len(self.tokens) == self.opening_length and self.request.alone
+
+    on_trial = suspected_of_crash
 
     def note_hit(self) -> None:
         """Records the prefix-cache hit, once: after a preemption it would hit its own blocks."""

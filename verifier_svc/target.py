@@ -108,6 +108,12 @@ class Target(LoadedModel):
         self._state_memory = self.model.passes.state_memory(options.max_num_seqs)
         self.recurrent = self._state_memory.numel() > 0
 
+    def repeat(self, name: str, arguments: tuple[Any, ...]) -> None:
+        """On the other ranks: makes a call that rank 0 has announced."""
+        if name not in REPEATED:
+            raise ValueError(f"rank 0 announced {name!r}, which is no call of all ranks")
+        getattr(self, name)(*arguments)
+
     @_together
     def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
         if self._copy:  # its 4-bit matrices have kernels of their own, for few rows and for many
