@@ -92,13 +92,28 @@ class Relay:
                     f"decoding verifiers {min(layouts)}; a hand-off needs the same on both sides"
                 )
 
-    def open(self, request: Open, prefix: bytes, steps: Steps, usage: Usage) -> list[int]:
-        """Starts a prompt's `n` answers, and returns their sequences' ids."""
+    def fingerprint(self, adapter: str) -> str:
+        """What a new answer would run on. `adapter` is empty for the base model."""
+        for link in self.decoders.ready():
+            if adapter in link.fingerprints:
+                return link.fingerprints[adapter]
+        raise no_verifier()
+
+    def open(
+        self, request: Open, prefix: bytes, steps: Steps, usage: Usage, fingerprint: str = ""
+    ) -> list[int]:
+        """Starts a prompt's `n` answers, and returns their sequences' ids.
+
+        A request of several prompts gives each the same `fingerprint`, in case of an upgrade.
+        """
+        fingerprint = fingerprint or self.fingerprint(request.adapter)
         length = len(request.prompt_token_ids) + request.sampling.max_tokens
 
         def suits(link: VerifierLink) -> bool:
-            hello = link.peer_hello
-            return hello.max_model_len >= length and request.adapter in ("", *hello.adapters)
+            return (
+                link.fingerprints.get(request.adapter) == fingerprint
+                and link.peer_hello.max_model_len >= length
+            )
 
         decoder = self.decoders.choose(prefix, suits)
         if decoder is None:

@@ -37,6 +37,11 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
     def load(self) -> int:
         return super().load + (self._heartbeat.other_sequences if self._heartbeat else 0)
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """By adapter name. The base model's name is empty."""
+        return {"": self.peer_hello.model_fingerprint, **self.peer_hello.adapters}
+
     def open(self, request: Open) -> None:
         self._opens[request.sequence_id] = request
         self._write_soon()
