@@ -1,6 +1,5 @@
 """Gets drafts from another DrafterService server. Its replies are untrusted, and validated."""
 
-import itertools
 import logging
 import queue
 import threading
@@ -11,12 +10,13 @@ from statistics import median_high
 
 import grpc
 
+from draftmesh.drafting.client import DrafterClient
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.errors import DraftmeshError, one_line
-from draftmesh.runtime.transport import OPEN_BYTES, check_hello, client_options
+from draftmesh.runtime.transport import check_hello, client_options
 from draftmesh.runtime.transport.network import Network
-from draftmesh.v1.common_pb2 import Budget, Draft, Hello
+from draftmesh.v1.common_pb2 import Budget, Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub
 
@@ -34,10 +34,8 @@ class _Conversation:
     def __init__(self) -> None:
         self.requests: queue.SimpleQueue[ProposeRequest | None] = queue.SimpleQueue()
         self.responses: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
-        self.told: dict[Sequence, tuple[int, int]] = {}  # its id there, and its length
-        self.closes: list[int] = []
-        self.asked: dict[Sequence, Budget] | None = None  # by the request that is in flight
-        self.sent = 0.0  # when
+        self.client = DrafterClient[Sequence](lambda sequence, length: sequence.tokens[length:])
+        self.sent = 0.0  # when the request in flight was
 
 
 class RemoteProposer:
@@ -54,7 +52,6 @@ class RemoteProposer:
         self._channel = network.channel(address, client_options(address))
         self._hello = hello
         self._vocab_size = vocab_size
-        self._ids = itertools.count(1)
         self._latencies = deque([0.0], maxlen=5)  # of the latest replies, in seconds
         self._gain = 1.0  # accepted tokens a draft, on average
         self._promised = 1.0  # and by the server's own estimates
@@ -68,22 +65,22 @@ class RemoteProposer:
 
     def close(self, sequence: Sequence) -> None:
         self._pending.pop(sequence, None)
-        if (talk := self._conversation) and sequence in talk.told:
-            talk.closes.append(talk.told.pop(sequence)[0])
+        if talk := self._conversation:
+            talk.client.close(sequence)
 
     def catch_up(self) -> bool:
-        if (talk := self._conversation) and talk.closes and self._is_free(talk):
+        if (talk := self._conversation) and talk.client.unsent and self._is_free(talk):
             self._send(talk, {}, None)
         return False
 
     def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
         talk = self._conversation
-        if talk and talk.asked is not None and deadline is None:
+        if talk and talk.client.in_flight and deadline is None:
             self._receive(talk, None)
-        if talk and self._is_free(talk):
+        if talk and asks and self._is_free(talk):
             self._send(talk, asks, deadline)
             self._receive(talk, None if deadline is None else self._patience(asks, deadline))
-        drafts = {sequence: self._settle(sequence) for sequence in asks}
+        drafts = {sequence: self._score_pending(sequence) for sequence in asks}
         # A fixed budget must give the same draft for the same text, so it uses no learned state.
         return {s: self._discounted(t) if asks[s].token_ns else t for s, t in drafts.items() if t}
 
@@ -101,7 +98,7 @@ class RemoteProposer:
         patience = min(left, max(_LEAST_GAIN, self._gain) * token_seconds)
         return patience if median_high(self._latencies) < patience else 0
 
-    def _settle(self, sequence: Sequence) -> Tree:
+    def _score_pending(self, sequence: Sequence) -> Tree:
         """Scores the drafts that the sequence has left. Returns the rest of the newest other."""
         rest, pending = Tree(), self._pending.pop(sequence, [])
         for length, tree in pending:
@@ -115,31 +112,19 @@ class RemoteProposer:
         return rest
 
     def _is_free(self, talk: _Conversation) -> bool:
-        if talk.asked is not None:
+        if talk.client.in_flight:
             self._receive(talk, 0)
-        return talk.asked is None
+        return not talk.client.in_flight
 
     def _send(
         self, talk: _Conversation, asks: dict[Sequence, Budget], deadline: float | None
     ) -> None:
-        request, size = ProposeRequest(closes=talk.closes), 0
-        if deadline is not None:
-            request.timeout_ns = max(0, int((deadline - time.monotonic()) * 1e9))
         for sequence, budget in asks.items():
-            if sequence not in talk.told:
-                if size >= OPEN_BYTES:
-                    continue
-                opening = request.opens.add()
-                opening.CopyFrom(sequence.request)
-                opening.sequence_id = next(self._ids)
-                length = len(opening.prompt_token_ids) + len(opening.generated_token_ids)
-                talk.told[sequence], size = (opening.sequence_id, length), size + opening.ByteSize()
-            its_id, length = talk.told[sequence]
-            new = sequence.tokens[length:]
-            request.extensions.add(sequence_id=its_id, token_ids=new, budget=budget)
-            talk.told[sequence] = (its_id, len(sequence.tokens))
-        talk.closes, talk.asked, talk.sent = [], dict(asks), time.monotonic()
-        talk.requests.put(request)
+            talk.client.ask(sequence, budget)
+        talk.sent = time.monotonic()
+        timeout_ns = None if deadline is None else max(0, int((deadline - talk.sent) * 1e9))
+        if request := talk.client.next_request(timeout_ns):
+            talk.requests.put(request)
 
     def _receive(self, talk: _Conversation, timeout: float | None) -> None:
         try:
@@ -149,14 +134,13 @@ class RemoteProposer:
         if reply is None:  # the stream has ended
             talk.responses.put(None)
             return
-        (response, arrived), asked, talk.asked = reply, talk.asked or {}, None
-        if asked:
+        response, arrived = reply
+        if drafts := talk.client.drafts(response):
             self._latencies.append(arrived - talk.sent)
-        drafts = {(draft.sequence_id, draft.length): draft for draft in response.drafts}
-        for sequence, budget in asked.items():
-            if told := talk.told.get(sequence):
-                tree = Tree.from_draft(drafts.get(told, Draft()), budget.tokens, self._vocab_size)
-                self._pending[sequence].append((told[1], tree))
+        for sequence, budget, draft in drafts:
+            if talk.client.is_open(sequence):
+                tree = Tree.from_draft(draft, budget.tokens, self._vocab_size)
+                self._pending[sequence].append((draft.length, tree))
 
     def _keep_connected(self) -> None:
         last_problem = None

@@ -203,7 +203,7 @@ class Relay:
         if drafter:
             drafter.ask(sequence, update.budget, timeout_ns)
         else:  # the verifier need not wait for one
-            self._on_draft(sequence, Draft(sequence_id=sequence.id, length=sequence.length), 0)
+            self._on_draft(sequence, Draft(length=sequence.length), 0)
 
     def _choose_drafter(self, sequence: Sequence) -> DrafterLink | None:
         return self.drafters.choose(sequence.prefix, lambda link: link.drafts_for(sequence.request))
@@ -211,6 +211,7 @@ class Relay:
     def _on_draft(self, sequence: Sequence, draft: Draft, draft_ns: int) -> None:
         if link := self._placement.working(sequence):
             link.rounds.drafted(draft_ns)
+            draft.sequence_id = sequence.id
             link.send_draft(draft)
 
     def _on_lost(self, link: VerifierLink) -> None:

@@ -7,7 +7,7 @@ from draftmesh.v1.verifier_pb2 import VerifyResponse
 
 _ROUND = metrics.histogram("draftmesh_round_seconds", "From step to step, by the gateway's clock.")
 _STAGE = metrics.histogram("draftmesh_stage_seconds", "A round's parts.", "stage")
-_NAMES = "draft drafter_transport verifier_transport waiting plan execute commit head"
+_NAMES = "draft drafter_transport verifier_transport waiting plan execute commit local_draft"
 _STAGES = [_STAGE.labels(name) for name in _NAMES.split()]
 
 
@@ -38,9 +38,9 @@ class Rounds:
             draft = wait if self._awaited else min(answered, self._draft_ns)
             relayed = wait - answered if answered else 0  # or it waited for other gateways
             waiting = timings.waiting_ns + wait - answered - relayed
-            own = (timings.plan_ns, timings.execute_ns, timings.commit_ns, timings.head_ns)
+            step_ns = (timings.plan_ns, timings.execute_ns, timings.commit_ns, timings.head_ns)
             for stage, ns in zip(
-                _STAGES, (draft, answered - draft, relayed, waiting, *own), strict=True
+                _STAGES, (draft, answered - draft, relayed, waiting, *step_ns), strict=True
             ):
                 stage.observe(ns / 1e9)
             _ROUND.observe((now - self._began) / 1e9)

@@ -37,6 +37,10 @@ class Sequence:
     def max_length(self) -> int:
         return len(self.request.prompt_token_ids) + self.request.sampling.max_tokens
 
+    def tokens_after(self, length: int) -> list[int]:
+        """`length` is at least the prompt's."""
+        return self.generated[length - len(self.request.prompt_token_ids) :]
+
     def opening(self, **fields: Any) -> Open:
         progress = Open(
             generated_token_ids=self.generated,
