@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
@@ -29,8 +30,14 @@ from draftmesh.runtime import host
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from speculation import settle as wait_until_idle
+
+from support.chat_templates import HARMONY_TEMPLATE
+
 MAX_GAP_SECONDS, MAX_REFUSAL_SECONDS = 0.25, 2
-SERVED, REFUSED = "served", "refused"
+SERVED, REFUSED, BUSY = "served", "refused", "status 429"
+EITHER = "served, or refused in time"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 OBJECT = '{"a":"bcdefghijkl","m":1.5}'
@@ -40,6 +47,12 @@ MB = 1_000_000
 QUADRATIC = (
     "{% for a in messages if slow %}{% for b in messages if b.role %}{% endfor %}{% endfor %}"
 )
+# As in gpt-oss's template, each call looks through the later messages for a final answer.
+LOOKING_AHEAD = (
+    "{% set found = namespace() %}{% for a in messages %}{% if a.tool_calls %}"
+    "{% for b in messages[loop.index:] %}{% if b.role == 'assistant' and 'tool_calls' not in b %}"
+    "{% set found.answer = true %}{% endif %}{% endfor %}{% endif %}{% endfor %}"
+)
 
 
 def connect(mesh):
@@ -47,22 +60,22 @@ def connect(mesh):
     return socket.create_connection((url.hostname, url.port), timeout=300)
 
 
-def head(path, length):
-    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+def head(path, framing):
+    return f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n{framing}\r\n\r\n".encode()
 
 
 def message(path, body):
     data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
-    return head(path, len(data)) + data
+    return head(path, f"Content-Length: {len(data)}") + data
 
 
-def outcome(client):
-    """Reads a reply to its end, and keeps none of it."""
-    reply = http.client.HTTPResponse(client)
-    reply.begin()
-    failed = False
-    while part := reply.read(1 << 20):
-        failed |= b'data: {"error"' in part or b"event: error" in part
+def outcome(client, whole=True):
+    """Reads a reply, or only its headers, and keeps none of it."""
+    with http.client.HTTPResponse(client) as reply:
+        reply.begin()
+        failed = False
+        while whole and (part := reply.read(1 << 20)):
+            failed |= b'data: {"error"' in part or b"event: error" in part
     if reply.status == 200:
         return "failed in its stream" if failed else SERVED
     return REFUSED if reply.status in (400, 413) else f"status {reply.status}"
@@ -140,9 +153,61 @@ def at_once(count, send_one):
     return send
 
 
+def in_time(send_one, mesh):
+    """For a request that the gateway may serve or refuse."""
+    started = time.perf_counter()
+    result = send_one(mesh)
+    if result in (REFUSED, BUSY) and time.perf_counter() - started > MAX_REFUSAL_SECONDS:
+        return "refused late"
+    return EITHER if result in (SERVED, REFUSED, BUSY) else result
+
+
+def beside_long_chats(count, size):
+    """Ordinary chats, each held no longer than a stream may be, while long ones are prepared."""
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turn = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "done"},
+    ]
+    turns = size // len(json.dumps(turn, separators=(",", ":")))
+    long, ordinary = chat(messages=HI + turn * turns, max_tokens=1), chat(max_tokens=1)
+
+    def send(mesh):
+        results = set()
+
+        def ask():
+            time.sleep(0.1)
+            started = time.perf_counter()
+            if (result := ordinary(mesh)) != SERVED:
+                results.add(f"an ordinary chat: {result}")
+            elif (seconds := time.perf_counter() - started) > MAX_GAP_SECONDS:
+                results.add(f"an ordinary chat took {seconds:.2f} s")
+
+        with repeating(ask):
+            results.add(at_once(count, partial(in_time, long))(mesh))
+        return " and ".join(sorted(results))
+
+    return send
+
+
+def in_background(count, stream):
+    """Each has a description of 8 MB, and runs on. A stream is dropped once it has begun."""
+    shape = {"type": "json_schema", "name": "a", "description": "a" * 8 * MB}
+    shape["schema"] = {"type": "string", "minLength": 20_000}
+    body = {"input": HI, "background": True, "stream": stream, "text": {"format": shape}}
+    data = message("/v1/responses", body)
+
+    def send_one(mesh):
+        with connect(mesh) as client:
+            client.sendall(data)
+            return outcome(client, whole=not stream)
+
+    return lambda mesh: " and ".join(sorted({in_time(send_one, mesh) for _ in range(count)}))
+
+
 def beside_uploads(count, sent_bytes):
     """An ordinary request, while others have sent a part of theirs and wait."""
-    start, ordinary = head(CHAT, 32 * MB) + b" " * sent_bytes, chat()
+    start, ordinary = head(CHAT, f"Content-Length: {32 * MB}") + b" " * sent_bytes, chat()
 
     def send(mesh):
         with ExitStack() as stack:
@@ -156,7 +221,7 @@ def beside_uploads(count, sent_bytes):
 
 def in_one_byte_chunks(size):
     body = json.dumps({"messages": HI, "max_tokens": 1}).ljust(size).encode()
-    start = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+    start = head(CHAT, "Transfer-Encoding: chunked")
     return partial(exchange, start + b"".join(b"1\r\n%c\r\n" % b for b in body) + b"0\r\n\r\n")
 
 
@@ -217,6 +282,7 @@ class Case:
     expected: str
     build: object
     max_mb: int = 512  # of further memory
+    mesh: str = "shared"  # cases that name the same one share it
 
 
 CASES = [
@@ -274,7 +340,11 @@ CASES = [
     Case("a prompt of 1 MB", REFUSED, lambda: chat(messages=user("a b " * 250_000))),
     Case("a prompt of 30 MB", REFUSED, lambda: chat(messages=user("a" * 30 * MB))),
     Case("1 MB to /tokenize", SERVED, lambda: post("/tokenize", {"prompt": "a b " * 250_000})),
-    Case("a Content-Length of 1 TB", REFUSED, lambda: partial(exchange, head(CHAT, 10**12))),
+    Case(
+        "a Content-Length of 1 TB",
+        REFUSED,
+        lambda: partial(exchange, head(CHAT, f"Content-Length: {10**12}")),
+    ),
     Case(
         "n 128 with prompt_logprobs",
         SERVED,
@@ -319,6 +389,18 @@ CASES = [
     Case("beside 30 unfinished uploads", SERVED, lambda: beside_uploads(30, 31 * MB)),
     Case("100 KB in chunks of a byte", SERVED, lambda: in_one_byte_chunks(100_000)),
     Case("two pipelined, then gone", SERVED, pipelined_and_gone),
+    Case(
+        "n 63 with 64 draft tokens",
+        SERVED,
+        lambda: chat(n=63, draft_tokens=64, max_tokens=72, ignore_eos=True),
+        mesh="self",
+    ),
+    Case(
+        "beside 8 long Harmony chats", EITHER, lambda: beside_long_chats(8, 434_000), mesh="harmony"
+    ),
+    # Their responses outlast them.
+    Case("200 background responses", EITHER, lambda: in_background(200, False), mesh="background"),
+    Case("210 dropped streams", EITHER, lambda: in_background(210, True), mesh="dropped"),
 ]
 
 
@@ -390,10 +472,14 @@ def measure(mesh, case):
     return passed
 
 
-def write_model(tokenizer_from, folder):
+def write_model(tokenizer_from, folder, harmony):
     """A real vocabulary and next to no arithmetic, so a gap is not the model's own step."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_from)
     tokenizer.chat_template = QUADRATIC + tokenizer.chat_template
+    if harmony:
+        tokenizer.chat_template = LOOKING_AHEAD + HARMONY_TEMPLATE
+        markers = ("start", "end", "channel", "constrain", "message", "call", "return")
+        tokenizer.add_tokens([f"<|{marker}|>" for marker in markers], special_tokens=True)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=8,
@@ -407,6 +493,22 @@ def write_model(tokenizer_from, folder):
     return folder
 
 
+@contextmanager
+def mesh_for(name, arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        if name == "self":  # its drafting takes time only with real weights
+            flags = {"model": arguments.tokenizer, "drafter": ("self",)}
+        elif name == "harmony" or not arguments.model:
+            flags = {"model": write_model(arguments.tokenizer, folder, name == "harmony")}
+        else:
+            flags = {"model": arguments.model}
+        with LocalMesh(ServeOptions(port=0, http_port=0, **flags)) as mesh:
+            gc.freeze()  # or a collection here, over all of transformers, would count as a gap
+            chat()(mesh)  # the first request forks a preparer
+            wait_until_idle()  # `self` loads its copy of the weights after the start
+            yield mesh
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases that have one of these")
@@ -414,14 +516,14 @@ def main():
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     cases = [case for case in CASES if any(w in case.name for w in arguments.words or [""])]
+    if not cases:
+        parser.error(f"no case has those words; the cases are: {'; '.join(c.name for c in CASES)}")
     host.allow_many_files()
-    with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model or write_model(arguments.tokenizer, folder)
-        with LocalMesh(ServeOptions(model=model, port=0, http_port=0)) as mesh:
-            gc.freeze()  # or a collection here, over all of transformers, would count as a gap
-            chat()(mesh)  # the first request forks a preparer
-            print(f"{'':<34}{'reply s':>8}{'gap s':>8}{'more MB':>8}")
-            short = [case.name for case in cases if not measure(mesh, case)]
+    print(f"{'':<34}{'reply s':>8}{'gap s':>8}{'more MB':>8}")
+    short = []
+    for name, group in groupby(cases, lambda case: case.mesh):
+        with mesh_for(name, arguments) as mesh:
+            short += [case.name for case in group if not measure(mesh, case)]
     sys.exit(f"short of the bar: {'; '.join(short)}" if short else 0)
 
 
