@@ -1,6 +1,7 @@
 """Both ends of a stream in frames, over a real socket."""
 
 import asyncio
+import errno
 import socket
 import tempfile
 from contextlib import contextmanager
@@ -105,3 +106,18 @@ def test_the_gateway_builds_a_request_only_when_the_socket_can_take_it(worker):
 
     asyncio.run(talk())
     assert responses == [GREETING]
+
+
+def test_a_worker_that_ran_out_of_files_takes_a_gateway_later(monkeypatch, request, caplog):
+    accept, errors = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")] * 3
+
+    def failing(server):
+        if errors:
+            raise errors.pop()
+        return accept(server)
+
+    monkeypatch.setattr(socket.socket, "accept", failing)
+    monkeypatch.setattr(frames, "_ACCEPT_RETRY_SECONDS", 0)
+    with connected(*request.getfixturevalue("worker")) as (peer, _):
+        assert peer.recv(999) == frames.pack(GREETING)
+    assert not errors and "Too many open files" in caplog.text

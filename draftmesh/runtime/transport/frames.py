@@ -5,10 +5,12 @@ through several threads, which on caches that a model's pass has emptied takes m
 overhead. Here the engine's own thread reads and writes. The worker's greeting comes first.
 """
 
+import logging
 import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,10 +21,12 @@ from google.protobuf.message import DecodeError
 from draftmesh.config.options import InnerOptions
 from draftmesh.runtime.transport.inbox import Inbox, Message, Request, Response, Stream
 
+log = logging.getLogger(__name__)
 Parsed = TypeVar("Parsed")
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 << 10
+_ACCEPT_RETRY_SECONDS = 1
 _LAST_BYTES_SECONDS = 1  # for the gateway to read the final responses after a drain
 
 
@@ -77,11 +81,12 @@ class _Connection(Stream[Response], Generic[Request, Response]):
             super().send(response)
 
     def write_rest(self, heartbeat: Callable[[Stream[Response]], Response] | None) -> None:
-        with suppress(OSError, ValueError):  # the socket has been closed
+        with suppress(OSError):  # the shutdown below tells the gateway
             for response in self.unsent(heartbeat):
                 self._peer.sendall(pack(response)[self._sent :])
                 with self._lock:
                     self._queued, self._sent = self._queued - 1, 0
+        with suppress(OSError, ValueError):  # the socket has been closed
             # A write to a closed socket would make the gateway drop what it has not read yet.
             self._peer.shutdown(socket.SHUT_WR)
             hang_up = select.poll()
@@ -102,6 +107,18 @@ class _Connection(Stream[Response], Generic[Request, Response]):
             self._peer.shutdown(socket.SHUT_RDWR)
 
 
+def _accepted(server: socket.socket) -> Iterator[socket.socket]:
+    """Until the server is closed. An error, such as too many open files, may pass."""
+    while True:
+        try:
+            yield server.accept()[0]
+        except OSError as error:
+            if server.fileno() < 0:
+                return
+            log.warning("cannot take a gateway's stream: %s; trying again", error.strerror)
+            time.sleep(_ACCEPT_RETRY_SECONDS)
+
+
 @contextmanager
 def serving(
     options: InnerOptions,
@@ -117,16 +134,13 @@ def serving(
     writers: list[threading.Thread] = []
 
     def accept() -> None:
-        with suppress(OSError):
-            while peer := server.accept()[0]:
-                connection = _Connection[Request, Response](peer, parse)
-                connection.send(inbox.greeting)
-                inbox.watch(peer, connection, connection.read)
-                writer = threading.Thread(
-                    target=connection.write_rest, args=(heartbeat,), daemon=True
-                )
-                writer.start()
-                writers[:] = [*filter(threading.Thread.is_alive, writers), writer]
+        for peer in _accepted(server):
+            connection = _Connection[Request, Response](peer, parse)
+            connection.send(inbox.greeting)
+            inbox.watch(peer, connection, connection.read)
+            writer = threading.Thread(target=connection.write_rest, args=(heartbeat,), daemon=True)
+            writer.start()
+            writers[:] = [*filter(threading.Thread.is_alive, writers), writer]
 
     Path(path).unlink(missing_ok=True)  # left by a killed process
     with socket.create_server(path, family=socket.AF_UNIX) as server:
