@@ -9,6 +9,7 @@ from typing import Any
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.transport import streams
 from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.gateway_pb2 import Usage
@@ -58,8 +59,9 @@ class Relay:
         return sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
 
     async def run(self) -> None:
-        network = Network(self._options.mesh_tls_dir, frames=bool(self._options.run_dir))
-        await asyncio.gather(self._keep_time(), *(g.run(network) for g in self.groups.values()))
+        network = Network(self._options.mesh_tls_dir)
+        connect = partial(streams.connect, network, self._options.run_dir)
+        await asyncio.gather(self._keep_time(), *(g.run(connect) for g in self.groups.values()))
 
     def require_room(self, load: int) -> None:
         if load >= max(1, self.slots + self._options.max_num_queued_seqs):

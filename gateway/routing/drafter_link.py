@@ -1,12 +1,10 @@
 import math
 from collections.abc import Callable
 
-import grpc
-
 from draftmesh.drafting.client import DrafterClient
+from draftmesh.runtime.transport.interface import PROPOSE
 from draftmesh.v1.common_pb2 import Budget, Draft, Hello, Open
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
-from draftmesh.v1.drafter_pb2_grpc import DrafterServiceStub
 from gateway.routing.link import Link
 from gateway.routing.sequence import Sequence
 
@@ -20,7 +18,7 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
     if need be, so that the verifier need not wait out its deadline.
     """
 
-    peer = "drafter"
+    method = PROPOSE
 
     def __init__(
         self,
@@ -60,17 +58,6 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
     def _may_be_silent(self) -> float:
         idle = not self._client.in_flight
         return math.inf if idle or self._timeout_ns is None else self._timeout_ns / 1e9
-
-    def _call(
-        self, channel: grpc.aio.Channel
-    ) -> "grpc.aio.StreamStreamCall[ProposeRequest, ProposeResponse]":
-        return DrafterServiceStub(channel).Propose()
-
-    def _parse(self, data: bytes) -> ProposeResponse:
-        return ProposeResponse.FromString(data)
-
-    def _greeting(self, hello: Hello) -> ProposeRequest:
-        return ProposeRequest(hello=hello)
 
     def _handle(self, response: ProposeResponse) -> None:
         self._write_soon()

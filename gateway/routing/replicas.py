@@ -11,8 +11,7 @@ from xxhash import xxh3_64_intdigest
 from draftmesh.config.options import dns_name
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.transport import join_address
-from draftmesh.runtime.transport.network import Network
-from gateway.routing.link import Link
+from gateway.routing.link import Connect, Link
 
 log = logging.getLogger(__name__)
 Replica = TypeVar("Replica", bound=Link[Any, Any])
@@ -24,11 +23,11 @@ _STRANGER_SECONDS = 30
 class Replicas(Generic[Replica]):
     """An address is one replica's, or `dns:NAME:PORT` for all that the name has at any time."""
 
-    def __init__(self, addresses: Sequence[str], connect: Callable[[str], Replica]) -> None:
+    def __init__(self, addresses: Sequence[str], new_link: Callable[[str], Replica]) -> None:
         self.in_service = False  # once set, an incompatible replica is skipped, not fatal
-        self._connect = connect
+        self._new_link = new_link
         self._found = {given: set() if dns_name(given) else {given} for given in addresses}
-        self.links = {address: connect(address) for address in self._listed()}
+        self.links = {address: new_link(address) for address in self._listed()}
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -50,7 +49,7 @@ class Replicas(Generic[Replica]):
         chosen = min(ranked[:2], key=lambda link: link.load)
         return next((link for link in ranked if not link.full), chosen) if chosen.full else chosen
 
-    async def run(self, network: Network) -> None:
+    async def run(self, connect: Connect) -> None:
         """Raises DraftmeshError if a replica given by address fails the handshake at start-up."""
         tasks: dict[str, asyncio.Task[None]] = {}
         try:
@@ -58,7 +57,7 @@ class Replicas(Generic[Replica]):
                 for given in self._found:
                     await self._resolve(given)
                 for address in self.links.keys() - tasks.keys():
-                    tasks[address] = asyncio.create_task(self._keep(self.links[address], network))
+                    tasks[address] = asyncio.create_task(self._keep(self.links[address], connect))
                 for address in self.links.keys() - self._listed():
                     if not self.links[address].sequences:  # a delisted replica drains first
                         tasks.pop(address).cancel()
@@ -85,12 +84,12 @@ class Replicas(Generic[Replica]):
         entries = [entry for entry in entries if entry[0] == socket.AF_INET] or entries
         self._found[given] = {join_address(str(entry[4][0]), name[1]) for entry in entries}
         for address in self._found[given] - self.links.keys():
-            self.links[address] = self._connect(address)
+            self.links[address] = self._new_link(address)
 
-    async def _keep(self, link: Replica, network: Network) -> None:
+    async def _keep(self, link: Replica, connect: Connect) -> None:
         while True:
             try:
-                await link.run(network)
+                await link.run(connect)
             except DraftmeshError as error:
                 if link.address in self._found and not self.in_service:
                     raise

@@ -1,17 +1,15 @@
 from collections.abc import Callable
 
-import grpc
-
 from draftmesh.runtime.transport import OPEN_BYTES
+from draftmesh.runtime.transport.interface import VERIFY
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyRequest, VerifyResponse
-from draftmesh.v1.verifier_pb2_grpc import VerifierServiceStub
 from gateway.routing.link import Link
 from gateway.routing.rounds import Rounds
 
 
 class VerifierLink(Link[VerifyRequest, VerifyResponse]):
-    peer = "verifier"
+    method = VERIFY
 
     def __init__(
         self,
@@ -67,17 +65,6 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
 
     def _may_be_silent(self) -> float:
         return 0
-
-    def _call(
-        self, channel: grpc.aio.Channel
-    ) -> "grpc.aio.StreamStreamCall[VerifyRequest, VerifyResponse]":
-        return VerifierServiceStub(channel).Verify()
-
-    def _parse(self, data: bytes) -> VerifyResponse:
-        return VerifyResponse.FromString(data)
-
-    def _greeting(self, hello: Hello) -> VerifyRequest:
-        return VerifyRequest(hello=hello)
 
     def _handle(self, response: VerifyResponse) -> None:
         if not response.HasField("heartbeat"):

@@ -8,32 +8,31 @@ from contextlib import contextmanager
 
 import pytest
 
-from draftmesh.config.options import InnerOptions
 from draftmesh.runtime.transport import frames
 from draftmesh.runtime.transport.inbox import Inbox
+from draftmesh.runtime.transport.interface import PROPOSE, Caller, Worker
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
-from gateway.routing.framed import FramedStream
 
 GREETING = ProposeResponse(hello=Hello(protocol_version=7))
 
 
 @pytest.fixture
 def worker():
-    inbox = Inbox(Hello(), GREETING)
+    inbox = Inbox()
     with tempfile.TemporaryDirectory() as folder:
-        options = InnerOptions(listen=f"unix:{folder}/worker", run_dir=folder)
-        with frames.serving(options, inbox, ProposeRequest.FromString):
-            yield inbox, frames.socket_path(options.listen)
+        address = f"unix:{folder}/worker"
+        with frames.accepting(address, Worker(PROPOSE, GREETING.hello, inbox, None)):
+            yield inbox, address
             for _ in range(20):  # so that it sees the hang-up
                 inbox.receive(0)
 
 
 @contextmanager
-def connected(inbox, path):
+def connected(inbox, address):
     """The gateway's socket, and the worker's stream."""
     with socket.socket(socket.AF_UNIX) as peer:
-        peer.connect(path)
+        peer.connect(frames.socket_path(address))
         peer.sendall(frames.pack(ProposeRequest()))
         yield peer, received(inbox)[0][0]
 
@@ -84,7 +83,7 @@ def test_a_hang_up_or_a_damaged_message_ends_the_stream(worker, last):
 
 
 def test_the_gateway_builds_a_request_only_when_the_socket_can_take_it(worker):
-    inbox, path = worker
+    inbox, address = worker
     built, responses = [], []
 
     def next_request():
@@ -92,8 +91,11 @@ def test_the_gateway_builds_a_request_only_when_the_socket_can_take_it(worker):
         return built[-1]
 
     async def talk():
-        stream = FramedStream(ProposeResponse.FromString, responses.append, next_request)
-        await asyncio.get_running_loop().create_unix_connection(lambda: stream, path)
+        caller = Caller(PROPOSE, Hello(), responses.append, next_request)
+        stream = frames.FramedConnection(address, caller)
+        running = asyncio.create_task(stream.run())
+        while not responses:
+            await asyncio.sleep(0.001)
         for _ in range(5):
             stream.write_soon()
             await asyncio.sleep(0)
@@ -102,7 +104,7 @@ def test_the_gateway_builds_a_request_only_when_the_socket_can_take_it(worker):
             [(_, request)] = await asyncio.to_thread(received, inbox)
             assert request == built[0]
         stream.hang_up()
-        await stream.ended
+        await running
 
     asyncio.run(talk())
     assert responses == [GREETING]

@@ -5,6 +5,7 @@ through several threads, which on caches that a model's pass has emptied takes m
 overhead. Here the engine's own thread reads and writes. The worker's greeting comes first.
 """
 
+import asyncio
 import logging
 import select
 import socket
@@ -14,12 +15,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from google.protobuf.message import DecodeError
 
-from draftmesh.config.options import InnerOptions
-from draftmesh.runtime.transport.inbox import Inbox, Message, Request, Response, Stream
+from draftmesh.runtime.transport.inbox import Message, Request, Response, Stream
+from draftmesh.runtime.transport.interface import Caller, Worker
 
 log = logging.getLogger(__name__)
 Parsed = TypeVar("Parsed")
@@ -58,13 +59,13 @@ class Unpacker(Generic[Parsed]):
         return messages
 
 
-class _Connection(Stream[Response], Generic[Request, Response]):
+class _FramedStream(Stream[Response], Generic[Request, Response]):
     """The worker's end. Its own thread sends heartbeats, and what the socket had no room for."""
 
-    def __init__(self, peer: socket.socket, parse: Callable[[bytes], Request]) -> None:
-        super().__init__(self._hang_up)
+    def __init__(self, peer: socket.socket, worker: Worker[Request, Response]) -> None:
+        super().__init__(self._hang_up, worker.heartbeat)
         self._peer = peer
-        self._unpacker = Unpacker(parse)
+        self._unpacker = Unpacker(worker.method.request.FromString)
         self._lock = threading.Lock()
         self._queued = 0  # responses that the thread has yet to finish
         self._sent = 0  # bytes of the first of them
@@ -80,9 +81,9 @@ class _Connection(Stream[Response], Generic[Request, Response]):
             self._queued += 1
             super().send(response)
 
-    def write_rest(self, heartbeat: Callable[[Stream[Response]], Response] | None) -> None:
+    def write_rest(self) -> None:
         with suppress(OSError):  # the shutdown below tells the gateway
-            for response in self.unsent(heartbeat):
+            for response in self.unsent():
                 self._peer.sendall(pack(response)[self._sent :])
                 with self._lock:
                     self._queued, self._sent = self._queued - 1, 0
@@ -120,25 +121,17 @@ def _accepted(server: socket.socket) -> Iterator[socket.socket]:
 
 
 @contextmanager
-def serving(
-    options: InnerOptions,
-    inbox: Inbox[Request, Response],
-    parse: Callable[[bytes], Request],
-    heartbeat: Callable[[Stream[Response]], Response] | None = None,
-) -> Iterator[None]:
-    """Under `serve`, takes its gateway's streams while the block runs."""
-    if not options.run_dir:
-        yield
-        return
-    path = socket_path(options.listen)
+def accepting(address: str, worker: Worker[Request, Response]) -> Iterator[None]:
+    path = socket_path(address)
     writers: list[threading.Thread] = []
 
     def accept() -> None:
         for peer in _accepted(server):
-            connection = _Connection[Request, Response](peer, parse)
-            connection.send(inbox.greeting)
-            inbox.watch(peer, connection, connection.read)
-            writer = threading.Thread(target=connection.write_rest, args=(heartbeat,), daemon=True)
+            stream = _FramedStream(peer, worker)
+            stream.send(worker.method.response(hello=worker.hello))
+            worker.streams.add(stream)
+            worker.inbox.watch(peer, stream, stream.read)
+            writer = threading.Thread(target=stream.write_rest, daemon=True)
             writer.start()
             writers[:] = [*filter(threading.Thread.is_alive, writers), writer]
 
@@ -148,3 +141,75 @@ def serving(
         yield
     for writer in writers:
         writer.join(_LAST_BYTES_SECONDS)
+
+
+class FramedConnection(asyncio.Protocol, Generic[Request, Response]):
+    """The gateway's end. It relays from callbacks, since waking a task would delay every round."""
+
+    def __init__(self, address: str, caller: Caller[Request, Response]) -> None:
+        self._path = socket_path(address)
+        self._caller = caller
+        self._loop = asyncio.get_running_loop()
+        self._ended = self._loop.create_future()  # has the error, if the caller raised one
+        self._unpacker = Unpacker(caller.method.response.FromString)
+        self._transport: asyncio.Transport | None = None
+        self._due = self._full = False
+
+    async def run(self) -> str | None:
+        try:
+            await self._loop.create_unix_connection(lambda: self, self._path)
+        except (ConnectionError, FileNotFoundError):
+            return None
+        except OSError as error:
+            return error.strerror
+        try:
+            await self._ended
+        finally:
+            self.hang_up()
+        return None
+
+    def write_soon(self) -> None:
+        """What else comes in this turn of the event loop joins the same message."""
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._write)
+
+    def hang_up(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for response in self._unpacker.feed(data):
+                self._caller.received(response)
+        except Exception as error:
+            self._fail(error)
+
+    def pause_writing(self) -> None:
+        self._full = True
+
+    def resume_writing(self) -> None:
+        self._full = False
+        self.write_soon()
+
+    def _write(self) -> None:
+        self._due, transport = False, self._transport
+        if transport is None or transport.is_closing() or self._full:
+            return
+        try:
+            if (request := self._caller.next_request()) is not None:
+                transport.write(pack(request))
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """Has `run` raise it. The event loop would only log it."""
+        self._ended.set_exception(error)
+        self.hang_up()

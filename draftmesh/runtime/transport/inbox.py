@@ -5,16 +5,12 @@ import os
 import queue
 import selectors
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
-import grpc
-
-from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.transport import OPEN_BYTES, check_hello
+from draftmesh.runtime.transport import OPEN_BYTES
 from draftmesh.v1.common_pb2 import Hello
 
 _MAX_UNREAD = 1024
@@ -23,6 +19,11 @@ _HEARTBEAT_SECONDS = 0.2
 
 
 class Message(Protocol):
+    def __init__(self, *, hello: Hello) -> None: ...
+
+    @classmethod
+    def FromString(cls, data: bytes, /) -> Self: ...
+
     @property
     def hello(self) -> Hello: ...
 
@@ -33,14 +34,18 @@ class Message(Protocol):
 
 Request = TypeVar("Request", bound=Message)
 Response = TypeVar("Response", bound=Message)
+Heartbeat = Callable[["Stream[Response]"], Response]
 
 
 class Stream(Generic[Response]):
     """The sending half of one gateway's stream."""
 
-    def __init__(self, cancel: Callable[[], object]) -> None:
+    def __init__(
+        self, cancel: Callable[[], object], heartbeat: Heartbeat[Response] | None = None
+    ) -> None:
         self.outbox: queue.SimpleQueue[Response | None] = queue.SimpleQueue()
         self._cancel = cancel
+        self._heartbeat = heartbeat
 
     def send(self, response: Response) -> None:
         """Never blocks: a gateway that has stopped reading loses its stream."""
@@ -51,13 +56,13 @@ class Stream(Generic[Response]):
 
     def end(self) -> None:
         """Closes the stream once its queued responses have been sent."""
+        if self._heartbeat:  # so that the gateway can tell a drain from a crash
+            self.send(self._heartbeat(self))
         self.outbox.put(None)
 
-    def unsent(
-        self, heartbeat: "Callable[[Stream[Response]], Response] | None"
-    ) -> Iterator[Response]:
+    def unsent(self) -> Iterator[Response]:
         """For the thread that writes: the queued responses. It sends the heartbeats meanwhile."""
-        due = 0.0
+        heartbeat, due = self._heartbeat, 0.0
         while True:
             if heartbeat and time.monotonic() >= due:
                 due = time.monotonic() + _HEARTBEAT_SECONDS
@@ -72,9 +77,7 @@ class Stream(Generic[Response]):
 class Inbox(Generic[Request, Response]):
     """gRPC's threads queue their requests here. Streams in frames are read by the engine itself."""
 
-    def __init__(self, hello: Hello, greeting: Response) -> None:
-        self._hello = hello
-        self.greeting = greeting
+    def __init__(self) -> None:
         self._queue: queue.Queue[tuple[Stream[Response], Request | None]] = queue.Queue(_MAX_UNREAD)
         self._unread: deque[tuple[Stream[Response], Request | None]] = deque()
         self._woken, self._waker = os.pipe()
@@ -116,32 +119,9 @@ class Inbox(Generic[Request, Response]):
         """The engine's thread calls `read` when the socket has data, and closes it on None."""
         self._selector.register(peer, selectors.EVENT_READ, (peer, stream, read))
 
-    def handle(
-        self,
-        requests: Iterator[Request],
-        context: grpc.ServicerContext,
-        heartbeat: Callable[[Stream[Response]], Response] | None = None,
-    ) -> Iterator[Response]:
-        """The body of the streaming method."""
-        first = next(requests, None)
-        if first is None:
-            return
-        try:
-            check_hello(self._hello, first.hello, "gateway")
-        except DraftmeshError as error:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        stream: Stream[Response] = Stream(context.cancel)
-        threading.Thread(target=self._read, args=(requests, stream), daemon=True).start()
-        yield self.greeting
-        yield from stream.unsent(heartbeat)
-
-    def _read(self, requests: Iterator[Request], stream: Stream[Response]) -> None:
-        with contextlib.suppress(grpc.RpcError):
-            for request in requests:
-                self._queue.put((stream, request))
-                self.wake()
-        stream.end()
-        self._queue.put((stream, None))
+    def put(self, stream: Stream[Response], request: Request | None) -> None:
+        """From a transport's own thread. Blocks while the engine is far behind."""
+        self._queue.put((stream, request))
         self.wake()
 
     def _collect(self, timeout: float | None) -> None:

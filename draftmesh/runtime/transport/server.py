@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Protocol
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
-from draftmesh.config.options import InnerOptions
 from draftmesh.runtime import host
 from draftmesh.runtime.telemetry import admin
 from draftmesh.runtime.transport import SERVER_OPTIONS
@@ -18,9 +18,20 @@ _MAX_CALLS = 8192  # each open stream or transfer holds a thread
 _LAST_BYTES_SECONDS = 1  # grace period for final responses after a drain
 
 
+class ServerOptions(Protocol):
+    @property
+    def listen(self) -> str: ...
+    @property
+    def admin_address(self) -> str | None: ...
+    @property
+    def mesh_tls_dir(self) -> str | None: ...
+    @property
+    def run_dir(self) -> str | None: ...
+
+
 @contextmanager
 def serving(
-    options: InnerOptions, add_servicer: Callable[[grpc.Server], None], health: Health
+    options: ServerOptions, add_servicer: Callable[[grpc.Server], None], health: Health
 ) -> Iterator[None]:
     """Serves, and answers health checks, while the block runs."""
     host.return_freed_memory()  # what loading needed
