@@ -2,11 +2,12 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 
 from support.checkpoints import VOCAB_SIZE
-from support.meshes import start_mesh
+from support.meshes import TRANSPORTS, start_mesh
 
 ALL_LOGITS = ["--logprobs-mode=raw_logits", "--max-logprobs=-1"]
 FIXED_CHAIN = ["--draft-tokens=4", "--draft-timeout=none"]
@@ -39,6 +40,11 @@ def batched(mesh, **more):
         return list(threads.map(lambda each: mesh.ask(each[0], **each[1], **more), REQUESTS))
 
 
+def over_both_transports(*cases):
+    """The cases take turns, so that the second transport needs no further mesh."""
+    return list(zip(cases, cycle(TRANSPORTS)))
+
+
 def total(answers, count):
     return sum(getattr(answer.speculation, count) for answer in answers)
 
@@ -55,8 +61,8 @@ def expected(target):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
+    ("flags", "transport"),
+    over_both_transports(
         "--drafter=none --max-num-batched-tokens=1 --threads=2",
         "--draft-tokens=6 --max-num-batched-tokens=7 --threads=3",
         "--drafter=ngram --draft-tokens=3 --ngram-pool=shared --ngram-keep=one --block-size=5",
@@ -64,13 +70,15 @@ def expected(target):
         "--drafter=model:{draft} --drafter=ngram --draft-tokens=9 --block-size=32",
         # The pools hold one sequence of full length, so batches are preempted again and again.
         "--drafter=model:{draft} --drafter=ngram --draft-tokens=5 --kv-cache-memory-bytes=128KiB",
-    ],
+    ),
 )
-def test_answers_are_those_of_plain_decoding(target, draft, expected, flags):
+def test_answers_are_those_of_plain_decoding(target, draft, expected, flags, transport):
     flags = flags.format(draft=draft).split()
     # Under one salt, the default lookups would copy the first answers and might never be wrong.
     apart = {} if flags[0].startswith("--drafter") else {"cache_salt": "batch"}
-    with start_mesh(target, *ALL_LOGITS, "--draft-timeout=none", *flags) as mesh:
+    with start_mesh(
+        target, *ALL_LOGITS, "--draft-timeout=none", *flags, transport=transport
+    ) as mesh:
         for answers in (alone(mesh), batched(mesh, **apart)):
             assert answers == expected
             if "--drafter=none" not in flags:
@@ -79,14 +87,18 @@ def test_answers_are_those_of_plain_decoding(target, draft, expected, flags):
 
 def test_the_defaults_and_a_deadline_too_short_change_nothing(target, draft, expected):
     drafters = [f"--drafter=model:{draft}", "--drafter=ngram"]
-    for timeout in ("auto", "1ms"):
-        with start_mesh(target, *ALL_LOGITS, *drafters, f"--draft-timeout={timeout}") as mesh:
+    for timeout, transport in over_both_transports("auto", "1ms"):
+        flags = [*ALL_LOGITS, *drafters, f"--draft-timeout={timeout}"]
+        with start_mesh(target, *flags, transport=transport) as mesh:
             assert alone(mesh) == batched(mesh) == expected
 
 
-@pytest.mark.parametrize("flag", ["--threads=2", "--max-num-batched-tokens=110"])
-def test_the_target_as_its_own_drafter_is_always_accepted(target, expected, flag):
-    with start_mesh(target, *ALL_LOGITS, *FIXED_CHAIN, f"--drafter=model:{target}", flag) as mesh:
+@pytest.mark.parametrize(
+    ("flag", "transport"), over_both_transports("--threads=2", "--max-num-batched-tokens=110")
+)
+def test_the_target_as_its_own_drafter_is_always_accepted(target, expected, flag, transport):
+    flags = [*ALL_LOGITS, *FIXED_CHAIN, f"--drafter=model:{target}", flag]
+    with start_mesh(target, *flags, transport=transport) as mesh:
         for answers in (alone(mesh), batched(mesh)):
             assert answers == expected
             for answer in answers:

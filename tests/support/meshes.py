@@ -1,8 +1,9 @@
 """Real meshes, and answers in a form that compares bit for bit."""
 
 import time
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import grpc
 import openai
@@ -10,9 +11,14 @@ import openai
 from draftmesh import Client, join
 from draftmesh.runtime.transport.health import is_serving
 from draftmesh.runtime.transport.network import Network
+from draftmesh.tools import launcher
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
+from draftmesh.tools.launcher.services import plan_services
 from draftmesh.v1 import kvcache_pb2, kvcache_pb2_grpc
+from support.commands import free_address
+
+TRANSPORTS = ("frames", "grpc")
 
 
 @dataclass
@@ -107,11 +113,29 @@ class Mesh:
         self.local.supervisor.drain(service, 30)
 
 
+def _plan_on_tcp(*arguments):
+    """Workers listen on TCP, as the chart's do, so the gateway's streams to them are gRPC."""
+    *services, gateway = plan_services(*arguments)
+    moved = {s.address: free_address() for s in services if s.command != "kvcache"}
+    for index, service in enumerate(services):
+        if address := moved.get(service.address):
+            options = replace(service.options, listen=address)
+            services[index] = replace(service, address=address, options=options)
+    addresses = {
+        name: tuple(moved[each] for each in getattr(gateway.options, name))
+        for name in ("verifier_address", "prefill_address", "drafter_address")
+    }
+    return [*services, replace(gateway, options=replace(gateway.options, **addresses))]
+
+
 @contextmanager
-def start_mesh(model, *flags):
+def start_mesh(model, *flags, transport="frames"):
     """Takes the flags of `serve`. Checks at the end that every block has come back."""
     _, options = parse(["serve", str(model), "--port=0", "--http-port=0", *map(str, flags)])
-    with LocalMesh(options) as local, Client(local.address) as client:
-        mesh = Mesh(local, client)
+    plan = {"frames": plan_services, "grpc": _plan_on_tcp}[transport]
+    with ExitStack() as stack:
+        with mock.patch.object(launcher, "plan_services", plan):
+            local = stack.enter_context(LocalMesh(options))
+        mesh = Mesh(local, stack.enter_context(Client(local.address)))
         yield mesh
         mesh.audit()
