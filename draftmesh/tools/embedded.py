@@ -5,16 +5,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from draftmesh.config.options import ServeOptions
+from draftmesh.config.sources import read_options
 from draftmesh.errors import AlreadyReported, DraftmeshError
-from draftmesh.tools.cli.config import as_flags
-from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalClient, LocalMesh
 
 
 @contextmanager
 def serving(model: str, flags: dict[str, Any]) -> Iterator[LocalClient]:
-    _, options = parse(["serve", *as_flags({"port": 0, "http_port": 0} | flags), "--", model])
-    assert isinstance(options, ServeOptions)
+    options = read_options(ServeOptions, {"model": model, "port": 0, "http_port": 0} | flags)
     with ExitStack() as stack:
         try:
             mesh = stack.enter_context(LocalMesh(options))

@@ -27,7 +27,6 @@ gateway:
   - reasoning-parser
   - responses-store-bytes
   - revision
-  - run-dir
   - served-model-alias
   - served-model-name
   - share-cache-between-keys
@@ -74,7 +73,6 @@ verifier:
   - overlap-rounds
   - quantization
   - revision
-  - run-dir
   - stall-timeout
   - tensor-parallel-size
   - threads
@@ -108,12 +106,10 @@ drafter:
   - no-exact
   - quantization
   - revision
-  - run-dir
   - threads
 kvcache:
   - admin-address
   - advertise-address
-  - also-listen
   - device
   - drain-timeout
   - gpu-memory-utilization
@@ -128,5 +124,4 @@ kvcache:
   - mesh-tls-dir
   - pool
   - pull-from
-  - run-dir
   - shm-dir

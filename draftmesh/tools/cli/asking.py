@@ -1,35 +1,48 @@
 """What the commands that send requests share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from draftmesh.client import DEFAULT_TARGET, Client
-from draftmesh.config.flags import flag, integer, narrow, number, typed_flags
+from draftmesh.config.flags import dashed, flag, flags_of, narrow
 from draftmesh.config.options import ServeOptions
+from draftmesh.config.sources import variable
+from draftmesh.config.values import Count, File, Model, Port, between, spelt
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.launcher import LocalMesh
 
-_FOR_CLIENTS_TOO = {"api_key", "draft_tokens", "log_format", "log_level"}
+Target = Annotated[str, spelt("HOST:PORT", "an address")]
+Temperature = Annotated[float, spelt("T", "a number", float)]
+Seed = Annotated[int, between(-(2**63), 2**63 - 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AskOptions(ServeOptions):
+class ClientOptions(ServeOptions):
     """With --model, the flags of `serve` apply to the mesh that is started for the command."""
 
-    model: str = flag("", "start a mesh for this Hugging Face name or folder")
-    port: int = flag(0, "that mesh's gRPC port (default: a free one)", integer(0, 65535))
-    http_port: int = flag(0, "its HTTP port (default: a free one)", integer(0, 65535))
-    target: str | None = flag(
-        None, f"or use this running mesh (default: {DEFAULT_TARGET})", metavar="HOST:PORT"
-    )
+    model: Model = flag("", "start a mesh for this Hugging Face name or folder")
+    port: Port = flag(0, "that mesh's gRPC port (default: a free one)")
+    http_port: Port = flag(0, "its HTTP port (default: a free one)")
+    ssl_ca_certs: File | None = flag(None, "use TLS, trusting these certificates")
+
+    def mesh_flag(self, but: Iterable[str], also: Iterable[str] = ()) -> str | None:
+        """A flag that was given, not by the environment, and that only a mesh of ours can take."""
+        flags = flags_of(type(self))
+        names = {*flags_of(ServeOptions), *also} - {"api_key", "log_format", "log_level", *but}
+        given = (n for n in sorted(names) if getattr(self, n) != flags[n].default)
+        return next((dashed(name) for name in given if not variable(name)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskOptions(ClientOptions):
+    target: Target | None = flag(None, f"or use this running mesh (default: {DEFAULT_TARGET})")
     tls: bool = flag(False, "the target speaks TLS")
-    ssl_ca_certs: str | None = flag(None, "TLS, trusting these certificates", metavar="FILE")
-    adapter: str | None = flag(None, "ask this one of the mesh's --lora-modules", metavar="NAME")
-    max_tokens: int | None = flag(None, "most tokens an answer", integer(1))
-    temperature: float | None = flag(None, "0 is greedy (default: the model's)", number, "T")
-    seed: int | None = flag(None, "repeats a sampled answer", integer(-(2**63), 2**63 - 1))
+    adapter: str | None = flag(None, "ask this one of the mesh's --lora-modules")
+    max_tokens: Count | None = flag(None, "most tokens an answer")
+    temperature: Temperature | None = flag(None, "0 is greedy (default: the model's)")
+    seed: Seed | None = flag(None, "repeats a sampled answer")
     raw: bool = flag(False, "continue the prompt as it stands, with no chat template")
 
     def sampling(self) -> dict[str, Any]:
@@ -40,10 +53,9 @@ class AskOptions(ServeOptions):
 @contextmanager
 def connect(options: AskOptions) -> Iterator[Client]:
     if options.target or not options.model:
-        for_mesh = {field.name for field in fields(ServeOptions)} - _FOR_CLIENTS_TOO
-        for name in sorted(for_mesh.intersection(typed_flags(options))):
+        if unusable := options.mesh_flag(but=["draft_tokens"]):
             raise DraftmeshError(
-                f"--{name.replace('_', '-')} is for a mesh that this command starts; "
+                f"{unusable} is for a mesh that this command starts; "
                 "give --model to start one, or else --target alone"
             )
         key, tls = next(iter(options.api_key), None), options.ssl_ca_certs or options.tls

@@ -1,49 +1,42 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import grpc
 from tqdm import tqdm
 
-from draftmesh.config.flags import REQUIRED, flag, integer, number, typed_flags
-from draftmesh.config.options import ServeOptions
+from draftmesh.config.flags import REQUIRED, flag
+from draftmesh.config.values import ApiUrl, Count, File, between, spelt
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.bench import plot
-from draftmesh.tools.bench.http_client import HttpClient, api_url
+from draftmesh.tools.bench.http_client import HttpClient
 from draftmesh.tools.bench.load import arrivals, drive
 from draftmesh.tools.bench.measure import Measurement, measure
 from draftmesh.tools.bench.prompts import Conversation, read_prompts
 from draftmesh.tools.bench.report import make_report
-from draftmesh.tools.cli.asking import AskOptions, connect
+from draftmesh.tools.cli.asking import AskOptions, Temperature, connect
 
 Ask = Callable[[Conversation], Measurement]
 _MAX_STREAMS = 4096
-_FOR_ANY_SERVER = {"api_key", "draft_tokens", "log_format", "log_level", "served_model_name"}
-
-
-def _rate(text: str) -> float:
-    if not number(text) >= 0.001:
-        raise ValueError("a number of requests a second, 0.001 or more")
-    return number(text)
+Rate = Annotated[float, spelt("RATE", "requests a second, 0.001 or more", float, ge=0.001)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(AskOptions):
-    base_url: str | None = flag(None, "or use this server of OpenAI's API", api_url, "URL")
-    prompts: str = flag(REQUIRED, "JSON Lines, or one prompt a line", metavar="FILE")
-    count: int | None = flag(None, "use only the first prompts", integer(1))
-    concurrency: int | None = flag(
-        None, "most streams at a time (default: 1, or any with a rate)", integer(1, _MAX_STREAMS)
+    base_url: ApiUrl | None = flag(None, "or use this server of OpenAI's API")
+    prompts: File = flag(REQUIRED, "JSON Lines, or one prompt a line")
+    count: Count | None = flag(None, "use only the first prompts")
+    concurrency: Annotated[int, between(1, _MAX_STREAMS)] | None = flag(
+        None, "most streams at a time (default: 1, or any with a rate)"
     )
-    request_rate: float | None = flag(
-        None, "requests a second, at random times that --seed repeats", _rate, "RATE"
-    )
-    max_tokens: int | None = flag(96, "most tokens an answer", integer(1))
-    temperature: float | None = flag(0, "0 is greedy", number, "T")
+    request_rate: Rate | None = flag(None, "requests a second, at random times that --seed repeats")
+    max_tokens: Count | None = flag(96, "most tokens an answer")
+    temperature: Temperature | None = flag(0, "0 is greedy, the default")
     json: bool = flag(False, "print JSON instead of a table")
-    plot: str | None = flag(None, "also draw the figures, as .png, .svg or .pdf", metavar="FILE")
+    plot: File | None = flag(None, "also draw the figures, as .png, .svg or .pdf")
 
 
 @contextmanager
@@ -54,10 +47,9 @@ def _server(options: BenchOptions) -> Iterator[Ask]:
             settings = options.sampling() | {"model": options.adapter}
             yield lambda prompt: measure(client, prompt.to_send(chat), **settings)
         return
-    for_mesh = {"target", "tls", *(field.name for field in fields(ServeOptions))} - _FOR_ANY_SERVER
-    for name in sorted(for_mesh.intersection(typed_flags(options))):
-        remedy = "name its model with --served-model-name" if name == "model" else "drop one"
-        raise DraftmeshError(f"--{name.replace('_', '-')} does not go with --base-url; {remedy}")
+    if unusable := options.mesh_flag({"draft_tokens", "served_model_name"}, also={"target", "tls"}):
+        remedy = "name its model with --served-model-name" if unusable == "--model" else "drop one"
+        raise DraftmeshError(f"{unusable} does not go with --base-url; {remedy}")
     server = HttpClient(options.base_url, next(iter(options.api_key), None), options.ssl_ca_certs)
     model = options.adapter or options.served_model_name or server.first_model()
     yield lambda prompt: server.measure(

@@ -17,7 +17,7 @@ _HELP = "Ctrl-C stops an answer, /clear starts over, /help says this, /exit or C
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(DisplayOptions):
-    system: str | None = flag(None, "the system message", metavar="TEXT")
+    system: str | None = flag(None, "the system message")
 
 
 def run(options: ChatOptions) -> None:

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftmesh.config.flags import REQUIRED, flag
+from draftmesh.config.values import File
 from draftmesh.runtime.textfile import decode_text, read_text
 from draftmesh.tools.cli.asking import connect
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer
@@ -11,7 +12,7 @@ from draftmesh.tools.cli.display import DisplayOptions, stream_answer
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(DisplayOptions):
     prompt: str = flag(REQUIRED, "the question, or - to read standard input", positional=True)
-    prediction: str | None = flag(None, "text that the answer should mostly repeat", metavar="FILE")
+    prediction: File | None = flag(None, "text that the answer should mostly repeat")
 
 
 def run(options: GenerateOptions) -> None:

@@ -1,4 +1,3 @@
-import argparse
 import gc
 import importlib
 import os
@@ -10,12 +9,13 @@ from typing import NoReturn, cast
 
 import grpc
 
-from draftmesh.config import flags, options
+from draftmesh.config import options, sources
+from draftmesh.config.flags import flags_of
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
 from draftmesh.runtime.telemetry import export, logs
 from draftmesh.runtime.transport.network import Network
-from draftmesh.tools.cli import config, from_vllm
+from draftmesh.tools.cli.arguments import Parser, collect
 
 _FLAGS, _CLI = "draftmesh.config.options", "draftmesh.tools.cli"
 
@@ -57,57 +57,24 @@ _COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise DraftmeshError(f"{message}; see `{self.prog} --help`")
-
-
-def long_flags(command: str) -> list[str]:
-    """Every spelling that it takes, without the dashes."""
-    return sorted(
-        name[2:] for name in flags.spellings(_COMMANDS[command].options) if name[1] == "-"
-    )
-
-
-def _make_parser(arguments: list[str]) -> _Parser:
-    parser = _Parser(prog="draftmesh", description="LLM serving with exact speculative decoding.")
-    parser.add_argument("--version", action="version", version=version("draftmesh"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        subparser = commands.add_parser(
-            name,
-            help=command.help,
-            description=command.help,
-            epilog=f"Each flag can also be set as {flags.ENV_PREFIX}<FLAG> in the environment.",
-            allow_abbrev=False,
-        )
-        subparser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
-        if name in arguments:
-            flags.add_flags(subparser, command.options)
-    return parser
-
-
-def _collect(parser: _Parser, arguments: list[str]) -> argparse.Namespace:
-    if arguments and (command := arguments[0]) in _COMMANDS:
-        arguments = [command, *from_vllm.translate(arguments[1:], _COMMANDS[command].options)]
-    return parser.parse_args(arguments)
+def _command_name(arguments: list[str]) -> str:
+    if not arguments or arguments[0] not in _COMMANDS:  # so this prints help, or is an error
+        parser = Parser("draftmesh", description="LLM serving with exact speculative decoding.")
+        parser.add_argument("--version", action="version", version=version("draftmesh"))
+        commands = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name, command in _COMMANDS.items():
+            commands.add_parser(name, help=command.help)
+        parser.parse_args(arguments[:1])
+    return arguments[0]
 
 
 def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
-    """Each option from its flag, else from --config, else from the environment."""
-    parser = _make_parser(arguments)
-    parsed = _collect(parser, arguments)
-    command = parsed.command
-    if path := parsed.config or os.environ.get(flags.ENV_PREFIX + "CONFIG"):
-        in_file = config.as_flags(config.read_config(path))
-        try:
-            defaults = _collect(parser, [command, *in_file])
-        except DraftmeshError as error:
-            raise DraftmeshError(f"{path}: {error}") from None
-        for name, value in vars(defaults).items():
-            if getattr(parsed, name) is None:
-                setattr(parsed, name, value)
-    return command, flags.read_options(_COMMANDS[command].options, parsed)
+    name = _command_name(arguments)
+    kind = _COMMANDS[name].options
+    if inherited := sources.handed_over(kind):
+        return name, inherited
+    given = collect(name, _COMMANDS[name].help, flags_of(kind), arguments[1:])
+    return name, sources.read_options(kind, given)
 
 
 def _run() -> None:

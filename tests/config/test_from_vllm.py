@@ -1,10 +1,11 @@
 """vLLM's flags work or say what to use; and flags can come from YAML."""
 
+import os
 import shlex
 
 import pytest
 
-from draftmesh.config import flags
+from draftmesh.config.sources import child_environment
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.cli.main import parse
 
@@ -77,11 +78,12 @@ def test_a_flag_that_we_lack_names_its_remedy(line, remedy):
         serve(line)
 
 
-def test_a_commands_own_flags_and_words_are_left_alone():
+def test_a_commands_own_flags_and_words_are_left_alone(monkeypatch):
     options = parse(["generate", "--seed", "3", "--model", "m", "--", "--max_tokens"])[1]
     assert (options.seed, options.model, options.prompt) == (3, "m", "--max_tokens")
     several = serve("m --served-model-name a b c")
-    assert parse(["serve", *flags.to_arguments(several)])[1] == several
+    monkeypatch.setattr(os, "environ", child_environment(several))
+    assert parse(["serve"])[1] == several
 
 
 def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from draftmesh.config import flags
+from draftmesh.config.sources import child_environment
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime import host
@@ -34,18 +36,21 @@ def test_an_empty_key_does_not_pass_for_none(monkeypatch):
         serve()
 
 
-def test_options_survive_a_command_line():
+def test_options_survive_the_hand_over_to_a_child(monkeypatch):
     options = parse(
         [
             "serve",
             "--drafter=ngram",
             "--drafter=model:a b",
             "--draft-timeout=1ms",
+            "--lora-modules=a=b,c",
+            "--api-key=secret",
             "--",
             "-odd name",
         ]
     )[1]
-    assert parse(["serve", *flags.to_arguments(options)])[1] == options
+    monkeypatch.setattr(os, "environ", child_environment(options))
+    assert parse(["serve"])[1] == options
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,101 @@
+"""The flags of a model: how it computes, and how a verifier batches it and spreads it."""
+
+import re
+from dataclasses import astuple, dataclass
+from typing import Annotated, Literal
+
+import msgspec
+
+from draftmesh.config.flags import REQUIRED, flag
+from draftmesh.config.values import Count, Device, Length, Model, Seconds, Threads, between, spelt
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.parallelism import Parallelism
+
+
+@dataclass(frozen=True)
+class LoraModule:
+    name: str
+    path: str
+
+
+def _lora_module(text: str) -> LoraModule:
+    """NAME=PATH, or vLLM's JSON form."""
+    name, _, path = text.partition("=")
+    if text.startswith("{"):
+        name, path = astuple(msgspec.json.decode(text, type=LoraModule))
+    if not (re.fullmatch(r"[^\s={][^\s=]{0,255}", name) and path and (name + path).isprintable()):
+        raise ValueError
+    return LoraModule(name, path)
+
+
+Adapter = Annotated[
+    LoraModule, spelt("NAME=PATH", "NAME=PATH, such as sql=./sql-adapter", _lora_module)
+]
+Ranks = Annotated[int, between(1, 64)]
+_X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: Model = flag(REQUIRED, "a Hugging Face name or a folder", positional=True)
+    revision: str | None = flag(None, "the model's branch, tag or commit on the Hub")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeFlags(ModelFlags):
+    device: Device = flag("auto", "cpu, cuda or cuda:N; auto is cuda if there is a GPU for it")
+    enforce_eager: bool = flag(False, "use no CUDA graphs")
+    exact: bool = flag(False, "the same tokens in any batch on a GPU too, at some cost")
+    dtype: Literal["auto", "bfloat16", "float32"] = flag(
+        "auto", "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16"
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype; fp8 is e4m3")
+    quantization: Literal["none", "int8", "int4"] = flag("none", "rounds the target's weights")
+    mla_prefill: Literal["auto", "expanded", "absorbed"] = flag(
+        "auto", "auto expands long chunks, unless the cache is fp8; absorbed is always exact"
+    )
+    kernels: Literal["auto", _X86Kernels, "neon_dot", "portable", "cuda", "reference"] = flag(
+        "auto", "the back end; auto is the best that the device has"
+    )
+    threads: Threads | None = flag(None, "threads a worker (default: the cores that it may use)")
+    block_size: Annotated[int, between(1, 4096)] = flag(16, "tokens a block")
+    max_model_len: Length | None = flag(
+        None, "prompt and answer together, in tokens (default: what the model and the cache allow)"
+    )
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFlags:
+    lora_modules: tuple[Adapter, ...] = flag(
+        (), "a PEFT adapter's folder or Hub name, for requests whose model is NAME"
+    )
+    max_num_seqs: Count = flag(64, "most running sequences")
+    max_num_batched_tokens: Count | None = flag(
+        None, "most tokens a step, so the prefill chunk (default: 256; on a GPU, 2048)"
+    )
+    stall_timeout: Seconds = flag(60, "a verifier that makes no progress for so long is unhealthy")
+    logprobs_mode: Literal["raw_logprobs", "raw_logits"] = flag(
+        "raw_logprobs", "what `logprobs` reports"
+    )
+    tensor_parallel_size: Ranks = flag(1, "ranks a verifier")
+    data_parallel_attention: bool = flag(False, "each rank has sequences and a cache of its own")
+    nnodes: Ranks = flag(1, "hosts that share a verifier's ranks equally")
+    node_rank: Annotated[int, between(0, 63)] = flag(0, "which of them this is; 0 takes requests")
+    master_addr: str = flag("127.0.0.1", "node 0's name or address")
+    master_port: Annotated[int, between(1, 65535)] = flag(29501, "where node 0 waits for the rest")
+
+    @property
+    def parallelism(self) -> Parallelism:
+        ranks = self.tensor_parallel_size
+        if ranks % self.nnodes:
+            raise DraftmeshError(
+                f"{self.nnodes} nodes cannot share {ranks} ranks equally; --tensor-parallel-size "
+                "counts the ranks of all nodes, so make it a multiple of --nnodes"
+            )
+        if self.node_rank >= self.nnodes:
+            raise DraftmeshError(f"--node-rank must be below --nnodes, which is {self.nnodes}")
+        return Parallelism(ranks, self.data_parallel_attention and ranks > 1, self.nnodes)

@@ -1,0 +1,82 @@
+"""The flags of the gateway: towards clients, and towards the workers."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from draftmesh.config.flags import flag
+from draftmesh.config.values import Count, File, Port, Seconds, Size, between, spelt
+
+ToolCallParser = Literal[
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "kimi_k2",
+    "llama3_json",
+    "mistral",
+    "openai",
+    "qwen3_coder",
+    "smollm3",
+]
+
+
+def _origins(text: str) -> str:
+    """One origin, or a JSON list of them as vLLM takes it. Gives them with spaces between."""
+    origins = json.loads(text) if text.startswith("[") else text.split()
+    if not all(re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]+", str(each), re.A) for each in origins):
+        raise ValueError
+    return " ".join(origins)
+
+
+Origins = Annotated[str, spelt("ORIGIN", "an origin such as https://example.com, or *", _origins)]
+Template = Annotated[str, spelt("TEMPLATE", "a path or a template")]
+ApiKey = Annotated[
+    str,
+    spelt(
+        "KEY", "printable ASCII with no space or comma", str.strip, pattern=r"^[!-+\--~]{1,1024}\Z"
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontFlags:
+    host: str = flag("127.0.0.1", "where the gateway listens")
+    port: Port = flag(50051, "the gateway's gRPC port")
+    http_port: Port = flag(8000, "the gateway's HTTP port")
+    chat_template: Template | None = flag(None, "your own Jinja file, or its text")
+    tool_call_parser: Literal["auto", ToolCallParser] = flag(
+        "auto", "how the model writes tool calls; auto goes by the chat template"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = flag(
+        "auto", "qwen3 and deepseek_r1 both read <think>; auto does if the chat template has it"
+    )
+    trust_control_tokens: bool = flag(False, "let control tokens spelt in messages act as such")
+    served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
+    served_model_alias: tuple[str, ...] = flag((), "another name that requests may give")
+    max_logprobs: Annotated[int, between(-1)] = flag(20, "most alternatives a token; -1 for any")
+    api_key: tuple[ApiKey, ...] = flag((), "clients must send it as a bearer token", secret=True)
+    share_cache_between_keys: bool = flag(
+        False, "all API keys are one tenant, and share cached prompts and what drafts from answers"
+    )
+    ssl_certfile: File | None = flag(None, "serve TLS with this PEM chain")
+    ssl_keyfile: File | None = flag(None, "its key (default: in the same file)")
+    max_num_queued_seqs: Annotated[int, between(0)] = flag(
+        1024, "most answers that wait for a verifier; more are refused"
+    )
+    client_timeout: Seconds = flag(60, "how long a client may take to send, or to read")
+    allowed_origins: tuple[Origins, ...] = flag((), "its web pages may call the HTTP API (CORS)")
+    strict_fields: bool = flag(False, "refuse a request that has unknown fields")
+    responses_store_bytes: Size = flag(128 << 20, "memory for what /v1/responses stores")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayFlags:
+    enable_prefix_caching: bool = flag(True, "reuse blocks between requests")
+    min_prefill_tokens: Count = flag(64, "a prompt with fewer uncached tokens skips prefill nodes")
+    heartbeat_timeout: Seconds = flag(5, "silence after which a worker counts as lost")
+    failover_timeout: Seconds = flag(120, "how long an answer that lost its verifier waits for one")

@@ -1,0 +1,132 @@
+"""Fills options from the command line or keywords, a YAML file and the environment."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from draftmesh.config import from_vllm
+from draftmesh.config.flags import REQUIRED, Flag, Options, dashed, flags_of
+from draftmesh.config.from_vllm import Given
+from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.textfile import read_text
+
+ENV_PREFIX = "DRAFTMESH_"
+_HAND_OVER = ENV_PREFIX + "FROM_SUPERVISOR"
+
+
+def read_options(kind: type[Options], values: Mapping[str, object]) -> Options:
+    """Each option from `values`, else from the file of --config, else from its variable."""
+    flags, values = flags_of(kind), dict(values)
+    path = values.pop("config", None) or variable("config")
+    given = _from_mapping(values, flags)
+    if path:
+        given = _from_file(Path(str(path)), flags) | given
+    variables = _from_environment({name: flags[name] for name in flags if name not in given})
+    parsed = {}
+    for name, flag in flags.items():
+        if name in given:
+            parsed[name] = flag.parse(given[name], flag.label)
+        elif name in variables:
+            parsed[name] = flag.parse(variables[name], ENV_PREFIX + name.upper())
+        elif flag.default is REQUIRED:
+            raise DraftmeshError(f"{flag.label} is required: {flag.help}")
+    return kind(**parsed)
+
+
+def child_environment(options: object) -> dict[str, str]:
+    """Hands options over by the environment, which other users cannot read, unlike arguments."""
+    others = {name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
+    return others | {_HAND_OVER: msgspec.json.encode(options, enc_hook=str).decode()}
+
+
+def handed_over(kind: type[Options]) -> Options | None:
+    text = os.environ.pop(_HAND_OVER, None)
+    return msgspec.json.decode(text, type=kind) if text else None
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(ENV_PREFIX + name.upper())
+
+
+def unrecognized(words: Iterable[str]) -> str:
+    return f"unrecognized arguments: {' '.join(words)}"
+
+
+def _from_environment(flags: Mapping[str, Flag]) -> Given:
+    given: Given = {}
+    for name, flag in flags.items():
+        # An empty secret is an error, or a mistake in setting it would let anyone in.
+        if (text := variable(name)) or (flag.secret and text is not None):
+            given[name] = [each.strip() for each in text.split(",")] if flag.repeatable else [text]
+    return given
+
+
+def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Given:
+    """A list repeats its flag, and None leaves it unset."""
+    given: Given = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        if name.startswith("no_") and value is True:
+            name, value = name.removeprefix("no_"), False
+        items = value if isinstance(value, list | tuple) else [value]
+        if present := [_text(item) for item in items if item is not None]:
+            given[name] = present
+    given = from_vllm.translate(given, flags)
+    for name in [name for name in given if name not in flags]:
+        value = given[name][0]
+        word = dashed(f"no_{name}") if value is False else f"{dashed(name)}={value}"
+        raise DraftmeshError(f"{unrecognized([word])}; see --help")
+    return given
+
+
+def _text(item: object) -> str | bool:
+    if isinstance(item, Mapping):
+        return json.dumps(item, default=str)
+    return item if isinstance(item, bool) else str(item)
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers stay text. YAML would read the key 0123 as 83, and 1.10 as 1.1."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("_", "-")) in seen:
+                raise _Repeated(f"line {key.start_mark.line + 1}, sets {name} again")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+class _Repeated(Exception):
+    pass
+
+
+for _kind in ("float", "int", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
+def _from_file(path: Path, flags: Mapping[str, Flag]) -> Given:
+    try:
+        values = yaml.load(read_text(path), _Loader)
+    except _Repeated as error:
+        raise DraftmeshError(f"{path}, {error}; keep one, with a list for several values") from None
+    except yaml.YAMLError as error:  # its text quotes the file, which may hold a key
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}," if mark else ""
+        raise DraftmeshError(f"{path}{where} is not YAML; mend it") from None
+    if not isinstance(values, dict | None) or "config" in (values or {}):
+        raise DraftmeshError(
+            f"{path} must have a flag on each line, as in `max-num-seqs: 8`, and no other config"
+        )
+    for key, value in (values or {}).items():
+        if str(key).replace("_", "-") == "api-key" and not value:  # it would let anyone in
+            raise DraftmeshError(f"{path} has an empty api-key; give one, or delete that line")
+    try:
+        return _from_mapping(values or {}, flags)
+    except DraftmeshError as error:
+        raise DraftmeshError(f"{path}: {error}") from None

@@ -1,0 +1,73 @@
+"""Collects a command's arguments as text, which `config.sources` then parses."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from typing import NoReturn
+
+from draftmesh.config import from_vllm
+from draftmesh.config.flags import REQUIRED, Flag, dashed
+from draftmesh.config.sources import ENV_PREFIX, unrecognized
+from draftmesh.errors import DraftmeshError
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DraftmeshError(f"{message}; see `{self.prog} --help`")
+
+
+def collect(
+    command: str, description: str, flags: Mapping[str, Flag], arguments: list[str]
+) -> dict[str, object]:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    words = [from_vllm.respelled(word) for word in arguments[:end]]
+    parser = Parser(
+        f"draftmesh {command}",
+        description=description,
+        epilog=f"Each flag can also be set as {ENV_PREFIX}<FLAG> in the environment.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
+    several = _has_its_positional(flags, words)
+    for name, flag in flags.items():
+        _add(parser, name, flag, several and name in from_vllm.SEVERAL_WORDS)
+    _add_vllms(parser, flags)
+    given, unknown = parser.parse_known_args(words + arguments[end:])
+    if unknown:
+        parser.error(unrecognized(unknown))
+    return vars(given)
+
+
+def _has_its_positional(flags: Mapping[str, Flag], words: list[str]) -> bool:
+    """A flag can take several words only if MODEL or PROMPT cannot be one of them."""
+    positional = next((name for name, flag in flags.items() if flag.positional), None)
+    named = positional == "model" and any(re.match("--model(=|$)", word) for word in words)
+    return not positional or named or (bool(words) and not words[0].startswith("-"))
+
+
+def _add(parser: Parser, name: str, flag: Flag, several: bool) -> None:
+    help = flag.help + ("; repeatable" if flag.repeatable else "")
+    if flag.default and flag.default is not REQUIRED:
+        help += f" (default: {flag.default[0] if flag.repeatable else flag.default})"
+    if flag.positional:
+        parser.add_argument(name, nargs="?", metavar=flag.label, help=help)
+    elif flag.type is bool:
+        parser.add_argument(flag.label, action=argparse.BooleanOptionalAction, help=help)
+    else:
+        action, nargs = "extend" if flag.repeatable else "store", "+" if several else 1
+        metavar = flag.spelling.title or name.rpartition("_")[2].upper()
+        parser.add_argument(flag.label, action=action, nargs=nargs, metavar=metavar, help=help)
+
+
+def _add_vllms(parser: Parser, flags: Mapping[str, Flag]) -> None:
+    hidden = argparse.SUPPRESS
+    for name in {*from_vllm.NO_EFFECT} - {*flags}:
+        parser.add_argument(dashed(name), action=argparse.BooleanOptionalAction, help=hidden)
+    for name in {*from_vllm.REMEDIES} - {*flags}:
+        parser.add_argument(dashed(name), nargs="?", const=True, help=hidden)
+        parser.add_argument(dashed(f"no_{name}"), action="store_true", help=hidden)
+    for name in (*from_vllm.NO_LIMIT, "speculative_config"):
+        parser.add_argument(dashed(name), help=hidden)
+    if "model" in flags and flags["model"].positional:
+        parser.add_argument("--model", help=hidden)
