@@ -1,6 +1,7 @@
-"""What release 225a3c4 offered is still there. `stored/` was written by it: never edit it."""
+"""What each release offered is still there. The releases wrote `stored/`: never edit it."""
 
 import json
+import os
 import shutil
 from functools import reduce
 from pathlib import Path
@@ -10,28 +11,55 @@ import pytest
 import yaml
 
 import draftmesh
+from draftmesh.tools.cli import run_batch
 from draftmesh.tools.cli.main import parse
+from kvcache_svc.tiers.disk import DiskStore
 from released import surface
+from support.dflash import block_logits
 from support.kubernetes import CHART, by_kind, helm
 from support.meshes import start_mesh
 from support.models import head_logits, load
 from support.scraping import scrape
 
 STORED = Path(__file__).parent / "stored"
-RELEASED = json.loads((STORED / "surface.json").read_text())
-ANSWERS = json.loads((STORED / "answers.json").read_text())
+FOLDERS = {"225a3c4": STORED, "5b27dfc": STORED / "5b27dfc"}
+SURFACES = {name: json.loads((at / "surface.json").read_text()) for name, at in FOLDERS.items()}
+ANSWERS = {name: json.loads((at / "answers.json").read_text()) for name, at in FOLDERS.items()}
+
+every_release = pytest.mark.parametrize("release", FOLDERS)
+
+
+def every(part):
+    cases = [(release, name) for release in FOLDERS for name in SURFACES[release][part]]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+def disk_tier(folder):
+    """The stored blocks, where that release's first service under this user would have them."""
+    shutil.copytree(FOLDERS["5b27dfc"] / "disk", folder / f"draftmesh-kv-{os.getuid()}" / "0")
+    return folder
 
 
 @pytest.fixture(scope="module")
-def mesh():
+def mesh(tmp_path_factory):
+    disk = disk_tier(tmp_path_factory.mktemp("disk") / "verifier").parent
     flags = [f"--drafter=mtp:{STORED / 'mtp'}", "--drafter=ngram", "--draft-tokens=3"]
-    with start_mesh(STORED / "model", *flags, "--served-model-name=tiny") as mesh:
+    flags += ["--served-model-name=tiny", "--kernels=portable", f"--kv-disk-dir={disk}"]
+    with start_mesh(STORED / "model", *flags) as mesh:
         yield mesh
 
 
-@pytest.mark.parametrize("name", RELEASED["python"])
-def test_an_exported_name_takes_the_calls_that_it_took(name):
-    then, now = RELEASED["python"][name] or [], surface.python()[name] or []
+def ask_again(mesh, case):
+    whole = draftmesh.join(mesh.generate(case["prompt"], **case["settings"], logprobs=0))
+    assert (list(whole.token_ids), whole.text) == (case["token_ids"], case["text"])
+    logprobs = [entry.logprob for entry in whole.logprobs]
+    assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+    return whole
+
+
+@every("python")
+def test_an_exported_name_takes_the_calls_that_it_took(release, name):
+    then, now = SURFACES[release]["python"][name] or [], surface.python()[name] or []
     assert [each for each in now if each in then] == then
     positional = [each for each in then if each[1].startswith("POSITIONAL")]
     assert now[: len(positional)] == positional
@@ -42,54 +70,73 @@ def test_the_error_class_is_exported():
     assert draftmesh.DraftmeshError is draftmesh.errors.DraftmeshError
 
 
-def test_commands_keep_their_flags_and_defaults():
+@every_release
+def test_commands_keep_their_flags_and_defaults(release):
     now = surface.flags()
-    for command, flags in RELEASED["flags"].items():
+    for command, flags in SURFACES[release]["flags"].items():
         assert {name: now[command][name] for name in flags} == flags
 
 
-def test_flags_keep_their_choices():
-    for flag, choices in RELEASED["choices"].items():
+@every_release
+def test_flags_keep_their_choices(release):
+    for flag, choices in SURFACES[release]["choices"].items():
         for choice in choices:
             options = parse(["serve", "m", f"--{flag.replace('_', '-')}={choice}"])[1]
             assert getattr(options, flag) == choice
 
 
-def test_proto_fields_keep_their_numbers_and_types():
-    now = surface.protos()
-    assert {name: now[name] for name in RELEASED["protos"]} == RELEASED["protos"]
+def test_a_config_file_gives_the_same_options():
+    options = parse(["serve", f"--config={FOLDERS['5b27dfc'] / 'config.yaml'}"])[1]
+    then = SURFACES["5b27dfc"]["config"]
+    assert json.loads(json.dumps({name: getattr(options, name) for name in then})) == then
 
 
-def test_make_targets_remain():
-    assert set(RELEASED["make"]) <= set(surface.make_targets())
+@every_release
+def test_proto_fields_keep_their_numbers_and_types(release):
+    then, now = SURFACES[release]["protos"], surface.protos()
+    assert {name: now[name] for name in then} == then
 
 
-def test_chart_values_keep_their_defaults():
-    now = surface.chart_values()
-    assert {name: now[name] for name in RELEASED["values"]} == RELEASED["values"]
+def test_fields_between_the_services_keep_theirs_while_they_remain():
+    then, now = SURFACES["5b27dfc"]["inner_protos"], surface.protos()
+    assert {name: now.get(name, then[name]) for name in then} == then
 
 
-@pytest.mark.parametrize("name", RELEASED["workloads"])
-def test_a_values_file_renders_its_workloads(name):
-    values = yaml.safe_load((STORED / "values" / f"{name}.yaml").read_text())
-    objects = by_kind(helm("template", "mesh", CHART, values=values))
-    assert sorted(objects["Deployment"]) == RELEASED["workloads"][name]
+@every_release
+def test_make_targets_remain(release):
+    assert set(SURFACES[release]["make"]) <= set(surface.make_targets())
 
 
-def released_defaults():
+@every_release
+def test_chart_values_keep_their_defaults(release):
+    then, now = SURFACES[release]["values"], surface.chart_values()
+    assert {name: now[name] for name in then} == then
+
+
+def stored_values(release, name):
+    return yaml.safe_load((FOLDERS[release] / "values" / f"{name}.yaml").read_text())
+
+
+@every("workloads")
+def test_a_values_file_renders_its_workloads(release, name):
+    objects = by_kind(helm("template", "mesh", CHART, values=stored_values(release, name)))
+    assert sorted(objects["Deployment"]) == SURFACES[release]["workloads"][name]
+
+
+def released_defaults(release):
     defaults = {}
-    for name, value in RELEASED["values"].items():
+    for name, value in SURFACES[release]["values"].items():
         *parents, key = name.split(".")
         reduce(lambda level, parent: level.setdefault(parent, {}), parents, defaults)[key] = value
     return defaults
 
 
-@pytest.mark.parametrize("name", RELEASED["workloads"])
-def test_an_upgrade_that_reuses_values_renders_what_an_install_does(name, tmp_path):
+@every("workloads")
+def test_an_upgrade_that_reuses_values_renders_what_an_install_does(release, name, tmp_path):
     """With --reuse-values, the installed chart's defaults take the place of the new chart's."""
     chart = shutil.copytree(CHART, tmp_path / "chart")
-    (chart / "values.yaml").write_text(json.dumps(released_defaults()))
-    values = yaml.safe_load((STORED / "values" / f"{name}.yaml").read_text())
+    (chart / "values.yaml").write_text(json.dumps(released_defaults(release)))
+    values = stored_values(release, name)
     values["kvcache"] = {"disk": {"enabled": True}}
     upgraded, installed = (helm("template", "mesh", each, values=values) for each in (chart, CHART))
     assert upgraded == installed
@@ -97,7 +144,7 @@ def test_an_upgrade_that_reuses_values_renders_what_an_install_does(name, tmp_pa
 
 def test_such_an_upgrade_gets_every_later_default():
     later = surface.chart_values("files/later-values.yaml")
-    assert later | RELEASED["values"] == surface.chart_values()
+    assert later | SURFACES["225a3c4"]["values"] == surface.chart_values()
 
 
 def test_the_chart_leaves_the_device_to_its_variable():
@@ -107,29 +154,55 @@ def test_the_chart_leaves_the_device_to_its_variable():
     assert "--device" not in helm("template", "mesh", CHART, values=values | {"env": env})
 
 
-@pytest.mark.parametrize("path", RELEASED["routes"])
-def test_a_route_answers_with_its_fields(mesh, path):
-    route = RELEASED["routes"][path]
+@every("routes")
+def test_a_route_answers_with_its_fields(mesh, release, name):
+    route = SURFACES[release]["routes"][name]
     body = route["body"] and json.dumps(route["body"]).encode()
-    with urlopen(mesh.local.url + path, body, timeout=60) as response:
+    with urlopen(mesh.local.url + name, body, timeout=60) as response:
         assert response.status == 200
         assert not route["fields"] or set(route["fields"]) <= json.load(response).keys()
 
 
-def test_seeded_answers_are_the_same_and_are_counted_in_the_same_metrics(mesh):
-    for case in ANSWERS["answers"]:
-        whole = draftmesh.join(mesh.generate(case["prompt"], **case["settings"], logprobs=0))
-        assert (list(whole.token_ids), whole.text) == (case["token_ids"], case["text"])
-        logprobs = [entry.logprob for entry in whole.logprobs]
-        assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+@every_release
+def test_seeded_answers_are_the_same_and_are_counted_in_the_same_metrics(mesh, release):
+    for case in ANSWERS[release]["answers"]:
+        ask_again(mesh, case)
     now = surface.metrics(scrape(mesh.local.url).samples)
-    for name, labels in RELEASED["metrics"].items():
+    for name, labels in SURFACES[release]["metrics"].items():
         assert set(labels) <= set(now[name])
 
 
-@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
-def test_a_stored_head_makes_the_same_guesses(kind):
-    loaded = load(STORED / "model", drafter=f"{kind}:{STORED / kind}")
-    best = head_logits(loaded, ANSWERS["head_prompt"], [7, 8]).max(1)
-    assert best.indices.tolist() == ANSWERS[kind]["tokens"]
-    assert best.values.tolist() == pytest.approx(ANSWERS[kind]["logits"], abs=1e-3)
+@pytest.mark.parametrize(
+    ("release", "kind"), [("225a3c4", "mtp"), ("225a3c4", "eagle3"), ("5b27dfc", "dflash")]
+)
+def test_a_stored_head_makes_the_same_guesses(release, kind):
+    loaded = load(STORED / "model", drafter=f"{kind}:{FOLDERS[release] / kind}")
+    prompt, then = ANSWERS[release]["head_prompt"], ANSWERS[release][kind]
+    dflash = kind == "dflash"
+    best = (block_logits(loaded, prompt) if dflash else head_logits(loaded, prompt, [7, 8])).max(1)
+    assert best.indices.tolist() == then["tokens"]
+    assert best.values.tolist() == pytest.approx(then["logits"], abs=1e-3)
+
+
+def test_a_disk_tiers_blocks_are_read_whole(tmp_path):
+    store = DiskStore(str(disk_tier(tmp_path)), 1 << 20)
+    blocks = {path.stem: path.read_bytes()[32:] for path in tmp_path.rglob("*.kv")}
+    assert len(blocks) == 2
+    for key, data in blocks.items():
+        assert bytes(store.get(bytes.fromhex(key), len(data))) == data
+
+
+def test_a_disk_tier_gives_hits_for_as_long_as_the_fingerprint_stays(mesh):
+    case = ANSWERS["5b27dfc"]["disk"]
+    same = mesh.client.model_info().fingerprint == case["fingerprint"]
+    assert ask_again(mesh, case).usage.cached_tokens == (32 if same else 0)
+
+
+def test_a_batchs_results_are_kept(mesh, tmp_path, capsys):
+    folder = shutil.copytree(FOLDERS["5b27dfc"] / "batch", tmp_path / "batch")
+    requests, results = folder / "requests.jsonl", folder / "results.jsonl"
+    before = results.read_bytes()
+    flags = [f"--input-file={requests}", f"--output-file={results}", f"--base-url={mesh.local.url}"]
+    run_batch.run(parse(["run-batch", *flags])[1])
+    assert results.read_bytes() == before
+    assert "has 3 results (3 from before), of which 1 failed" in capsys.readouterr().err
