@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.telemetry import metrics
 from draftmesh.runtime.transport import streams
 from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
@@ -16,11 +18,13 @@ from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Update, VerifyResponse
 from gateway.errors import Overloaded, RequestError, Unavailable, no_verifier
 from gateway.routing.drafter_link import DrafterLink
+from gateway.routing.fingerprints import Fingerprints
+from gateway.routing.link import Link
 from gateway.routing.placement import Placement
 from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence, opening_with
 from gateway.routing.steps import Steps
-from gateway.routing.verifier_link import VerifierLink
+from gateway.routing.verifier_link import BASE, VerifierLink
 
 _TICK_SECONDS = 0.25
 
@@ -42,11 +46,18 @@ class Relay:
         self.groups = {role: group for role, group in groups.items() if group}
         self.ticked = time.monotonic()
         self._options = options
+        # Under `serve`, the tokenizer and the template here are those of the first weights.
+        self._fingerprints = Fingerprints(self.decoders, self.prefills, not options.run_dir)
         self._placement = Placement(
             self.decoders, self.prefills, options.min_prefill_tokens, self._fail
         )
         self._sequences: dict[int, Sequence] = {}
         self._ids = itertools.count(1)
+
+    @property
+    def ready(self) -> bool:
+        """Whether a verifier can take new answers."""
+        return bool(self._fingerprints.verifiers())
 
     @property
     def load(self) -> int:
@@ -56,12 +67,33 @@ class Relay:
     @property
     def slots(self) -> int:
         """The sequences that the ready verifiers can run at a time."""
-        return sum(link.peer_hello.max_num_seqs for link in self.decoders.ready())
+        return sum(link.peer_hello.max_num_seqs for link in self._fingerprints.verifiers())
 
     async def run(self) -> None:
         network = Network(self._options.mesh_tls_dir)
         connect = partial(streams.connect, network, self._options.run_dir)
         await asyncio.gather(self._keep_time(), *(g.run(connect) for g in self.groups.values()))
+
+    def watch_replicas(self) -> None:
+        """Registers their metrics."""
+
+        def watch(name: str, help: str, counts: Callable[[Link[Any, Any]], bool]) -> None:
+            def read() -> dict[tuple[str, ...], float]:
+                links = {role: list(group.links.values()) for role, group in self.groups.items()}
+                return {(role,): sum(map(counts, links[role])) for role in links}
+
+            metrics.watch(name, help, ["role"], read)
+
+        watch(
+            "draftmesh_ready_replicas",
+            "Workers that this gateway can use.",
+            lambda link: link.ready and BASE not in self._fingerprints.excluded.get(link, ()),
+        )
+        watch(
+            "draftmesh_excluded_replicas",
+            "Workers whose model or adapter has another fingerprint than the one served.",
+            lambda link: link in self._fingerprints.excluded,
+        )
 
     def require_room(self, load: int) -> None:
         if load >= max(1, self.slots + self._options.max_num_queued_seqs):
@@ -69,20 +101,19 @@ class Relay:
 
     def verifier_hello(self) -> Hello:
         """The handshake of the ready verifier with the shortest context."""
-        hellos = [link.peer_hello for link in self.decoders.ready()]
+        hellos = [link.peer_hello for link in self._fingerprints.verifiers()]
         if not hellos:
             raise no_verifier()
         return min(hellos, key=lambda hello: hello.max_model_len)
 
     def adapters(self) -> dict[str, str]:
         """Those that some ready verifier has, with their fingerprints."""
-        hellos = (link.peer_hello for link in self.decoders.ready())
-        return dict(sorted(named for hello in hellos for named in hello.adapters.items()))
+        return {name: each for name, each in self._fingerprints.available().items() if name != BASE}
 
     def adapter_names(self) -> tuple[str, ...]:
         """A verifier that is down counts, so that its adapters are unavailable and not unknown."""
-        hellos = (link.peer_hello for link in self.decoders.links.values())
-        return tuple(sorted({name for hello in hellos for name in hello.adapters}))
+        links = filter(self._fingerprints.has_model, self.decoders.links.values())
+        return tuple(sorted({name for link in links for name in link.peer_hello.adapters}))
 
     def require_one_layout(self) -> None:
         """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
@@ -96,10 +127,7 @@ class Relay:
 
     def fingerprint(self, adapter: str) -> str:
         """What a new answer would run on. `adapter` is empty for the base model."""
-        for link in self.decoders.ready():
-            if adapter in link.fingerprints:
-                return link.fingerprints[adapter]
-        raise no_verifier()
+        return self._fingerprints.for_answer(adapter)
 
     def open(
         self, request: Open, prefix: bytes, steps: Steps, usage: Usage, fingerprint: str = ""
@@ -161,6 +189,7 @@ class Relay:
         self.ticked = time.monotonic()
         for link in [link for group in self.groups.values() for link in group.links.values()]:
             link.tick(seconds, self._options.heartbeat_timeout)
+        self._fingerprints.tick(seconds, self._options.failover_timeout)
         self._placement.tick(seconds, self._options.failover_timeout)
 
     async def _keep_time(self) -> None:
@@ -216,10 +245,13 @@ class Relay:
             draft.sequence_id = sequence.id
             link.send_draft(draft)
 
-    def _on_lost(self, link: VerifierLink) -> None:
+    def _on_lost(self, link: VerifierLink, crashed: bool) -> None:
+        if crashed and link.address in self.decoders.listed():  # else it was taken out of service
+            self._fingerprints.crashed(link)
         self._placement.lost(link)
 
     def _on_change(self) -> None:
+        self._fingerprints.update()
         self._placement.settle()
         self.changed.set()
 

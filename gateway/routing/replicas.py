@@ -26,14 +26,18 @@ class Replicas(Generic[Replica]):
     def __init__(self, addresses: Sequence[str], new_link: Callable[[str], Replica]) -> None:
         self.in_service = False  # once set, an incompatible replica is skipped, not fatal
         self._new_link = new_link
-        self._found = {given: set() if dns_name(given) else {given} for given in addresses}
-        self.links = {address: new_link(address) for address in self._listed()}
+        self._found = {given: [] if dns_name(given) else [given] for given in addresses}
+        self.links = {address: new_link(address) for address in self.listed()}
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
+    def listed(self) -> list[str]:
+        """The addresses, in an order that is the same on every gateway."""
+        return list(dict.fromkeys(each for found in self._found.values() for each in found))
+
     def ready(self) -> list[Replica]:
-        return [link for address in self._listed() if (link := self.links[address]).ready]
+        return [link for address in self.listed() if (link := self.links[address]).ready]
 
     def choose(self, prefix: bytes, fits: Callable[[Replica], bool]) -> Replica | None:
         """The less loaded of the prefix's two preferred replicas; another only if that is full.
@@ -58,7 +62,7 @@ class Replicas(Generic[Replica]):
                     await self._resolve(given)
                 for address in self.links.keys() - tasks.keys():
                     tasks[address] = asyncio.create_task(self._keep(self.links[address], connect))
-                for address in self.links.keys() - self._listed():
+                for address in self.links.keys() - self.listed():
                     if not self.links[address].sequences:  # a delisted replica drains first
                         tasks.pop(address).cancel()
                         self.links.pop(address).disconnected()
@@ -68,9 +72,6 @@ class Replicas(Generic[Replica]):
         finally:
             for task in tasks.values():
                 task.cancel()
-
-    def _listed(self) -> set[str]:
-        return set().union(*self._found.values())
 
     async def _resolve(self, given: str) -> None:
         if not (name := dns_name(given)):
@@ -82,7 +83,7 @@ class Replicas(Generic[Replica]):
             return
         # Prefer IPv4, so that a dual-stack replica does not count twice.
         entries = [entry for entry in entries if entry[0] == socket.AF_INET] or entries
-        self._found[given] = {join_address(str(entry[4][0]), name[1]) for entry in entries}
+        self._found[given] = sorted(join_address(str(entry[4][0]), name[1]) for entry in entries)
         for address in self._found[given] - self.links.keys():
             self.links[address] = self._new_link(address)
 

@@ -7,6 +7,8 @@ from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyRequest, VerifyResponse
 from gateway.routing.link import Link
 from gateway.routing.rounds import Rounds
 
+BASE = ""  # the adapter name of the base model
+
 
 class VerifierLink(Link[VerifyRequest, VerifyResponse]):
     method = VERIFY
@@ -17,7 +19,7 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         hello: Hello,
         on_change: Callable[[], None],
         on_step: Callable[["VerifierLink", VerifyResponse], None],
-        on_lost: Callable[["VerifierLink"], None],
+        on_lost: Callable[["VerifierLink", bool], None],
     ) -> None:
         super().__init__(address, hello, on_change)
         self._on_step = on_step
@@ -37,8 +39,8 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """By adapter name. The base model's name is empty."""
-        return {"": self.peer_hello.model_fingerprint, **self.peer_hello.adapters}
+        """By adapter name."""
+        return {BASE: self.peer_hello.model_fingerprint, **self.peer_hello.adapters}
 
     def open(self, request: Open) -> None:
         self._opens[request.sequence_id] = request
@@ -77,5 +79,6 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
                 self._on_change()
 
     def _lost(self) -> None:
+        crashed = self.ready  # it had not begun to drain
         self._opens, self._unsent, self._heartbeat = {}, VerifyRequest(), None
-        self._on_lost(self)
+        self._on_lost(self, crashed)

@@ -1,0 +1,117 @@
+"""Which weights a gateway serves, when its verifiers differ."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+from gateway.errors import no_verifier
+from gateway.routing.replicas import Replicas
+from gateway.routing.verifier_link import BASE, VerifierLink
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Crash:
+    fingerprints: dict[str, str]
+    waited: float = 0  # seconds
+
+
+class Fingerprints:
+    """New answers of the model, and of each adapter, run on one fingerprint at a time.
+
+    It changes only once its last verifier is gone. One that drained is gone at once. One that
+    crashed is waited for, until the timeout or until its address has other weights.
+    """
+
+    def __init__(
+        self, decoders: Replicas[VerifierLink], prefills: Replicas[VerifierLink], may_change: bool
+    ) -> None:
+        # The replicas that differ, each with the adapters in which it does, or just BASE.
+        self.excluded: dict[object, list[str]] = {}
+        self._decoders = decoders
+        self._prefills = prefills
+        self._may_change = may_change
+        self._served: dict[str, str] = {}  # by adapter name
+        self._has_answered = False
+        self._crashes: dict[str, _Crash] = {}  # by address
+
+    def has_model(self, link: VerifierLink) -> bool:
+        return link.peer_hello.model_fingerprint == self._served.get(BASE)
+
+    def verifiers(self) -> list[VerifierLink]:
+        """The ready decoders that have the served model."""
+        return list(filter(self.has_model, self._decoders.ready()))
+
+    def available(self) -> dict[str, str]:
+        """The served fingerprints that some ready decoder has, by adapter name."""
+        offered = (named for link in self.verifiers() for named in link.fingerprints.items())
+        return dict(sorted(self._served.items() & offered))
+
+    def for_answer(self, adapter: str) -> str:
+        if (fingerprint := self.available().get(adapter)) is None:
+            raise no_verifier()
+        self._has_answered = True
+        return fingerprint
+
+    def crashed(self, link: VerifierLink) -> None:
+        self._crashes[link.address] = _Crash(link.fingerprints)
+
+    def tick(self, seconds: float, timeout: float) -> None:
+        for address, crash in list(self._crashes.items()):
+            crash.waited += seconds
+            if crash.waited > timeout:
+                del self._crashes[address]
+        self.update()
+
+    def update(self) -> None:
+        """Call when a replica comes or goes."""
+        ready = self._decoders.ready()
+        for address, crash in list(self._crashes.items()):
+            if any(v.address == address or v.fingerprints == crash.fingerprints for v in ready):
+                del self._crashes[address]
+        if not (self._has_answered or self._decoders.in_service):
+            self._served = {}  # so that gateways agree, whichever replica each reaches first
+        self._choose(BASE, ready)
+        verifiers = self.verifiers()
+        for adapter in {name for link in verifiers for name in link.peer_hello.adapters}:
+            self._choose(adapter, verifiers)
+        self._report(ready + self._prefills.ready())
+
+    def _choose(self, name: str, links: list[VerifierLink]) -> None:
+        offers = Counter(link.fingerprints[name] for link in links if name in link.fingerprints)
+        served = self._served.get(name)
+        if not offers or served in offers:
+            return
+        [(commonest, _)] = offers.most_common(1)
+        if served is not None:
+            awaited = [crash.fingerprints.get(name) for crash in self._crashes.values()]
+            if served in awaited or not self._may_change:
+                return
+            log.warning("%s moves from fingerprint %s to %s", _title(name), served, commonest)
+        self._served[name] = commonest
+
+    def _report(self, links: list[VerifierLink]) -> None:
+        excluded: dict[object, list[str]] = {}
+        for link in links:
+            offered = link.fingerprints
+            names = [
+                name for name in offered if self._served.get(name) not in (None, offered[name])
+            ]
+            if names:
+                excluded[link] = [BASE] if BASE in names else names
+            for name in set(excluded.get(link, ())) - set(self.excluded.get(link, ())):
+                log.warning(
+                    "not using the verifier at %s for %s: it has fingerprint %s, and this gateway "
+                    "serves %s; unless this is an upgrade, give all verifiers the same files, "
+                    "number formats and --kernels",
+                    link.address,
+                    _title(name),
+                    offered[name],
+                    self._served[name],
+                )
+        self.excluded = excluded
+
+
+def _title(name: str) -> str:
+    return f"the adapter {name!r}" if name else "the model"
