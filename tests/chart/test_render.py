@@ -12,8 +12,8 @@ import yaml
 
 from chart.layouts import LAYOUTS, MODEL, commands, own_containers, pods, rendered, services
 from chart.pods import command_line
-from draftmesh.config.flags import byte_size
 from draftmesh.config.options import target_pools
+from draftmesh.config.values import byte_size
 from support.kubernetes import CHART, EXAMPLES, HelmError, helm, render, selects
 from support.meshes import eventually
 

@@ -1,45 +1,39 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from tqdm import tqdm
 
-from draftmesh.config.flags import REQUIRED, flag, integer, narrow, typed_flags
+from draftmesh.config.flags import REQUIRED, flag, narrow
 from draftmesh.config.options import ServeOptions
+from draftmesh.config.values import ApiUrl, File, between
 from draftmesh.errors import DraftmeshError, one_line
 from draftmesh.tools.batch.client import send
 from draftmesh.tools.batch.files import BatchRequest, Results, open_results, read_requests
-from draftmesh.tools.bench.http_client import api_url, open_client
+from draftmesh.tools.bench.http_client import open_client
 from draftmesh.tools.bench.load import drive
+from draftmesh.tools.cli.asking import ClientOptions
 from draftmesh.tools.launcher import LocalMesh
-
-_FOR_ANY_SERVER = {"api_key", "failover_timeout", "log_format", "log_level"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchOptions(ServeOptions):
-    input_file: str = flag(REQUIRED, "a request on each line (also -i)", metavar="FILE")
-    output_file: str = flag(
-        REQUIRED, "results are added here, and those in it are kept (also -o)", metavar="FILE"
-    )
-    model: str = flag("", "start a mesh for this Hugging Face name or folder")
-    port: int = flag(0, "that mesh's gRPC port (default: a free one)", integer(0, 65535))
-    http_port: int = flag(0, "its HTTP port (default: a free one)", integer(0, 65535))
-    base_url: str | None = flag(None, "or use this server of OpenAI's API", api_url, "URL")
-    ssl_ca_certs: str | None = flag(None, "trust these certificates", metavar="FILE")
-    concurrency: int | None = flag(
-        None, "most requests at a time (default: twice --max-num-seqs)", integer(1, 4096)
+class BatchOptions(ClientOptions):
+    input_file: File = flag(REQUIRED, "a request on each line (also -i)")
+    output_file: File = flag(REQUIRED, "results are added here, and those in it are kept (also -o)")
+    base_url: ApiUrl | None = flag(None, "or use this server of OpenAI's API")
+    concurrency: Annotated[int, between(1, 4096)] | None = flag(
+        None, "most requests at a time (default: twice --max-num-seqs)"
     )
 
 
 def _check(options: BatchOptions) -> None:
     if not (options.model or options.base_url):
         raise DraftmeshError("give --model to start a mesh, or --base-url to use a running one")
-    for_mesh = {field.name for field in fields(ServeOptions)} - _FOR_ANY_SERVER
-    for name in sorted(for_mesh.intersection(typed_flags(options))) if options.base_url else ():
-        raise DraftmeshError(f"--{name.replace('_', '-')} does not go with --base-url; drop one")
+    if options.base_url and (unusable := options.mesh_flag(but=["failover_timeout"])):
+        raise DraftmeshError(f"{unusable} does not go with --base-url; drop one")
 
 
 @contextmanager
