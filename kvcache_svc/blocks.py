@@ -96,7 +96,7 @@ class Blocks:
                 key = self._keys.pop(block, None)
                 if key is not None:  # so that the tiers too evict a leaf before its parent
                     self.unsaved.add(block, key)
-                if key is None or not self.policy.rest(block, key):
+                if key is None or not self.policy.release(block, key):
                     self._empty.append(block)
 
     def drop(self, holder: Hashable) -> None:

@@ -27,7 +27,7 @@ class ReusePolicy:
     def use(self, blocks: Iterable[int]) -> None:
         self.idle.remove(blocks)
 
-    def rest(self, block: int, key: bytes) -> bool:
+    def release(self, block: int, key: bytes) -> bool:
         """Call when a block's last holder releases it. False if it duplicates a cached block."""
         if (kept := self.cached[key]) != block:
             self._forget_twin(block, key)

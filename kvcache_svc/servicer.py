@@ -106,7 +106,17 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
 
     def Lookup(self, request: pb.LookupRequest, context: ServicerContext) -> pb.LookupResponse:
         with self._writing(request.writer, context) as pool:
-            return pb.LookupResponse(cached_blocks=len(pool.blocks.policy.match(request.keys)))
+            policy, stores = pool.blocks.policy, self._copier.stores(pool)
+
+            def presence(key: bytes) -> pb.Presence.ValueType:
+                if key in policy.cached:
+                    return pb.PRESENCE_CACHED
+                stored = any(key in store for store in stores)
+                return pb.PRESENCE_STORED if stored else pb.PRESENCE_UNSPECIFIED
+
+            cached = len(policy.match(request.keys))
+            presences = map(presence, request.keys[cached:])
+            return pb.LookupResponse(cached_blocks=cached, presences=presences)
 
     def Acquire(self, request: pb.AcquireRequest, context: ServicerContext) -> pb.AcquireResponse:
         started, keys = time.monotonic_ns(), request.keys[:]
@@ -123,24 +133,6 @@ class Servicer(kvcache_pb2_grpc.KVCacheServiceServicer):
             "cache lookup", started, pool=request.writer.pool.name, **facts
         )
         return pb.AcquireResponse(blocks=blocks, cached_blocks=cached)
-
-    def FindStored(
-        self, request: pb.FindStoredRequest, context: ServicerContext
-    ) -> pb.FindStoredResponse:
-        with self._writing(request.writer, context) as pool:
-            return pb.FindStoredResponse(stored_blocks=self._copier.find(pool, request.keys))
-
-    def Probe(self, request: pb.ProbeRequest, context: ServicerContext) -> pb.ProbeResponse:
-        with self._writing(request.writer, context) as pool:
-            cached, stores = pool.blocks.policy.cached, self._copier.stores(pool)
-
-            def presence(key: bytes) -> pb.Presence.ValueType:
-                if key in cached:
-                    return pb.PRESENCE_CACHED
-                stored = any(key in store for store in stores)
-                return pb.PRESENCE_STORED if stored else pb.PRESENCE_UNSPECIFIED
-
-            return pb.ProbeResponse(presences=map(presence, request.keys))
 
     def Load(self, request: pb.LoadRequest, context: ServicerContext) -> pb.LoadResponse:
         started, blocks, keys = time.monotonic_ns(), request.blocks[:], request.keys[:]

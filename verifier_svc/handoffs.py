@@ -4,13 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from verifier_svc.sequence import Sequence
 
 
 class Handoffs:
-    def __init__(self, pools: list[WorkerPool], wake: Callable[[], None]) -> None:
+    def __init__(self, pools: list[Coordinator], wake: Callable[[], None]) -> None:
         self._pools = pools
         self._wake = wake
         self._lent: dict[Sequence, Lease] = {}

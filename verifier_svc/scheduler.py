@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from draftmesh.drafting.tree import Tree
-from draftmesh.kv.blocks import Preparing, WorkerPool
+from draftmesh.kv.coordinator import Coordinator
+from draftmesh.kv.service import Preparing
 from verifier_svc.sequence import Sequence
 
 _PRIORITY = attrgetter("priority")
-_BACKLOG = attrgetter("backlog")
+_UNCOMPUTED = attrgetter("num_uncomputed_tokens")
 # A step admits no more past this. Even cached tokens must be hashed and looked up.
 ADMITTED_TOKENS = 1 << 17
 ADMITTED_SEQUENCES = 16  # each admission waits for a call to the KV-cache service
@@ -44,7 +45,7 @@ class Chunk:
 
 
 class Scheduler:
-    def __init__(self, pool: WorkerPool, max_seqs: int, max_rows: int) -> None:
+    def __init__(self, pool: Coordinator, max_seqs: int, max_rows: int) -> None:
         # Both in the order of their priority.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
@@ -93,19 +94,19 @@ class Scheduler:
         """
         if not self._keep_running():
             return []
+        self._finish_loads()
         with suppress(Preparing):  # streams go on meanwhile, and the next step asks again
-            self._admit(wait=not any(sequence.backlog == 1 for sequence in self.running))
-        self._settle()
-        active = [sequence for sequence in self.running if sequence.on_trial][:1] or self.running
+            self._admit(wait=not any(s.num_uncomputed_tokens == 1 for s in self.running))
+        active = [s for s in self.running if s.suspected_of_crash][:1] or self.running
         active = [sequence for sequence in active if not sequence.table.load]
         # Decoding sequences get a row each first. Half of the remaining token budget is reserved
         # for prefill, so that drafts cannot starve it. Prefill also gets what the drafts leave.
-        decoding = [sequence for sequence in active if sequence.backlog == 1]
+        decoding = [sequence for sequence in active if sequence.num_uncomputed_tokens == 1]
         prefill_rows = prefill_rows if decoding else self._max_rows
         decoding = [sequence for sequence in decoding if not sequence.deferred][: self._max_rows]
-        prefilling = [sequence for sequence in active if sequence.backlog > 1]
+        prefilling = [sequence for sequence in active if sequence.num_uncomputed_tokens > 1]
         rows = self._max_rows - len(decoding)
-        reserved = min((rows + 1) // 2, prefill_rows, sum(map(_BACKLOG, prefilling)))
+        reserved = min((rows + 1) // 2, prefill_rows, sum(map(_UNCOMPUTED, prefilling)))
         chunks = []
         for sequence in decoding:
             chunks.append(self._chunk(sequence, 1, rows - reserved))
@@ -153,21 +154,23 @@ class Scheduler:
         index, room = 0, ADMITTED_TOKENS
         while index < len(self.waiting) and len(self.running) < self._max_seqs and room > 0:
             sequence = self.waiting[index]
-            prompts = (s.table for s in self.running if s.backlog > 1 or s.table.load)
+            prompts = (s.table for s in self.running if s.num_uncomputed_tokens > 1 or s.table.load)
             compiling = sequence.compiling and not sequence.compiling.done()
             if compiling or self.pool.prefix_in_flight(sequence.table, sequence.reusable, prompts):
                 index += 1
             elif self.pool.admit(sequence.table, sequence.reusable, wait):
                 insort(self.running, self.waiting.pop(index), key=_PRIORITY)
+                if not sequence.table.load:
+                    sequence.note_hit()
                 room -= max(len(sequence.tokens), ADMITTED_TOKENS // ADMITTED_SEQUENCES)
             else:
                 return
 
-    def _settle(self) -> None:
-        for sequence in list(self.running):
-            if self.pool.settle(sequence.table):
+    def _finish_loads(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.table.load]:
+            if self.pool.finish_load(sequence.table):
                 sequence.note_hit()
-            elif not sequence.table.blocks:  # a tier has failed it
+            elif not sequence.table.blocks:  # a block was missing, so it needs a shorter hit
                 self.remove(sequence)
                 self.add(sequence)
 
@@ -184,10 +187,13 @@ class Scheduler:
 
 def _share(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
     """Splits prefill rows: half to the oldest prompt, then shortest first, so neither starves."""
-    shares = {sequence: min(sequence.backlog, (rows + 1) // 2) for sequence in prefilling[:1]}
+    shares = {
+        sequence: min(sequence.num_uncomputed_tokens, (rows + 1) // 2)
+        for sequence in prefilling[:1]
+    }
     rows -= sum(shares.values())
-    for sequence in sorted(prefilling, key=_BACKLOG):
-        extra = min(rows, sequence.backlog - shares.setdefault(sequence, 0))
+    for sequence in sorted(prefilling, key=_UNCOMPUTED):
+        extra = min(rows, sequence.num_uncomputed_tokens - shares.setdefault(sequence, 0))
         shares[sequence] += extra
         rows -= extra
     return shares

@@ -1,1 +1,1 @@
-"""A worker's side of its pool. `blocks` is plain Python; `attachment` talks to the service."""
+"""A worker's side of its pool. `coordinator` is plain Python; `attachment` talks to the service."""

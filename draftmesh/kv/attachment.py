@@ -12,7 +12,7 @@ from typing import TypeVar
 import grpc
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.blocks import Acquired, Preparing
+from draftmesh.kv.service import Acquired, Preparing
 from draftmesh.kv.slices import DeviceSlice, HostSlice, Slice
 from draftmesh.runtime import cuda
 from draftmesh.runtime.transport import lease_seconds
@@ -46,7 +46,7 @@ class PoolClient:
     ) -> None:
         self.attached, self.total_blocks, self.gpu = attached, attached.total_blocks, gpu
         self._channel, self._stub = channel, KVCacheServiceStub(channel)
-        self._writer = attached.writer
+        self._writer, self.has_tiers = attached.writer, attached.has_tiers
         self._on_lost = on_lost
         self._closing = False
         # One thread makes the calls, so that none overtakes another.
@@ -62,10 +62,12 @@ class PoolClient:
                 f"({error.details()}); node 0 must reach its --listen or --advertise-address"
             ) from None
 
-    def lookup(self, keys: Sequence[bytes]) -> int:
+    def lookup(self, keys: Sequence[bytes]) -> list[int]:
         request = pb.LookupRequest(writer=self._writer, keys=keys)
         response = self._calls.submit(self._call, self._stub.Lookup, request).result()
-        return response.cached_blocks if response else 0
+        if not response:
+            return [pb.PRESENCE_UNSPECIFIED] * len(keys)
+        return [*[pb.PRESENCE_CACHED] * response.cached_blocks, *response.presences]
 
     def acquire(
         self,
@@ -90,18 +92,6 @@ class PoolClient:
             return response.blocks[:], response.cached_blocks
 
         return self._calls.submit(call)
-
-    def stored(self, keys: Sequence[bytes]) -> int:
-        if not (self.attached.has_tiers and keys):
-            return 0
-        request = pb.FindStoredRequest(writer=self._writer, keys=keys)
-        response = self._call(self._stub.FindStored, request)
-        return response.stored_blocks if response else 0
-
-    def probe(self, keys: Sequence[bytes]) -> Sequence[int]:
-        request = pb.ProbeRequest(writer=self._writer, keys=keys)
-        response = self._calls.submit(self._call, self._stub.Probe, request).result()
-        return response.presences if response else [pb.PRESENCE_UNSPECIFIED] * len(keys)
 
     def load(
         self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""

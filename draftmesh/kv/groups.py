@@ -1,4 +1,4 @@
-"""What a sequence keeps in a pool beside its one block for every `block_size` tokens."""
+"""A model's groups of layers, and how many blocks they take for a sequence."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -13,10 +13,6 @@ class Groups:
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
-
-    def window_before(self, boundary: int, window: int) -> range:
-        """The blocks of a windowed group that a sequence needs to go on after `boundary` blocks."""
-        return range(max(0, boundary - self.blocks_for(window)), boundary)
 
     def blocks_needed(self, tokens: int) -> int:
         """The most that a sequence of that length must hold at a time."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from draftmesh.kv.blocks import Acquired, Service
+from draftmesh.kv.service import Acquired, Service
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from draftmesh.v1.kvcache_pb2 import Reuse
 
@@ -47,17 +47,12 @@ class SpreadService:
     """A Service. A block counts as cached or stored only if every host has its part."""
 
     def __init__(self, parts: Sequence[Service]) -> None:
+        self.has_tiers = all(service.has_tiers for service in parts)
         self._parts = list(enumerate(parts))
         self._agreeing = ThreadPoolExecutor(1)
 
-    def lookup(self, keys: Sequence[bytes]) -> int:
-        return min(service.lookup(self._keys(part, keys)) for part, service in self._parts)
-
-    def stored(self, keys: Sequence[bytes]) -> int:
-        return min(service.stored(self._keys(part, keys)) for part, service in self._parts)
-
-    def probe(self, keys: Sequence[bytes]) -> Sequence[int]:
-        each = (service.probe(self._keys(part, keys)) for part, service in self._parts)
+    def lookup(self, keys: Sequence[bytes]) -> list[int]:
+        each = (service.lookup(self._keys(part, keys)) for part, service in self._parts)
         return [min(presences) for presences in zip(*each, strict=True)]
 
     def acquire(

@@ -21,22 +21,23 @@ class Window(NamedTuple):
 class BlockTable:
     request: Open
     tokens: list[int]  # the sequence's own list, which holds committed tokens only
-    # Only WorkerPool writes these:
-    blocks: list[int] = field(default_factory=list)
-    computed: int = 0  # leading tokens whose keys and values are in `blocks`
+    # Only the coordinator and its managers write the rest.
+    blocks: list[int] = field(default_factory=list)  # for full attention
+    windows: list[Window] = field(default_factory=list)  # for each windowed group
+    num_slots: int = 0  # leading tokens for which all of those have room
+    computed: int = 0  # leading tokens whose keys and values are in them
     published: int = 0  # leading blocks that others can find, and so no one may write
     keys: list[bytes] = field(default_factory=list)  # block hashes, computed lazily
-    load: Future[int] | None = None  # is filling the blocks after `computed` from a tier
-    # And only HybridPool these:
-    windows: list[Window] = field(default_factory=list)
+    load: Future[int] | None = None  # is reading part of the prefix hit from a tier
     loading: tuple[Sequence[int], Sequence[bytes]] = ((), ())  # the blocks and keys of `load`
     uses_tiers: bool = True  # until a load fails
-    state: int = 0  # which of the worker's recurrent states is its own
+    # For recurrent layers:
+    state: int = 0  # the index of its state among the worker's
     restore: list[int] = field(default_factory=list)  # the snapshot that its first pass starts from
     stops: set[int] = field(default_factory=set)  # block boundaries that get a snapshot for reuse
     # Blocks for a snapshot, by the number of tokens after which the worker is to write it.
     due: dict[int, list[int]] = field(default_factory=dict)
-    latest: tuple[int, list[int]] | None = None  # the answer's last snapshot, after its boundary
+    latest: tuple[int, list[int]] | None = None  # the answer's last snapshot: boundary and blocks
 
 
 class Keys:
@@ -57,6 +58,17 @@ class Keys:
                 key = sha256(key + packed[start : start + 4 * size]).digest()
                 keys.append(key)
         return keys
+
+    def before(self, table: BlockTable, position: int) -> list[bytes]:
+        """The keys of the full blocks among the first `position` tokens."""
+        count = position // self._size
+        return self.up_to(table, count)[:count]
+
+    def match(self, table: BlockTable, reusable: int, other: BlockTable, count: int) -> bool:
+        """Whether the table's `reusable` tokens start with the other's first `count` blocks."""
+        if count * self._size > min(reusable, len(other.tokens)):
+            return False
+        return self.up_to(table, count)[count - 1] == self.up_to(other, count)[count - 1]
 
     def _root(self, request: Open) -> bytes:
         salt = sha256(request.cache_salt.encode()).digest()

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftmesh.v1 import common_pb2 as draftmesh_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/kvcache.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"2\n\x13\x44\x65scribePoolRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61udit\x18\x02 \x01(\x08\"\xc6\x01\n\x14\x44\x65scribePoolResponse\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x03\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\x03\x12\x15\n\rcached_blocks\x18\x06 \x01(\x03\x12\x16\n\x0e\x65victed_blocks\x18\x07 \x01(\x03\x12\x0e\n\x06leases\x18\x08 \x01(\x03\"i\n\rAttachRequest\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06slices\x18\x03 \x01(\x05\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\"8\n\x06Writer\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\n\n\x02id\x18\x02 \x01(\x04\"\x95\x01\n\x0e\x41ttachResponse\x12\x14\n\x0ctotal_blocks\x18\x01 \x01(\x03\x12$\n\x06writer\x18\x02 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0f\n\x07handles\x18\x03 \x03(\x0c\x12\x12\n\nnamespaces\x18\x04 \x01(\t\x12\x11\n\thas_tiers\x18< \x01(\x08\x12\x0f\n\x07\x61\x64\x64ress\x18= \x01(\t\"C\n\rLookupRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"\'\n\x0eLookupResponse\x12\x15\n\rcached_blocks\x18\x01 \x01(\x05\"\x9d\x01\n\x0e\x41\x63quireRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\"\n\x05reuse\x18\x05 \x01(\x0b\x32\x13.draftmesh.v1.Reuse\x12\x0f\n\x07no_wait\x18\x64 \x01(\x08\"6\n\x05Reuse\x12\x16\n\x0equeried_blocks\x18\x01 \x01(\x05\x12\x15\n\rcached_blocks\x18\x02 \x01(\x05\"K\n\x0f\x41\x63quireResponse\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x15\n\rcached_blocks\x18\x02 \x01(\x05\x12\x11\n\tpreparing\x18\x64 \x01(\x08\"G\n\x11\x46indStoredRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"+\n\x12\x46indStoredResponse\x12\x15\n\rstored_blocks\x18\x01 \x01(\x05\"B\n\x0cProbeRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\":\n\rProbeResponse\x12)\n\tpresences\x18\x01 \x03(\x0e\x32\x16.draftmesh.v1.Presence\"f\n\x0bLoadRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\"%\n\x0cLoadResponse\x12\x15\n\rloaded_blocks\x18\x01 \x01(\x05\"c\n\x0ePublishRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\r\n\x05start\x18\x04 \x01(\x05\"\x11\n\x0fPublishResponse\"F\n\x0eReleaseRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\"\x11\n\x0fReleaseResponse\"A\n\x0bLendRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"2\n\x0cLendResponse\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"z\n\x0bPullRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\"\n\x05lease\x18\x02 \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\"8\n\x0cPullResponse\x12(\n\x08transfer\x18\x01 \x01(\x0b\x32\x16.draftmesh.v1.Transfer\":\n\x14\x44\x65scribeLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"\xa1\x01\n\x15\x44\x65scribeLeaseResponse\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06slices\x18\x05 \x01(\x05\x12\x0f\n\x07handles\x18\x06 \x03(\x0c\x12\x12\n\nnamespaces\x18\x07 \x01(\t\x12\x12\n\nsize_bytes\x18\x08 \x01(\x03\"R\n\x10ReadLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\"3\n\x11ReadLeaseResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"5\n\x0f\x45ndLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"\x12\n\x10\x45ndLeaseResponse*N\n\x08Presence\x12\x18\n\x14PRESENCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPRESENCE_STORED\x10\x01\x12\x13\n\x0fPRESENCE_CACHED\x10\x02\x32\x90\x08\n\x0eKVCacheService\x12U\n\x0c\x44\x65scribePool\x12!.draftmesh.v1.DescribePoolRequest\x1a\".draftmesh.v1.DescribePoolResponse\x12\x45\n\x06\x41ttach\x12\x1b.draftmesh.v1.AttachRequest\x1a\x1c.draftmesh.v1.AttachResponse0\x01\x12\x43\n\x06Lookup\x12\x1b.draftmesh.v1.LookupRequest\x1a\x1c.draftmesh.v1.LookupResponse\x12\x46\n\x07\x41\x63quire\x12\x1c.draftmesh.v1.AcquireRequest\x1a\x1d.draftmesh.v1.AcquireResponse\x12O\n\nFindStored\x12\x1f.draftmesh.v1.FindStoredRequest\x1a .draftmesh.v1.FindStoredResponse\x12@\n\x05Probe\x12\x1a.draftmesh.v1.ProbeRequest\x1a\x1b.draftmesh.v1.ProbeResponse\x12=\n\x04Load\x12\x19.draftmesh.v1.LoadRequest\x1a\x1a.draftmesh.v1.LoadResponse\x12\x46\n\x07Publish\x12\x1c.draftmesh.v1.PublishRequest\x1a\x1d.draftmesh.v1.PublishResponse\x12\x46\n\x07Release\x12\x1c.draftmesh.v1.ReleaseRequest\x1a\x1d.draftmesh.v1.ReleaseResponse\x12=\n\x04Lend\x12\x19.draftmesh.v1.LendRequest\x1a\x1a.draftmesh.v1.LendResponse\x12=\n\x04Pull\x12\x19.draftmesh.v1.PullRequest\x1a\x1a.draftmesh.v1.PullResponse\x12X\n\rDescribeLease\x12\".draftmesh.v1.DescribeLeaseRequest\x1a#.draftmesh.v1.DescribeLeaseResponse\x12N\n\tReadLease\x12\x1e.draftmesh.v1.ReadLeaseRequest\x1a\x1f.draftmesh.v1.ReadLeaseResponse0\x01\x12I\n\x08\x45ndLease\x12\x1d.draftmesh.v1.EndLeaseRequest\x1a\x1e.draftmesh.v1.EndLeaseResponseB8\n\x0c\x64raftmesh.v1B\x0cKVCacheProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftmesh/v1/kvcache.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"2\n\x13\x44\x65scribePoolRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61udit\x18\x02 \x01(\x08\"\xc6\x01\n\x14\x44\x65scribePoolResponse\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x03\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\x03\x12\x15\n\rcached_blocks\x18\x06 \x01(\x03\x12\x16\n\x0e\x65victed_blocks\x18\x07 \x01(\x03\x12\x0e\n\x06leases\x18\x08 \x01(\x03\"i\n\rAttachRequest\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06slices\x18\x03 \x01(\x05\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\"8\n\x06Writer\x12\"\n\x04pool\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.PoolId\x12\n\n\x02id\x18\x02 \x01(\x04\"\x95\x01\n\x0e\x41ttachResponse\x12\x14\n\x0ctotal_blocks\x18\x01 \x01(\x03\x12$\n\x06writer\x18\x02 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0f\n\x07handles\x18\x03 \x03(\x0c\x12\x12\n\nnamespaces\x18\x04 \x01(\t\x12\x11\n\thas_tiers\x18< \x01(\x08\x12\x0f\n\x07\x61\x64\x64ress\x18= \x01(\t\"C\n\rLookupRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"R\n\x0eLookupResponse\x12\x15\n\rcached_blocks\x18\x01 \x01(\x05\x12)\n\tpresences\x18\x02 \x03(\x0e\x32\x16.draftmesh.v1.Presence\"\x9d\x01\n\x0e\x41\x63quireRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\"\n\x05reuse\x18\x05 \x01(\x0b\x32\x13.draftmesh.v1.Reuse\x12\x0f\n\x07no_wait\x18\x64 \x01(\x08\"6\n\x05Reuse\x12\x16\n\x0equeried_blocks\x18\x01 \x01(\x05\x12\x15\n\rcached_blocks\x18\x02 \x01(\x05\"K\n\x0f\x41\x63quireResponse\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x15\n\rcached_blocks\x18\x02 \x01(\x05\x12\x11\n\tpreparing\x18\x64 \x01(\x08\"f\n\x0bLoadRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\"%\n\x0cLoadResponse\x12\x15\n\rloaded_blocks\x18\x01 \x01(\x05\"c\n\x0ePublishRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\r\n\x05start\x18\x04 \x01(\x05\"\x11\n\x0fPublishResponse\"F\n\x0eReleaseRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\"\x11\n\x0fReleaseResponse\"A\n\x0bLendRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"2\n\x0cLendResponse\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"z\n\x0bPullRequest\x12$\n\x06writer\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Writer\x12\"\n\x05lease\x18\x02 \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\"8\n\x0cPullResponse\x12(\n\x08transfer\x18\x01 \x01(\x0b\x32\x16.draftmesh.v1.Transfer\":\n\x14\x44\x65scribeLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"\xa1\x01\n\x15\x44\x65scribeLeaseResponse\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06slices\x18\x05 \x01(\x05\x12\x0f\n\x07handles\x18\x06 \x03(\x0c\x12\x12\n\nnamespaces\x18\x07 \x01(\t\x12\x12\n\nsize_bytes\x18\x08 \x01(\x03\"R\n\x10ReadLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\"3\n\x11ReadLeaseResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"5\n\x0f\x45ndLeaseRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Lease\"\x12\n\x10\x45ndLeaseResponse*N\n\x08Presence\x12\x18\n\x14PRESENCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPRESENCE_STORED\x10\x01\x12\x13\n\x0fPRESENCE_CACHED\x10\x02\x32\xfd\x06\n\x0eKVCacheService\x12U\n\x0c\x44\x65scribePool\x12!.draftmesh.v1.DescribePoolRequest\x1a\".draftmesh.v1.DescribePoolResponse\x12\x45\n\x06\x41ttach\x12\x1b.draftmesh.v1.AttachRequest\x1a\x1c.draftmesh.v1.AttachResponse0\x01\x12\x43\n\x06Lookup\x12\x1b.draftmesh.v1.LookupRequest\x1a\x1c.draftmesh.v1.LookupResponse\x12\x46\n\x07\x41\x63quire\x12\x1c.draftmesh.v1.AcquireRequest\x1a\x1d.draftmesh.v1.AcquireResponse\x12=\n\x04Load\x12\x19.draftmesh.v1.LoadRequest\x1a\x1a.draftmesh.v1.LoadResponse\x12\x46\n\x07Publish\x12\x1c.draftmesh.v1.PublishRequest\x1a\x1d.draftmesh.v1.PublishResponse\x12\x46\n\x07Release\x12\x1c.draftmesh.v1.ReleaseRequest\x1a\x1d.draftmesh.v1.ReleaseResponse\x12=\n\x04Lend\x12\x19.draftmesh.v1.LendRequest\x1a\x1a.draftmesh.v1.LendResponse\x12=\n\x04Pull\x12\x19.draftmesh.v1.PullRequest\x1a\x1a.draftmesh.v1.PullResponse\x12X\n\rDescribeLease\x12\".draftmesh.v1.DescribeLeaseRequest\x1a#.draftmesh.v1.DescribeLeaseResponse\x12N\n\tReadLease\x12\x1e.draftmesh.v1.ReadLeaseRequest\x1a\x1f.draftmesh.v1.ReadLeaseResponse0\x01\x12I\n\x08\x45ndLease\x12\x1d.draftmesh.v1.EndLeaseRequest\x1a\x1e.draftmesh.v1.EndLeaseResponseB8\n\x0c\x64raftmesh.v1B\x0cKVCacheProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftmesh.v1.kvcache_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftmesh.v1B\014KVCacheProtoP\001Z\030draftmesh/v1;draftmeshv1'
-  _globals['_PRESENCE']._serialized_start=2381
-  _globals['_PRESENCE']._serialized_end=2459
+  _globals['_PRESENCE']._serialized_start=2178
+  _globals['_PRESENCE']._serialized_end=2256
   _globals['_DESCRIBEPOOLREQUEST']._serialized_start=71
   _globals['_DESCRIBEPOOLREQUEST']._serialized_end=121
   _globals['_DESCRIBEPOOLRESPONSE']._serialized_start=124
@@ -48,53 +48,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOOKUPREQUEST']._serialized_start=641
   _globals['_LOOKUPREQUEST']._serialized_end=708
   _globals['_LOOKUPRESPONSE']._serialized_start=710
-  _globals['_LOOKUPRESPONSE']._serialized_end=749
-  _globals['_ACQUIREREQUEST']._serialized_start=752
-  _globals['_ACQUIREREQUEST']._serialized_end=909
-  _globals['_REUSE']._serialized_start=911
-  _globals['_REUSE']._serialized_end=965
-  _globals['_ACQUIRERESPONSE']._serialized_start=967
-  _globals['_ACQUIRERESPONSE']._serialized_end=1042
-  _globals['_FINDSTOREDREQUEST']._serialized_start=1044
-  _globals['_FINDSTOREDREQUEST']._serialized_end=1115
-  _globals['_FINDSTOREDRESPONSE']._serialized_start=1117
-  _globals['_FINDSTOREDRESPONSE']._serialized_end=1160
-  _globals['_PROBEREQUEST']._serialized_start=1162
-  _globals['_PROBEREQUEST']._serialized_end=1228
-  _globals['_PROBERESPONSE']._serialized_start=1230
-  _globals['_PROBERESPONSE']._serialized_end=1288
-  _globals['_LOADREQUEST']._serialized_start=1290
-  _globals['_LOADREQUEST']._serialized_end=1392
-  _globals['_LOADRESPONSE']._serialized_start=1394
-  _globals['_LOADRESPONSE']._serialized_end=1431
-  _globals['_PUBLISHREQUEST']._serialized_start=1433
-  _globals['_PUBLISHREQUEST']._serialized_end=1532
-  _globals['_PUBLISHRESPONSE']._serialized_start=1534
-  _globals['_PUBLISHRESPONSE']._serialized_end=1551
-  _globals['_RELEASEREQUEST']._serialized_start=1553
-  _globals['_RELEASEREQUEST']._serialized_end=1623
-  _globals['_RELEASERESPONSE']._serialized_start=1625
-  _globals['_RELEASERESPONSE']._serialized_end=1642
-  _globals['_LENDREQUEST']._serialized_start=1644
-  _globals['_LENDREQUEST']._serialized_end=1709
-  _globals['_LENDRESPONSE']._serialized_start=1711
-  _globals['_LENDRESPONSE']._serialized_end=1761
-  _globals['_PULLREQUEST']._serialized_start=1763
-  _globals['_PULLREQUEST']._serialized_end=1885
-  _globals['_PULLRESPONSE']._serialized_start=1887
-  _globals['_PULLRESPONSE']._serialized_end=1943
-  _globals['_DESCRIBELEASEREQUEST']._serialized_start=1945
-  _globals['_DESCRIBELEASEREQUEST']._serialized_end=2003
-  _globals['_DESCRIBELEASERESPONSE']._serialized_start=2006
-  _globals['_DESCRIBELEASERESPONSE']._serialized_end=2167
-  _globals['_READLEASEREQUEST']._serialized_start=2169
-  _globals['_READLEASEREQUEST']._serialized_end=2251
-  _globals['_READLEASERESPONSE']._serialized_start=2253
-  _globals['_READLEASERESPONSE']._serialized_end=2304
-  _globals['_ENDLEASEREQUEST']._serialized_start=2306
-  _globals['_ENDLEASEREQUEST']._serialized_end=2359
-  _globals['_ENDLEASERESPONSE']._serialized_start=2361
-  _globals['_ENDLEASERESPONSE']._serialized_end=2379
-  _globals['_KVCACHESERVICE']._serialized_start=2462
-  _globals['_KVCACHESERVICE']._serialized_end=3502
+  _globals['_LOOKUPRESPONSE']._serialized_end=792
+  _globals['_ACQUIREREQUEST']._serialized_start=795
+  _globals['_ACQUIREREQUEST']._serialized_end=952
+  _globals['_REUSE']._serialized_start=954
+  _globals['_REUSE']._serialized_end=1008
+  _globals['_ACQUIRERESPONSE']._serialized_start=1010
+  _globals['_ACQUIRERESPONSE']._serialized_end=1085
+  _globals['_LOADREQUEST']._serialized_start=1087
+  _globals['_LOADREQUEST']._serialized_end=1189
+  _globals['_LOADRESPONSE']._serialized_start=1191
+  _globals['_LOADRESPONSE']._serialized_end=1228
+  _globals['_PUBLISHREQUEST']._serialized_start=1230
+  _globals['_PUBLISHREQUEST']._serialized_end=1329
+  _globals['_PUBLISHRESPONSE']._serialized_start=1331
+  _globals['_PUBLISHRESPONSE']._serialized_end=1348
+  _globals['_RELEASEREQUEST']._serialized_start=1350
+  _globals['_RELEASEREQUEST']._serialized_end=1420
+  _globals['_RELEASERESPONSE']._serialized_start=1422
+  _globals['_RELEASERESPONSE']._serialized_end=1439
+  _globals['_LENDREQUEST']._serialized_start=1441
+  _globals['_LENDREQUEST']._serialized_end=1506
+  _globals['_LENDRESPONSE']._serialized_start=1508
+  _globals['_LENDRESPONSE']._serialized_end=1558
+  _globals['_PULLREQUEST']._serialized_start=1560
+  _globals['_PULLREQUEST']._serialized_end=1682
+  _globals['_PULLRESPONSE']._serialized_start=1684
+  _globals['_PULLRESPONSE']._serialized_end=1740
+  _globals['_DESCRIBELEASEREQUEST']._serialized_start=1742
+  _globals['_DESCRIBELEASEREQUEST']._serialized_end=1800
+  _globals['_DESCRIBELEASERESPONSE']._serialized_start=1803
+  _globals['_DESCRIBELEASERESPONSE']._serialized_end=1964
+  _globals['_READLEASEREQUEST']._serialized_start=1966
+  _globals['_READLEASEREQUEST']._serialized_end=2048
+  _globals['_READLEASERESPONSE']._serialized_start=2050
+  _globals['_READLEASERESPONSE']._serialized_end=2101
+  _globals['_ENDLEASEREQUEST']._serialized_start=2103
+  _globals['_ENDLEASEREQUEST']._serialized_end=2156
+  _globals['_ENDLEASERESPONSE']._serialized_start=2158
+  _globals['_ENDLEASERESPONSE']._serialized_end=2176
+  _globals['_KVCACHESERVICE']._serialized_start=2259
+  _globals['_KVCACHESERVICE']._serialized_end=3152
 # @@protoc_insertion_point(module_scope)

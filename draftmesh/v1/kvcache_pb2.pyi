@@ -29,7 +29,7 @@ class _PresenceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Presence.Val
     PRESENCE_UNSPECIFIED: _Presence.ValueType  # 0
     """Nowhere."""
     PRESENCE_STORED: _Presence.ValueType  # 1
-    """In a tier, as it seems."""
+    """In a tier (host memory or disk), by its index. A load may still fail."""
     PRESENCE_CACHED: _Presence.ValueType  # 2
     """In the pool."""
 
@@ -39,7 +39,7 @@ class Presence(_Presence, metaclass=_PresenceEnumTypeWrapper):
 PRESENCE_UNSPECIFIED: Presence.ValueType  # 0
 """Nowhere."""
 PRESENCE_STORED: Presence.ValueType  # 1
-"""In a tier, as it seems."""
+"""In a tier (host memory or disk), by its index. A load may still fail."""
 PRESENCE_CACHED: Presence.ValueType  # 2
 """In the pool."""
 Global___Presence: _TypeAlias = Presence  # noqa: Y015
@@ -185,7 +185,7 @@ class AttachResponse(_message.Message):
     namespaces: _builtins.str
     """The service's PID and IPC namespaces, to explain a handle that does not open."""
     has_tiers: _builtins.bool
-    """Without them, FindStored always finds nothing."""
+    """Without them, Lookup never says PRESENCE_STORED."""
     address: _builtins.str
     """Where other hosts reach this service."""
     @_builtins.property
@@ -241,15 +241,22 @@ class LookupResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    PRESENCES_FIELD_NUMBER: _builtins.int
     cached_blocks: _builtins.int
+    """How many of the leading keys are in the pool."""
+    @_builtins.property
+    def presences(self) -> _containers.RepeatedScalarFieldContainer[Global___Presence.ValueType]:
+        """One for each key after those."""
+
     def __init__(
         self,
         *,
         cached_blocks: _builtins.int = ...,
+        presences: _abc.Iterable[Global___Presence.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "presences", b"presences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,7 +284,7 @@ class AcquireRequest(_message.Message):
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def reuse(self) -> Global___Reuse:
-        """Set where the keys are not a prompt's chain, but what a hit that Probe found needs."""
+        """Set where the keys are not a prompt's chain, but those of a hit that Lookup found."""
 
     def __init__(
         self,
@@ -331,7 +338,7 @@ class AcquireResponse(_message.Message):
     cached_blocks: _builtins.int
     """The leading ones, which must not be written."""
     preparing: _builtins.bool
-    """See no_wait. The pages are on their way: ask again."""
+    """See no_wait. Shared memory is still being allocated: ask again."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -348,97 +355,6 @@ class AcquireResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AcquireResponse: _TypeAlias = AcquireResponse  # noqa: Y015
-
-@_typing.final
-class FindStoredRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WRITER_FIELD_NUMBER: _builtins.int
-    KEYS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def writer(self) -> Global___Writer: ...
-    @_builtins.property
-    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """From any of a sequence's blocks on."""
-
-    def __init__(
-        self,
-        *,
-        writer: Global___Writer | None = ...,
-        keys: _abc.Iterable[_builtins.bytes] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "writer", b"writer"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FindStoredRequest: _TypeAlias = FindStoredRequest  # noqa: Y015
-
-@_typing.final
-class FindStoredResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    STORED_BLOCKS_FIELD_NUMBER: _builtins.int
-    stored_blocks: _builtins.int
-    def __init__(
-        self,
-        *,
-        stored_blocks: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stored_blocks", b"stored_blocks"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FindStoredResponse: _TypeAlias = FindStoredResponse  # noqa: Y015
-
-@_typing.final
-class ProbeRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WRITER_FIELD_NUMBER: _builtins.int
-    KEYS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def writer(self) -> Global___Writer: ...
-    @_builtins.property
-    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    def __init__(
-        self,
-        *,
-        writer: Global___Writer | None = ...,
-        keys: _abc.Iterable[_builtins.bytes] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["writer", b"writer"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "writer", b"writer"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
-
-@_typing.final
-class ProbeResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PRESENCES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def presences(self) -> _containers.RepeatedScalarFieldContainer[Global___Presence.ValueType]:
-        """One a key."""
-
-    def __init__(
-        self,
-        *,
-        presences: _abc.Iterable[Global___Presence.ValueType] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["presences", b"presences"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ProbeResponse: _TypeAlias = ProbeResponse  # noqa: Y015
 
 @_typing.final
 class LoadRequest(_message.Message):

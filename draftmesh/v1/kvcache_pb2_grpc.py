@@ -56,16 +56,6 @@ class KVCacheServiceStub:
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.SerializeToString,
                 response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.FromString,
                 _registered_method=True)
-        self.FindStored = channel.unary_unary(
-                '/draftmesh.v1.KVCacheService/FindStored',
-                request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
-                response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
-                _registered_method=True)
-        self.Probe = channel.unary_unary(
-                '/draftmesh.v1.KVCacheService/Probe',
-                request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.SerializeToString,
-                response_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.FromString,
-                _registered_method=True)
         self.Load = channel.unary_unary(
                 '/draftmesh.v1.KVCacheService/Load',
                 request_serializer=draftmesh_dot_v1_dot_kvcache__pb2.LoadRequest.SerializeToString,
@@ -129,7 +119,7 @@ class KVCacheServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lookup(self, request, context):
-        """Changes nothing.
+        """Says where each key's block is. It changes nothing, and does no I/O.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,20 +127,6 @@ class KVCacheServiceServicer:
 
     def Acquire(self, request, context):
         """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def FindStored(self, request, context):
-        """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Probe(self, request, context):
-        """Where each key's block is, for a model whose hits need more than a chain. It does no I/O.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -232,16 +208,6 @@ def add_KVCacheServiceServicer_to_server(servicer, server):
                     servicer.Acquire,
                     request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.FromString,
                     response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.SerializeToString,
-            ),
-            'FindStored': grpc.unary_unary_rpc_method_handler(
-                    servicer.FindStored,
-                    request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.FromString,
-                    response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.SerializeToString,
-            ),
-            'Probe': grpc.unary_unary_rpc_method_handler(
-                    servicer.Probe,
-                    request_deserializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.FromString,
-                    response_serializer=draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
@@ -394,60 +360,6 @@ class KVCacheService:
             '/draftmesh.v1.KVCacheService/Acquire',
             draftmesh_dot_v1_dot_kvcache__pb2.AcquireRequest.SerializeToString,
             draftmesh_dot_v1_dot_kvcache__pb2.AcquireResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def FindStored(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/draftmesh.v1.KVCacheService/FindStored',
-            draftmesh_dot_v1_dot_kvcache__pb2.FindStoredRequest.SerializeToString,
-            draftmesh_dot_v1_dot_kvcache__pb2.FindStoredResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Probe(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/draftmesh.v1.KVCacheService/Probe',
-            draftmesh_dot_v1_dot_kvcache__pb2.ProbeRequest.SerializeToString,
-            draftmesh_dot_v1_dot_kvcache__pb2.ProbeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,13 +42,9 @@ class KVCacheServiceStub:
     side sees the other die. A pool of size auto responds once all such pools have a writer.
     """
     Lookup: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.LookupRequest, _kvcache_pb2.LookupResponse]
-    """Changes nothing."""
+    """Says where each key's block is. It changes nothing, and does no I/O."""
     Acquire: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.AcquireRequest, _kvcache_pb2.AcquireResponse]
     """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
-    FindStored: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.FindStoredRequest, _kvcache_pb2.FindStoredResponse]
-    """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
-    Probe: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.ProbeRequest, _kvcache_pb2.ProbeResponse]
-    """Where each key's block is, for a model whose hits need more than a chain. It does no I/O."""
     Load: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.LoadRequest, _kvcache_pb2.LoadResponse]
     """Fills held blocks from the tiers. The writer must not write or release them until it returns."""
     Publish: _grpc.UnaryUnaryMultiCallable[_kvcache_pb2.PublishRequest, _kvcache_pb2.PublishResponse]
@@ -78,13 +74,9 @@ class KVCacheServiceAsyncStub(KVCacheServiceStub):
     side sees the other die. A pool of size auto responds once all such pools have a writer.
     """
     Lookup: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.LookupRequest, _kvcache_pb2.LookupResponse]  # type: ignore[assignment]
-    """Changes nothing."""
+    """Says where each key's block is. It changes nothing, and does no I/O."""
     Acquire: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.AcquireRequest, _kvcache_pb2.AcquireResponse]  # type: ignore[assignment]
     """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
-    FindStored: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.FindStoredRequest, _kvcache_pb2.FindStoredResponse]  # type: ignore[assignment]
-    """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
-    Probe: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.ProbeRequest, _kvcache_pb2.ProbeResponse]  # type: ignore[assignment]
-    """Where each key's block is, for a model whose hits need more than a chain. It does no I/O."""
     Load: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.LoadRequest, _kvcache_pb2.LoadResponse]  # type: ignore[assignment]
     """Fills held blocks from the tiers. The writer must not write or release them until it returns."""
     Publish: _aio.UnaryUnaryMultiCallable[_kvcache_pb2.PublishRequest, _kvcache_pb2.PublishResponse]  # type: ignore[assignment]
@@ -129,7 +121,7 @@ class KVCacheServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvcache_pb2.LookupRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvcache_pb2.LookupResponse, _abc.Awaitable[_kvcache_pb2.LookupResponse]]:
-        """Changes nothing."""
+        """Says where each key's block is. It changes nothing, and does no I/O."""
 
     @_abc_1.abstractmethod
     def Acquire(
@@ -138,22 +130,6 @@ class KVCacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_kvcache_pb2.AcquireResponse, _abc.Awaitable[_kvcache_pb2.AcquireResponse]]:
         """Succeeds whole, or fails at once with RESOURCE_EXHAUSTED."""
-
-    @_abc_1.abstractmethod
-    def FindStored(
-        self,
-        request: _kvcache_pb2.FindStoredRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_kvcache_pb2.FindStoredResponse, _abc.Awaitable[_kvcache_pb2.FindStoredResponse]]:
-        """How many of the leading keys the tiers (host memory and disk) seem to have. It does no I/O."""
-
-    @_abc_1.abstractmethod
-    def Probe(
-        self,
-        request: _kvcache_pb2.ProbeRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_kvcache_pb2.ProbeResponse, _abc.Awaitable[_kvcache_pb2.ProbeResponse]]:
-        """Where each key's block is, for a model whose hits need more than a chain. It does no I/O."""
 
     @_abc_1.abstractmethod
     def Load(

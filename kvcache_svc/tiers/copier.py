@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import product, takewhile
+from itertools import product
 
 import numpy as np
 
@@ -58,11 +58,6 @@ class Copier:
     def stores(self, pool: Pool) -> list[Store]:
         """The fastest first."""
         return [store for store in (self._host if pool.devices else None, self._disk) if store]
-
-    def find(self, pool: Pool, keys: Iterable[bytes]) -> int:
-        """How many of the leading keys are stored."""
-        stores = self.stores(pool)
-        return sum(1 for _ in takewhile(lambda key: any(key in each for each in stores), keys))
 
     def load(self, pool: Pool, writer: int, blocks: Sequence[int], keys: Sequence[bytes]) -> int:
         """Fills a writer's blocks, and returns how many of the leading ones it could."""

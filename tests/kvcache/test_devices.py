@@ -20,6 +20,7 @@ from draftmesh.kv.mapping import map_slice
 from draftmesh.runtime import cuda
 from draftmesh.v1 import kvcache_pb2 as pb
 from support.commands import fails_with, free_address
+from support.fakes import leading_cached
 from support.gpus import check_hand_off, fake, fake_gpus, pull
 from support.kvcaches import start_kvcache
 from support.meshes import eventually
@@ -127,7 +128,7 @@ def test_nothing_is_published_from_a_gpu_that_has_failed(services, monkeypatch):
     with services.far.attach(BLOCK_BYTES, on_lost=lost.append, **BOTH) as writer:
         monkeypatch.setattr(fake, "cuEventSynchronize", lambda event: failure)
         writer.publish(writer.acquire(1, []).result()[0], [b"unwritten"], 0)
-        assert writer.lookup([b"unwritten"]) == 0
+        assert leading_cached(writer, [b"unwritten"]) == 0
     assert "the GPU has failed" in str(*lost)
 
 

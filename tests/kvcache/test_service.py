@@ -4,11 +4,14 @@ import grpc
 import pytest
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.blocks import Preparing, WorkerPool
+from draftmesh.kv.coordinator import Coordinator
+from draftmesh.kv.groups import Groups
 from draftmesh.kv.mapping import map_slice
+from draftmesh.kv.service import Preparing
 from draftmesh.kv.table import BlockTable
 from draftmesh.v1 import kvcache_pb2 as pb
 from draftmesh.v1.common_pb2 import Open, PoolId
+from support.fakes import leading_cached
 from support.kvcaches import host_bytes, start_kvcache
 from support.meshes import eventually
 
@@ -38,7 +41,7 @@ def test_a_pool_has_one_writer_and_its_cache_outlives_it(service):
         with pytest.raises(grpc.RpcError, match="another writer"):
             service.stub.Release(pb.ReleaseRequest(writer=first._writer, blocks=[0]))
     with service.attach(BLOCK_BYTES // 2) as third:
-        assert third.lookup([b"key"]) == 0
+        assert leading_cached(third, [b"key"]) == 0
 
 
 def test_a_writer_that_still_has_the_lock_keeps_its_blocks(service):
@@ -88,14 +91,14 @@ def test_a_start_clears_away_the_pools_of_a_killed_service_only(service, tmp_pat
 
 def test_spares_serve_a_sequence_and_go_back_when_idle(service):
     with service.attach(BLOCK_BYTES) as writer:
-        pool, table = WorkerPool(writer, "model", 16), BlockTable(Open(), [1])
+        pool, table = Coordinator(writer, "model", Groups(16)), BlockTable(Open(), [1])
         pool.keep_spare(2)
         eventually(lambda: service.describe().free_blocks == 14)
         assert pool.grow(table, 17)
         assert service.describe().free_blocks == 14
         pool.keep_spare(3)
         pool.release(table)
-        pool.rest()
+        pool.release_spares()
         eventually(lambda: service.describe().free_blocks == 16)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from draftmesh.kv.spread import SpreadService, ids_on
 from draftmesh.v1.common_pb2 import Lease, Transfer
-from support.fakes import LocalService
+from support.fakes import LocalService, leading_cached
 
 KEYS = [b"a", b"b", b"c"]
 
@@ -23,13 +23,13 @@ def test_a_hit_ends_where_one_host_has_evicted(parts):
     spread.publish(first, KEYS, 0)
     spread.release(first)
     parts[1].release(parts[1].acquire(4, []).result()[0])
-    assert spread.lookup(KEYS) == 1
+    assert leading_cached(spread, KEYS) == 1
     blocks, cached = spread.acquire(4, KEYS).result()
     assert (blocks[0], cached) == (first[0], 1)
     assert ids_on(0, blocks) != ids_on(1, blocks)
     spread.publish(blocks[1:3], KEYS[1:], 1)  # refused for a block that was a hit on either host
     spread.release(blocks)
-    assert spread.lookup(KEYS) == 3
+    assert leading_cached(spread, KEYS) == 3
 
 
 def test_blocks_come_from_all_hosts_or_from_none(parts):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.v1.kvcache_pb2 import PRESENCE_STORED
 from kvcache_svc import pieces
 from kvcache_svc.memory import BlockLayout
 from kvcache_svc.pool import Pool
@@ -177,7 +178,7 @@ def test_a_disk_that_hangs_holds_up_neither_the_pool_nor_a_load(pool, disk, monk
     compute(pool, KEYS[2:4])
     assert hanging.wait(20)
     compute(pool, KEYS[4:6])
-    assert copier.find(pool, KEYS) == 2
+    assert sum(key in disk for key in KEYS) == 2
     assert copier.load(pool, pool.writer, [0, 1], KEYS[:2]) == 1
     assert copier.load(pool, pool.writer + 1, [1], KEYS[:1]) == 0
     freed.set()
@@ -201,7 +202,8 @@ def test_kills_in_the_middle_of_a_write_lose_only_unsaved_blocks(tmp_path):
             blocks, _ = writer.acquire(len(KEYS), []).result()
             memory = np.frombuffer(host_bytes(writer), np.uint8).reshape(-1, size)
             stored = len(files("*"))
-            assert writer.stored(KEYS) == writer.load(blocks, KEYS).result() == stored
+            found = writer.lookup(KEYS).count(PRESENCE_STORED)
+            assert found == writer.load(blocks, KEYS).result() == stored
             assert (memory[blocks[:stored]] == expected[:stored]).all()
             if torn == 2:
                 return

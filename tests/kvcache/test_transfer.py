@@ -13,6 +13,7 @@ from draftmesh.v1.common_pb2 import Transfer
 from kvcache_svc import pieces
 from kvcache_svc.shared_memory import PoolFile
 from support.commands import free_address
+from support.fakes import leading_cached
 from support.kvcaches import host_bytes, start_kvcache
 from support.meshes import eventually
 
@@ -31,7 +32,7 @@ def fill(writer, count):
         host_bytes(writer)[place(block)] = DATA[place(index)]
     writer.publish(blocks, KEYS[:count], 0)
     writer.release(blocks)
-    assert writer.lookup(KEYS) == count
+    assert leading_cached(writer, KEYS) == count
 
 
 def start_pull(writer, lease, keys=KEYS):
@@ -131,7 +132,7 @@ def test_a_bad_transfer_publishes_nothing(pair):
     ]:
         with meddled_lease(lender, meddle) as lease:
             assert pull(borrower, lease) == Transfer(outcome=outcome)
-        assert borrower.lookup(KEYS) == 2
+        assert leading_cached(borrower, KEYS) == 2
 
     assert pull(borrower, lender.lend(KEYS), KEYS[::-1]).outcome == "failed"
     unreachable = lender.lend(KEYS)
@@ -140,7 +141,7 @@ def test_a_bad_transfer_publishes_nothing(pair):
     held, _ = borrower.acquire(9, []).result()
     assert pull(borrower, lender.lend(KEYS)).outcome == "no_room"
     borrower.release(held)
-    assert borrower.lookup(KEYS) == 2
+    assert leading_cached(borrower, KEYS) == 2
     with meddled_lease(lender, list) as lease:
         assert pull(borrower, lease) == Transfer(outcome="done", transport="grpc", moved_blocks=4)
 
@@ -151,7 +152,7 @@ def test_a_transfer_holds_up_no_other_call_and_a_cancel_frees_its_blocks(pair):
     with meddled_lease(lender, lambda sent: thaw.wait(60) and sent) as lease:
         _, cancel = start_pull(borrower, lease)
         eventually(lambda: borrower.service.describe().free_blocks == 6)
-        assert borrower.lookup(KEYS) == 2
+        assert leading_cached(borrower, KEYS) == 2
         cancel()
         eventually(lambda: borrower.service.describe().free_blocks == 12, seconds=10)
         thaw.set()

@@ -2,8 +2,8 @@ from collections import Counter
 from concurrent.futures import Future
 from itertools import chain, takewhile
 
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.groups import Groups
-from draftmesh.kv.hybrid import worker_pool
 from draftmesh.v1.common_pb2 import Open, Sampling
 from draftmesh.v1.kvcache_pb2 import PRESENCE_CACHED
 from kvcache_svc.blocks import Blocks, Exhausted
@@ -12,13 +12,19 @@ from kvcache_svc.blocks import Blocks, Exhausted
 class LocalService:
     """A pool's real bookkeeping, without the process and the memory."""
 
+    has_tiers = True
+
     def __init__(self, total):
         self.blocks = Blocks(total, lambda first, count: None)
         self.calls = 0  # that a worker waits for
         self.tier, self.loads = set(), []  # its keys, and the loads for a test to end
 
     def lookup(self, keys):
-        return len(self.blocks.policy.match(keys))
+        cached = self.blocks.policy.cached
+        return [PRESENCE_CACHED if key in cached else self.stored([key]) for key in keys]
+
+    def stored(self, keys):
+        return sum(key in self.tier for key in keys)
 
     def acquire(self, count, keys, traceparent="", wait=True, reuse=None):
         future = Future()
@@ -28,13 +34,6 @@ class LocalService:
         except Exhausted:
             future.set_result(([], 0))
         return future
-
-    def stored(self, keys):
-        return sum(1 for _ in takewhile(self.tier.__contains__, keys))
-
-    def probe(self, keys):
-        cached = self.blocks.policy.cached
-        return [PRESENCE_CACHED if key in cached else int(key in self.tier) for key in keys]
 
     def load(self, blocks, keys, traceparent=""):
         self.loads.append(Future())
@@ -51,9 +50,15 @@ class LocalService:
         assert self.blocks.free == self.blocks.total
 
 
+def leading_cached(service, keys):
+    """How many of the leading keys are in the pool."""
+    return len(list(takewhile(PRESENCE_CACHED.__eq__, service.lookup(keys))))
+
+
 def audit_writer(service, pool, tables, groups):
     """The service holds for the writer just what its tables have, and each has what it needs."""
-    held = Counter([*pool._spare, *(pool._ordered.result()[0] if pool._ordered else ())])
+    spares = pool._spares
+    held = Counter([*spares.blocks, *(spares._ordered.result()[0] if spares._ordered else ())])
     for table in tables:
         snapshots = [table.restore, *table.due.values(), table.latest[1] if table.latest else []]
         assert {*map(len, snapshots)} <= {0, groups.snapshot_blocks}
@@ -68,7 +73,7 @@ def audit_writer(service, pool, tables, groups):
 
 def local_pool(total, block_size, **groups):
     service = LocalService(total)
-    pool = worker_pool(service, "model", Groups(block_size, **groups))
+    pool = Coordinator(service, "model", Groups(block_size, **groups))
     pool.service = service
     return pool
 

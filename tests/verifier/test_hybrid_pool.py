@@ -47,7 +47,7 @@ class Rig:
             request, prompt = sequence.request, sequence.request.prompt_token_ids[:]
             answer = toy.continuation(request, prompt, request.sampling.max_tokens)
             assert sequence.tokens == prompt + answer
-        self.pool.rest()
+        self.pool.release_spares()
         self.service.audit()
         return [sequence.admission.cached_tokens for sequence in sequences]
 
@@ -207,7 +207,7 @@ def test_a_prompt_that_is_computed_again_is_still_found_when_its_first_copy_is_e
     rig.cached(TEXT[:61])
     rig.evict(len(rig.service.blocks.policy.idle) - 15)  # all but its ordinary blocks
     sequence = rig.add(TEXT[:61], 3)
-    while sequence.backlog > 10:
+    while sequence.num_uncomputed_tokens > 10:
         rig.step()
     rig.evict(15)
     rig.step(), rig.step()

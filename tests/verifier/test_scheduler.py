@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from draftmesh.drafting.tree import ROOT, Tree
-from draftmesh.kv.blocks import Preparing
+from draftmesh.kv.service import Preparing
 from support.fakes import local_pool, opening
 from verifier_svc.scheduler import ADMITTED_SEQUENCES, ADMITTED_TOKENS, Scheduler
 from verifier_svc.sequence import Sequence
@@ -82,7 +82,7 @@ def test_any_schedule_gives_the_plain_answers_and_returns_every_block(seed):
             execute(chunk, memory, block_size)
             scheduler.commit(chunk)
     assert [sequence.tokens for sequence in kept] == [plain_answer(sequence) for sequence in kept]
-    pool.rest()
+    pool.release_spares()
     pool.service.audit()
 
 
@@ -239,7 +239,7 @@ def test_a_lower_priority_is_admitted_first():
 def loading_scheduler():
     """With a sequence whose first three blocks are in a tier."""
     pool, sequence = local_pool(16, 4), Sequence(opening(list(range(14))))
-    pool.service.tier.update(pool._keys_before(sequence.table, 12))
+    pool.service.tier.update(pool._keys.before(sequence.table, 12))
     scheduler = Scheduler(pool, 4, 64)
     scheduler.add(sequence)
     assert scheduler.plan() == [] and scheduler.loading
