@@ -105,6 +105,13 @@ class Floats(Format):
         return {"values": tensors["values"].float() * factors}  # float16 could overflow
 
 
+def as_floats(weight: Weight) -> Tensor:
+    """Floats in the type that they have, and any other format's values in float32."""
+    if isinstance(weight, Tensor):
+        return weight
+    return weight.tensors["values"] if isinstance(weight.format, Floats) else weight.float()
+
+
 @dataclass(frozen=True)
 class Int8(Format):
     """int8 `values`, and float32 `scales` `[outputs, 1]`. Meets inputs of 16 bits."""

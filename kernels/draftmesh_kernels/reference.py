@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from draftmesh_kernels import noise
 from draftmesh_kernels.filters import Filter, dropped
-from draftmesh_kernels.formats import Weight
+from draftmesh_kernels.formats import Weight, as_floats
 from draftmesh_kernels.indexing import indices
 from draftmesh_kernels.interface import (
     CacheShape,
@@ -25,12 +25,6 @@ from draftmesh_kernels.reference_cache import ReferenceCache, rotate
 from draftmesh_kernels.reference_states import ReferenceStates
 
 _FILTERED_ROWS = 4  # at a time, so that their float64 copies stay in the cache
-
-
-def dense(parts: Sequence[Weight]) -> Tensor:
-    """One tensor of the parts' values, which may be the only part itself."""
-    tensors = [part if isinstance(part, Tensor) else part.float() for part in parts]
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def _ranked(x: Tensor) -> Tensor:
@@ -75,7 +69,7 @@ class ReferenceKernels:
         self.device = torch.device(device)
 
     def matrix(self, *parts: Weight) -> Matrix:
-        return ReferenceMatrix(dense(parts).to(self.device, copy=True))
+        return ReferenceMatrix(torch.cat([as_floats(part) for part in parts]).to(self.device))
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         return ReferenceStack([self.matrix(*parts) for parts in matrices])

@@ -72,3 +72,14 @@ def test_experts(kernels, kinds):
     assert_product(actual, expected.chosen(x, which), x, largest)
     x = inputs(2, 3, 256)
     assert_product(stack.each(x.to(kernels.device)), expected.each(x), x, largest)
+
+
+def test_float16_keeps_its_values_and_its_size(kernels):
+    weight, x = any_weight("float16", 20, 256), inputs(3, 256)
+    matrix, values = kernels.matrix(weight), weight.float()
+    assert pack(weight, torch.device("cpu")).first.nbytes == weight.nbytes
+    assert torch.equal(matrix.embed(range(20)).cpu(), values)
+    stack, on_device = kernels.stack([[weight]], 1), x.to(kernels.device)
+    chosen = stack.chosen(on_device[:, None], on_device.new_zeros(3, 1, dtype=torch.int32))
+    for actual in (matrix.linear(on_device), stack.each(on_device[:, None]), chosen):
+        torch.testing.assert_close(actual.cpu().view(3, 20), x @ values.T, atol=1e-4, rtol=1e-5)

@@ -75,7 +75,7 @@ def launch_all(every):
         weight = any_weight(kind, 64, 1024)
         matrix = CudaMatrix([weight], CPU, exact=kind != "fp8")
         matrix.linear(x)
-        if kind in ("fp8", "Q6_K", "MXFP4", "bfloat16"):
+        if kind in ("fp8", "Q6_K", "MXFP4", "bfloat16", "float16"):
             matrix.embed([0, 1])
             CudaStack([[weight]] * 8, CPU, exact=False).chosen(x, which)
 

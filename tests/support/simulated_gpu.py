@@ -88,7 +88,7 @@ def _patch_torch(patch, capability):
 @functools.cache
 def _wide_products():
     def product(a, b, out_dtype):
-        assert a.dtype == b.dtype == torch.bfloat16 and out_dtype == torch.float32
+        assert a.dtype == b.dtype and a.dtype.itemsize == 2 and out_dtype == torch.float32
         return a.float() @ b.float()
 
     library = torch.library.Library("aten", "IMPL")

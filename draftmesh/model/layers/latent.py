@@ -17,6 +17,7 @@ from draftmesh.model.spec import CachePlace, LatentAttentionSpec
 from draftmesh.model.weights.adapters import Delta
 from draftmesh.model.weights.loader import Loader, Projection
 from draftmesh_kernels import NO_ADAPTER, KVCache, Partial, Span, Stack
+from draftmesh_kernels.formats import as_floats
 
 PIECE_TOKENS = 1024
 
@@ -64,7 +65,8 @@ class LatentAttention(SelfAttention):
         by_head = [up.weight[n : n + pair_dim] for n in starts]
         deltas = [delta.rows(slice(n, n + pair_dim)) for delta in up.deltas for n in starts]
         # Groups of quantised weights do not survive transposing, so these are held as floats.
-        keys = load.stack(([w[:nope_dim].float().T] for w in by_head), len(by_head))
+        transposed = ([load.unrounded(as_floats(w[:nope_dim]).T)] for w in by_head)
+        keys = load.stack(transposed, len(by_head))
         self._absorb = _ByHead(load, keys, [d.rows(slice(nope_dim)).transposed() for d in deltas])
         values = load.stack(([w[nope_dim:]] for w in by_head), len(by_head))
         self._value_up = _ByHead(load, values, [d.rows(slice(nope_dim, None)) for d in deltas])

@@ -12,7 +12,7 @@ from draftmesh.model.checkpoint.gguf.header import Stored
 from draftmesh.model.weights.gguf_blocks import BLOCKS
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh_kernels import Quantized, Weight
-from draftmesh_kernels.formats import Floats, Grouped
+from draftmesh_kernels.formats import Floats, Grouped, as_floats
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -46,7 +46,7 @@ class GgufWeights(Weights):
         self._require(f"{layer}.weight", shape)
         source = self._sources[f"{layer}.weight"]
         if source.split_by_head:
-            keys, values = (self._rows(p, ALL).float().view(p.shape) for p in source.pieces)
+            keys, values = (as_floats(self._rows(p, ALL)).view(p.shape) for p in source.pieces)
             return torch.cat([keys.mT, values], 1).flatten(0, 1)[rows, columns]
         height = source.pieces[0].rows  # no matrix that is asked for spans two pieces
         wanted = range(height * len(source.pieces))[rows]

@@ -14,7 +14,7 @@ from draftmesh.model.weights.adapters import AdapterWeights, Delta, Lora
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.model.weights.staging import Staging
 from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
-from draftmesh_kernels.formats import Floats, joined
+from draftmesh_kernels.formats import Floats, as_floats, joined
 from draftmesh_kernels.quantize import quantize
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.float8_e4m3fn}
@@ -31,6 +31,7 @@ class Settings:
     mla_prefill: str = "auto"
     group: RankGroup = field(default_factory=RankGroup)
     max_model_len: int | None = None  # LongRoPE has other frequencies for a long context
+    keeps_float16: bool = True  # where `dtype` is bfloat16, which would round it
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class Loader:
             around = slice(int(own[0]), int(own[-1]) + 1)
             return self.projection(whole, around, columns).reordered(own - around.start)
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
-        weight = self.weights.matrix(name, (outputs, spec.inputs), rows, columns)
+        weight = self.unrounded(self.weights.matrix(name, (outputs, spec.inputs), rows, columns))
         deltas = [a.delta(name, (outputs, spec.inputs), rows, columns) for a in self._adapters]
         if not spec.bias or columns.start:
             return Projection(weight, None, deltas)
@@ -142,10 +143,24 @@ class Loader:
 
     def expert(self, spec: LinearSpec, number: int) -> Weight:
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, ALL)
-        if not spec.stacked:
-            return self.weights.matrix(name.format(number), (outputs, spec.inputs), rows)
-        rows = slice(number * outputs + rows.start, number * outputs + rows.stop)
-        return self.weights.matrix(name, (spec.stacked, outputs, spec.inputs), rows)
+        shape: tuple[int, ...] = (outputs, spec.inputs)
+        if spec.stacked:
+            shape = (spec.stacked, *shape)
+            rows = slice(number * outputs + rows.start, number * outputs + rows.stop)
+        return self.unrounded(self.weights.matrix(name.format(number), shape, rows))
+
+    def unrounded(self, weight: Weight) -> Weight:
+        """Has float16 weights keep their type, and the fingerprint say so."""
+        settings = self.settings
+        rounds = settings.dtype == "bfloat16" and settings.quantization == "none"
+        match weight:
+            case Tensor(dtype=torch.float16) if rounds and settings.keeps_float16:
+                self.weights.note("float16")
+                return Quantized(Floats(), weight.shape[1], {"values": weight})
+            case Quantized(Floats(), tensors={"values": Tensor(dtype=torch.float16)}):
+                # A GGUF file's. Builds whose GPUs round them must have another fingerprint.
+                self.weights.note("float16" if "cuda" in self.kernels.name else "")
+        return weight
 
     def linear(self, *parts: Projection) -> Linear:
         """One layer that computes all the parts, side by side."""
@@ -172,7 +187,7 @@ class Loader:
         self._staging.expect(sum(part.nbytes for part in parts))
         rounding = self.settings.quantization
         if rounding != "none":
-            parts = [_as_floats(part) for part in parts]
+            parts = [as_floats(part) if _holds_floats(part) else part for part in parts]
         floats = [part for part in parts if isinstance(part, Tensor)]
         if len(floats) == len(parts):
             parts = [self._staging.joined(floats, "floats", self._dtype)]
@@ -184,9 +199,8 @@ class Loader:
         ]
 
 
-def _as_floats(weight: Weight) -> Weight:
-    held = isinstance(weight, Quantized) and isinstance(weight.format, Floats)
-    return weight.float() if held else weight
+def _holds_floats(weight: Weight) -> bool:
+    return isinstance(weight, Quantized) and isinstance(weight.format, Floats)
 
 
 def _stored_rows(spec: LinearSpec, rows: slice) -> tuple[int, slice]:

@@ -73,6 +73,10 @@ class Weights:
     def integers(self, name: str, size: int) -> Tensor:
         return self._hashed(self._checked(name, (size,))).to(torch.long, copy=True)
 
+    def note(self, treatment: str) -> None:
+        """Adds to the digest how the last tensor is held."""
+        self._hash.update(treatment.encode())
+
     def digest(self) -> str:
         """Of all that has been read."""
         return self._hash.hexdigest()

@@ -7,17 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.formats import BlockFp8, Grouped, Int8, Quantized, Weight
+from draftmesh_kernels.formats import BlockFp8, Grouped, Int8, Quantized, Weight, as_floats
 
 TILE = 128  # the columns of narrow weights that a kernel unpacks at a time
-_LOW_BITS = {
-    2: 2,
-    3: 2,
-    4: 4,
-    5: 4,
-    6: 4,
-    8: 8,
-}  # by a code's bits; the rest are a second plane
+_LOW_BITS = {2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 8: 8}  # by a code's bits; the rest are a second plane
 _SCALING = ("scales", "offsets", "scale_factors", "offset_factors")
 
 
@@ -69,7 +62,8 @@ def pack(weight: Weight, device: torch.device) -> Packed:
             on_device = {name: each.to(device, copy=True) for name, each in tensors.items()}
             return _narrow(stored, on_device, outputs, inputs)
         case Quantized():
-            weight = weight.float().bfloat16()
+            floats = as_floats(weight)
+            weight = floats if floats.dtype == torch.float16 else floats.bfloat16()
     values = weight.to(device, copy=True).contiguous()
     return Packed(Layout(outputs, inputs, inputs), (values[None], *[None] * 5))
 
