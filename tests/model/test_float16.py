@@ -69,6 +69,7 @@ def test_an_fp8_caches_scales_round_no_weight(tmp_path):
 
 def test_a_head(target, tmp_path):
     edit_weights(dflash.write_head(tmp_path), lambda ts: ts.update({n: ts[n].half() for n in ts}))
+    drafter = f"dflash:{tmp_path}"
     kept, widened = (
         dflash.block_logits(
             load(target, "portable", dtype, "float32", f"dflash:{tmp_path}"), TOKENS
@@ -81,7 +82,9 @@ def test_a_head(target, tmp_path):
 def test_only_a_model_whose_values_are_now_kept_has_another_fingerprint(target, tmp_path):
     def served(folder, dtype):
         checkpoint = Checkpoint(str(folder))
-        return LoadedModel(checkpoint, settings_for(ComputeFlags(model="", dtype=dtype), checkpoint))
+        return LoadedModel(
+            checkpoint, settings_for(ComputeFlags(model="", dtype=dtype), checkpoint)
+        )
 
     kept, rounded = (served(halves(tmp_path), dtype) for dtype in ("auto", "bfloat16"))
     table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import Files
+from draftmesh.model.checkpoint.files import Files, split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
 from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
 from draftmesh.model.families import parse_config
@@ -28,6 +28,7 @@ class Checkpoint:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
+        model, revision = split_revision(model, revision)
         self.files = GgufFiles(model, revision) if names_gguf(model) else Files(model, revision)
         self.text_config = text_config(self.files.json("config.json"), model)
         self.config: ModelConfig = parse_config(self.text_config, model)

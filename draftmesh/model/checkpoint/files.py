@@ -1,6 +1,6 @@
 """A model's files, from a folder or from the Hugging Face Hub."""
 
-# ruff: noqa: PTH111, PTH112, PTH113 - pathlib raises for an unknown user or a closed folder
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113 - pathlib raises for an unknown user or a closed folder
 import json
 import logging
 import os
@@ -34,6 +34,12 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
+def split_revision(model: str, revision: str | None) -> tuple[str, str | None]:
+    """A name on the Hub may end in @REVISION."""
+    pinned = re.fullmatch(r"([^./~].*)@([^@:]+)", model)
+    return (pinned[1], pinned[2]) if pinned and not os.path.exists(model) else (model, revision)
+
+
 def is_gguf_companion(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in GGUF_COMPANIONS)
 
@@ -58,8 +64,8 @@ class Files:
     config_name = "config.json"  # the file that must be there
 
     def __init__(self, model: str, revision: str | None) -> None:
+        model, self._revision = split_revision(model, revision)
         self.model = model
-        self._revision = revision
         path = Path(os.path.expanduser(model))
         self._on_hub = not os.path.isdir(path)
         if os.path.isfile(path):
