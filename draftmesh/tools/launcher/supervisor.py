@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-from draftmesh.config.flags import to_arguments, to_environment
 from draftmesh.config.options import ServiceOptions
+from draftmesh.config.sources import child_environment
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
 from draftmesh.runtime.transport.health import LIVENESS, is_serving
@@ -97,8 +97,8 @@ class Supervisor:
         command = [sys.executable, "-P", "-m", "draftmesh", service.command]
         self.starting.add(service.name)
         self.processes[service.name] = subprocess.Popen(
-            [*command, *to_arguments(service.options)],
-            env=to_environment(service.options),
+            command,
+            env=child_environment(service.options),
             stdin=subprocess.PIPE,  # closes when we die, however we do
             start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
         )
