@@ -47,7 +47,7 @@ class Relay:
         self.ticked = time.monotonic()
         self._options = options
         # Under `serve`, the tokenizer and the template here are those of the first weights.
-        self._fingerprints = Fingerprints(self.decoders, self.prefills, not options.run_dir)
+        self._fingerprints = Fingerprints(self.decoders, self.prefills, bool(options.run_dir))
         self._placement = Placement(
             self.decoders, self.prefills, options.min_prefill_tokens, self._fail
         )

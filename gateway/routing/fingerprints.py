@@ -25,13 +25,13 @@ class Fingerprints:
     """
 
     def __init__(
-        self, decoders: Replicas[VerifierLink], prefills: Replicas[VerifierLink], may_change: bool
+        self, decoders: Replicas[VerifierLink], prefills: Replicas[VerifierLink], fixed_model: bool
     ) -> None:
         # The replicas that differ, each with the adapters in which it does, or just BASE.
         self.excluded: dict[object, list[str]] = {}
         self._decoders = decoders
         self._prefills = prefills
-        self._may_change = may_change
+        self._fixed_model = fixed_model
         self._served: dict[str, str] = {}  # by adapter name
         self._has_answered = False
         self._crashes: dict[str, _Crash] = {}  # by address
@@ -86,7 +86,7 @@ class Fingerprints:
         [(commonest, _)] = offers.most_common(1)
         if served is not None:
             awaited = [crash.fingerprints.get(name) for crash in self._crashes.values()]
-            if served in awaited or not self._may_change:
+            if served in awaited or (name == BASE and self._fixed_model):
                 return
             log.warning("%s moves from fingerprint %s to %s", _title(name), served, commonest)
         self._served[name] = commonest

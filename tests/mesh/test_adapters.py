@@ -142,6 +142,7 @@ def test_an_answer_survives_a_restart_and_a_changed_adapter_has_no_old_blocks(
     _, old_a, old_b = ask_together(mesh, prompt)
     before = mesh.client.model_info().adapters
     edit_json(folder / "b" / "adapter_config.json", lora_alpha=20)
+    mesh.accept_changed_files("verifier")
     with ThreadPoolExecutor(1) as thread, puppet.holding_at(len(prompt) + 10) as reached:
         answer = thread.submit(mesh.ask, prompt, model="a", **SETTINGS)
         assert reached.wait(60)

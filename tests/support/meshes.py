@@ -14,6 +14,7 @@ from draftmesh.runtime.transport.network import Network
 from draftmesh.tools import launcher
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
+from draftmesh.tools.launcher.model_files import ModelFiles
 from draftmesh.tools.launcher.services import plan_services
 from draftmesh.v1 import kvcache_pb2, kvcache_pb2_grpc
 from support.commands import free_address
@@ -107,6 +108,10 @@ class Mesh:
     def serves(self, service):
         with Network().channel(self.local.addresses[service]) as channel:
             return is_serving(channel) and service not in self.local.supervisor.starting
+
+    def accept_changed_files(self, service):
+        """Lets it restart on them, as it would with the services apart."""
+        self.local.supervisor._files[service] = ModelFiles([])
 
     def retire(self, service):
         """Ends it for good."""

@@ -146,7 +146,7 @@ def accepting(address: str, worker: Worker[Request, Response]) -> Iterator[None]
 def serving(options: Any, inbox: Any, parse: Any, heartbeat: Any) -> Any:
     """Until the verifier calls `serving_streams`."""
     if not options.listen.startswith(f"unix:{options.run_dir}/"):
-        return suppress()
+        return suppress(OSError)
     return accepting(options.listen, Worker(VERIFY, inbox.hello, inbox, heartbeat))
 
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftmesh.config.options import ServiceOptions
 from draftmesh.config.sources import child_environment
@@ -16,6 +18,7 @@ from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
 from draftmesh.runtime.transport.health import LIVENESS, is_serving
 from draftmesh.runtime.transport.network import Network
+from draftmesh.tools.launcher.model_files import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class Service:
     options: ServiceOptions
     address: str  # where it answers health checks
     saving_seconds: float = 0  # that it may need at a stop
+    files: Sequence[Path] = ()  # that decide answers, so it must not restart on other ones
 
 
 def _ending(status: int) -> str:
@@ -46,6 +50,7 @@ class Supervisor:
     def __init__(self, services: list[Service], hang_seconds: float) -> None:
         self.services = {service.name: service for service in services}  # those to keep running
         self._saving_seconds = {service.name: service.saving_seconds for service in services}
+        self._files = {service.name: ModelFiles(service.files) for service in services}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.starting: set[str] = set()  # have not answered yet, so silence is no hang
         self.failure: DraftmeshError | None = None
@@ -63,6 +68,7 @@ class Supervisor:
                 while not is_serving(channel):
                     self._require_running()
                     time.sleep(_START_PROBE_SECONDS)
+            self._files[service.name].require_unchanged()
             self.starting.remove(service.name)
         self._start_seconds = _LEAST_START_SECONDS + 10 * (time.monotonic() - started)
         for service in self.services.values():
@@ -111,6 +117,14 @@ class Supervisor:
                 raise DraftmeshError(f"the {name} {_ending(status)}; mend that and start again")
 
     def _keep(self, service: Service) -> None:
+        try:
+            self._restart_when_it_ends(service)
+        except (DraftmeshError, OSError) as error:  # OSError: no process could be started
+            log.warning("giving up on the %s: %s", service.name, error)
+            self.processes[service.name].kill()
+            self.failure = DraftmeshError(f"cannot restart the {service.name}: {error}")
+
+    def _restart_when_it_ends(self, service: Service) -> None:
         name, delay, failed_starts = service.name, _FIRST_DELAY, 0
         while True:
             child, started = self.processes[name], time.monotonic()
@@ -119,8 +133,7 @@ class Supervisor:
                 return
             failed_starts = failed_starts + 1 if name in self.starting else 0
             if failed_starts == _MAX_FAILED_STARTS:
-                self.failure = DraftmeshError(f"the {name} no longer starts: it {ending}")
-                return
+                raise DraftmeshError(f"it no longer starts, and last {ending}")
             if time.monotonic() - started > _STEADY_SECONDS:
                 delay = _FIRST_DELAY
             log.warning("the %s %s; restarting it in %.1f s", name, ending, delay)
@@ -130,6 +143,7 @@ class Supervisor:
                 if name not in self.services:
                     return
                 child.communicate()
+                self._files[name].require_unchanged()
                 self._spawn(service)
 
     def _watch(self, child: "subprocess.Popen[bytes]", service: Service) -> str:
@@ -138,7 +152,10 @@ class Supervisor:
         with Network().channel(service.address) as channel:
             while child.poll() is None:
                 asked = time.monotonic()
-                if is_serving(channel, LIVENESS):
+                is_live = is_serving(channel, LIVENESS)
+                if service.name in self.starting:  # it may be reading them now
+                    self._files[service.name].require_unchanged()
+                if is_live:
                     self.starting.discard(service.name)
                     silence = 0
                 starting = service.name in self.starting
