@@ -134,8 +134,11 @@ def load_templates(
         default = ChatTemplate(sources["default"], named_tokens)
         for_tools = sources.get("tool_use")
         return default, ChatTemplate(str(for_tools), named_tokens) if for_tools else default
-    except jinja2.TemplateSyntaxError as error:
+    except Exception as error:  # Jinja leaves some faults for Python's compiler to find
         origin = "given by --chat-template" if override else f"of {files.model}"
+        problem = error.msg if isinstance(error, SyntaxError) else " ".join(str(error).split())
+        if isinstance(error, jinja2.TemplateSyntaxError):
+            problem = f"line {error.lineno}: {problem}"
         raise DraftmeshError(
-            f"the chat template {origin} is damaged (line {error.lineno}: {error}); correct it"
+            f"the chat template {origin} is damaged ({problem}); correct it"
         ) from None

@@ -147,6 +147,23 @@ def test_a_damaged_or_missing_template_is_refused_at_start(copy):
         load_chat(copy, "absent.jinja")
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% break %}", "'break' outside loop"),
+        ("{% if a %}{% continue %}{% endif %}", "'continue' not properly in loop"),
+        ("{% for a in b %}" * 30 + "{% endfor %}" * 30, "too many statically nested blocks"),
+        ("{{ " + "(" * 2000 + " }}", "maximum recursion depth"),
+        ("{{ " + "9" * 5000 + " }}", "Exceeds the limit"),
+        ("{{ a | absent }}", "line 1: No filter named 'absent'"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_template_that_does_not_compile_is_refused_in_one_line(target, source, cause):
+    with pytest.raises(DraftmeshError, match=rf"^the chat template .* \({cause}.*; correct it$"):
+        load_chat(target, source)
+
+
 def test_suppressed_tokens_get_a_bias_that_a_request_can_override(copy):
     edit_json(copy / "generation_config.json", suppress_tokens=[5, 6])
     checkpoint = Checkpoint(str(copy))
