@@ -43,13 +43,6 @@ def write_value(value: object) -> str:
     return QUOTE + value + QUOTE if isinstance(value, str) else to_json(value)
 
 
-def _count(schema: Schema, keyword: str) -> int | None:
-    count = schema.get(keyword)
-    if count is not None and not (type(count) is int and count >= 0):
-        raise GrammarError(f"a value of {keyword} is not valid JSON Schema")
-    return count
-
-
 class Values:
     """Has a rule for each subschema, so that references can form cycles."""
 
@@ -124,7 +117,7 @@ class Values:
         leading, others = schema.get("prefixItems", []), schema.get("items", True)
         if not isinstance(leading, list) or isinstance(others, list):
             raise GrammarError("the call format of this model needs a tuple as prefixItems")
-        least, most = _count(schema, "minItems") or 0, _count(schema, "maxItems")
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
         if others is False:
             most = len(leading) if most is None else min(most, len(leading))
         if most is not None and most < least:

@@ -1,5 +1,6 @@
 """Writes one grammar for all that a request demands of its answer: a format, calls, or either."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,6 +21,9 @@ from gateway.request import schemas, tools
 
 _BARE_OBJECT = {"type", "properties", "required"}
 _MAX_GRAMMAR_CHARACTERS = 64 << 10  # GBNF is converted in Python
+_MAX_TRIALS = 1024  # of subschemas, in one request
+
+_Check = Callable[[str], None]  # of a grammar; raises GrammarError
 
 
 def _lark(grammar: str) -> str:
@@ -110,44 +114,61 @@ def _lists_its_arguments(schema: Schema) -> bool:
     )
 
 
-def _function(tool: Tool, schema: Schema, grammars: Grammars) -> Function:
-    if _lists_its_arguments(schema):
-        schema = schema | {"additionalProperties": False}
-    rewrite = schemas.exact if tool.strict else schemas.loosened
-    schema = rewrite(schema, grammars) | {"type": "object"}
-    if tool.strict and '"oneOf"' in tool.parameters:  # a tagged format would read it as anyOf
-        rules = Rules(grammars.tokenizer)
-        grammars.check(rules.grammar(rules.json(schema)))
-    return Function(tool.name, schema, tool.strict)
+class _Functions:
+    """Holds each tool to as much of its schema as can be enforced, and a strict one to all."""
 
+    def __init__(self, chat_format: ChatFormat, grammars: Grammars) -> None:
+        self._format, self._grammars = chat_format, grammars
+        self._trials: dict[str, bool] = {}  # whether a subschema compiles, by its JSON
 
-def _functions(
-    candidates: list[Tool], forced: bool, grammars: Grammars, check: Callable[[Function], object]
-) -> list[Function]:
-    """Holds each tool to as much of its schema as passes `check`, and a strict one to all of it."""
-    functions, room = [], schemas.MAX_SUBSCHEMAS
-    for tool in sorted(candidates, key=lambda tool: not tool.strict):
-        whole = tools.parameters(tool)
-        held = [whole] if tool.strict else [whole, schemas.outline(whole)] * forced
-        function = Function(tool.name, {"type": "object"}, False)
-        for schema in held:
-            try:
-                if (size := schemas.size(schema)) > room:
-                    raise GrammarError(
-                        f"the tools have over {schemas.MAX_SUBSCHEMAS} properties and other "
-                        "subschemas together"
-                    )
-                check(attempt := _function(tool, schema, grammars))
-            except GrammarError as error:
-                if tool.strict:
-                    raise invalid(
-                        "tools", f"the strict schema of {tool.name} cannot be enforced: {error}"
-                    ) from None
-            else:
-                function, room = attempt, room - size
-                break
-        functions.append(function)
-    return functions
+    def of(self, candidates: list[Tool], forced: bool, check: _Check | None) -> list[Function]:
+        """Each must pass `check` alone. Unless a call is forced, only strict tools are held."""
+        functions, room = [], schemas.MAX_SUBSCHEMAS
+        for tool in sorted(candidates, key=lambda tool: not tool.strict):
+            whole, function = tools.parameters(tool), Function(tool.name, {"type": "object"}, False)
+            reductions: list[Callable[[Schema], Schema]] = [dict, self._pruned, schemas.outline]
+            for reduce in reductions if forced or tool.strict else []:
+                try:
+                    if (size := schemas.size(schema := reduce(whole))) > room:
+                        raise GrammarError(
+                            f"the tools have over {schemas.MAX_SUBSCHEMAS} properties and other "
+                            "subschemas together"
+                        )
+                    function, room = self._function(tool, schema, check), room - size
+                    break
+                except GrammarError as error:
+                    if tool.strict:
+                        raise invalid(
+                            "tools", f"the strict schema of {tool.name} cannot be enforced: {error}"
+                        ) from None
+            functions.append(function)
+        return functions
+
+    def _function(self, tool: Tool, schema: Schema, check: _Check | None) -> Function:
+        if _lists_its_arguments(schema):
+            schema = schema | {"additionalProperties": False}
+        rewrite = schemas.exact if tool.strict else schemas.loosened
+        schema = rewrite(schema, self._grammars) | {"type": "object"}
+        function, rules = Function(tool.name, schema, tool.strict), Rules(self._grammars.tokenizer)
+        if tool.strict and '"oneOf"' in tool.parameters:  # a tagged format would read it as anyOf
+            self._grammars.check(rules.grammar(rules.json(schema)))
+        if check:
+            check(rules.grammar(self._format.call_grammar(rules, function)))
+        return function
+
+    def _pruned(self, schema: Schema) -> Schema:
+        return schemas.pruned(schema, self._compiles)
+
+    def _compiles(self, subschema: Schema) -> bool:
+        if (key := json.dumps(subschema)) not in self._trials:
+            if len(self._trials) == _MAX_TRIALS:
+                raise GrammarError("it has too many subschemas to try each")
+            self._trials[key] = False
+            with suppress(GrammarError):
+                schema = {"properties": {"x": subschema}, "required": ["x"]}
+                self._function(Tool(name="f"), schema, self._grammars.check)
+                self._trials[key] = True
+        return self._trials[key]
 
 
 def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) -> str:
@@ -175,19 +196,16 @@ def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) 
             grammars.try_out(rules.grammar(start))
         return grammar
 
-    def check_alone(function: Function) -> None:
-        assert markup.calls
-        rules = Rules(grammars.tokenizer)
-        grammars.check(rules.grammar(markup.calls.call_grammar(rules, function)))
-
     try:
-        if candidates:
-            # Compiling each tool alone, to find the one at fault, is seldom needed.
+        if not candidates:
+            return write([])
+        assert markup.calls
+        functions = _Functions(markup.calls, grammars)
+        # Compiling each tool alone, to find the one at fault, is seldom needed.
+        for check in (None, grammars.check, grammars.try_out):
             with suppress(GrammarError):
-                return write(_functions(candidates, forced, grammars, lambda _: None))
-            with suppress(GrammarError):
-                return write(_functions(candidates, forced, grammars, check_alone))
-        return write(_functions(candidates, False, grammars, lambda _: None))  # only strict ones
+                return write(functions.of(candidates, forced, check))
+        return write(functions.of(candidates, False, None))
     except GrammarError as error:
         field = "structured_output" if formatted and not forced else "tools"
         raise invalid(field, f"cannot be enforced: {error}") from None

@@ -17,7 +17,6 @@ MAX_BRANCHES = 1024
 # In one grammar. llguidance has 65,525 symbols, and needs up to six for each.
 MAX_SUBSCHEMAS = 8192
 _MAX_VISITS = 8 * MAX_SUBSCHEMAS
-_MAX_BOUND = 2**63
 
 # The keywords whose values are schemas: one or a list of them, or a map of them by name.
 _UNIONS = ("anyOf", "oneOf", "allOf")
@@ -26,12 +25,6 @@ _NAMING = {"properties", "patternProperties", "$defs", "definitions"}
 _INSIDE = {*_NESTING, "patternProperties"} - {*_UNIONS}  # of items and of unlisted properties
 _REFERABLE = {"$defs", "definitions", "$id", "$anchor"}
 
-_UNSUPPORTED = frozenset(
-    """not if then else contains minContains maxContains uniqueItems propertyNames dependencies
-    dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties minProperties
-    maxProperties $dynamicRef $recursiveRef""".split()  # noqa: SIM905 - a list would take 17 lines
-)
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # Values with which a keyword rejects nothing.
 _VACUOUS: dict[str, list[object]] = {
     "propertyNames": [True, {}, {"type": "string"}],
@@ -39,16 +32,25 @@ _VACUOUS: dict[str, list[object]] = {
     "minProperties": [0],
 }
 # The keywords that the chat formats read themselves. llguidance checks the others.
-_VALUE_TYPES = {"required": list, "enum": list, "pattern": str, "minLength": int, "maxLength": int}
-_FORMATS_ENFORCED = (
+_VALUE_TYPES = {"required": list, "enum": list, "pattern": str}
+_COUNTS = {
+    *("minLength", "maxLength", "minItems", "maxItems"),
+    *("minProperties", "maxProperties", "minContains", "maxContains"),
+}
+# JSON Schema's own. Any further name, such as pydantic's "path", is only an annotation.
+_FORMATS = (
     *("date-time", "time", "date", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
-)
-# JSON Schema's others. Any further name, such as pydantic's "path", is only an annotation.
-_FORMATS_UNSUPPORTED = (
     *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+# The second of each pair describes what the first leaves, so it is too strict without it.
+_COMPLEMENTS = {
+    "properties": "additionalProperties",
+    "patternProperties": "additionalProperties",
+    "prefixItems": "items",
+}
 
 
 def exact(schema: Schema, grammars: Grammars) -> Schema:
@@ -60,13 +62,56 @@ def exact(schema: Schema, grammars: Grammars) -> Schema:
 
 
 def loosened(schema: Schema, grammars: Grammars) -> Schema:
-    """Without the keywords that llguidance cannot enforce."""
-    return _rewrite_root(exact(schema, grammars), _loosen)
+    """As `exact`, but a value may fit several alternatives of a oneOf."""
+
+    def loosen(node: Schema) -> Schema:
+        rest = {keyword: value for keyword, value in node.items() if keyword != "oneOf"}
+        return {"anyOf": node["oneOf"]} | rest if "oneOf" in node else node
+
+    return _rewrite_root(exact(schema, grammars), loosen)
+
+
+def pruned(schema: Schema, compiles: Callable[[Schema], bool]) -> Schema:
+    """Without the keywords that are not valid or cannot be enforced. All others stay."""
+
+    def prune(node: object) -> Schema | bool:
+        if not isinstance(node, dict):
+            return False if node is False else {}
+        if _allows_nothing(node):
+            return False
+        own = _with_children(node, lambda child: False if child is False else {})
+        faulty = _faulty({k: own[k] for k in own if k in schemas.CONSTRAINTS - {"$ref"}}, compiles)
+        faulty |= {k for k in node.keys() & _NAMING if not isinstance(node[k], dict)}
+        faulty |= {_COMPLEMENTS[keyword] for keyword in faulty & _COMPLEMENTS.keys()}
+        reference = str(node.get("$ref"))
+        if not reference.startswith("#") or schemas.target(reference, schema) is None:
+            faulty.add("$ref")
+        return _with_children({k: value for k, value in node.items() if k not in faulty}, prune)
+
+    return root if isinstance(root := prune(schema), dict) else {}
+
+
+def _faulty(node: Schema, compiles: Callable[[Schema], bool]) -> set[str]:
+    """The keywords that keep it from compiling."""
+    if compiles(node):
+        return set()
+    typed = {"type": node["type"]} if "type" in node and compiles({"type": node["type"]}) else {}
+    good = {k: value for k, value in node.items() if compiles(typed | {k: value})}
+    if compiles(good):
+        return node.keys() - good.keys()
+    # They contradict each other. An object or a list still keeps what describes its parts.
+    parts = good.keys() & {"properties", "items"}
+    return node.keys() - (parts and parts | typed.keys())
 
 
 def outline(schema: Schema) -> Schema:
-    """Only the names of an object's properties, and which are required."""
-    properties: Schema = {name: {} for name in _map(schema, "properties")}
+    """Only the names and types of an object's properties, and which are required."""
+    properties = {
+        name: {"type": each["type"]}
+        if isinstance(each, dict) and each.get("type") in _TYPES
+        else {}
+        for name, each in _map(schema, "properties").items()
+    }
     required = [name for name in _list(schema, "required") if isinstance(name, str)]
     return {"properties": properties, "required": required} if properties else {}
 
@@ -95,37 +140,54 @@ def _list(schema: Schema, keyword: str) -> list[Any]:
     return value if isinstance(value := schema.get(keyword), list) else []
 
 
+def _with_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
+    changed = dict(node)
+    for keyword, value in node.items():
+        if keyword in _NAMING:
+            changed[keyword] = {name: change(each) for name, each in _map(node, keyword).items()}
+        elif keyword in _NESTING:
+            changed[keyword] = [*map(change, value)] if isinstance(value, list) else change(value)
+    return changed
+
+
 def _rewrite_root(schema: Schema, change: Callable[[Schema], Schema | bool]) -> Schema:
     def rewrite(node: Any) -> Any:
-        if isinstance(node, list):
-            return [*map(rewrite, node)]
         if not isinstance(node, dict) or isinstance(node := change(node), bool):
             return node
-        nested = {keyword: rewrite(node[keyword]) for keyword in node.keys() & _NESTING}
-        for keyword in node.keys() & _NAMING:
-            nested[keyword] = {name: rewrite(each) for name, each in _map(node, keyword).items()}
-        return node | nested
+        return _with_children(node, rewrite)
 
     if not isinstance(rewritten := rewrite(schema), dict):
         raise GrammarError("no value fits it")
     return rewritten
 
 
+def _allows_nothing(node: Schema) -> bool:
+    return node.get("not") in ({}, True)  # zod writes an optional value as a union with this
+
+
+def _count(keyword: str, value: Any) -> int:
+    """To JSON Schema, 3.0 is an integer."""
+    if type(value) not in (int, float) or value < 0 or value % 1:
+        raise GrammarError(f"a value of {keyword} is not valid JSON Schema")
+    return int(value)
+
+
 def _simplify(given: Schema, root: Schema, grammars: Grammars) -> Schema | bool:
-    if given.get("not") in ({}, True):  # zod writes an optional value as a union with this
+    if _allows_nothing(given):
         return False
-    for keyword, kind in _VALUE_TYPES.items():
-        if not isinstance(given.get(keyword, kind()), kind):
-            raise GrammarError(f"a value of {keyword} is not valid JSON Schema")
-    if not all(isinstance(name, str) for name in given.get("required", ())):
-        raise GrammarError("a name in required is not a string")
     node = {
-        keyword: value
+        keyword: _count(keyword, value) if keyword in _COUNTS else value
         for keyword, value in given.items()
         if keyword in schemas.CONSTRAINTS or keyword in _REFERABLE
         if value not in _VACUOUS.get(keyword, ())
+        if value is not None or keyword == "const"  # some SDKs write an unset keyword as null
     }
-    if node.get("format") not in (*_FORMATS_ENFORCED, *_FORMATS_UNSUPPORTED):
+    for keyword, kind in _VALUE_TYPES.items():
+        if not isinstance(node.get(keyword, kind()), kind):
+            raise GrammarError(f"a value of {keyword} is not valid JSON Schema")
+    if not all(isinstance(name, str) for name in node.get("required", ())):
+        raise GrammarError("a name in required is not a string")
+    if node.get("format") not in _FORMATS:
         node.pop("format", None)
     if "anyOf" not in node and _is_discriminated(_list(node, "oneOf"), root):
         node["anyOf"] = node.pop("oneOf")
@@ -178,25 +240,6 @@ def _fold_spent_patterns(node: Schema, grammars: Grammars) -> Schema:
 def _is_supported(pattern: object) -> bool:
     grammar = f"start: {schemas.pattern_terminal(str(pattern))}"
     return not LLMatcher.validate_grammar(grammar)
-
-
-def _loosen(given: Schema) -> Schema:
-    dropped = set(_UNSUPPORTED)
-    if "pattern" in given and not _is_supported(given["pattern"]):
-        dropped.add("pattern")
-    if not all(map(_is_supported, _map(given, "patternProperties"))):
-        dropped |= {"patternProperties", "additionalProperties"}
-    if given.get("format") in _FORMATS_UNSUPPORTED:
-        dropped.add("format")
-    if not str(given.get("$ref")).startswith("#"):
-        dropped.add("$ref")
-    for bound in _BOUNDS:
-        if isinstance(value := given.get(bound), int | float) and abs(value) >= _MAX_BOUND:
-            dropped.add(bound)
-    node = {keyword: value for keyword, value in given.items() if keyword not in dropped}
-    if "oneOf" in node:
-        node.setdefault("anyOf", node.pop("oneOf"))
-    return node
 
 
 def _check_branches(root: Schema) -> None:

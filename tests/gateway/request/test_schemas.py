@@ -154,6 +154,65 @@ def test_a_hopeless_schema_still_lets_a_tool_be_called(forcing, chat_format, sch
 
 
 @each_format
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "minLength": 2.0, "maxLength": 3.0}, "abc", ["a", "abcd"]),
+        ({"type": "array", "minItems": 1.0, "maxItems": 2e0}, [1], [[], [1, 2, 3], "a"]),
+        ({"type": "object", "minProperties": 0.0, "required": None}, {}, [[]]),
+        ({"type": "integer", "minimum": 1.0, "multipleOf": 2.0, "enum": None}, 2, [0, 3, "a"]),
+    ],
+)
+def test_an_integer_may_be_written_as_a_float_and_an_unset_keyword_as_null(
+    forcing, chat_format, strict, schema, good, bad
+):
+    allows = forcing(chat_format, of_value(schema), strict)
+    assert allows(x=good) and not any(allows(x=each) for each in bad)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"maxLength": 2.5},
+        {"minLength": -1},
+        {"maxItems": "3"},
+        {"required": True},
+        {"enum": 3},
+        {"minimum": 1e300},
+        {"minimum": -(2**64)},
+        {"exclusiveMaximum": 2**63},
+        {"multipleOf": "a"},
+        {"$ref": "#/nowhere"},
+        {"$ref": "other.json"},
+        {"maxProperties": 1.0},
+        {"format": "iri", "pattern": "("},
+    ],
+    ids=str,
+)
+def test_a_faulty_keyword_is_dropped_and_no_other(forcing, chat_format, fault):
+    number = {"type": "integer", "maximum": 5} | fault
+    inner = {"n": number, "a": {"type": "str"}, "b": "string", "c": {"enum": []}}
+    schema = of_value({"type": "object", "properties": inner})
+    allows = forcing(chat_format, schema, strict=False)
+    assert allows(x={"n": 5}) and not allows(x={"n": 6}) and not allows(x={"n": "a"})
+
+
+@each_format
+def test_arguments_keep_their_types_when_other_keywords_contradict(forcing, chat_format):
+    fault = {"required": ["x", "absent"], "additionalProperties": False}
+    allows = forcing(chat_format, of_value({"type": "integer"}) | fault, strict=False)
+    assert allows(x=1) and not allows(x="a")
+
+
+def test_arguments_keep_their_types_when_one_of_them_has_no_end(forcing):
+    schema = {"properties": {"a": {"$ref": "#"}, "x": {"type": "integer"}}, "required": ["a"]}
+    allows = forcing(HERMES, schema | {"type": "object"}, strict=False)
+    assert allows(a=1, x=1) and not allows(a=1, x="a")
+
+
+@each_format
 def test_a_tool_without_properties_takes_no_arguments(forcing, chat_format):
     allows = forcing(chat_format, {"type": "object", "properties": {}}, strict=False)
     assert allows() and not allows(x=1)
