@@ -92,7 +92,8 @@ class Answer:
             token_bytes, job.request.skip_special_tokens, job.markup.markers
         )
         self._stops = StopStrings(list(sampling.stop), job.request.include_stop_str_in_output)
-        self._parser = None if job.markup.is_plain else parser_for(job.markup)
+        is_spelt = self._detokenizer.is_spelt
+        self._parser = None if job.markup.is_plain else parser_for(job.markup, is_spelt)
         self._sealed: list[GenerateResponse] = []
         # The response in the making. Its tokens and text are cheaper to gather outside it.
         self._next = GenerateResponse(seed=choice_seed(sampling.seed, index % max(1, sampling.n)))

@@ -1,5 +1,6 @@
 """How model families write reasoning and tool calls: a file for each, and the table of them."""
 
+from gateway.chat_formats.cursor import IsSpelt
 from gateway.chat_formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31
 from gateway.chat_formats.format import ChatFormat
 from gateway.chat_formats.gemma4 import GEMMA4
@@ -35,5 +36,5 @@ FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
 ]
 
 
-def parser_for(markup: Markup) -> Parser:
-    return HarmonyParser(markup) if markup.tags.channels else ChatParser(markup)
+def parser_for(markup: Markup, is_spelt: IsSpelt | None = None) -> Parser:
+    return (HarmonyParser if markup.tags.channels else ChatParser)(markup, is_spelt)

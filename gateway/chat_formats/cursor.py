@@ -9,6 +9,7 @@ from gateway.text.stop_strings import partial_match
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Put = Callable[[str], None]
+IsSpelt = Callable[[str, int], bool]  # see Detokenizer.is_spelt
 
 SPACE = " \t\r\n"
 MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # such as <tool_call> or [ARGS]
@@ -20,7 +21,10 @@ class Malformed(Exception):
 
 
 class Cursor:
-    def __init__(self) -> None:
+    """Only its own token counts as a marker, where the vocabulary has one."""
+
+    def __init__(self, is_spelt: IsSpelt | None = None) -> None:
+        self._is_spelt = is_spelt or (lambda marker, start: False)
         self.text = ""
         self.at = 0  # a parser may set it back, to read something else there
         self.ended = False
@@ -51,6 +55,8 @@ class Cursor:
         for offset, char in enumerate(text):
             if not (yield from self.has(offset + 1)) or self.text[self.at + offset] != char:
                 return False
+        if MARKER.fullmatch(text) and self._is_spelt(text, self.at):
+            return False
         self.at += len(text)
         return True
 
@@ -75,11 +81,12 @@ class Cursor:
         """
         while True:
             rest = self.text[self.at :]
-            start, marker = min(((rest.find(m), m) for m in markers if m in rest), default=(0, ""))
+            found = ((start - self.at, m) for m in markers if (start := self._find(m)) >= 0)
+            first, marker = min(found, default=(0, ""))
             if not marker and (self.ended or not markers):
                 certain = rest
             else:
-                end = start if marker else min(partial_match(rest, m) for m in markers)
+                end = first if marker else min(partial_match(rest, m) for m in markers)
                 certain = rest[:end].rstrip(SPACE)
             self.at += len(certain)
             put(certain)
@@ -92,3 +99,9 @@ class Cursor:
         start = self.at
         yield from self.expect(marker)
         return self.text[start : self.at]
+
+    def _find(self, marker: str) -> int:
+        start = self.text.find(marker, self.at)
+        while start >= 0 and self._is_spelt(marker, start):
+            start = self.text.find(marker, start + 1)
+        return start

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from gateway.chat_formats.calls import NAME, Calls
-from gateway.chat_formats.cursor import Cursor, Malformed, Reading
+from gateway.chat_formats.cursor import Cursor, IsSpelt, Malformed, Reading
 from gateway.chat_formats.format import (
     ChatFormat,
     Function,
@@ -161,8 +161,8 @@ def _with_text_defaults(tool: Message) -> Message:
 class HarmonyParser(Parser):
     """The analysis channel is reasoning, and any other is text. A call ends the answer."""
 
-    def __init__(self, markup: Markup) -> None:
-        super().__init__(markup)
+    def __init__(self, markup: Markup, is_spelt: IsSpelt | None = None) -> None:
+        super().__init__(markup, is_spelt)
         # Where the header starts, while one is expected.
         self._header_at = None if markup.thinking is Thinking.NEVER else 0
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.chat_formats.calls import Calls
-from gateway.chat_formats.cursor import SPACE, Cursor, Malformed, Reading
+from gateway.chat_formats.cursor import SPACE, Cursor, IsSpelt, Malformed, Reading
 from gateway.chat_formats.markup import Markup, Thinking
 
 _LINE_BREAKS = re.compile("\n*")
@@ -18,11 +18,11 @@ class Parser(ABC):
     A call streams as soon as its name is known. If it then turns out malformed, it is withdrawn.
     """
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: Markup, is_spelt: IsSpelt | None = None) -> None:
         self.is_reasoning = markup.thinking is Thinking.BEGUN
         self.done = False  # the one call that was allowed is complete
         self._markup = markup
-        self._cursor = Cursor()
+        self._cursor = Cursor(is_spelt)
         self._calls = Calls(markup.tools)
         self._at_limit = False
         self._reading = self._answer()

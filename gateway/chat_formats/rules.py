@@ -48,19 +48,19 @@ class Rules:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_LAYOUT})}")
 
     def text(self, text: str) -> str:
-        """Exactly this text. llguidance matches a special token only by its id, never by text."""
+        """Exactly this text. A marker that has a token is that token, as the parser demands."""
         parts, plain = [], ""
         for piece in MARKER.split(text):
-            if (token := self.special_token(piece)) is None:
+            if (token := self.token_of(piece)) is None:
                 plain += piece
             else:
                 parts += [literal(plain)] * bool(plain) + [f"<[{token}]>"]
                 plain = ""
         return " ".join(parts + [literal(plain)] * bool(plain))
 
-    def special_token(self, text: str) -> int | None:
-        ids = self._tokenizer.tokenize_str(text, parse_special=True)
-        return ids[0] if len(ids) == 1 and self._tokenizer.is_special_token(ids[0]) else None
+    def token_of(self, marker: str) -> int | None:
+        ids = self._tokenizer.tokenize_str(marker, parse_special=True)
+        return ids[0] if len(ids) == 1 and MARKER.fullmatch(marker) else None
 
     def without(self, *markers: str, text: str = ANY) -> str:
         """A terminal for the `text` that spells none of the markers."""
@@ -71,7 +71,7 @@ class Rules:
     def through(self, ending: str, text: str = ANY) -> str:
         """The terminal `text`, up to and with the first `ending`, which ends in a marker."""
         before, marker, _ = MARKER.split(ending)
-        if self.special_token(marker) is None:
+        if self.token_of(marker) is None:
             return self.rule(f"{text} {literal(ending)}", "[lazy]")
         spelt = self.terminal(f"{self.without(marker, text=text)} {literal(before)}")
         return f"{spelt} {self.text(marker)}"

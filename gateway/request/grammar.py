@@ -74,10 +74,10 @@ def _calls(rules: Rules, chat_format: ChatFormat, functions: list[Function], sev
 
 def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
     """Free text, in which any opening that the parser knows must lead to `calls`."""
-    # A special token must not be spelt out in its place. Where a marker is ordinary text, its
-    # lazy rule takes over from the free text as soon as it is complete.
-    special = [m for m in chat_format.opening_markers if rules.special_token(m) is not None]
-    text = rules.without(*special)
+    # A marker's token must not pass as free text. Where a marker is ordinary text, its lazy rule
+    # takes over from the free text as soon as it is complete.
+    tokens = [m for m in chat_format.opening_markers if rules.token_of(m) is not None]
+    text = rules.without(*tokens)
     for opening in chat_format.openings:
         if not MARKER.match(opening):
             text = rules.terminal(rf'{text} & ~(/\s*/ {literal(opening)} /\s*/ "{{" {ANY})')

@@ -17,11 +17,21 @@ class Detokenizer:
         self._markers = markers
         self._bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0  # of the text so far
+        self._added_at: dict[int, str] = {}  # added tokens, by where they start in it
 
     def add(self, token: int) -> str:
         if token in self._hidden and self._bytes[token].decode() not in self._markers:
             return ""
-        return self._utf8.decode(self._bytes[token])
+        text = self._utf8.decode(self._bytes[token])
+        self._length += len(text)
+        if added := self._bytes.added.get(token):
+            self._added_at[self._length - len(added)] = added
+        return text
+
+    def is_spelt(self, marker: str, start: int) -> bool:
+        """Whether the marker there is made of ordinary tokens, though it has one of its own."""
+        return marker in self._bytes.added_texts and self._added_at.get(start) != marker
 
     def finish(self) -> str:
         """What was held back: bytes that never became a character."""

@@ -24,11 +24,11 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
         """`markers` are special tokens that stay in the text, for a parser to read."""
         self._tokenizer = tokenizer
-        self._added = tokenizer.get_added_tokens_decoder()
+        added = tokenizer.get_added_tokens_decoder()
+        self.added = {id_: token.content for id_, token in added.items()}
+        self.added_texts = frozenset(self.added.values())
         self.special = frozenset(
-            id_
-            for id_, token in self._added.items()
-            if token.special and token.content not in markers
+            id_ for id_, token in added.items() if token.special and token.content not in markers
         )
         decoder = tokenizer.decoder
         self._byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
@@ -49,7 +49,7 @@ class TokenBytes(dict[int, bytes]):
         piece: str | None = self._tokenizer.id_to_token(token)
         if piece is None:  # a padding row of the model's vocabulary
             return b""
-        if self._byte_level and token not in self._added and set(piece) <= _ALPHABET.keys():
+        if self._byte_level and token not in self.added and set(piece) <= _ALPHABET.keys():
             return bytes(_ALPHABET[char] for char in piece)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
