@@ -13,8 +13,8 @@ from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import limits, tools
-from gateway.request.control_tokens import Masking
 from gateway.request.format_choice import choose_format, knows_calls
+from gateway.request.masking import Masking
 from gateway.request.turn_order import TurnOrder
 
 ChatRequest = GenerateRequest | TokenizeRequest

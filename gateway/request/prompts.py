@@ -46,7 +46,7 @@ class Prompts:
         self._max_length = max_length
         self._control_tokens = None
         if chat and not trust_control_tokens:
-            self._control_tokens = ControlTokens(self._tokenizer, chat.source, chat.markers)
+            self._control_tokens = ControlTokens(self._tokenizer, chat)
 
     def read(self, request: GenerateRequest) -> Prompt:
         if (
