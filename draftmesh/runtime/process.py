@@ -9,42 +9,91 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from draftmesh.errors import report
+from draftmesh.errors import DraftmeshError, report
 
 # The status of a process that has printed its reason, so that its supervisor adds nothing.
 REPORTED = 2
 exit_hooks: list[Callable[[], None]] = []  # called by `finish`, in place of atexit
+_INTERRUPTED = 130
 _watcher: threading.Thread | None = None
+_importing = False
+_ending: int | None = None  # the exit status, once a signal or `finish` has chosen it
+
+
+def run(command: Callable[[], None]) -> NoReturn:
+    """Runs the process's main function, and ends the process however that ends."""
+    try:
+        exit_on_signals()
+        exit_when_a_thread_dies()
+        command()
+        finish(0)
+    except SystemExit as stop:
+        finish(int(stop.code or 0))
+    except KeyboardInterrupt:  # `chat` and asyncio put Python's own handler back
+        finish(_INTERRUPTED)
+    except BaseException:
+        if _ending is None:  # or else it comes of the code that the signal cut short
+            traceback.print_exc()
+        finish(1 if _ending is None else _ending)
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Keeps the collector away from modules, which are many objects and stay for good."""
+    """Keeps the collector away from modules, which are many objects and stay for good.
+
+    A signal ends the process at once here, since an extension that is loading cannot be unwound.
+    """
+    global _importing
+    _importing = True
     gc.disable()
     try:
         yield
     finally:
+        _importing = False
         gc.freeze()
         gc.enable()
 
 
 def exit_on_signals() -> None:
     """Makes SIGINT, SIGTERM and SIGHUP unwind the main thread, once, so that cleanup runs whole."""
-    signals = [signal.SIGINT, signal.SIGTERM]
+
+    def unwind(number: int, frame: object) -> None:
+        global _ending
+        if _ending is None:  # not SIG_IGN, with which Python reports a signal that is pending
+            _ending = _INTERRUPTED if number == signal.SIGINT else 0
+            (finish if _importing else sys.exit)(_ending)
+
+    def swallowed(error: "sys.UnraisableHookArgs") -> None:
+        if _ending is not None and error.exc_type is SystemExit:  # the signal met a finalizer
+            finish(_ending)
+        sys.__unraisablehook__(error)
+
+    sys.unraisablehook = swallowed
+    signal.signal(signal.SIGINT, unwind)
+    signal.signal(signal.SIGTERM, unwind)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
-        signals.append(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, unwind)
 
-    def unwind(number: int, frame: object) -> NoReturn:
-        for each in signals:
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(130 if number == signal.SIGINT else 0)
 
-    for each in signals:
-        signal.signal(each, unwind)
+def exit_when_a_thread_dies() -> None:
+    """Without one of its threads a service would look healthy, and so never be restarted."""
+
+    def died(death: threading.ExceptHookArgs) -> None:
+        if _ending is not None:
+            return
+        error, name = death.exc_value, threading.current_thread().name
+        try:
+            if not isinstance(error, DraftmeshError | OSError):  # a bug
+                traceback.print_exception(error)
+        finally:
+            abort(f"stopping, as the thread {name} has died of {death.exc_type.__name__}: {error}")
+
+    threading.excepthook = died
 
 
 def catch_sigterm() -> Callable[[], float | None]:
@@ -81,15 +130,19 @@ def abort(error: object) -> NoReturn:
     """Ends the process from any thread."""
     if _watcher and select.select([sys.stdin], [], [], 0)[0]:
         _watcher.join()  # the parent died: let the watcher clean up and exit
-    report(error)
+    with contextlib.suppress(OSError):
+        report(error)
     finish(REPORTED)
 
 
 def finish(status: int) -> NoReturn:
     """Skips the interpreter's teardown, which is slow with torch and waits for gRPC's threads."""
-    for say in exit_hooks:
-        say()
-    with contextlib.suppress(OSError):
+    global _ending
+    _ending = status
+    try:
+        for hook in exit_hooks:
+            hook()
         sys.stdout.flush()
         sys.stderr.flush()
-    os._exit(status)
+    finally:
+        os._exit(status)

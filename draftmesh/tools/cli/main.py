@@ -92,21 +92,20 @@ def _run() -> None:
     module.run(settings)
 
 
-def main() -> NoReturn:
-    gc.set_threshold(50_000)  # by default, collections are a quarter of a worker's start
-    process.exit_on_signals()
+def _run_and_report() -> None:
     try:
         _run()
-        process.finish(0)
     except DraftmeshError as error:
         process.abort(error)
     except grpc.RpcError as error:
         hint = "; is the mesh running?" if error.code() == grpc.StatusCode.UNAVAILABLE else ""
         process.abort(f"{error.details()}{hint}")
     except AlreadyReported:
-        pass
+        process.finish(process.REPORTED)
     except BrokenPipeError:  # as under `| head`
-        process.finish(0)
-    except SystemExit as stop:
-        process.finish(int(stop.code or 0))
-    process.finish(process.REPORTED)
+        pass
+
+
+def main() -> NoReturn:
+    gc.set_threshold(50_000)  # by default, collections are a quarter of a worker's start
+    process.run(_run_and_report)
