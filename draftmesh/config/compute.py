@@ -1,5 +1,6 @@
 """The flags of a model: how it computes, and how a verifier batches it and spreads it."""
 
+import os
 import re
 from dataclasses import astuple, dataclass
 from typing import Annotated, Literal
@@ -25,7 +26,7 @@ def _lora_module(text: str) -> LoraModule:
         name, path = astuple(msgspec.json.decode(text, type=LoraModule))
     if not (re.fullmatch(r"[^\s={][^\s=]{0,255}", name) and path and (name + path).isprintable()):
         raise ValueError
-    return LoraModule(name, path)
+    return LoraModule(name, os.path.expanduser(path))
 
 
 Adapter = Annotated[
@@ -47,7 +48,7 @@ class ComputeFlags(ModelFlags):
     enforce_eager: bool = flag(False, "use no CUDA graphs")
     exact: bool = flag(False, "the same tokens in any batch on a GPU too, at some cost")
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
-        "auto", "of weights and cache; auto is float32 for a float32 checkpoint, else bfloat16"
+        "auto", "of weights and cache; auto keeps the checkpoint's (float16 has a bfloat16 cache)"
     )
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype; fp8 is e4m3")
     quantization: Literal["none", "int8", "int4"] = flag("none", "rounds the target's weights")

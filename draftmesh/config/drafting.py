@@ -1,6 +1,7 @@
 """The flags of drafting."""
 
-from dataclasses import dataclass, fields
+import os
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -12,9 +13,8 @@ from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
 
 def _drafter(text: str) -> str:
     drafter = Drafter.parse(text)
-    if drafter.method == "grpc":
-        address(drafter.argument)
-    return text
+    read = address if drafter.method == "grpc" else os.path.expanduser
+    return str(replace(drafter, argument=read(drafter.argument)))
 
 
 def _timeout(text: str) -> float | str:

@@ -1,6 +1,7 @@
 """The flags of the gateway: towards clients, and towards the workers."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -23,6 +24,16 @@ ToolCallParser = Literal[
     "qwen3_coder",
     "smollm3",
 ]
+_A_KEY = "printable ASCII with no space or comma, and not null or an unexpanded ${NAME}"
+# What a template leaves where it should have put the key. Anyone could guess it.
+_PLACEHOLDER = r"\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}|^(\$[A-Za-z_]\w*|%\w+%|null|\W{1,2})$"
+
+
+def _api_key(text: str) -> str:
+    key = text.strip()
+    if not re.fullmatch(r"[!-+\--~]{1,1024}", key) or re.search(_PLACEHOLDER, key):
+        raise ValueError
+    return key
 
 
 def _origins(text: str) -> str:
@@ -34,13 +45,8 @@ def _origins(text: str) -> str:
 
 
 Origins = Annotated[str, spelt("ORIGIN", "an origin such as https://example.com, or *", _origins)]
-Template = Annotated[str, spelt("TEMPLATE", "a path or a template")]
-ApiKey = Annotated[
-    str,
-    spelt(
-        "KEY", "printable ASCII with no space or comma", str.strip, pattern=r"^[!-+\--~]{1,1024}\Z"
-    ),
-]
+Template = Annotated[str, spelt("TEMPLATE", "a path or a template", os.path.expanduser)]
+ApiKey = Annotated[str, spelt("KEY", _A_KEY, _api_key)]
 
 
 @dataclass(frozen=True, kw_only=True)

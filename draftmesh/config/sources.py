@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import yaml
 from draftmesh.config import from_vllm
 from draftmesh.config.flags import REQUIRED, Flag, Options, dashed, flags_of
 from draftmesh.config.from_vllm import Given
+from draftmesh.config.variables import ENV_PREFIX, variable, variable_name
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text
 
-ENV_PREFIX = "DRAFTMESH_"
 _HAND_OVER = ENV_PREFIX + "FROM_SUPERVISOR"
 
 
@@ -23,18 +24,22 @@ def read_options(kind: type[Options], values: Mapping[str, object]) -> Options:
     """Each option from `values`, else from the file of --config, else from its variable."""
     flags, values = flags_of(kind), dict(values)
     path = values.pop("config", None) or variable("config")
+    _require_secrets(values, flags, "the call")
     given = _from_mapping(values, flags)
     if path:
-        given = _from_file(Path(str(path)), flags) | given
+        given = _from_file(Path(os.path.expanduser(str(path))), flags) | given
     variables = _from_environment({name: flags[name] for name in flags if name not in given})
     parsed = {}
     for name, flag in flags.items():
         if name in given:
             parsed[name] = flag.parse(given[name], flag.label)
         elif name in variables:
-            parsed[name] = flag.parse(variables[name], ENV_PREFIX + name.upper())
+            parsed[name] = flag.parse(variables[name], variable_name(name))
         elif flag.default is REQUIRED:
             raise DraftmeshError(f"{flag.label} is required: {flag.help}")
+    written = (given | variables).get("model", [None])[-1]
+    if "served_model_name" in flags and written != parsed.get("model"):
+        parsed.setdefault("served_model_name", written)  # clients name it so, with its ~
     return kind(**parsed)
 
 
@@ -49,12 +54,10 @@ def handed_over(kind: type[Options]) -> Options | None:
     return msgspec.json.decode(text, type=kind) if text else None
 
 
-def variable(name: str) -> str | None:
-    return os.environ.get(ENV_PREFIX + name.upper())
-
-
 def unrecognized(words: Iterable[str]) -> str:
-    return f"unrecognized arguments: {' '.join(words)}"
+    """Ends at a word that may be a misspelt --api-key, since the key comes next."""
+    shown = re.sub(r"(?is)((?:api|key|token|secret)[\w-]*)[=: ].*", r"\1", " ".join(words))
+    return f"unrecognized arguments: {shown}"
 
 
 def _from_environment(flags: Mapping[str, Flag]) -> Given:
@@ -73,8 +76,7 @@ def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Gi
         name = str(key).replace("-", "_")
         if name.startswith("no_") and value is True:
             name, value = name.removeprefix("no_"), False
-        items = value if isinstance(value, list | tuple) else [value]
-        if present := [_text(item) for item in items if item is not None]:
+        if present := [_text(item) for item in _items(value) if item is not None]:
             given[name] = present
     given = from_vllm.translate(given, flags)
     for name in [name for name in given if name not in flags]:
@@ -82,6 +84,24 @@ def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Gi
         word = dashed(f"no_{name}") if value is False else f"{dashed(name)}={value}"
         raise DraftmeshError(f"{unrecognized([word])}; see --help")
     return given
+
+
+def _require_secrets(
+    values: Mapping[Any, object], flags: Mapping[str, Flag], source: object
+) -> None:
+    """An empty one must not count as unset, which would let anyone in."""
+    for key, value in values.items():
+        flag = flags.get(str(key).replace("-", "_"))
+        is_text = value and all(isinstance(item, str | int) for item in _items(value))
+        if flag and flag.secret and not is_text:
+            raise DraftmeshError(
+                f"{source} has an empty {key}, or one that is not text; "
+                "put each key in quotes, or leave the setting out"
+            )
+
+
+def _items(value: object) -> Sequence[object]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _text(item: object) -> str | bool:
@@ -123,9 +143,7 @@ def _from_file(path: Path, flags: Mapping[str, Flag]) -> Given:
         raise DraftmeshError(
             f"{path} must have a flag on each line, as in `max-num-seqs: 8`, and no other config"
         )
-    for key, value in (values or {}).items():
-        if str(key).replace("_", "-") == "api-key" and not value:  # it would let anyone in
-            raise DraftmeshError(f"{path} has an empty api-key; give one, or delete that line")
+    _require_secrets(values or {}, flags, path)
     try:
         return _from_mapping(values or {}, flags)
     except DraftmeshError as error:

@@ -60,7 +60,21 @@ def seconds(text: str) -> float:
     return min(1e6, max(0.001, float(_quantity(text, units) / 1000)))
 
 
+def _path(text: str) -> str:
+    """No shell has expanded a path that comes from a file, a variable or a program."""
+    path = os.path.expanduser(os.path.expandvars(text) if text.startswith("$") else text)
+    if re.match(r"~[^/]*/|\$[\w{(]", path):  # it would become a folder of that name
+        raise ValueError
+    return path
+
+
+def with_home(target: str) -> str:
+    """Expands ~ in a socket's path."""
+    return f"unix:{_path(target[5:])}" if target.startswith("unix:") else target
+
+
 def address(text: str) -> str:
+    text = with_home(text)
     if text.startswith("unix:"):
         valid = 0 < len(os.fsencode(text[5:])) <= MAX_SOCKET_PATH_BYTES
     else:
@@ -79,6 +93,7 @@ def _api_url(text: str) -> str:
     return text.rstrip("/") + ("" if re.search(r"/v\d", url.path) else "/v1")
 
 
+_A_PATH = "a path, whose ~USER or $VARIABLE exists"
 Count = Annotated[int, between(1)]
 Port = Annotated[int, between(0, 65535)]
 Threads = Annotated[int, between(1, 1024, auto=True)]
@@ -87,9 +102,9 @@ Length = Annotated[
 ]
 Size = Annotated[int, spelt("SIZE", "a number of bytes, or a size such as 512MiB", byte_size)]
 Seconds = Annotated[float, spelt("TIME", "a time such as 50ms or 2s", seconds)]
-File = Annotated[str, spelt("FILE", "a path")]
-Folder = Annotated[str, spelt("DIR", "a path")]
-Model = Annotated[str, spelt("MODEL", "a name or a path")]
+File = Annotated[str, spelt("FILE", _A_PATH, _path)]
+Folder = Annotated[str, spelt("DIR", _A_PATH, _path)]
+Model = Annotated[str, spelt("MODEL", "a name or a path", os.path.expanduser)]
 ApiUrl = Annotated[str, spelt("URL", "a URL such as http://127.0.0.1:8000", _api_url)]
 Address = Annotated[
     str,

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from draftmesh.config import from_vllm
 from draftmesh.config.flags import REQUIRED, Flag, dashed
-from draftmesh.config.sources import ENV_PREFIX, unrecognized
+from draftmesh.config.sources import unrecognized
+from draftmesh.config.variables import ENV_PREFIX
 from draftmesh.errors import DraftmeshError
 
 
@@ -34,6 +35,8 @@ def collect(
         _add(parser, name, flag, several and name in from_vllm.SEVERAL_WORDS)
     _add_vllms(parser, flags)
     given, unknown = parser.parse_known_args(words + arguments[end:])
+    if "api_key" in given:  # a stray word may be a further key
+        unknown = [word if word.startswith("--") else "..." for word in unknown]
     if unknown:
         parser.error(unrecognized(unknown))
     return vars(given)

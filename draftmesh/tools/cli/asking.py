@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from draftmesh.client import DEFAULT_TARGET, Client
 from draftmesh.config.flags import dashed, flag, flags_of, narrow
 from draftmesh.config.options import ServeOptions
-from draftmesh.config.sources import variable
-from draftmesh.config.values import Count, File, Model, Port, between, spelt
+from draftmesh.config.values import Count, File, Model, Port, between, spelt, with_home
+from draftmesh.config.variables import variable
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.launcher import LocalMesh
 
-Target = Annotated[str, spelt("HOST:PORT", "an address")]
+Target = Annotated[str, spelt("HOST:PORT", "an address", with_home)]
 Temperature = Annotated[float, spelt("T", "a number", float)]
 Seed = Annotated[int, between(-(2**63), 2**63 - 1)]
 

@@ -9,7 +9,7 @@ from typing import NoReturn, cast
 
 import grpc
 
-from draftmesh.config import options, sources
+from draftmesh.config import options, sources, variables
 from draftmesh.config.flags import flags_of
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
@@ -74,7 +74,13 @@ def parse(arguments: list[str]) -> tuple[str, options.LogFlags]:
     if inherited := sources.handed_over(kind):
         return name, inherited
     given = collect(name, _COMMANDS[name].help, flags_of(kind), arguments[1:])
+    refuse_misspelt_variables(name)
     return name, sources.read_options(kind, given)
+
+
+def refuse_misspelt_variables(command: str) -> None:
+    """One environment may serve several commands, so another's variable is no mistake."""
+    variables.refuse_misspelt(_COMMANDS[name].options for name in (command, *_COMMANDS))
 
 
 def _run() -> None:
