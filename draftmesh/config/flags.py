@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from draftmesh.config import values
 from draftmesh.config.values import spelt, switch
 from draftmesh.errors import DraftmeshError
 
@@ -14,17 +13,9 @@ REQUIRED: Any = dataclasses.MISSING
 Options = TypeVar("Options")
 
 
-def flag(
-    default: Any,
-    help: str,
-    parse: Any = None,
-    metavar: Any = None,
-    *,
-    positional: bool = False,
-    secret: bool = False,
-) -> Any:
+def flag(default: Any, help: str, positional: bool = False, secret: bool = False) -> Any:
     """A tuple makes the flag repeatable, and a bool a switch. A secret is never shown."""
-    metadata = {"help": help, "positional": positional, "parse": parse}
+    metadata = {"help": help, "positional": positional}
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
@@ -50,8 +41,6 @@ class Flag:
         optional = type(None) in get_args(field.type)
         self.type: Any = get_args(field.type)[0] if self.repeatable or optional else field.type
         self.spelling = _spelling(self.type)
-        if field.metadata["parse"]:
-            self.spelling = spelt("", "another value", field.metadata["parse"])
 
     def parse(self, given: Sequence[str | bool], origin: str) -> Any:
         """If the flag is not repeatable, the last value counts."""
@@ -85,18 +74,7 @@ def narrow(options: Any, kind: type[Options], **changes: Any) -> Options:
     return kind(**{name: getattr(options, name) for name in names} | changes)
 
 
-# Until run_batch.py and supervisor.py have moved to the typed form.
-def integer(low: int, high: int) -> Any:
-    return lambda text: msgspec.convert(int(text), Annotated[int, msgspec.Meta(ge=low, le=high)])
-
-
-def typed_flags(options: Any) -> list[str]:
-    from draftmesh.config.sources import variable
-
-    flags = flags_of(type(options))
-    return [n for n in flags if getattr(options, n) != flags[n].default and not variable(n)]
-
-
+# Until supervisor.py has moved to child_environment.
 def to_arguments(options: Any) -> list[str]:
     return []
 
@@ -105,6 +83,3 @@ def to_environment(options: Any) -> dict[str, str]:
     from draftmesh.config.sources import child_environment
 
     return child_environment(options)
-
-
-byte_size = values.byte_size
