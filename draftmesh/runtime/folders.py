@@ -26,11 +26,11 @@ def owned_folder(directory: str, prefix: str, id_: str) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Raises BlockingIOError if the folder's owner lives."""
+def locked(folder: Path) -> Iterator[int]:
+    """Yields the folder's descriptor. Raises BlockingIOError if its owner lives."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        yield fd
     finally:
         os.close(fd)

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -103,14 +104,14 @@ def test_a_bad_file_is_a_miss_and_is_written_again(disk, damage):
 
 
 def test_a_full_disk_keeps_the_newest_blocks_that_fit(disk, monkeypatch):
-    rename, room = Path.rename, [2]
+    rename, room = os.rename, [2]
 
-    def rename_if_room(path, target):
+    def rename_if_room(*names, **folders):
         if len(list(disk.folder.iterdir())) > room[0]:
             raise OSError(errno.ENOSPC, "No space left on device")
-        rename(path, target)
+        rename(*names, **folders)
 
-    monkeypatch.setattr(Path, "rename", rename_if_room)
+    monkeypatch.setattr(os, "rename", rename_if_room)
     assert held(filled(disk, KEYS[:5])) == KEYS[3:5]
     room[0] = 0
     assert not disk.put(KEYS[5], data_of(KEYS[5]))
@@ -127,6 +128,81 @@ def test_each_service_has_a_private_folder(disk, tmp_path):
     for bad in (tmp_path / "linked", disk.folder / "00.kv"):
         with pytest.raises(DraftmeshError, match="choose another --kv-disk-dir"):
             DiskStore(str(bad), FILE_SIZE)
+
+
+def replace_by_copy(folder):
+    shutil.copytree(folder.rename(folder.with_name("old")), folder)
+    shutil.rmtree(folder.with_name("old"))
+
+
+def replace_by_file(folder):
+    shutil.rmtree(folder)
+    folder.touch()
+
+
+def add_blocks(folder):
+    for number in range(0xA0, 0xA5):
+        (folder / f"{number:x}.kv").write_bytes(bytes(FILE_SIZE))
+
+
+MISHAPS = {
+    "the folder is deleted": lambda folder: shutil.rmtree(folder.parents[1]),
+    "the user's folder is deleted": lambda folder: shutil.rmtree(folder.parent),
+    "the service's folder is deleted": shutil.rmtree,
+    "it is emptied": lambda folder: [file.unlink() for file in folder.iterdir()],
+    "it is moved away": lambda folder: folder.rename(folder.parents[2] / "moved"),
+    "it is replaced by a copy": replace_by_copy,
+    "all is replaced by a copy": lambda folder: replace_by_copy(folder.parents[1]),
+    "it is replaced by a file": replace_by_file,
+    "a backup is copied into it": add_blocks,
+    "it is opened to all": lambda folder: [each.chmod(0o777) for each in (folder, folder.parent)],
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_the_disk_tier_recovers_private_locked_and_within_its_bound(tmp_path, mishap):
+    disk = filled(DiskStore(str(tmp_path / "disk"), 3 * FILE_SIZE), KEYS[:3])
+    time.sleep(0.02)  # a tick of the file system's clock
+    MISHAPS[mishap](disk.folder)
+    for key in KEYS[3:6]:
+        filled(disk, [key])
+        assert disk.used_bytes == len(list(disk.folder.iterdir())) * FILE_SIZE <= 3 * FILE_SIZE
+    assert held(disk) == KEYS[3:6]
+    assert disk.folder.parents[1] == tmp_path / "disk"
+    assert not any(path.stat().st_mode & 0o077 for path in (disk.folder, disk.folder.parent))
+    assert DiskStore(str(tmp_path / "disk"), FILE_SIZE).folder != disk.folder
+
+
+def test_a_deleted_folder_that_another_service_has_taken_is_left_to_it(disk, tmp_path):
+    shutil.rmtree(filled(disk, KEYS[:1]).folder)
+    other = filled(DiskStore(str(tmp_path), 3 * FILE_SIZE), KEYS[1:3])
+    assert held(filled(disk, KEYS[3:6])) == KEYS[3:6]
+    assert held(other) == KEYS[1:3]
+
+
+def test_a_link_in_the_folders_place_is_neither_read_nor_written(disk, tmp_path):
+    private = filled(disk, KEYS[:1]).folder.parent
+    elsewhere = shutil.copytree(private, tmp_path / "elsewhere")
+    shutil.rmtree(private)
+    private.symlink_to(elsewhere)
+    assert not disk.put(KEYS[1], data_of(KEYS[1])) and held(disk) == []
+    assert [file.name for file in (elsewhere / "0").iterdir()] == ["00.kv"]
+    private.unlink()
+    assert held(filled(disk, KEYS[1:3])) == KEYS[1:3]
+
+
+def test_a_disk_that_is_read_only_for_a_while_keeps_its_blocks_and_its_bound(disk, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    filled(disk, KEYS[:3])
+    for call in ("unlink", "rename", "utime"):
+        monkeypatch.setattr(os, call, refuse)
+    assert not any(disk.touch(key) or disk.put(key, data_of(key)) for key in KEYS)
+    assert held(disk) == KEYS[:3] and disk.used_bytes == 3 * FILE_SIZE
+    monkeypatch.undo()
+    assert held(filled(disk, KEYS[3:5])) == KEYS[2:5]
+    assert len(list(disk.folder.iterdir())) == 3
 
 
 @pytest.fixture
