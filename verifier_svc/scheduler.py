@@ -2,15 +2,20 @@
 
 import sys
 from bisect import insort
+from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from math import ceil
 from operator import attrgetter
+from typing import TypeVar
 
 from draftmesh.drafting.tree import Tree
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.service import Preparing
 from verifier_svc.sequence import Sequence
+
+Key = TypeVar("Key")
 
 _PRIORITY = attrgetter("priority")
 _UNCOMPUTED = attrgetter("num_uncomputed_tokens")
@@ -108,10 +113,10 @@ class Scheduler:
         rows = self._max_rows - len(decoding)
         reserved = min((rows + 1) // 2, prefill_rows, sum(map(_UNCOMPUTED, prefilling)))
         chunks = []
-        for sequence in decoding:
-            chunks.append(self._chunk(sequence, 1, rows - reserved))
+        for sequence, nodes in _share_drafts(rows - reserved, decoding).items():
+            chunks.append(self._chunk(sequence, 1, nodes))
             rows -= len(chunks[-1].tree)
-        shares = _share(min(rows, prefill_rows), prefilling)
+        shares = _share_prefill(min(rows, prefill_rows), prefilling)
         rows -= sum(shares.values())
         for sequence in filter(shares.get, prefilling):
             chunks.append(self._chunk(sequence, shares[sequence], rows))
@@ -185,12 +190,31 @@ class Scheduler:
         return Chunk(sequence, table.computed, end, True, tree)
 
 
-def _share(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
+def _share_drafts(rows: int, decoding: list[Sequence]) -> dict[Sequence, int]:
+    """Splits draft rows fairly among tenants, and each tenant's among its sequences."""
+    shares = {sequence: len(sequence.draft) for sequence in decoding}
+    if sum(shares.values()) > rows:
+        tenants: dict[str, dict[Sequence, int]] = defaultdict(dict)
+        for sequence, nodes in shares.items():
+            tenants[sequence.request.cache_salt][sequence] = nodes
+        demands = {salt: sum(drafts.values()) for salt, drafts in tenants.items()}
+        for salt, tenant_rows in _fair_shares(rows, demands).items():
+            shares |= _fair_shares(tenant_rows, tenants[salt])
+    return shares
+
+
+def _fair_shares(rows: int, demands: dict[Key, int]) -> dict[Key, int]:
+    """Max-min fairness: equal shares, and what a small demand leaves goes to the larger ones."""
+    shares: dict[Key, int] = {}
+    for key in sorted(demands, key=demands.__getitem__):
+        shares[key] = min(demands[key], ceil(rows / (len(demands) - len(shares))))
+        rows -= shares[key]
+    return shares
+
+
+def _share_prefill(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
     """Splits prefill rows: half to the oldest prompt, then shortest first, so neither starves."""
-    shares = {
-        sequence: min(sequence.num_uncomputed_tokens, (rows + 1) // 2)
-        for sequence in prefilling[:1]
-    }
+    shares = {s: min(s.num_uncomputed_tokens, (rows + 1) // 2) for s in prefilling[:1]}
     rows -= sum(shares.values())
     for sequence in sorted(prefilling, key=_UNCOMPUTED):
         extra = min(rows, sequence.num_uncomputed_tokens - shares.setdefault(sequence, 0))

@@ -25,8 +25,10 @@ class Rig:
         self.runner = toy.HybridRunner({}, self.groups, Counter())
         self.computed = self.most_held = 0
 
-    def add(self, prompt, max_tokens=1):
-        self.scheduler.add(sequence := Sequence(opening(prompt, max_tokens=max_tokens)))
+    def add(self, prompt, max_tokens=1, salt=""):
+        request = opening(prompt, max_tokens=max_tokens)
+        request.cache_salt = salt
+        self.scheduler.add(sequence := Sequence(request))
         return sequence
 
     def step(self):
@@ -178,6 +180,33 @@ def test_prompts_that_come_together_load_their_start_once(groups, rest):
     assert len(rig.service.loads) == 1
     rig.end_load(sequences[0])
     assert rig.finish(*sequences) == [40] * 3 and not rig.service.loads
+
+
+@pytest.mark.parametrize("groups", [{}, WINDOWS, STATE], ids=["full", "windows", "state"])
+@pytest.mark.parametrize("where", ["in flight", "pool", "tier"])
+def test_another_salts_prompt_gives_no_hit_no_wait_and_no_snapshot(groups, where):
+    def steps_of_b(prompt_of_a):
+        rig = Rig(groups)
+        rig.add(prompt_of_a, 5, "a")
+        if where != "in flight":
+            rig.finish()
+        if where == "tier":
+            rig.move_to_tier()
+        b, steps = rig.add(TEXT[:90], 5, "b"), []
+        assert rig.pool.lookup(b.table, 89) == 0
+        while chunks := rig.step():
+            steps.append([(c.start, c.end, {*b.table.stops}) for c in chunks if c.sequence is b])
+        assert rig.finish(b) == [0] and not rig.service.loads
+        return steps
+
+    assert steps_of_b([*TEXT[:50], *TEXT[:40]]) == steps_of_b(TEXT[100:190])
+
+
+def test_keys_are_those_of_released_disk_tiers():
+    rig = Rig({"windows": (4,), "snapshot_blocks": 1})
+    rig.finish(rig.add([1, 2, 3, 4, 5], salt="salt"))
+    key = bytes.fromhex("52d984338356956b28091ef80bfd5ed9af0545d3862c7cb8b40623ef2bede3d2")
+    assert set(rig.service.blocks.policy.cached) == {key, key + b"w0", key + b"s0"}
 
 
 def test_a_draft_gets_no_slot_that_a_windowed_group_lacks():

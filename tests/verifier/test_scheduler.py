@@ -266,3 +266,31 @@ def test_a_cancelled_sequence_keeps_its_blocks_until_their_load_ends():
     assert service.blocks.free == 12
     service.loads[0].set_result(3)
     service.audit()
+
+
+def draft_rows(salts, nodes, max_rows):
+    """What each of these decoding sequences gets for a draft of so many nodes."""
+    scheduler, sequences = Scheduler(local_pool(2000, 4), len(salts), max_rows), []
+    for salt in salts:
+        request = opening([1])
+        request.cache_salt = salt
+        sequences.append(Sequence(request))
+        scheduler.add(sequences[-1])
+    while scheduler.waiting:
+        step(scheduler)
+    for sequence, count in zip(sequences, nodes, strict=True):
+        sequence.draft = Tree([1] * count, [ROOT] * count, [0.01] * count, ["toy"] * count)
+    return [len(chunk.tree) for chunk in scheduler.plan()]
+
+
+@pytest.mark.parametrize(
+    ("salt", "wanted", "given"), [("", 2, 2), ("", 64, 3), ("other", 8, 8), ("other", 64, 64)]
+)
+def test_many_large_drafts_leave_a_younger_neighbour_its_share(salt, wanted, given):
+    *many, neighbour = draft_rows([""] * 63 + [salt], [64] * 63 + [wanted], max_rows=256)
+    assert neighbour == given
+    assert sum(many) == 256 - 64 - given and max(many) - min(many) <= 1
+
+
+def test_tenants_that_want_more_than_there_is_get_equal_rows():
+    assert draft_rows(["a", "a", "a", "b", "c"], [9, 9, 1, 30, 0], max_rows=19) == [3, 3, 1, 7, 0]
