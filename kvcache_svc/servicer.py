@@ -238,7 +238,7 @@ def _statuses(context: ServicerContext) -> Iterator[None]:
     try:
         yield
     except tuple(_CODES) as error:
-        context.abort(_CODES[type(error)], str(error))
+        context.abort(next(_CODES[kind] for kind in _CODES if isinstance(error, kind)), str(error))
 
 
 def _storable(keys: list[bytes]) -> list[bytes]:

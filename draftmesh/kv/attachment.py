@@ -155,15 +155,11 @@ class PoolClient:
 
         wait = self.gpu.record(current_stream(self.gpu.ordinal))
 
-        def call() -> Response | None:
-            try:
-                wait()
-            except DraftmeshError as error:
-                self._fail(f"the GPU has failed ({error}); restart this worker")
-                return None
-            return self._call(method, request)
+        def call(request: Request) -> Response:
+            wait()
+            return method(request)
 
-        return self._calls.submit(call)
+        return self._calls.submit(self._call, call, request)
 
     def _call(self, method: Callable[[Request], Response], request: Request) -> Response | None:
         try:
@@ -171,7 +167,11 @@ class PoolClient:
         except grpc.RpcError as error:
             if error.code() not in _ORDINARY:  # worker and service may now disagree on ownership
                 self._lose(f" ({error.details()})")
-            return None
+        except DraftmeshError as error:
+            self._fail(f"the GPU has failed ({error}); restart this worker")
+        except Exception as error:  # no one reads the future of a Publish or a Release
+            self._lose(f" ({error!r})")
+        return None
 
     def _lose(self, why: str) -> None:
         self._fail(f"lost the KV-cache service{why}; restart it and this worker")

@@ -7,13 +7,10 @@ and transfers. A block's id here packs those ids into one integer, so no table m
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from draftmesh.kv.service import Acquired, Service
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from draftmesh.v1.kvcache_pb2 import Reuse
-
-Result = TypeVar("Result")
 
 _ID_BITS = 32
 
@@ -28,21 +25,6 @@ def _packed(ids: Sequence[int]) -> int:
     return sum(each << _ID_BITS * part for part, each in enumerate(ids))
 
 
-def _collector(count: int, on_all: Callable[[list[Result]], None]) -> Callable[[Result], None]:
-    """A callback for any threads, which passes the results on once `count` have come."""
-    results: list[Result] = []
-    lock = threading.Lock()
-
-    def collect(result: Result) -> None:
-        with lock:
-            results.append(result)
-            complete = len(results) == count
-        if complete:
-            on_all(results)
-
-    return collect
-
-
 class SpreadService:
     """A Service. A block counts as cached or stored only if every host has its part."""
 
@@ -50,6 +32,7 @@ class SpreadService:
         self.has_tiers = all(service.has_tiers for service in parts)
         self._parts = list(enumerate(parts))
         self._agreeing = ThreadPoolExecutor(1)
+        self._loading = ThreadPoolExecutor()
 
     def lookup(self, keys: Sequence[bytes]) -> list[int]:
         each = (service.lookup(self._keys(part, keys)) for part, service in self._parts)
@@ -85,14 +68,11 @@ class SpreadService:
     def load(
         self, blocks: Sequence[int], keys: Sequence[bytes], traceparent: str = ""
     ) -> Future[int]:
-        loaded: Future[int] = Future()
-        collect: Callable[[Future[int]], None] = _collector(
-            len(self._parts), lambda loads: loaded.set_result(min(each.result() for each in loads))
-        )
-        for part, service in self._parts:
-            load = service.load(ids_on(part, blocks), self._keys(part, keys), traceparent)
-            load.add_done_callback(collect)
-        return loaded
+        loads = [
+            service.load(ids_on(part, blocks), self._keys(part, keys), traceparent)
+            for part, service in self._parts
+        ]
+        return self._loading.submit(lambda: min(load.result() for load in loads))
 
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes], start: int) -> None:
         for part, service in self._parts:
@@ -120,10 +100,15 @@ class SpreadService:
         if len(lease.parts) != len(self._parts):
             on_done(Transfer(outcome="failed"))
             return lambda: None
-        collect: Callable[[Transfer], None] = _collector(
-            len(self._parts),
-            lambda each: on_done(max(each, key=lambda t: (t.outcome != "done", t.moved_blocks))),
-        )
+        transfers: list[Transfer] = []
+        lock = threading.Lock()
+
+        def collect(transfer: Transfer) -> None:
+            with lock:
+                transfers.append(transfer)
+                if len(transfers) == len(self._parts):
+                    on_done(max(transfers, key=lambda t: (t.outcome != "done", t.moved_blocks)))
+
         cancels = [
             service.pull(lease.parts[part], self._keys(part, keys), collect, traceparent)
             for part, service in self._parts

@@ -73,7 +73,8 @@ class Copier:
     def finish(self) -> None:
         """Saves what is left, as far as time allows."""
         self._stopping.set()
-        if self._disk:
+        # If the saver dies, it is the thread that ends the service.
+        if self._disk and threading.current_thread() is not self._saver:
             self._saver.join(self._seconds)
 
     def _read_ahead(self, pool: Pool, keys: Sequence[bytes], size: int) -> Iterator[Bytes | None]:

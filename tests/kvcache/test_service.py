@@ -102,6 +102,15 @@ def test_spares_serve_a_sequence_and_go_back_when_idle(service):
         eventually(lambda: service.describe().free_blocks == 16)
 
 
+def test_any_error_in_a_call_that_no_one_waits_for_ends_the_worker(service):
+    lost = []
+    with service.attach(BLOCK_BYTES, on_lost=lost.append) as writer:
+        writer._stub.Release = lambda request: 1 / 0
+        writer.release([0])
+        writer.lookup([])
+    assert "ZeroDivisionError" in str(*lost)
+
+
 def test_wrong_calls_are_refused(service):
     with pytest.raises(DraftmeshError, match="--pool draft=SIZE"):
         service.attach(BLOCK_BYTES, "draft")

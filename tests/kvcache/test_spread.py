@@ -52,3 +52,10 @@ def test_a_load_or_a_pull_ends_with_its_last_part_and_is_as_good_as_its_worst(pa
     reports[1](Transfer(outcome="done", moved_blocks=3))
     spread.pull(Lease(), KEYS, outcomes.append)
     assert [each.outcome for each in outcomes] == ["late", "failed"]
+
+
+def test_a_load_whose_part_raises_does_not_wait_for_ever(parts):
+    load = SpreadService(parts).load([0], KEYS[:1])
+    parts[0].loads[0].set_result(1)
+    parts[1].loads[0].set_exception(MemoryError())
+    assert isinstance(load.exception(20), MemoryError)

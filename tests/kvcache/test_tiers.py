@@ -261,6 +261,14 @@ def test_a_disk_that_hangs_holds_up_neither_the_pool_nor_a_load(pool, disk, monk
     copier.finish()
 
 
+def test_a_saver_that_dies_can_run_the_exit_hook(pool, disk, monkeypatch):
+    copier, finished = Copier([pool], None, disk, 20), threading.Event()
+    monkeypatch.setattr(disk, "put", lambda *_: 1 / 0)
+    monkeypatch.setattr(threading, "excepthook", lambda _: (copier.finish(), finished.set()))
+    compute(pool, KEYS[:1])
+    assert finished.wait(20)
+
+
 def test_kills_in_the_middle_of_a_write_lose_only_unsaved_blocks(tmp_path):
     size, torn = 4 << 20, 0
     expected = np.stack([data_of(key, size) for key in KEYS])
