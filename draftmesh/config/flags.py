@@ -72,14 +72,3 @@ def narrow(options: Any, kind: type[Options], **changes: Any) -> Options:
     """Options of another class, with the values of the fields that the two share."""
     names = [name for name in flags_of(kind) if hasattr(options, name)]
     return kind(**{name: getattr(options, name) for name in names} | changes)
-
-
-# Until supervisor.py has moved to child_environment.
-def to_arguments(options: Any) -> list[str]:
-    return []
-
-
-def to_environment(options: Any) -> dict[str, str]:
-    from draftmesh.config.sources import child_environment
-
-    return child_environment(options)

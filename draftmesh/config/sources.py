@@ -28,18 +28,15 @@ def read_options(kind: type[Options], values: Mapping[str, object]) -> Options:
     given = _from_mapping(values, flags)
     if path:
         given = _from_file(Path(os.path.expanduser(str(path))), flags) | given
-    variables = _from_environment({name: flags[name] for name in flags if name not in given})
     parsed = {}
     for name, flag in flags.items():
-        if name in given:
-            parsed[name] = flag.parse(given[name], flag.label)
-        elif name in variables:
-            parsed[name] = flag.parse(variables[name], variable_name(name))
+        written = given.get(name) or _from_variable(name, flag)
+        if written:
+            parsed[name] = flag.parse(written, flag.label if name in given else variable_name(name))
+            if name == "model" and "served_model_name" in flags and parsed[name] != written[-1]:
+                parsed.setdefault("served_model_name", written[-1])  # clients name it with its ~
         elif flag.default is REQUIRED:
             raise DraftmeshError(f"{flag.label} is required: {flag.help}")
-    written = (given | variables).get("model", [None])[-1]
-    if "served_model_name" in flags and written != parsed.get("model"):
-        parsed.setdefault("served_model_name", written)  # clients name it so, with its ~
     return kind(**parsed)
 
 
@@ -60,13 +57,11 @@ def unrecognized(words: Iterable[str]) -> str:
     return f"unrecognized arguments: {shown}"
 
 
-def _from_environment(flags: Mapping[str, Flag]) -> Given:
-    given: Given = {}
-    for name, flag in flags.items():
-        # An empty secret is an error, or a mistake in setting it would let anyone in.
-        if (text := variable(name)) or (flag.secret and text is not None):
-            given[name] = [each.strip() for each in text.split(",")] if flag.repeatable else [text]
-    return given
+def _from_variable(name: str, flag: Flag) -> Sequence[str]:
+    text = variable(name)
+    if text is None or not (text or flag.secret):  # an empty secret goes on, to be refused
+        return []
+    return [each.strip() for each in text.split(",")] if flag.repeatable else [text]
 
 
 def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Given:
@@ -117,13 +112,12 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if (name := str(key.value).replace("_", "-")) in seen:
-                raise _Repeated(f"line {key.start_mark.line + 1}, sets {name} again")
+                raise DraftmeshError(
+                    f"{self.name}, line {key.start_mark.line + 1}, sets {name} again; "
+                    "keep one, with a list for several values"
+                )
             seen.add(name)
         return super().construct_mapping(node, deep)
-
-
-class _Repeated(Exception):
-    pass
 
 
 for _kind in ("float", "int", "timestamp"):
@@ -132,9 +126,9 @@ for _kind in ("float", "int", "timestamp"):
 
 def _from_file(path: Path, flags: Mapping[str, Flag]) -> Given:
     try:
-        values = yaml.load(read_text(path), _Loader)
-    except _Repeated as error:
-        raise DraftmeshError(f"{path}, {error}; keep one, with a list for several values") from None
+        loader = _Loader(read_text(path))
+        loader.name = str(path)
+        values = loader.get_single_data()
     except yaml.YAMLError as error:  # its text quotes the file, which may hold a key
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}," if mark else ""

@@ -31,8 +31,10 @@ class ClientOptions(ServeOptions):
         """A flag that was given, not by the environment, and that only a mesh of ours can take."""
         flags = flags_of(type(self))
         names = {*flags_of(ServeOptions), *also} - {"api_key", "log_format", "log_level", *but}
-        given = (n for n in sorted(names) if getattr(self, n) != flags[n].default)
-        return next((dashed(name) for name in given if not variable(name)), None)
+        if variable("model"):  # a name may follow from it
+            names.discard("served_model_name")
+        changed = (name for name in sorted(names) if getattr(self, name) != flags[name].default)
+        return next((dashed(name) for name in changed if not variable(name)), None)
 
 
 @dataclass(frozen=True, kw_only=True)
