@@ -72,6 +72,11 @@ def join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
     return whole
 
 
+def _has_content(response: pb.GenerateResponse) -> bool:
+    """An empty response only keeps the stream alive."""
+    return bool(response.ListFields())
+
+
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else read_authority(tls))
 
@@ -108,7 +113,7 @@ class Client:
         request = _request(prompt, options)
         call = self._stub.Generate(request, timeout=timeout, metadata=(*self._metadata, *metadata))
         try:
-            yield from call
+            yield from filter(_has_content, call)
         finally:
             call.cancel()
 
@@ -172,7 +177,8 @@ class AsyncClient:
         call = self._stub.Generate(request, timeout=timeout, metadata=(*self._metadata, *metadata))
         try:
             async for response in call:
-                yield response
+                if _has_content(response):
+                    yield response
         finally:
             call.cancel()
 

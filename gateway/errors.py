@@ -48,6 +48,11 @@ class Unauthenticated(RequestError):
     reason = "invalid_api_key"
 
 
+class ForeignSite(Unauthenticated):
+    http_status = 403
+    reason = "origin_not_allowed"
+
+
 class SlowClient(RequestError):
     code = grpc.StatusCode.DEADLINE_EXCEEDED
     http_status = 408

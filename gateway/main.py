@@ -48,6 +48,7 @@ def run(options: GatewayOptions) -> None:
         protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
     )
     relay = Relay(hello, options)
+    admission = AdmissionControl(options, relay)
     templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
     chat = templates and Chat(*templates, options.tool_call_parser, options.reasoning_parser)
     generator = Generator(
@@ -56,31 +57,35 @@ def run(options: GatewayOptions) -> None:
         Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
         SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
         relay,
+        admission,
     )
     host.return_freed_memory()  # what loading needed
     gc.freeze()  # a full collection would walk all that has been loaded, while the streams wait
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve(options, identity, generator, relay, templates and templates[0].source))
+        uvloop.run(
+            _serve(
+                options, identity, generator, admission, relay, templates and templates[0].source
+            )
+        )
 
 
 async def _serve(
     options: GatewayOptions,
     identity: tuple[bytes, bytes] | None,
     generator: Generator,
+    admission: AdmissionControl,
     relay: Relay,
     chat_template: str | None,
 ) -> None:
-    loop, admission, health = (
-        asyncio.get_running_loop(),
-        AdmissionControl(options, relay),
-        grpc_frontend.Health(),
-    )
+    loop, health = asyncio.get_running_loop(), grpc_frontend.Health()
     sys.setswitchinterval(_GIL_SECONDS)
     await health.set(False)
-    _watch(admission, relay)
+    metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): admission.open_requests})
+    relay.watch_replicas()
     async with contextlib.AsyncExitStack() as stack:
         services = grpc_frontend.make_services(generator, admission, relay, health, chat_template)
-        address, parts = join_address(options.host, options.port), (services, admission, health)
+        address = join_address(options.host, options.port)
+        parts = services, admission.tenants, health
         rpc = await stack.enter_async_context(grpc_frontend.serving(address, identity, *parts))
         if options.run_dir:  # `serve` asks here, also during a drain
             private = f"unix:{options.run_dir}/gateway"
@@ -88,13 +93,11 @@ async def _serve(
         frontend = Frontend(generator, admission, options.strict_fields)
         paths = [
             *openai.make_routes(frontend, chat_template),
-            *open_responses.make_routes(
-                frontend, options.responses_store_bytes // max(1, len(options.api_key))
-            ),
+            *open_responses.make_routes(frontend, options.responses_store_bytes),
             *anthropic.make_routes(frontend),
             *dashboard.make_routes(options.run_dir),
         ]
-        web = http.Server(options, paths, admission, lambda: health.serving)
+        web = http.Server(options, paths, admission.tenants, lambda: health.serving)
         probed = Health(
             lambda: time.monotonic() < relay.ticked + _HUNG_SECONDS, lambda: health.serving
         )
@@ -145,18 +148,5 @@ async def _report_health(relay: Relay, health: grpc_frontend.Health) -> None:
     for group in groups:
         group.in_service = True
     while True:
-        await until(lambda: bool(relay.decoders.ready()) != health.serving)
+        await until(lambda: relay.ready != health.serving)
         await health.set(not health.serving)
-
-
-def _watch(admission: AdmissionControl, relay: Relay) -> None:
-    metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): admission.open_requests})
-    metrics.watch(
-        "draftmesh_ready_replicas",
-        "Workers that this gateway can use.",
-        ["role"],
-        lambda: {
-            (role,): sum(link.ready for link in list(group.links.values()))
-            for role, group in relay.groups.items()
-        },
-    )

@@ -17,7 +17,7 @@ from gateway.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-CHAT, COMPLETION, TOKENIZE = "chat", "text_completion", "tokenize"
+CHAT, COMPLETION, TOKENIZE, STORE = "chat", "text_completion", "tokenize", "stored_response"
 _LABELS = ("gen_ai_operation_name", "gen_ai_request_model", "gen_ai_provider_name")
 _FIRST_TOKEN = metrics.histogram(
     "gen_ai_server_time_to_first_token_seconds", "From a request's arrival.", *_LABELS
@@ -83,8 +83,11 @@ def request_id(headers: Mapping[str, str]) -> str:
 class Call:
     """One request at a frontend, as a context manager."""
 
-    def __init__(self, operation: str, model: str, headers: Mapping[str, str], id_: str) -> None:
+    def __init__(
+        self, operation: str, model: str, headers: Mapping[str, str], id_: str, tenant: str
+    ) -> None:
         self.id = id_
+        self.tenant = tenant  # a secret, as the key is
         self.counter = UsageCounter()
         self._labels = (operation, model, "draftmesh")
         self._started = time.monotonic_ns()
@@ -118,7 +121,7 @@ class Call:
         now, outcome, counter = time.monotonic_ns(), _outcome(error), self.counter
         seconds, error_type = (now - self._started) / 1e9, outcome if error else ""
         OUTCOMES[outcome].inc()
-        if self._labels[0] != TOKENIZE:
+        if self._labels[0] in (CHAT, COMPLETION):
             _DURATION.labels(*self._labels, error_type).observe(seconds)
         if not error and counter.tokens > counter.answers:
             each = (now - self._first_token) / 1e9 / (counter.tokens / counter.answers - 1)

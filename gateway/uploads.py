@@ -1,42 +1,47 @@
-"""Bounds the memory of the requests that are being received, or that wait to be parsed."""
+"""Bounds the memory of bodies in transit: being received, waiting to be parsed, or unread."""
 
 import asyncio
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from gateway.errors import Overloaded
+from gateway.tenants import EVERYONE
 
 MAX_BYTES = 256 << 20
 Charge = Callable[[int], None]  # notes that an upload holds this many more bytes
 
 
 class Uploads:
-    """Past the limit the largest upload is dropped, so no client can keep small ones out."""
+    """Past the limit, the tenant that holds the most loses its largest. Small ones get through."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._sizes: dict[asyncio.Timeout, int] = {}  # by the timeout that can interrupt each
+        # By tenant, and by the timeout that can interrupt each.
+        self._sizes = defaultdict[str, Counter[asyncio.Timeout]](Counter)
         self._total = 0
 
     @asynccontextmanager
-    async def holding(self) -> AsyncIterator[Charge]:
+    async def holding(self, tenant: str = EVERYONE) -> AsyncIterator[Charge]:
         """Raises Overloaded, wherever the block is waiting, if its upload is dropped."""
+        sizes = self._sizes[tenant]
 
         def charge(size: int) -> None:
-            if upload in self._sizes:
-                self._sizes[upload] += size
+            if upload in sizes:
+                sizes[upload] += size
                 self._total += size
             while self._total > self._max_bytes:
-                largest = max(self._sizes, key=self._sizes.__getitem__)
-                self._total -= self._sizes.pop(largest)
+                heaviest = max(self._sizes.values(), key=Counter.total)
+                [(largest, _)] = heaviest.most_common(1)
+                self._total -= heaviest.pop(largest)
                 largest.reschedule(0)
 
         try:
             async with asyncio.timeout(None) as upload:
-                self._sizes[upload] = 0
+                sizes[upload] = 0
                 try:
                     yield charge
                 finally:
-                    self._total -= self._sizes.pop(upload, 0)
+                    self._total -= sizes.pop(upload, 0)
         except TimeoutError:
-            raise Overloaded("too many large requests are being received; try again") from None
+            raise Overloaded("too many large requests are in transit; try again") from None

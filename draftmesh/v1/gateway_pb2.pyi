@@ -211,7 +211,7 @@ class GenerateRequest(_message.Message):
     chat_template_kwargs: _builtins.str
     """Variables for the chat template: a JSON object, as text."""
     cache_salt: _builtins.str
-    """Keeps this request's cached blocks and n-grams from requests with another salt."""
+    """Divides an API key's caches: requests with different salts share no blocks and no drafts."""
     return_prompt_token_ids: _builtins.bool
     """Send the prompt's token ids back, in each answer's first response."""
     return_sources: _builtins.bool
@@ -335,6 +335,7 @@ class GenerateResponse(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     RUNNING_USAGE_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters only, and no start of a stop string. The pieces join to the answer."""
     seed: _builtins.int
@@ -348,6 +349,8 @@ class GenerateResponse(_message.Message):
     """If asked for: what drafted the token. Empty for the target's own."""
     stop_string: _builtins.str
     stop_token_id: _builtins.int
+    system_fingerprint: _builtins.str
+    """In each answer's first response: the fingerprint of the model, or adapter, that gives it."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """All tokens, those that ended the answer or made its reasoning and calls included."""
@@ -390,10 +393,11 @@ class GenerateResponse(_message.Message):
         stop_string: _builtins.str = ...,
         stop_token_id: _builtins.int = ...,
         running_usage: Global___Usage | None = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "running_usage", b"running_usage", "seed", b"seed", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "seed", b"seed", "source", b"source", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "seed", b"seed", "source", b"source", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "system_fingerprint", b"system_fingerprint", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

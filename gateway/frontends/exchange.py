@@ -1,7 +1,6 @@
-"""One POST and its reply, for all HTTP APIs: reads the body, has it prepared, sends the answer."""
+"""One request and its reply, for all HTTP APIs: reads the body, has it prepared, and answers."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -18,18 +17,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 from gateway.admission import AdmissionControl
-from gateway.errors import ClientGone, RequestError, SlowClient, TooLarge
-from gateway.frontends.bodies import AnyBody, Parser
+from gateway.errors import ClientGone, Overloaded, RequestError, SlowClient, TooLarge
+from gateway.frontends.bodies import AnyBody, Json, Parser
 from gateway.generator import Generator
 from gateway.request.job import Job, Jobs
+from gateway.responses import Responses
 from gateway.telemetry import Call
 from gateway.uploads import Charge
 
 Result = TypeVar("Result")
 IGNORED_FIELDS = "x-draftmesh-ignored-fields"
 _MAX_BODY_BYTES = 32 << 20
-_WRITE_BYTES = 1 << 20  # a longer reply is made and sent in parts
-_SILENCE_SECONDS = 10  # after this, a stream with nothing to send yet shows that it is alive
+_PART_BYTES = 1 << 20  # a longer reply is made in parts
+_WRITE_BYTES = 64 << 10  # so that little lies in the buffer of a connection that is not read
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -45,11 +45,15 @@ class Writer(ABC):
     """Translates one request's responses into an API's reply."""
 
     streams: bool
+    head: Json  # the fields that the reply has beside its content
     has_long_start = False  # an answer's first event may hold its whole prompt
-    keep_alive = b":\n\n"  # a comment
 
     def first_events(self) -> bytes:
         return b""
+
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """For a silence, at any point after the first events."""
 
     @abstractmethod
     def events(self, response: GenerateResponse) -> bytes:
@@ -72,12 +76,12 @@ class Frontend:
     admission: AdmissionControl
     strict_fields: bool
 
-    @property
-    def parser(self) -> Parser:
-        return Parser(self.generator.models(), self.strict_fields)
-
-    def post(
-        self, path: str, operation: str, handle: Callable[["Exchange"], Awaitable[None]]
+    def route(
+        self,
+        method: str,
+        path: str,
+        operation: str,
+        handle: Callable[["Exchange"], Awaitable[None]],
     ) -> Route:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             request, exchange = Request(scope, receive), None
@@ -92,7 +96,7 @@ class Frontend:
         async def endpoint(request: Request) -> ASGIApp:
             return respond  # to Starlette, a response is any ASGI application
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, endpoint, methods=[method])
 
 
 def _run_parsed(
@@ -116,13 +120,13 @@ def _translate_parsed(
 
 
 def _next_part(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
-    """Joins pieces up to the size of a write, and tells whether more may follow."""
+    """Joins pieces up to the size of a part, and tells whether more may follow."""
     part, size = [], 0
     for piece in pieces:
         part.append(piece)
-        if (size := size + len(piece)) >= _WRITE_BYTES:
+        if (size := size + len(piece)) >= _PART_BYTES:
             break
-    return b"".join(part), size >= _WRITE_BYTES
+    return b"".join(part), size >= _PART_BYTES
 
 
 class Exchange:
@@ -134,14 +138,15 @@ class Exchange:
         self._send = send
         self._ignored: list[str] = []
         self._data = b""
+        self._unsent = memoryview(b"")
         self._complete = False
         self._streaming: Writer | None = None
 
     async def run(self, shape: type[AnyBody], task: Callable[[Jobs, AnyBody], Result]) -> Result:
         """Has a preparer parse the body and call `task`. Call it within `receiving`."""
-        parse = partial(self._frontend.parser.parse, shape)
+        parse = partial(self._parser().parse, shape)
         result, self._ignored = await self._frontend.generator.preparers.run(
-            partial(_run_parsed, parse, task), self._data
+            partial(_run_parsed, parse, task), self._data, self.call.tenant
         )
         return result
 
@@ -151,7 +156,7 @@ class Exchange:
         translate: Callable[[AnyBody], tuple[list[GenerateRequest], Result]],
     ) -> tuple[list[Job], Result]:
         """As `run`, for a request that generates. Also gives what `translate` keeps."""
-        parse = partial(self._frontend.parser.parse, shape)
+        parse = partial(self._parser().parse, shape)
         jobs, (kept, self._ignored) = await self._frontend.generator.prepare(
             partial(_translate_parsed, parse, translate), self._data, self.call
         )
@@ -173,18 +178,23 @@ class Exchange:
         await self._start(
             _JSON_HEADERS + ([] if more else [(b"content-length", b"%d" % len(part))])
         )
-        async with self._frontend.admission.waiting_for_client() as timed:
-            await timed(self._write(part, more))
-            while more:
-                part, more = await asyncio.to_thread(_next_part, rest)
-                await timed(self._write(part, more))
+        await self._write_counted(part, more)
+        while more:
+            part, more = await asyncio.to_thread(_next_part, rest)
+            await self._write_counted(part, more)
+
+    @asynccontextmanager
+    async def answering(self, jobs: list[Job], writer: Writer) -> AsyncIterator[Responses]:
+        async with self._frontend.generator.answering(jobs, self.call) as responses:
+            writer.head["system_fingerprint"] = responses.fingerprint
+            yield responses
 
     async def answer(self, jobs: list[Job], writer: Writer) -> None:
         """Generates, and sends the answers. A client that goes away stops the work."""
-        async with self._frontend.generator.answering(jobs, self.call) as responses:
+        async with self.answering(jobs, writer) as responses:
             await until(self.send(writer, responses), self.disconnect())
 
-    async def send(self, writer: Writer, responses: AsyncIterator[GenerateResponse]) -> None:
+    async def send(self, writer: Writer, responses: Responses) -> None:
         if writer.streams:
             await self._stream(writer, responses)
         else:
@@ -200,9 +210,11 @@ class Exchange:
     async def end_with(self, error: RequestError) -> None:
         """Makes the error a stream's last event. Any other reply that has started is cut off."""
         if self._streaming and not self._complete:
-            with suppress(SlowClient):
-                async with self._frontend.admission.waiting_for_client() as timed:
-                    await timed(self._write(self._streaming.error_events(error), more=False))
+            with suppress(SlowClient, Overloaded):
+                await self._write_counted(self._streaming.error_events(error), more=False)
+
+    def _parser(self) -> Parser:
+        return Parser(self._frontend.generator.models(), self._frontend.strict_fields)
 
     async def _read(self, charge: Charge) -> bytes:
         too_large = TooLarge(f"the body must be at most {_MAX_BODY_BYTES >> 20} MiB")
@@ -220,21 +232,22 @@ class Exchange:
             charge(len(message["body"]))
         return bytes(data)
 
-    async def _stream(self, writer: Writer, responses: AsyncIterator[GenerateResponse]) -> None:
+    async def _stream(self, writer: Writer, responses: Responses) -> None:
+        ended = False
+
+        def translate(response: GenerateResponse) -> list[bytes]:
+            nonlocal ended
+            ended, events = response.HasField("usage"), writer.events(response)
+            return [events] if events else []
+
         await self._start(_EVENT_HEADERS)
-        self._streaming, written = writer, time.monotonic()
+        self._streaming = writer
         async with self._frontend.admission.waiting_for_client() as timed:
-            if events := writer.first_events():
-                await timed(self._write(events, more=True))
-            async for response in responses:
-                if response.HasField("seed") and writer.has_long_start:
-                    events = await asyncio.to_thread(writer.events, response)
-                else:
-                    events = writer.events(response)
-                if events or time.monotonic() > written + _SILENCE_SECONDS:
-                    more = not response.HasField("usage")
-                    await timed(self._write(events or writer.keep_alive, more))
-                    written = time.monotonic()
+            await timed(self._write(writer.first_events(), more=True))
+            async for events in responses.stream(
+                translate, writer.keep_alive, writer.has_long_start
+            ):
+                await timed(self._write(events, more=not ended))
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         if self._ignored:
@@ -244,8 +257,24 @@ class Exchange:
         self.started = True
 
     async def _write(self, data: bytes, more: bool) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        """If it is cancelled while it waits for the client, the next write sends what is left."""
+        self._unsent, left = memoryview(bytes(self._unsent) + data), True
+        while left:
+            body, left = bytes(self._unsent[:_WRITE_BYTES]), len(self._unsent) > _WRITE_BYTES
+            await self._send(
+                {"type": "http.response.body", "body": body, "more_body": more or left}
+            )
+            self._unsent = self._unsent[_WRITE_BYTES:] if left else memoryview(b"")
         self._complete = not more
+
+    async def _write_counted(self, data: bytes, more: bool) -> None:
+        """For bytes that no running request accounts for."""
+
+        async def write(charge: Charge) -> None:
+            charge(len(self._unsent) + len(data))
+            await self._write(data, more)
+
+        await self._frontend.admission.transfer(self.call.tenant, write)
 
 
 async def until(work: Coroutine[Any, Any, None], *ends: Coroutine[Any, Any, None]) -> None:

@@ -20,13 +20,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.runtime import host
-from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated, no_verifier
 from gateway.frontends.anthropic import errors as anthropic_errors
 from gateway.frontends.connection import KEEP_ALIVE_SECONDS, Connection
 from gateway.frontends.exchange import IGNORED_FIELDS, json_response
 from gateway.frontends.openai import errors as openai_errors
-from gateway.telemetry import request_id
+from gateway.frontends.sites import Sites
+from gateway.telemetry import OUTCOMES, request_id
+from gateway.tenants import Tenants
 
 _KEYLESS = ("/health", "/", "/dashboard")  # the page holds no data, and asks for the key itself
 
@@ -40,13 +41,13 @@ async def _on_error(request: Request, error: Exception) -> Response:
     response = json_response(api.error_body(error), error.http_status)
     if error.retry_seconds:
         response.headers["retry-after"] = str(error.retry_seconds)
-    if isinstance(error, Unauthenticated):
+    if error.http_status == Unauthenticated.http_status:
         response.headers["www-authenticate"] = "Bearer"
     return response
 
 
-def _guarded(app: ASGIApp, admission: AdmissionControl) -> ASGIApp:
-    """Checks a request's key and gives it its id. Both go into `request.state`."""
+def _guarded(app: ASGIApp, tenants: Tenants, sites: Sites) -> ASGIApp:
+    """Checks a request's key, or without keys its site, and gives it `request.state.id`."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -60,8 +61,11 @@ def _guarded(app: ASGIApp, admission: AdmissionControl) -> ASGIApp:
 
         try:
             if scope["path"] not in _KEYLESS:
-                request.state.key = admission.check_key(request.headers)
+                tenants.identify(request.headers)
+            if scope["path"] != "/health" and not tenants.need_keys:
+                sites.check(request.headers)
         except Unauthenticated as error:
+            OUTCOMES["unauthenticated"].inc()
             return await (await _on_error(request, error))(scope, receive, send_with_id)
         return await app(scope, receive, send_with_id)
 
@@ -86,7 +90,7 @@ class Server(uvicorn.Server):
         self,
         options: GatewayOptions,
         routes: Sequence[Route],
-        admission: AdmissionControl,
+        tenants: Tenants,
         is_serving: Callable[[], bool],
     ) -> None:
         async def health(request: Request) -> Response:
@@ -98,8 +102,10 @@ class Server(uvicorn.Server):
             routes=[*routes, Route("/health", health)],
             exception_handlers=dict.fromkeys((RequestError, HTTPException), _on_error),
         )
-        app = _guarded(app, admission)
-        if origins := " ".join(options.allowed_origins).split():
+        self.listener = host.listen(options.host, options.http_port, "--http-port")
+        origins = " ".join(options.allowed_origins).split()
+        app = _guarded(app, tenants, Sites(origins, options.host, self.listener.getsockname()[0]))
+        if origins:
             app = _with_cors(app, origins)  # outside the key's check: a preflight has no key
         logging.getLogger("uvicorn.error").addFilter(_worth_logging)
         config = uvicorn.Config(
@@ -115,7 +121,6 @@ class Server(uvicorn.Server):
             ssl_keyfile=options.ssl_keyfile,
         )
         super().__init__(config)
-        self.listener = host.listen(options.host, options.http_port, "--http-port")
         if sys.platform == "linux":  # or what a client never reads would stay buffered for ever
             milliseconds = int(2000 * options.client_timeout)
             self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

@@ -17,6 +17,7 @@ from gateway.request.grammar import write_grammar
 from gateway.request.infill import fill_in_the_middle
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules, room_for_answer, truncated
+from gateway.tenants import EVERYONE, cache_scope
 
 _ROUTED_TOKENS = 16
 _MAX_WORD_CHARACTERS = 1024
@@ -47,15 +48,15 @@ def _kept(request: GenerateRequest) -> GenerateRequest:
     )
 
 
-def _prefix(request: GenerateRequest, token_ids: Sequence[int]) -> bytes:
+def _prefix(request: GenerateRequest, opening: Open) -> bytes:
     """A digest of what a conversation's later turns will start with too."""
-    start = GenerateRequest(cache_salt=request.cache_salt, model=request.model)
+    start = GenerateRequest(cache_salt=opening.cache_salt, model=request.model)
     for message in request.messages:
         start.messages.append(message)
         if message.role == "user":
             break
     if not request.messages:
-        start.prompt_token_ids.extend(token_ids[:_ROUTED_TOKENS])
+        start.prompt_token_ids.extend(opening.prompt_token_ids[:_ROUTED_TOKENS])
     return sha256(start.SerializeToString()).digest()
 
 
@@ -70,7 +71,9 @@ class Jobs:
         self._prompts = prompts
         self._rules = rules
 
-    def prepare(self, requests: list[GenerateRequest], max_model_len: int) -> list[Job]:
+    def prepare(
+        self, requests: list[GenerateRequest], max_model_len: int, tenant: str = EVERYONE
+    ) -> list[Job]:
         """The requests are one client's, and differ only in their prompts.
 
         Their `model` must be an adapter's name, or empty.
@@ -92,12 +95,12 @@ class Jobs:
             token_ids = truncated(prompt.token_ids, request, max_model_len)
             check_token_ids("prompt_token_ids", token_ids, self.vocabulary.size)
             room = room_for_answer(request, len(token_ids), max_model_len)
-            shared = shared or self._shared(request, prompt.markup, max_predicted)
+            shared = shared or self._shared(request, prompt.markup, max_predicted, tenant)
             sampling = self._rules.resolve(request.sampling, room, bool(shared.grammar))
             opening = Open(prompt_token_ids=token_ids, sampling=sampling)
             opening.MergeFrom(shared)
             totals.add(opening)
-            jobs.append(Job(_kept(request), opening, prompt.markup, _prefix(request, token_ids)))
+            jobs.append(Job(_kept(request), opening, prompt.markup, _prefix(request, opening)))
         return jobs
 
     def tokenize(self, request: TokenizeRequest) -> list[int]:
@@ -110,7 +113,9 @@ class Jobs:
         check_token_ids("token_ids", token_ids, self.vocabulary.size)
         return str(self.vocabulary.tokenizer.decode(token_ids[:], skip_special_tokens=False))
 
-    def _shared(self, request: GenerateRequest, markup: Markup, max_predicted: int) -> Open:
+    def _shared(
+        self, request: GenerateRequest, markup: Markup, max_predicted: int, tenant: str
+    ) -> Open:
         """The part of an Open that does not depend on the prompt."""
         grammar = write_grammar(request, markup, self._grammars)
         if grammar and request.sampling.allowed_token_ids:
@@ -124,8 +129,7 @@ class Jobs:
             bad_words=self._bad_words(request.bad_words),
             priority=request.priority,
             adapter=request.model,
-            # A salt is its tenant's secret, and drafters may be anyone's.
-            cache_salt=request.cache_salt and sha256(request.cache_salt.encode()).hexdigest(),
+            cache_salt=cache_scope(tenant, request.cache_salt),
         )
 
     def _bad_words(self, words: Sequence[str]) -> list[TokenIds]:

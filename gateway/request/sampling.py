@@ -12,6 +12,7 @@ from gateway.errors import ContextLengthExceeded, invalid
 
 _CONFIG = "generation_config.json"
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 _SUPPRESSED = -100  # the bias of a token that the model must not write; a request can override it
 
 
@@ -39,11 +40,12 @@ class SamplingRules:
     def resolve(self, given: Sampling, room: int, has_grammar: bool) -> Sampling:
         """`room` is what the prompt leaves of the context."""
         check_sampling(given, self._vocabulary.size, self._max_logprobs)
-        # 53 bits, so that the seed survives a client that reads numbers as doubles.
-        sampling = Sampling(seed=secrets.randbits(53))
+        sampling = Sampling(seed=_RANDOM_SEED)
         sampling.MergeFrom(self._defaults)
         sampling.max_tokens = max(given.min_tokens, self._defaults.max_tokens or room)
         sampling.MergeFrom(given)
+        if sampling.seed == _RANDOM_SEED:
+            sampling.seed = secrets.randbits(53)  # it survives a client that reads it as a double
         sampling.max_tokens = min(sampling.max_tokens, room)
         if sampling.min_tokens > sampling.max_tokens:
             raise invalid("min_tokens", f"must be from 0 to max_tokens, {sampling.max_tokens}")

@@ -12,6 +12,7 @@ from draftmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.checkpoints import VOCAB_SIZE
 from support.meshes import eventually
 from support.scraping import scrape
+from support.web import head
 
 HELD = {"max_tokens": 20, "ignore_eos": True, "draft_tokens": 1, "temperature": 0}
 # More than the buffers on the way hold.
@@ -62,9 +63,8 @@ def test_a_grpc_client_that_stops_reading_is_dropped_and_delays_no_one(pair):
 def test_an_http_client_that_stops_is_dropped_and_delays_no_one(pair, missing):
     before, url = scrape(pair.local.url)("draftmesh_requests_total"), urlsplit(pair.local.url)
     body = json.dumps(BULKY | {"prompt": "Hi", "stream": True, "n": 6})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body) + missing}"
     with socket.create_connection((url.hostname, url.port)) as client:
-        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        client.sendall(head("/v1/completions", len(body) + missing) + body.encode())
         assert len(pair.ask("Hi", **HELD).token_ids) == 20
         eventually(lambda: scrape(pair.local.url)("draftmesh_requests_total") == before + 2, 60)
         assert scrape(pair.local.url)("draftmesh_open_requests") == 0

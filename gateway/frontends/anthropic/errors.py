@@ -3,6 +3,7 @@ from gateway.frontends.bodies import Json
 
 _KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

@@ -39,6 +39,6 @@ async def _count_tokens(exchange: Exchange) -> None:
 
 def make_routes(frontend: Frontend) -> list[Route]:
     return [
-        frontend.post("/v1/messages", CHAT, partial(_create, frontend.generator)),
-        frontend.post("/v1/messages/count_tokens", TOKENIZE, _count_tokens),
+        frontend.route("POST", "/v1/messages", CHAT, partial(_create, frontend.generator)),
+        frontend.route("POST", "/v1/messages/count_tokens", TOKENIZE, _count_tokens),
     ]

@@ -32,14 +32,12 @@ def _block(kind: Kind, text: str, signature: str = "") -> Json:
 
 
 class MessageWriter(BlockWriter):
-    keep_alive = named_event("ping", b'{"type":"ping"}')
-
     def __init__(self, wanted: Wanted, model: str) -> None:
         super().__init__(wanted.stream)
         self._wanted = wanted
         self._content: list[bytes] = []  # the finished blocks, as JSON
         self._called = False
-        self._message: Json = {
+        self.head: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
@@ -48,17 +46,20 @@ class MessageWriter(BlockWriter):
             "stop_sequence": None,
         }
 
+    def keep_alive(self) -> bytes:
+        return named_event("ping", b'{"type":"ping"}')
+
     def add(self, response: GenerateResponse) -> None:
         if response.HasField("seed"):  # the cached tokens are known only with the first token
-            self._message |= {"seed": response.seed, "usage": _usage(response.running_usage)}
-            self._emit("message_start", message=self._message | {"content": []})
+            self.head |= {"seed": response.seed, "usage": _usage(response.running_usage)}
+            self._emit("message_start", message=self.head | {"content": []})
         super().add(response)
 
     def error_events(self, error: RequestError) -> bytes:
         return named_event("error", to_json(error_body(error)))
 
     def body(self) -> bytes:
-        return with_raw(self._message, "content", b"[%b]" % b",".join(self._content))
+        return with_raw(self.head, "content", b"[%b]" % b",".join(self._content))
 
     def _emit(self, name: str, **fields: object) -> None:
         if self.streams:
@@ -104,7 +105,7 @@ class MessageWriter(BlockWriter):
         reason = self._stop_reason(last)
         sequence = last.stop_string if reason == "stop_sequence" else None
         ending, usage = {"stop_reason": reason, "stop_sequence": sequence}, _usage(last.usage)
-        self._message |= ending | {"usage": usage}
+        self.head |= ending | {"usage": usage}
         self._emit("message_delta", delta=ending, usage=usage)
         self._emit("message_stop")
 

@@ -17,6 +17,8 @@ from gateway.frontends.grpc import native, vllm
 from gateway.frontends.grpc.calls import MAX_REQUEST_BYTES, Calls, abort, handlers
 from gateway.generator import Generator
 from gateway.routing import Relay
+from gateway.telemetry import OUTCOMES
+from gateway.tenants import Tenants
 
 _Status = health_pb2.HealthCheckResponse
 _SERVICES = (native.SERVICE.full_name, vllm.SERVICE.full_name)
@@ -27,16 +29,17 @@ _REQUEST_LIMIT = {"grpc.max_receive_message_length": MAX_REQUEST_BYTES}
 class _KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses a call before its request is read. Probes have no key, so health needs none."""
 
-    def __init__(self, admission: AdmissionControl) -> None:
-        self._admission = admission
+    def __init__(self, tenants: Tenants) -> None:
+        self._tenants = tenants
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         try:
             if not handler_call_details.method.startswith(_KEYLESS):
-                self._admission.check_key(dict(handler_call_details.invocation_metadata))
+                self._tenants.identify(dict(handler_call_details.invocation_metadata))
         except Unauthenticated as error:
+            OUTCOMES["unauthenticated"].inc()
 
             async def refuse(requests: Any, context: Any, error: RequestError = error) -> Any:
                 await abort(context, error)
@@ -76,10 +79,10 @@ async def serving(
     address: str,
     identity: tuple[bytes, bytes] | None,
     services: list[grpc.GenericRpcHandler],
-    admission: AdmissionControl,
+    tenants: Tenants,
     status: Health,
 ) -> AsyncIterator[grpc.aio.Server]:
-    checks = [_KeyCheck(admission)] if admission.needs_key else []
+    checks = [_KeyCheck(tenants)] if tenants.need_keys else []
     server = grpc.aio.server(
         options=list((dict(SERVER_OPTIONS) | _REQUEST_LIMIT).items()), interceptors=checks
     )

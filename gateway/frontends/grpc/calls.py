@@ -1,7 +1,7 @@
 """One gRPC call, for both protocols: reads its request, has it prepared, sends the answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +12,13 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from gateway.admission import AdmissionControl
+from draftmesh.v1.gateway_pb2 import GenerateResponse
+from gateway.admission import AdmissionControl, Timed
 from gateway.errors import ClientGone, InvalidRequest, RequestError
 from gateway.generator import Generator, Translate
 from gateway.preparers import Task
 from gateway.request.job import Job, Jobs
+from gateway.responses import Responses
 from gateway.telemetry import COMPLETION, TOKENIZE, Call, request_id
 from gateway.uploads import Charge
 
@@ -74,21 +76,42 @@ class Calls:
     async def run(self, task: Task[Jobs, Result], context: Any) -> Result:
         with self._call(TOKENIZE, context) as call:
             async with self.admission.receiving(call, partial(_read, context)) as data:
-                return await self.generator.preparers.run(task, data)
+                return await self.generator.preparers.run(task, data, call.tenant)
 
     async def read_small(self, kind: type[Request], context: Any) -> Request:
         """For a call that must get through when the queue is full."""
-        data = await self.admission.read_unqueued(partial(_read, context))
+        data = await self.admission.transfer(self.tenant(context), partial(_read, context))
         if len(data) > _MAX_SMALL_BYTES:
             raise InvalidRequest(f"the request must be at most {_MAX_SMALL_BYTES >> 10} KiB")
         return parse(kind, data)
 
-    async def write(self, messages: AsyncIterator[Message], context: Any) -> None:
+    async def stream(
+        self,
+        responses: Responses,
+        translate: Callable[[GenerateResponse], Sequence[Message]],
+        kind: type[Message],
+        context: Any,
+    ) -> None:
+        """Its keep-alive is an empty message, since proxies time a stream by data, not pings."""
+        async with self._writing() as timed:
+            await context.send_initial_metadata([("system-fingerprint", responses.fingerprint)])
+            async for message in responses.stream(translate, kind, responses.scores_prompt):
+                await timed(context.write(message))
+
+    async def write(self, messages: Sequence[Message], context: Any) -> None:
+        async with self._writing() as timed:
+            for message in messages:
+                await timed(context.write(message))
+
+    def tenant(self, context: Any) -> str:
+        return self.admission.tenants.identify(dict(context.invocation_metadata()))
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[Timed]:
         """Writing, not yielding, lets a cancelled call stop its work at once."""
         try:
             async with self.admission.waiting_for_client() as timed:
-                async for message in messages:
-                    await timed(context.write(message))
+                yield timed
         except grpc.aio.InternalError:  # before the cancel has reached us
             raise ClientGone("the client went away") from None
 

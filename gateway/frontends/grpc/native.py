@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from draftmesh.v1 import gateway_pb2 as pb
@@ -44,27 +45,25 @@ def _require_one_message(opening: Open) -> None:
         )
 
 
-def _completed(responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
-    completed = pb.CompleteResponse(usage=responses[-1].usage)
-    responses[-1].ClearField("usage")
-    completed.answers.extend(whole_answers(responses))
-    return completed
-
-
 class Methods:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._generator = calls.generator
 
     async def Generate(self, context: Any) -> None:
-        async with self._prepared(context) as (job, call), self._answering(job, call) as responses:
-            await self._calls.write(responses, context)
+        async with (
+            self._prepared(context) as (job, call),
+            self._generator.answering([job], call) as responses,
+        ):
+            translate = partial(self._with_token_texts, job)
+            await self._calls.stream(responses, translate, pb.GenerateResponse, context)
 
     async def Complete(self, context: Any) -> pb.CompleteResponse:
         async with self._prepared(context) as (job, call):
             _require_one_message(job.opening)
-            async with self._answering(job, call) as responses:
-                return await asyncio.to_thread(_completed, [each async for each in responses])
+            async with self._generator.answering([job], call) as responses:
+                pieces = [each async for each in responses]
+            return await asyncio.to_thread(self._completed, job, pieces)
 
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         return await self._calls.run(_tokenize, context)
@@ -81,24 +80,21 @@ class Methods:
             call.set_operation(operation)
             yield job, call
 
-    @asynccontextmanager
-    async def _answering(
-        self, job: Job, call: Call
-    ) -> AsyncIterator[AsyncIterator[pb.GenerateResponse]]:
-        sampling = job.opening.sampling
-        scored = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
-        async with self._generator.answering([job], call) as responses:
-            yield self._with_token_texts(job, responses) if scored else responses
+    def _completed(self, job: Job, responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
+        completed = pb.CompleteResponse(usage=responses[-1].usage)
+        responses[-1].ClearField("usage")
+        for answer in whole_answers(responses):
+            completed.answers.extend(self._with_token_texts(job, answer))
+        return completed
 
-    async def _with_token_texts(
-        self, job: Job, responses: AsyncIterator[pb.GenerateResponse]
-    ) -> AsyncIterator[pb.GenerateResponse]:
-        async for response in responses:
+    def _with_token_texts(
+        self, job: Job, response: pb.GenerateResponse
+    ) -> list[pb.GenerateResponse]:
+        if response.logprobs:
             self._add_texts(response.token_ids, response.logprobs)
-            if response.prompt_logprobs:  # there may be millions
-                prompt = job.opening.prompt_token_ids[1:]
-                await asyncio.to_thread(self._add_texts, prompt, response.prompt_logprobs)
-            yield response
+        if response.prompt_logprobs:
+            self._add_texts(job.opening.prompt_token_ids[1:], response.prompt_logprobs)
+        return [response]
 
     def _add_texts(self, tokens: Iterable[int], entries: Iterable[Logprobs]) -> None:
         text = self._generator.token_bytes.text

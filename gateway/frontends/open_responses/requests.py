@@ -30,6 +30,7 @@ class Wanted:
     tools: dict[str, tools.Offered]  # by the name that the model knows
     settings: bytes  # the fields that every response repeats, as a JSON object
     conversation: bytes
+    cache_salt: str
 
 
 class NeedsStored(RequestError):
@@ -100,6 +101,12 @@ def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> l
     return turns.messages()
 
 
+def _cache_salt(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> str:
+    """A request without a salt takes that of the responses whose text it repeats."""
+    ids = sorted(stored, key=lambda id_: (id_ != body.previous_response_id, id_))
+    return next(filter(None, [body.cache_salt, *(stored[id_].cache_salt for id_ in ids)]), "")
+
+
 def _format(wanted: schema.Format) -> pb.StructuredOutput | None:
     if wanted.type == "text":
         return None
@@ -145,9 +152,10 @@ def generate_request(
     """`stored` is None until the store has been asked."""
     if stored is None:
         _require_none_named(body)
+        stored = {}
     if body.background and not body.store:
         raise invalid("background", "needs store to be true")
-    conversation = _conversation(body, stored or {})
+    conversation = _conversation(body, stored)
     system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
     if not (system or conversation):
         raise invalid("input", "is empty")
@@ -165,6 +173,7 @@ def generate_request(
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort,
         chat_template_kwargs=json_text(variables) if variables else None,
+        cache_salt=_cache_salt(body, stored),
         fit_max_tokens=True,
         return_sources=logprobs,  # a token at a time, to tell which of them are the text's
         **tools.choice(body.tool_choice),
@@ -177,6 +186,7 @@ def generate_request(
         {function.name: offered for function, offered in functions},
         _settings(body),
         pb.GenerateRequest(messages=conversation if body.store else []).SerializeToString(),
+        request.cache_salt,
     )
-    _require_small(len(wanted.settings) + len(wanted.conversation))
+    _require_small(len(wanted.settings) + len(wanted.conversation) + len(wanted.cache_salt))
     return [request], wanted

@@ -1,20 +1,20 @@
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from starlette.requests import Request
-from starlette.responses import Response
+from pydantic_core import to_json
 from starlette.routing import Route
 
-from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.errors import ContextLengthExceeded, NotFound, RequestError, fields_named, invalid
-from gateway.frontends.exchange import Exchange, Frontend, json_response, until
+from gateway.frontends.exchange import Exchange, Frontend, until
 from gateway.frontends.open_responses import requests
 from gateway.frontends.open_responses.schema import ResponsesBody
 from gateway.frontends.open_responses.store import Store, Stored
 from gateway.frontends.open_responses.writer import ResponseWriter
 from gateway.request.job import Job
-from gateway.telemetry import CHAT
+from gateway.responses import Responses
+from gateway.telemetry import CHAT, STORE
 
 _MAX_NAMED_BYTES = 32 << 20  # as for a body
 _FIELDS = {
@@ -33,7 +33,7 @@ def _look_up(store: Store, needs: requests.NeedsStored) -> dict[str, Stored]:
     for id_ in needs.ids:
         if stored := store.get(id_):
             # Of a response whose items are named, the conversation is not needed.
-            found[id_] = stored if id_ == needs.previous else Stored(stored.body, b"")
+            found[id_] = stored if id_ == needs.previous else replace(stored, conversation=b"")
             if (size := size + found[id_].size) > _MAX_NAMED_BYTES:
                 limit = f"{_MAX_NAMED_BYTES >> 20} MiB"
                 raise ContextLengthExceeded(
@@ -42,29 +42,18 @@ def _look_up(store: Store, needs: requests.NeedsStored) -> dict[str, Stored]:
     return found
 
 
-async def _prepare(exchange: Exchange, store: Store) -> tuple[list[Job], requests.Wanted]:
-    try:
-        return await exchange.prepare(ResponsesBody, partial(requests.generate_request, None))
-    except requests.NeedsStored as needs:
-        stored = _look_up(store, needs)
-    return await exchange.prepare(ResponsesBody, partial(requests.generate_request, stored))
-
-
 def _not_found() -> NotFound:
     return NotFound("this gateway has not stored that response, or no longer", "response_id")
 
 
-def _reply(stored: Stored | None) -> Response:
+async def _reply(exchange: Exchange, stored: Stored | None) -> None:
     if stored is None:
         raise _not_found()
-    return Response(stored.body, media_type="application/json")
+    await exchange.reply([stored.body])
 
 
 async def _deliver(
-    exchange: Exchange,
-    writer: ResponseWriter,
-    background: bool,
-    responses: AsyncIterator[GenerateResponse],
+    exchange: Exchange, writer: ResponseWriter, background: bool, responses: Responses
 ) -> None:
     """Unstreamed, the writer is fed here too, so that the store sees it on the event loop."""
 
@@ -83,18 +72,20 @@ async def _deliver(
 
 
 class _Routes:
-    def __init__(self, frontend: Frontend, bytes_a_key: int) -> None:
+    def __init__(self, frontend: Frontend, store_bytes: int) -> None:
         self._generator = frontend.generator
-        self._stores = defaultdict[int, Store](partial(Store, bytes_a_key))
+        self._uploads = frontend.admission.uploads
+        share = store_bytes // frontend.admission.tenants.count
+        self._stores = defaultdict[str, Store](partial(Store, share))
 
     async def create(self, exchange: Exchange) -> None:
-        store = self._stores[exchange.request.state.key]
+        store = self._stores[exchange.call.tenant]
         async with exchange.receiving():
             with fields_named(_FIELDS):
-                jobs, wanted = await _prepare(exchange, store)
+                jobs, wanted = await self._prepare(exchange, store)
         model = self._generator.name_for(jobs)
         writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator, model)
-        async with self._generator.answering(jobs, exchange.call) as responses:
+        async with exchange.answering(jobs, writer) as responses:
             with store.running(writer.id, writer.snapshot, wanted.store) as running:
                 work = _deliver(exchange, writer, wanted.background, responses)
                 leaving = [] if wanted.background else [exchange.disconnect()]
@@ -104,25 +95,40 @@ class _Routes:
                     writer.fail(error)
                     raise
 
-    async def retrieve(self, request: Request) -> Response:
-        if request.query_params.get("stream", "false") != "false":
+    async def retrieve(self, exchange: Exchange) -> None:
+        if exchange.request.query_params.get("stream", "false") != "false":
             raise invalid("stream", "a stream cannot be resumed; ask without it")
-        return _reply(self._stores[request.state.key].get(request.path_params["id"]))
+        store, id_ = self._named(exchange)
+        await _reply(exchange, store.get(id_))
 
-    async def cancel(self, request: Request) -> Response:
-        return _reply(await self._stores[request.state.key].cancel(request.path_params["id"]))
+    async def cancel(self, exchange: Exchange) -> None:
+        store, id_ = self._named(exchange)
+        await _reply(exchange, await store.cancel(id_))
 
-    async def delete(self, request: Request) -> Response:
-        if not self._stores[request.state.key].delete(id_ := request.path_params["id"]):
+    async def delete(self, exchange: Exchange) -> None:
+        store, id_ = self._named(exchange)
+        if not store.delete(id_):
             raise _not_found()
-        return json_response({"id": id_, "object": "response", "deleted": True})
+        await exchange.reply([to_json({"id": id_, "object": "response", "deleted": True})])
+
+    def _named(self, exchange: Exchange) -> tuple[Store, str]:
+        return self._stores[exchange.call.tenant], exchange.request.path_params["id"]
+
+    async def _prepare(self, exchange: Exchange, store: Store) -> tuple[list[Job], requests.Wanted]:
+        try:
+            return await exchange.prepare(ResponsesBody, partial(requests.generate_request, None))
+        except requests.NeedsStored as needs:
+            stored = _look_up(store, needs)
+        async with self._uploads.holding(exchange.call.tenant) as charge:
+            charge(sum(each.size for each in stored.values()))
+            return await exchange.prepare(ResponsesBody, partial(requests.generate_request, stored))
 
 
-def make_routes(frontend: Frontend, bytes_a_key: int) -> list[Route]:
-    routes = _Routes(frontend, bytes_a_key)
+def make_routes(frontend: Frontend, store_bytes: int) -> list[Route]:
+    routes = _Routes(frontend, store_bytes)
     return [
-        frontend.post("/v1/responses", CHAT, routes.create),
-        Route("/v1/responses/{id}", routes.retrieve),
-        Route("/v1/responses/{id}", routes.delete, methods=["DELETE"]),
-        Route("/v1/responses/{id}/cancel", routes.cancel, methods=["POST"]),
+        frontend.route("POST", "/v1/responses", CHAT, routes.create),
+        frontend.route("GET", "/v1/responses/{id}", STORE, routes.retrieve),
+        frontend.route("DELETE", "/v1/responses/{id}", STORE, routes.delete),
+        frontend.route("POST", "/v1/responses/{id}/cancel", STORE, routes.cancel),
     ]

@@ -31,10 +31,11 @@ class Stored:
 
     body: bytes  # the response, as JSON
     conversation: bytes  # a GenerateRequest with the messages that it answers
+    cache_salt: str = ""
 
     @property
     def size(self) -> int:
-        return len(self.body) + len(self.conversation) + _ENTRY_BYTES
+        return len(self.body) + len(self.conversation) + len(self.cache_salt) + _ENTRY_BYTES
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Running:
 
 
 class Store:
-    """One API key's responses."""
+    """One tenant's responses."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._bytes = max_bytes, 0

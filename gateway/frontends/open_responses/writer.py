@@ -55,7 +55,7 @@ class ResponseWriter(BlockWriter):
         self._output: list[Json] = []
         self._unplaced: list[tuple[int, Logprobs]] = []  # tokens whose text has not come yet
         self._scored: dict[int, list[tuple[int, Logprobs]]] = {}  # by item, if unstreamed
-        self._state: Json = {
+        self.head: Json = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
@@ -74,6 +74,10 @@ class ResponseWriter(BlockWriter):
 
     def first_events(self) -> bytes:
         self._emit_response("response.created")
+        return self.keep_alive()
+
+    def keep_alive(self) -> bytes:
+        """An event, since Codex times the gaps between events, and a comment is none."""
         self._emit_response("response.in_progress")
         return self._take_events()
 
@@ -86,7 +90,7 @@ class ResponseWriter(BlockWriter):
 
     def fail(self, error: RequestError) -> None:
         """Ends the response, unless it has ended."""
-        if self._state["status"] != "in_progress":
+        if self.head["status"] != "in_progress":
             return
         self._close(cut=True)
         if isinstance(error, ClientGone):
@@ -113,10 +117,12 @@ class ResponseWriter(BlockWriter):
 
     def snapshot(self) -> store.Stored:
         """Without logprobs, which can take a thousand times the room of their text."""
-        return store.Stored(self._response(self._output), self._wanted.conversation)
+        return store.Stored(
+            self._response(self._output), self._wanted.conversation, self._wanted.cache_salt
+        )
 
     def _response(self, output: list[Json]) -> bytes:
-        state = to_json(self._state | {"output": output})
+        state = to_json(self.head | {"output": output})
         return b"%b,%b" % (state[:-1], self._wanted.settings[1:])
 
     def _logprobs(self, scored: list[tuple[int, Logprobs]]) -> object:
@@ -189,7 +195,7 @@ class ResponseWriter(BlockWriter):
         self._close_item(cut, **{field: value})
 
     def _finish(self, last: GenerateResponse) -> None:
-        self._state["usage"] = _usage(last.usage)
+        self.head["usage"] = _usage(last.usage)
         if last.finish_reason == FinishReason.FINISH_REASON_LENGTH:
             details = {"reason": "max_output_tokens"}
             self._conclude("response.incomplete", status="incomplete", incomplete_details=details)
@@ -200,6 +206,6 @@ class ResponseWriter(BlockWriter):
         self._conclude("response.completed", status="completed", completed_at=int(time.time()))
 
     def _conclude(self, event: str, **state: object) -> None:
-        self._state |= state
+        self.head |= state
         self._emit_response(event)
         self._unsent.append(b"data: [DONE]\n\n")

@@ -89,9 +89,9 @@ class _ChoicesWriter(Writer):
         self._jobs = jobs
         self._n = jobs[0].opening.sampling.n
         self._spell = generator.token_bytes
-        self._head = head | {"created": int(time.time()), "model": generator.name_for(jobs)}
+        self.head = head | {"created": int(time.time()), "model": generator.name_for(jobs)}
         if wanted.usage:
-            self._head["usage"] = None
+            self.head["usage"] = None
 
     @abstractmethod
     def _content(self, response: GenerateResponse, first: bool) -> Json: ...
@@ -99,14 +99,17 @@ class _ChoicesWriter(Writer):
     @abstractmethod
     def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None: ...
 
+    def keep_alive(self) -> bytes:
+        return b":\n\n"  # a comment
+
     def events(self, response: GenerateResponse) -> bytes:
-        envelope = dict(self._head)
+        envelope = dict(self.head)
         envelope["choices"] = [self._choice(response, envelope)]
         if response.HasField("running_usage"):
             envelope["usage"] = _token_counts(response.running_usage)
         if not response.HasField("usage"):
             return _event(envelope)
-        last = self._head | {"choices": [], "usage": _usage(response.usage)}
+        last = self.head | {"choices": [], "usage": _usage(response.usage)}
         return _event(envelope) + (_event(last) if self._wanted.usage else b"") + _DONE
 
     def error_events(self, error: RequestError) -> bytes:
@@ -115,7 +118,7 @@ class _ChoicesWriter(Writer):
     def whole(self, responses: list[GenerateResponse]) -> Iterator[bytes]:
         """A choice at a time, since with logprobs each can take megabytes."""
         rest = {"usage": _usage(responses[-1].usage)}
-        yield to_json(self._head).removesuffix(b"}") + b',"choices":['
+        yield to_json(self.head).removesuffix(b"}") + b',"choices":['
         for answer in whole_answers(responses):
             yield b"," * bool(answer.index) + to_json(self._choice(answer, rest))
         yield b"]," + to_json(rest).removeprefix(b"{")

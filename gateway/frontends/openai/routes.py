@@ -79,16 +79,17 @@ class _Routes:
             "created": self._started,
             "owned_by": "draftmesh",
             "max_model_len": info.max_model_len,
+            "system_fingerprint": info.adapters.get(adapter) if adapter else info.fingerprint,
         } | ({"parent": info.name} if adapter else {})
 
 
 def make_routes(frontend: Frontend, chat_template: str | None) -> list[Route]:
     routes = _Routes(frontend, chat_template)
     return [
-        frontend.post("/v1/chat/completions", CHAT, routes.chat),
-        frontend.post("/v1/completions", COMPLETION, routes.complete),
-        frontend.post("/tokenize", TOKENIZE, routes.tokenize),
-        frontend.post("/detokenize", TOKENIZE, routes.detokenize),
+        frontend.route("POST", "/v1/chat/completions", CHAT, routes.chat),
+        frontend.route("POST", "/v1/completions", COMPLETION, routes.complete),
+        frontend.route("POST", "/tokenize", TOKENIZE, routes.tokenize),
+        frontend.route("POST", "/detokenize", TOKENIZE, routes.detokenize),
         Route("/tokenizer_info", routes.tokenizer_info),
         Route("/version", routes.version),
         Route("/v1/models", routes.models),

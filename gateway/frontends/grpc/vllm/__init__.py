@@ -1,25 +1,22 @@
 """vllm.grpc.engine.VllmEngine, so that a router made for vLLM can sit in front of a mesh."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
-from google.protobuf.message import Message
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
-from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.errors import ClientGone
 from gateway.frontends.grpc.calls import Calls
 from gateway.frontends.grpc.vllm import requests, tokenizer
 from gateway.frontends.grpc.vllm.responses import Writer
+from gateway.responses import Responses
 from gateway.routing import Relay
-from gateway.routing.steps import Steps
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 _CHUNK_BYTES = 1 << 20
@@ -27,23 +24,6 @@ _CHUNK_BYTES = 1 << 20
 
 class _Aborted(ClientGone):
     """By a call of Abort."""
-
-
-async def _each(messages: Iterable[Message]) -> AsyncIterator[Message]:
-    for message in messages:
-        yield message
-
-
-async def _written(
-    writer: Writer, responses: AsyncIterator[GenerateResponse]
-) -> AsyncIterator[Message]:
-    async for response in responses:
-        if response.prompt_logprobs:  # there may be millions
-            messages = await asyncio.to_thread(writer.messages, response)
-        else:
-            messages = writer.messages(response)
-        for message in messages:
-            yield message
 
 
 class Methods:
@@ -56,28 +36,32 @@ class Methods:
         self._relay = relay
         self._chat_template = chat_template
         self._started = time.monotonic()
-        self._running: dict[Steps, tuple[int, str]] = {}  # each one's API key and request id
+        self._running: dict[Responses, tuple[str, str]] = {}  # each one's tenant and request id
 
     async def Generate(self, context: Any) -> None:
-        steps = Steps()
         try:
-            async with self._calls.prepared(requests.translate, context) as ([job], wanted, call):
-                self._running[steps] = self._key(context), wanted.request_id
+            async with (
+                self._calls.prepared(requests.translate, context) as ([job], wanted, call),
+                self._generator.answering([job], call) as responses,
+            ):
                 writer = Writer(job, wanted.stream, call.counter)
-                async with self._generator.answering([job], call, steps) as responses:
-                    await self._calls.write(_written(writer, responses), context)
+                self._running[responses] = call.tenant, wanted.request_id
+                try:
+                    await self._calls.stream(
+                        responses, writer.messages, vllm.GenerateResponse, context
+                    )
+                finally:
+                    del self._running[responses]
         except _Aborted:
-            await self._calls.write(_each(writer.aborted()), context)
-        finally:
-            self._running.pop(steps, None)
+            await self._calls.write(writer.aborted(), context)
 
     async def Abort(self, context: Any) -> vllm.AbortResponse:
-        """Only of requests that came with the same API key."""
+        """Only of the same tenant's requests."""
         request = await self._calls.read_small(vllm.AbortRequest, context)
-        key, ids = self._key(context), set(request.request_ids)
-        for steps, (its_key, its_id) in self._running.items():
-            if its_key == key and its_id in ids:
-                steps.put(_Aborted("the request was aborted"))
+        caller, ids = self._calls.tenant(context), set(request.request_ids)
+        for responses, (tenant, request_id) in self._running.items():
+            if tenant == caller and request_id in ids:
+                responses.fail(_Aborted("the request was aborted"))
         return vllm.AbortResponse()
 
     async def HealthCheck(self, context: Any) -> vllm.HealthCheckResponse:
@@ -136,7 +120,4 @@ class Methods:
         starts = range(0, len(data), _CHUNK_BYTES)
         chunks = [GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
         chunks[-1].sha256 = sha256(data).hexdigest()
-        await self._calls.write(_each(chunks), context)
-
-    def _key(self, context: Any) -> int:
-        return self._calls.admission.check_key(dict(context.invocation_metadata()))
+        await self._calls.write(chunks, context)
