@@ -9,7 +9,7 @@ const STAGES = {
   plan: ["#ec4899", "admitting, chunking, blocks"],
   execute: ["#3b82f6", "the target's pass"],
   commit: ["#f59e0b", "sampling and the tree walk"],
-  head: ["#14b8a6", "drafting in the verifier: a head, lookups or self"],
+  local_draft: ["#14b8a6", "drafting in the verifier: a head, lookups or self"],
 };
 const $ = (id) => document.getElementById(id);
 const headers = () => ($("key").value.trim() ? { authorization: `Bearer ${$("key").value.trim()}` } : {});
