@@ -50,6 +50,7 @@ class ComputeFlags(ModelFlags):
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
         "auto", "of weights and cache; auto keeps the checkpoint's (float16 has a bfloat16 cache)"
     )
+    keep_float16: bool = flag(False, "float16 weights stay so with --dtype bfloat16 too")
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype; fp8 is e4m3")
     quantization: Literal["none", "int8", "int4"] = flag("none", "rounds the target's weights")
     mla_prefill: Literal["auto", "expanded", "absorbed"] = flag(

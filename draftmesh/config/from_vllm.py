@@ -134,7 +134,8 @@ def translate(given: Given, ours: Container[str]) -> Given:
         elif name in _VALUES:
             kept[name] = [_VALUES[name].get(str(last), last)]
             if name == "dtype" and last in ("float16", "half"):
-                _note(f"--dtype {last} runs as bfloat16; without it, float16 weights are kept")
+                _note(f"--dtype {last} runs as bfloat16, but float16 weights are kept as they are")
+                implied["keep_float16"] = [True]
         elif name in ours or name not in (*NO_EFFECT, *NO_LIMIT, *REMEDIES):
             kept[name] = values
         elif name in REMEDIES and last is not False and not is_one_rank:

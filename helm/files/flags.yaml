@@ -49,6 +49,7 @@ verifier:
   - dtype
   - enforce-eager
   - exact
+  - keep-float16
   - kernels
   - kv-cache-dtype
   - kvcache-address
@@ -68,6 +69,7 @@ verifier:
   - no-data-parallel-attention
   - no-enforce-eager
   - no-exact
+  - no-keep-float16
   - no-overlap-rounds
   - node-rank
   - overlap-rounds
@@ -87,6 +89,7 @@ drafter:
   - dtype
   - enforce-eager
   - exact
+  - keep-float16
   - kernels
   - kv-cache-dtype
   - kvcache-address
@@ -104,6 +107,7 @@ drafter:
   - no-draft-ahead
   - no-enforce-eager
   - no-exact
+  - no-keep-float16
   - quantization
   - revision
   - threads

@@ -29,6 +29,7 @@ def speculative(config):
         ("m --max-model-len 25.6k", "m --max-model-len 25600"),
         ("m --max-model-len -1", "m"),
         ("m --dtype float --kv-cache-dtype fp8_e4m3", "m --dtype float32 --kv-cache-dtype fp8"),
+        ("m --dtype float16", "m --dtype bfloat16 --keep-float16"),
         ("m --tool-call-parser qwen3_xml", "m --tool-call-parser qwen3_coder"),
         ("m --reasoning-parser glm45", "m --reasoning-parser qwen3"),
         ("m --quantization awq_marlin", "m"),
