@@ -115,11 +115,8 @@ class Eagle3(Head):
         super().__init__(config, load, target)
         block, size, tapped = config.block, config.block.hidden_size, target.config.hidden_size
         width = tapped * len(config.taps)
-        self._tap_norms = [self._norm(load, "input_norm", width)] if config.norm_before_fc else []
-        if config.fc_norm:
-            self._tap_norms = [
-                self._norm(load, f"fc_norm.{n}", tapped) for n in range(len(config.taps))
-            ]
+        names = config.tap_norms
+        self._tap_norms = [self._norm(load, name, width // len(names)) for name in names]
         self._fc = load.linear(load.projection(LinearSpec("fc", size, width)))
         first = load.within(
             "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"

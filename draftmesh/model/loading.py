@@ -25,6 +25,7 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
+from draftmesh.model.weights.unused import require_head_used, require_model_used
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.transport.network import Network
@@ -116,6 +117,10 @@ class LoadedModel:
         weights = open_weights(checkpoint.files, config)
         if head and head.identity and weights.original and head.identity != weights.identity():
             raise another_model(head, checkpoint)
+        require_model_used(weights, config)
+        its = head and head_weights(head)
+        if head and its and head.files is not checkpoint.files:
+            require_head_used(its, head.config)
         deltas = [AdapterWeights(adapter) for adapter in adapters]
         _require_same_adapters(settings.group, adapters, deltas)
         self.head: Head | DFlash | None = None
@@ -125,8 +130,7 @@ class LoadedModel:
             self.model = Decoder(
                 config, Loader(weights, settings, deltas), head.config.taps if head else taps
             )
-            if head:
-                its = head_weights(head)
+            if head and its:
                 build = DFlash if head.config.dflash else HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
                 facts += [head.config, self.head.passes.variant, settings.group.texts(its.digest())]

@@ -4,6 +4,7 @@ A family writes these from config.json, and `layers/` builds what computes them.
 layer are relative to it, and lack the `.weight` or `.bias` at their end.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -74,6 +75,20 @@ class RopeSpec:
     def paired(self) -> int:
         """How many first elements form pairs. Proportional rope turns only its fastest pairs."""
         return self.head_dim if self.kind == "proportional" else self.size
+
+    @property
+    def magnitude(self) -> float:
+        """What multiplies the cosines and sines."""
+        if self.kind not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        if self.kind == "longrope":
+            return math.sqrt(1 + math.log(max(self.factor, 1), max(self.original_length, 2)))
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth
 
     def factors(self, context: int) -> tuple[float, ...]:
         """LongRoPE's, by the server's context: switching in mid-answer would void the cache."""

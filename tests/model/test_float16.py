@@ -71,9 +71,7 @@ def test_a_head(target, tmp_path):
     edit_weights(dflash.write_head(tmp_path), lambda ts: ts.update({n: ts[n].half() for n in ts}))
     drafter = f"dflash:{tmp_path}"
     kept, widened = (
-        dflash.block_logits(
-            load(target, "portable", dtype, "float32", f"dflash:{tmp_path}"), TOKENS
-        )
+        dflash.block_logits(load(target, "portable", dtype, "float32", drafter), TOKENS)
         for dtype in ("bfloat16", "float32")
     )
     assert torch.equal(kept, widened)

@@ -8,7 +8,6 @@ from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
 from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
 from draftmesh.model.families import parse_config
 from draftmesh.model.families.multimodal import text_config
-from draftmesh.model.spec import ModelConfig
 
 __all__ = ["Checkpoint"]
 
@@ -31,7 +30,7 @@ class Checkpoint:
         model, revision = split_revision(model, revision)
         self.files = GgufFiles(model, revision) if names_gguf(model) else Files(model, revision)
         self.text_config = text_config(self.files.json("config.json"), model)
-        self.config: ModelConfig = parse_config(self.text_config, model)
+        self.config = parse_config(self.text_config, model, self.files.stored_keys)
 
     @property
     def location(self) -> Path:

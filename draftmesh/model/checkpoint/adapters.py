@@ -15,6 +15,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import ADAPTER_CONFIG, Files, damaged
 from draftmesh.model.checkpoint.tensors import tensors_in
 from draftmesh.model.families.multimodal import is_encoders, text_name
+from draftmesh.model.families.unused import changes_computation
 from draftmesh.model.spec import (
     AttentionSpec,
     ExpertsSpec,
@@ -170,7 +171,8 @@ class _Reader:
         if (kind := config.get("peft_type")) != "LORA":
             raise self._refusal(f"has the peft_type {kind}, and only LORA is supported; {_MERGE}")
         for key, value in config.items():
-            if value and _VARIANT.fullmatch(key) and not _PLAIN.fullmatch(key):
+            variant = value and _VARIANT.fullmatch(key) and not _PLAIN.fullmatch(key)
+            if variant or changes_computation(key, value):
                 raise self._refusal(f"sets {key}, which is not supported; {_MERGE}")
         if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
             raise self._refusal(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.families import common, parse_config
+from draftmesh.model.families import common, read_family
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, ModelConfig
 
@@ -49,7 +49,7 @@ def parse_dflash(
     nested = fields.get("transformer_layer_config", dict)
     fields = fields.overriding(**fields.get("dflash_config", dict, {}))
     _require_plain(fields)
-    layers = _layers(Fields(nested, fields.model) if nested else fields)
+    layers = _layers(replace(fields, values=nested) if nested else fields)
     if nested:
         taps = fields.integers("aux_hidden_state_layer_ids")
         causal = False, not fields.flag("sliding_window_non_causal")
@@ -97,7 +97,7 @@ def _spread(count: int, target: ModelConfig) -> tuple[int, ...]:
 def _layers(fields: Fields) -> ModelConfig:
     """They are Qwen3's, whatever `model_type` says."""
     fields = fields.with_defaults(head_dim=common.head_dim(fields))
-    config = parse_config(fields.values | {"architectures": ["qwen3"]}, fields.model)
+    config = read_family(fields.overriding(architectures=["qwen3"]))
     windows = fields.overriding(
         sliding_window=fields.count("swa_window_size") or common.sliding_window(fields)
     )

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -62,6 +62,7 @@ def _is_adapter(model: str) -> DraftmeshError:
 
 class Files:
     config_name = "config.json"  # the file that must be there
+    stored_keys: Mapping[str, str] | None = None  # where config.json's keys are called otherwise
 
     def __init__(self, model: str, revision: str | None) -> None:
         model, self._revision = split_revision(model, revision)

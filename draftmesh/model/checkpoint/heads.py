@@ -10,8 +10,9 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.dflash import DFlashSpec, is_dflash, parse_dflash
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import index_tensors
-from draftmesh.model.families import common, parse_config
+from draftmesh.model.families import common, parse_config, read_family
 from draftmesh.model.families.fields import Fields
+from draftmesh.model.families.unused import require_all_read
 from draftmesh.model.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelConfig
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
@@ -57,6 +58,13 @@ class HeadConfig:
     fc_norm: bool = False
     norm_output: bool = False
     dflash: DFlashSpec | None = None
+
+    @property
+    def tap_norms(self) -> list[str]:
+        """EAGLE-3's norms before `fc`: one for each tapped state, one for all, or none."""
+        if self.fc_norm:
+            return [f"fc_norm.{number}" for number in range(len(self.taps))]
+        return ["input_norm"] if self.norm_before_fc else []
 
     @property
     def attention(self) -> AttentionSpec | LatentAttentionSpec:
@@ -124,9 +132,9 @@ def _is_eagle3(raw: dict[str, Any]) -> bool:
 def _eagle3_block(fields: Fields) -> ModelConfig:
     # speculators nests the layers' config. The authors' is flat, under many architectures' names.
     nested = fields.get("transformer_layer_config", dict)
-    fields = Fields(nested or fields.values, fields.model)
+    fields = replace(fields, values=nested or fields.values)
     family = "qwen3" if nested and nested.get("model_type") == "qwen3" else "llama"
-    block = parse_config(fields.values | {"architectures": [family]}, fields.model)
+    block = read_family(fields.overriding(architectures=[family]))
     # speculators goes by layer_types alone.
     sliding = not nested and fields.flag("use_sliding_window", True)
     layers = []
@@ -147,33 +155,44 @@ def _eagle3_block(fields: Fields) -> ModelConfig:
 
 
 def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfig:
-    fields = Fields(raw, name)
-    if is_dflash(raw):
-        block, taps, dflash = parse_dflash(fields, target)
-        own = fields.count("draft_vocab_size")
-        own = 0 if own == block.vocab_size else own
-        return HeadConfig("dflash", block, taps=taps, draft_vocab_size=own, dflash=dflash)
-    if not _is_eagle3(raw):
+    if not (is_dflash(raw) or _is_eagle3(raw)):
         return HeadConfig("mtp", parse_config(raw, name))
-    key = "eagle_aux_hidden_state_layer_ids"
+    fields = Fields(raw, name)
+    config = (_dflash if is_dflash(raw) else _eagle3)(fields, target)
+    require_all_read(fields)
+    return config
+
+
+def _dflash(fields: Fields, target: ModelConfig) -> HeadConfig:
+    block, taps, dflash = parse_dflash(fields, target)
+    own = fields.count("draft_vocab_size")
+    own = 0 if own == block.vocab_size else own
+    return HeadConfig("dflash", block, taps=taps, draft_vocab_size=own, dflash=dflash)
+
+
+def _eagle3(fields: Fields, target: ModelConfig) -> HeadConfig:
+    key, nested = "eagle_aux_hidden_state_layer_ids", fields.within("eagle_config")
     # SpecForge's numbers, under eagle_config, are those of the layers whose outputs it reads.
-    outputs = Fields(fields.get("eagle_config", dict, {}), name).integers(key)
-    taps = fields.integers(key) or tuple(layer + 1 for layer in outputs)
-    switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    taps = fields.integers(key) or tuple(layer + 1 for layer in nested.integers(key))
+    switches = nested.with_defaults(**fields.values)
+    switches.require(
+        use_aux_hidden_state=True, use_input_layernorm_in_first_layer=True, use_last_layernorm=True
+    )
     return HeadConfig(
         "eagle3",
         _eagle3_block(fields),
-        names=_TRAINED_MTP,
         taps=taps or default_taps(target),
         draft_vocab_size=fields.count("draft_vocab_size"),
-        dflash=None,
-        **{switch: fields.flag(switch) for switch in switches},
+        norm_before_residual=switches.flag("norm_before_residual"),
+        norm_before_fc=switches.flag("norm_before_fc"),
+        fc_norm=switches.flag("fc_norm"),
+        norm_output=switches.flag("norm_output") | switches.flag("return_hidden_post_norm"),
     )
 
 
 def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     name, raw = files.model, files.json("config.json")
-    record = Fields(Fields(raw, name).get(RECORD, dict, {}), name)
+    record = Fields(raw, name).within(RECORD)
     if record.size("version", 1) > max(FORMAT_VERSIONS.values()):
         raise DraftmeshError(f"the head {name} was written by a later release; upgrade draftmesh")
     config = parse_head(raw, name, target.config)

@@ -1,6 +1,6 @@
 """Model families. Each reads its config.json into a ModelConfig; see docs/adding-a-model.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
@@ -21,6 +21,7 @@ from draftmesh.model.families import (
     smollm3,
 )
 from draftmesh.model.families.fields import Fields
+from draftmesh.model.families.unused import require_all_read
 from draftmesh.model.spec import ModelConfig
 
 # By `model_type`: the name in `architectures`, and what reads the config.
@@ -50,14 +51,23 @@ FAMILIES: dict[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
 }
 
 
-def parse_config(raw: dict[str, Any], model: str) -> ModelConfig:
-    fields = Fields(raw, model)
+def parse_config(
+    raw: dict[str, Any], model: str, stored_keys: Mapping[str, str] | None = None
+) -> ModelConfig:
+    fields = Fields(raw, model, stored_keys or {})
+    config = read_family(fields)
+    fields.require(is_causal=True)
+    require_all_read(fields)
+    return config
+
+
+def read_family(fields: Fields) -> ModelConfig:
     if (name := fields.architecture()) is None:
         raise fields.invalid("it names no architecture")
     for model_type, (architecture, read) in FAMILIES.items():
         if name in (model_type, architecture):
             return read(fields)
     raise DraftmeshError(
-        f"{model} has the unsupported architecture {name}; "
+        f"{fields.model} has the unsupported architecture {name}; "
         f"use a Llama, or any model_type of {', '.join(FAMILIES)}"
     )

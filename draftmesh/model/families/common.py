@@ -23,6 +23,8 @@ from draftmesh.model.spec import (
 
 _MAX_LAYERS = 4096
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_ROUTING = ("n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor", "scoring_func")
 
 
 def norm(fields: Fields, name: str, size: int | None = None) -> NormSpec:
@@ -45,11 +47,14 @@ def sliding_window(fields: Fields) -> int | None:
 def layer_type(fields: Fields, number: int, sliding: bool) -> str:
     """By `layer_types`. `sliding` is the family's own rule, for a config that has none."""
     default = "sliding_attention" if sliding else "full_attention"
-    return str(fields.of_layer("layer_types", number, default))
+    if (kind := str(fields.of_layer("layer_types", number, default))) not in _LAYER_TYPES:
+        raise fields.unsupported("layer_types", kind)
+    return kind
 
 
 def window_of(fields: Fields, layer_type: str) -> int | None:
-    return sliding_window(fields) if layer_type == "sliding_attention" else None
+    window = sliding_window(fields)
+    return window if layer_type == "sliding_attention" else None
 
 
 def attention(
@@ -106,6 +111,9 @@ def mlp(
 def experts(fields: Fields, router: str, count: int, expert: MlpSpec, **rest: Any) -> ExpertsSpec:
     matrix = LinearSpec(router, count, fields.size("hidden_size"))
     spec = ExpertsSpec(matrix, expert, fields.size("num_experts_per_tok"), **rest)
+    fields.require(
+        scoring_func="sigmoid" if spec.sigmoid else "softmax", norm_topk_prob=spec.normalize
+    )
     if count % spec.groups or not spec.top_k <= count // spec.groups * spec.top_groups <= count:
         raise fields.invalid(
             f"{spec.top_k} of {count} experts cannot come from "
@@ -149,4 +157,9 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
         mtp_layer=layer(count) if has_mtp else None,
         storage=read_storage(fields),
     )
+    if not any(isinstance(each.mlp, ExpertsSpec) for each in layers):
+        fields.read.update(_ROUTING)
+    window = fields.values.get("sliding_window")
+    if isinstance(window, int) and window >= config.max_length:
+        fields.read.add("sliding_window")  # it hides nothing
     return replace(config, **changes)

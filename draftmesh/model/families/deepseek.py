@@ -24,9 +24,11 @@ _LOW_RANK_EPS = 1e-6  # of the two norms inside attention, whatever the config s
 def v2(fields: Fields) -> ModelConfig:
     attention = _attention(fields)
     grouped = fields.get("topk_method", str) == "group_limited_greedy"
+    bias, normalize = fields.flag("mlp_bias"), fields.flag("norm_topk_prob")
+    fields.read.update(("n_group", "topk_group"))  # the other method has no groups
 
     def layer(number: int) -> LayerSpec:
-        mlp = _mlp(fields, number, grouped, fields.flag("mlp_bias"), normalize=False)
+        mlp = _mlp(fields, number, grouped, bias, normalize=normalize)
         return common.pre_norm_layer(fields, attention, mlp)
 
     return common.decoder(fields, layer)

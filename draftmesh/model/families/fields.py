@@ -1,25 +1,42 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
 
 
+@dataclass(frozen=True)
 class Fields:
     """Typed access to a JSON object. null counts as absent."""
 
-    def __init__(self, values: dict[str, Any], model: str) -> None:
-        self.values = values
-        self.model = model
+    values: dict[str, Any]
+    model: str
+    stored_keys: Mapping[str, str] = field(default_factory=dict)  # a GGUF file's, for messages
+    read: set[str] = field(default_factory=set)  # shared with all Fields that come from this one
 
     def invalid(self, problem: str) -> DraftmeshError:
         return DraftmeshError(
             f"the config.json of {self.model} is damaged ({problem}); correct or download it again"
         )
 
+    def unsupported(self, key: str, value: object) -> DraftmeshError:
+        return DraftmeshError(
+            f"{self.model} sets {self.stored_keys.get(key, key)} to {value!r:.40}, which is not "
+            "supported for its architecture; use another model, or drop a key that is a leftover"
+        )
+
+    def require(self, **values: object) -> None:
+        """For settings of which only one value is implemented."""
+        for key, value in values.items():
+            if (given := self.get(key, object, value)) != value:
+                raise self.unsupported(key, given)
+
     def architecture(self) -> object:
         """`architectures` decides if it is there: a classifier has its base's `model_type`."""
         return (self.get("architectures", list) or [self.get("model_type", str)])[0]
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        self.read.add(key)
         value = self.values.get(key)
         if value is None:
             return default
@@ -64,9 +81,12 @@ class Fields:
             raise self.invalid(f"{key} has {len(values)} entries for {layers} layers")
         return values[min(number, layers - 1)]
 
-    def with_defaults(self, **defaults: object) -> "Fields":
-        """For the keys that config.json leaves out. A null there stays."""
-        return Fields(defaults | self.values, self.model)
+    def within(self, key: str) -> "Fields":
+        return replace(self, values=self.get(key, dict, {}))
 
-    def overriding(self, **values: object) -> "Fields":
-        return Fields(self.values | values, self.model)
+    def with_defaults(self, /, **defaults: object) -> "Fields":
+        """For the keys that config.json leaves out. A null there stays."""
+        return replace(self, values=defaults | self.values)
+
+    def overriding(self, /, **values: object) -> "Fields":
+        return replace(self, values=self.values | values)

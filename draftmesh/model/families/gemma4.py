@@ -93,7 +93,7 @@ def _attention(fields: Fields, number: int) -> AttentionSpec:
     kind = _layer_type(fields, number)
     keys_as_values = kind == _FULL and fields.flag("attention_k_eq_v")
     if "per_layer_config" in fields.values:  # as transformers saves it; published files differ
-        layers = Fields(fields.get("per_layer_config", dict, {}), fields.model)
+        layers = fields.within("per_layer_config")
         for key in (key for key in layers.values if key.zfill(4) == f"{number:04}"):
             fields = fields.overriding(**layers.get(key, dict, {}))
     elif kind == _FULL:

@@ -16,7 +16,7 @@ WRAPPERS = {
 # Where the wrapper gives one of these, it holds for the text model too.
 _INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
 _ENCODER = re.compile(
-    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\."
+    r"(model\.)?((vision|audio)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector|visual)\."
 )
 
 

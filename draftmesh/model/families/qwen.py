@@ -52,8 +52,8 @@ def _normed_attention(fields: Fields, window: int | None) -> AttentionSpec:
 
 
 def _window(fields: Fields) -> int | None:
-    used = fields.flag("use_sliding_window")
-    return common.sliding_window(fields.with_defaults(sliding_window=4096)) if used else None
+    window = common.sliding_window(fields.with_defaults(sliding_window=4096))
+    return window if fields.flag("use_sliding_window") else None
 
 
 def _window_of(fields: Fields, number: int) -> int | None:

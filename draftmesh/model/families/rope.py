@@ -1,5 +1,6 @@
 """Reads the rotary embedding's settings, as any release of transformers wrote them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ _REQUIRED = {
 }
 _OPTIONAL = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
 _ORIGINAL = "original_max_position_embeddings"
+# These count as read whatever the type is, since transformers too passes over other types' keys.
+_KEYS = ("rope_type", "type", *_REQUIRED["llama3"], *_OPTIONAL, "short_factor", "long_factor")
 
 
 def read_rope(
@@ -28,7 +31,8 @@ def read_rope(
     values |= fields.get("rope_parameters", dict, {})
     scaling = fields.get("rope_scaling", dict, {})
     kind = str((scaling or values).get("rope_type") or (scaling or values).get("type") or "default")
-    kind, rope = (aliases or {}).get(kind, kind), Fields(values | scaling, fields.model)
+    kind, rope = (aliases or {}).get(kind, kind), replace(fields, values=values | scaling)
+    rope.read.update(_KEYS)
     share = rope.number("partial_rotary_factor", 1)
     size = int(head_dim * share)
     if kind == "proportional":
@@ -53,6 +57,8 @@ def read_rope(
         truncate=rope.flag("truncate", True),
     )
     spec = replace(spec, **{key: rope.number(key) for key in given})  # type: ignore[arg-type]
+    if kind == "yarn" and not spec.attention_factor:
+        spec = _times_attn_factor(spec, rope.number("attn_factor", 1))
     if kind != "longrope":
         return spec
     short, long = rope.numbers("short_factor"), rope.numbers("long_factor")
@@ -62,8 +68,21 @@ def read_rope(
     return replace(spec, factor=factor, short_factor=short, long_factor=long)
 
 
+def _times_attn_factor(spec: RopeSpec, factor: float) -> RopeSpec:
+    """vLLM's `attn_factor` multiplies YaRN's magnitude; transformers' `attention_factor` sets it.
+
+    llama.cpp's converter writes both to one key, so a factor that is the magnitude is the second.
+    """
+    if factor == 1:
+        return spec
+    is_magnitude = math.isclose(factor, spec.magnitude, rel_tol=1e-4)
+    return replace(spec, attention_factor=factor if is_magnitude else factor * spec.magnitude)
+
+
 def of_layer_type(fields: Fields, layer_type: str) -> Fields:
     """For a family with a rope for each type of layer. Older configs scale only the global one."""
-    parameters = fields.get("rope_parameters", dict, {})
+    parameters = fields.within("rope_parameters")
+    parameters.require(rope_type="default")  # beside the types of layers, it would hold for none
     scaling = fields.values.get("rope_scaling") if layer_type == "full_attention" else None
-    return fields.overriding(rope_parameters=parameters.get(layer_type), rope_scaling=scaling)
+    own = parameters.get(layer_type, dict)
+    return fields.overriding(rope_parameters=own, rope_scaling=scaling)

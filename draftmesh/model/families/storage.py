@@ -41,11 +41,11 @@ def _compressed_tensors(fields: Fields) -> Storage:
         raise _unsupported(fields, "compressed-tensors weights with transforms or sparse storage")
     most = 0
     block: tuple[int, ...] = ()
-    groups = Fields(fields.get("config_groups", dict, {}), fields.model)
+    groups = fields.within("config_groups")
     for name in groups.values:
-        group = Fields(groups.get(name, dict, {}), fields.model)
+        group = groups.within(name)
         layout = group.get("format", str) or fields.get("format", str)
-        weights = Fields(group.get("weights", dict, {}), fields.model)
+        weights = group.within("weights")
         bits, kind = weights.size("num_bits", 8), weights.get("type", str, "int")
         if layout not in _COMPRESSED_FORMATS or f"{kind}{bits}" not in ("int4", "int8", "float8"):
             raise _unsupported(fields, f"compressed-tensors weights of type {kind}{bits}, {layout}")

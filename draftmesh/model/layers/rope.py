@@ -21,7 +21,7 @@ class Rotations:
         else:
             kept = _share_kept(rope, frequencies := 1.0 / periods)
             self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
-        self._magnitude, self._unturned = _magnitude(rope), (rope.head_dim - rope.size) // 2
+        self._magnitude, self._unturned = rope.magnitude, (rope.head_dim - rope.size) // 2
         self._table = torch.empty(0, rope.head_dim, device=device)
 
     def at(self, positions: Sequence[int]) -> Tensor:
@@ -67,16 +67,3 @@ def _share_kept(rope: RopeSpec, frequencies: Tensor) -> Tensor:
         fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
         return 1 - ((torch.arange(pairs) - fast) / (slow - fast or 0.001)).clamp(0, 1)
     return torch.zeros_like(frequencies)
-
-
-def _magnitude(rope: RopeSpec) -> float:
-    if rope.kind not in ("yarn", "longrope"):
-        return 1.0
-    if rope.attention_factor:
-        return rope.attention_factor
-    if rope.kind == "longrope":
-        return math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_length, 2)))
-    growth = 0.1 * math.log(max(rope.factor, 1))
-    if rope.mscale and rope.mscale_all_dim:
-        return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)
-    return 1 + growth

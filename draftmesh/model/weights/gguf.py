@@ -21,7 +21,7 @@ class GgufWeights(Weights):
     original = False
 
     def __init__(self, files: GgufFiles) -> None:
-        self._model, self._hash = files.model, xxhash.xxh3_128()
+        self.model, self._hash = files.model, xxhash.xxh3_128()
         self._index = self._sources = files.sources
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ class GgufWeights(Weights):
             problem = f"is {list(found)}, not {list(shape)}" if found else "is missing"
             raise self._mismatch(f"{name} {problem}")
 
-    def _get(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
         return _mapped(self._sources[name].pieces[0])
 
 

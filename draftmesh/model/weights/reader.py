@@ -26,9 +26,9 @@ class Weights:
     original = True
 
     def __init__(self, files: Files) -> None:
-        self._model, self._hash = files.model, xxhash.xxh3_128()
-        self._stored = index_tensors(files)
-        self._index: Mapping[str, object] = self._stored
+        self.model, self._hash = files.model, xxhash.xxh3_128()
+        self._infos = index_tensors(files)
+        self._index: Mapping[str, object] = self._infos
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
@@ -36,15 +36,19 @@ class Weights:
     def __iter__(self) -> Iterator[str]:
         return iter(self._index)
 
+    def read_as(self, name: str) -> str:
+        """The weight or bias that a stored tensor is a part of. For a stack, its first expert's."""
+        return re.sub(r"(?<=\.experts\.)(?:gate_)?(up|down)_proj$", r"0.\1_proj.weight", name)
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._get(name).shape) if name in self else ()
+        return tuple(self.stored(name).shape) if name in self else ()
 
     def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
         """Only the part is read. It may map its file until it is dropped: copy what is kept."""
         tensor = self._checked(name, shape)
         if tensor.dtype not in _FLOATS:
             raise DraftmeshError(
-                f"{self._model} holds {str(tensor.dtype).removeprefix('torch.')} weights, "
+                f"{self.model} holds {str(tensor.dtype).removeprefix('torch.')} weights, "
                 "which its config.json does not explain; use the unquantized checkpoint"
             )
         return self._hashed(tensor[part])
@@ -85,27 +89,28 @@ class Weights:
         """Tells the model from others and from its fine-tunes, however it is sharded or loaded."""
         identity = xxhash.xxh3_128()
         for name in sorted(self._index):
-            start = self._get(name).flatten()[:_IDENTIFYING_VALUES].bfloat16()
+            start = self.stored(name).flatten()[:_IDENTIFYING_VALUES].bfloat16()
             identity.update(name.encode() + start.view(torch.uint8).numpy().tobytes())
         return identity.hexdigest()
 
-    def _get(self, name: str) -> Tensor:
-        stored = self._stored[name]
-        with safe_open(stored.path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(stored.name)
+    def stored(self, name: str) -> Tensor:
+        """As it lies in its file, neither checked nor hashed."""
+        info = self._infos[name]
+        with safe_open(info.path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(info.name)
         return tensor
 
     def _checked(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         """It must have one of the shapes."""
         if name not in self:
             raise self._mismatch(f"{name} is missing")
-        if (tensor := self._get(name)).shape not in shapes:
+        if (tensor := self.stored(name)).shape not in shapes:
             raise self._mismatch(f"{name} is {list(tensor.shape)}, not {list(shapes[0])}")
         return tensor
 
     def _mismatch(self, problem: str) -> DraftmeshError:
         return DraftmeshError(
-            f"the weights of {self._model} do not match its config ({problem}); "
+            f"the weights of {self.model} do not match its config ({problem}); "
             "download or copy the checkpoint again"
         )
 
@@ -119,8 +124,8 @@ class HeldWeights(Weights):
     """Of tensors that are in memory."""
 
     def __init__(self, model: str, tensors: dict[str, Tensor]) -> None:
-        self._model, self._hash = model, xxhash.xxh3_128()
+        self.model, self._hash = model, xxhash.xxh3_128()
         self._index = self._tensors = tensors
 
-    def _get(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
         return self._tensors[name].detach()

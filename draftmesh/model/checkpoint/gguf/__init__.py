@@ -28,6 +28,7 @@ class GgufFiles(Files):
     def __init__(self, model: str, revision: str | None) -> None:
         self.model, self._paths = model, locate(model, revision)
         self._header = Header(self._paths)
+        self.stored_keys = {ours: self._header.architecture + k for ours, k in config.KEYS.items()}
 
     @property
     def location(self) -> Path:

@@ -7,11 +7,12 @@ from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.gguf.header import Header
+from draftmesh.model.checkpoint.gguf.unused import require_all_read
 
 Config = dict[str, Any]
 
 # Keys that mean the same in every family that has them.
-_KEYS = {
+KEYS = {
     "hidden_size": ".embedding_length",
     "intermediate_size": ".feed_forward_length",
     "max_position_embeddings": ".context_length",
@@ -36,14 +37,13 @@ _KEYS = {
     "residual_multiplier": ".residual_scale",
     "logits_scaling": ".logit_scale",
     "final_logit_softcapping": ".final_logit_softcapping",
-    "rope_local_base_freq": ".rope.freq_base_swa",
     "no_rope_layers": ".attention.rope_pattern",
 }
 _PER_LAYER_KEYS = ("intermediate_size", "num_attention_heads", "num_key_value_heads")
 _SCALING_KEYS = {
     "factor": ".rope.scaling.factor",
     "original_max_position_embeddings": ".rope.scaling.original_context_length",
-    "attention_factor": ".rope.scaling.yarn_attn_factor",
+    "attn_factor": ".rope.scaling.yarn_attn_factor",
     "beta_fast": ".rope.scaling.yarn_beta_fast",
     "beta_slow": ".rope.scaling.yarn_beta_slow",
     "truncate": ".rope.scaling.yarn_truncate",
@@ -57,6 +57,7 @@ _HYBRID_KEYS = {
     "shared_expert_intermediate_size": ".expert_shared_feed_forward_length",
 }
 _SIGMOID = 2  # of expert_gating_func
+_SCORING = {0: "softmax", 1: "softmax", _SIGMOID: "sigmoid"}
 _GEMMA_27B_LAYERS = 62
 
 
@@ -69,7 +70,7 @@ def model_config(header: Header) -> Config:
     tensors = header.tensors
     sizes = [(prod(each.shape), each.rows * each.row_bytes) for each in tensors.values()]
     weights, size = map(sum, zip(*sizes, strict=True))
-    config = _given(header, _KEYS) | {
+    config = _given(header, KEYS) | {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": header.get(".block_count") - header.get(".nextn_predict_layers", 0),
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -84,7 +85,9 @@ def model_config(header: Header) -> Config:
         if isinstance(per_layer := config.get(key), list) and len(set(per_layer)) == 1:
             config[key] = per_layer[0]
     family = _FAMILIES[header.architecture]
-    return config | ({"model_type": family} if isinstance(family, str) else family(header, config))
+    config |= {"model_type": family} if isinstance(family, str) else family(header, config)
+    require_all_read(header, config)
+    return config
 
 
 def _given(header: Header, keys: dict[str, str]) -> Config:
@@ -172,9 +175,10 @@ def _deepseek(header: Header, config: Config) -> Config:
     )
     rope = header.get(".rope.dimension_count")
     biased = any(name.endswith("exp_probs_b.bias") for name in header.tensors)
-    v3 = header.get(".expert_gating_func", _SIGMOID if biased else 0) == _SIGMOID
+    gating = header.get(".expert_gating_func", _SIGMOID if biased else 0)
     return _routing(header, config) | {
-        "model_type": "deepseek_v3" if v3 else "deepseek_v2",
+        "model_type": "deepseek_v3" if gating == _SIGMOID else "deepseek_v2",
+        "scoring_func": _SCORING.get(gating, f"expert_gating_func {gating}"),
         "topk_method": "group_limited_greedy",
         "q_lora_rank": header.get(".attention.q_lora_rank", 0),
         "kv_lora_rank": header.get(".attention.kv_lora_rank"),
@@ -208,7 +212,8 @@ def _gemma3(header: Header, config: Config) -> Config:
     windows = (
         _layer_types(header) if config.get("sliding_window") else {"sliding_window_pattern": 1}
     )
-    return windows | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
+    local = _given(header, {"rope_local_base_freq": ".rope.freq_base_swa"})
+    return windows | local | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
 
 
 def _gemma4(header: Header, config: Config) -> Config:

@@ -84,7 +84,7 @@ class _Reader(gguf.GGUFReader):
 
 class Header:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.path, self.tensors = paths[0], dict[str, Stored]()
+        self.path, self.tensors, self._asked = paths[0], dict[str, Stored](), set[str]()
         self._fields = [self._read(path) for path in paths][0]  # noqa: RUF015 - each adds tensors
         if (parts := self.get("split.count", 1) or 1) != len(paths):
             raise DraftmeshError(
@@ -98,6 +98,7 @@ class Header:
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key that starts with a dot is the architecture's own."""
         key = self.architecture + key if key.startswith(".") else key
+        self._asked.add(key)
         if (field := self._fields.get(key)) is None:
             if default is _REQUIRED:
                 raise damaged(self.path, f"it has no {key}")
@@ -108,6 +109,9 @@ class Header:
             return field.contents()
         except UnicodeDecodeError:
             raise damaged(self.path, f"{key} is not UTF-8") from None
+
+    def unread(self) -> list[str]:
+        return [key for key in self._fields if key not in self._asked]
 
     def floats(self, name: str) -> list[float]:
         """A small float32 tensor."""

@@ -75,6 +75,8 @@ _VECTORS = {
     "glm4_moe": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
     "gpt_oss": {"attn_sinks.weight": "self_attn.sinks"},
 }
+# These have gone into the config.
+_ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
 _INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
@@ -107,7 +109,7 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
         elif outer := _OUTER.get(name.removesuffix(".weight")):
             normed = plus_one and "norm" in name
             found[f"{outer}.weight"] = Source(stored.shape, (stored,), plus_one=normed)
-        elif not name.startswith("rope_"):  # those are in the config
+        elif name not in _ROPES:
             raise _unknown(header, name)
     names = _IN_LAYER | _OF_FAMILY.get(config["model_type"], {})
     for number, tensors in layers.items():
@@ -121,12 +123,13 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
                 layer[original] = Source(vector.shape, (vector,))
         for name, stored in tensors.items():
             stem, _, kind = name.rpartition(".")
-            if stem not in names or kind not in ("weight", "bias"):
+            original = f"{names.get(stem)}.{kind}"
+            if stem not in names or kind not in ("weight", "bias") or original in layer:
                 raise _unknown(header, f"blk.{number}.{name}")
             count = _HEAD_COUNTS.get(stem) if header.architecture in _INTERLEAVED else None
             heads = config.get(count, config["num_attention_heads"]) if count else 0
             normed = plus_one and "norm" in stem
-            layer[f"{names[stem]}.{kind}"] = Source(stored.shape, (stored,), heads, normed)
+            layer[original] = Source(stored.shape, (stored,), heads, normed)
         found |= {f"model.layers.{number}.{name}": source for name, source in layer.items()}
     return found
 
