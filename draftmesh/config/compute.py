@@ -52,7 +52,7 @@ class ComputeFlags(ModelFlags):
     )
     keep_float16: bool = flag(False, "float16 weights stay so with --dtype bfloat16 too")
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype; fp8 is e4m3")
-    quantization: Literal["none", "int8", "int4"] = flag("none", "rounds the target's weights")
+    quantization: Literal["none", "int8", "int4"] = flag("none", "rounds float weights on load")
     mla_prefill: Literal["auto", "expanded", "absorbed"] = flag(
         "auto", "auto expands long chunks, unless the cache is fp8; absorbed is always exact"
     )
