@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftmesh.v1 import kvcache_pb2 as draftmesh_dot_v1_dot_kvcache__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftmesh/v1/nodes.proto\x12\x0c\x64raftmesh.v1\x1a\x1a\x64raftmesh/v1/kvcache.proto\"~\n\rFollowRequest\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.draftmesh.v1.JoinH\x00\x12*\n\x08\x61ttached\x18\x02 \x01(\x0b\x32\x16.draftmesh.v1.AttachedH\x00\x12\x12\n\x08\x64raining\x18\x03 \x01(\x08H\x00\x42\t\n\x07message\"~\n\x04Join\x12\x11\n\tnode_rank\x18\x01 \x01(\x05\x12\x32\n\x08settings\x18\x02 \x03(\x0b\x32 .draftmesh.v1.Join.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x08\x41ttached\x12\x19\n\x11model_fingerprint\x18\x01 \x01(\t\x12+\n\x05pools\x18\x02 \x03(\x0b\x32\x1c.draftmesh.v1.AttachResponse\"V\n\x0e\x46ollowResponse\x12\x17\n\rstore_address\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x63\x61ll\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x61ttach\x18\x03 \x01(\x08H\x00\x42\t\n\x07message2V\n\x0bNodeService\x12G\n\x06\x46ollow\x12\x1b.draftmesh.v1.FollowRequest\x1a\x1c.draftmesh.v1.FollowResponse(\x01\x30\x01\x42\x36\n\x0c\x64raftmesh.v1B\nNodesProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftmesh/v1/nodes.proto\x12\x0c\x64raftmesh.v1\x1a\x1a\x64raftmesh/v1/kvcache.proto\"\x91\x01\n\rFollowRequest\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.draftmesh.v1.JoinH\x00\x12*\n\x08\x61ttached\x18\x02 \x01(\x0b\x32\x16.draftmesh.v1.AttachedH\x00\x12\x12\n\x08\x64raining\x18\x03 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x04 \x01(\tH\x00\x42\t\n\x07message\"y\n\x04Join\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x32\n\x08settings\x18\x02 \x03(\x0b\x32 .draftmesh.v1.Join.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x08\x41ttached\x12\x19\n\x11model_fingerprint\x18\x01 \x01(\t\x12+\n\x05pools\x18\x02 \x03(\x0b\x32\x1c.draftmesh.v1.AttachResponse\"h\n\x0e\x46ollowResponse\x12\x17\n\rstore_address\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x63\x61ll\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x61ttach\x18\x03 \x01(\x08H\x00\x12\x10\n\x06slices\x18\x04 \x01(\x0cH\x00\x42\t\n\x07message2V\n\x0bNodeService\x12G\n\x06\x46ollow\x12\x1b.draftmesh.v1.FollowRequest\x1a\x1c.draftmesh.v1.FollowResponse(\x01\x30\x01\x42\x36\n\x0c\x64raftmesh.v1B\nNodesProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,16 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftmesh.v1B\nNodesProtoP\001Z\030draftmesh/v1;draftmeshv1'
   _globals['_JOIN_SETTINGSENTRY']._loaded_options = None
   _globals['_JOIN_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_FOLLOWREQUEST']._serialized_start=70
-  _globals['_FOLLOWREQUEST']._serialized_end=196
-  _globals['_JOIN']._serialized_start=198
-  _globals['_JOIN']._serialized_end=324
-  _globals['_JOIN_SETTINGSENTRY']._serialized_start=277
-  _globals['_JOIN_SETTINGSENTRY']._serialized_end=324
-  _globals['_ATTACHED']._serialized_start=326
-  _globals['_ATTACHED']._serialized_end=408
-  _globals['_FOLLOWRESPONSE']._serialized_start=410
-  _globals['_FOLLOWRESPONSE']._serialized_end=496
-  _globals['_NODESERVICE']._serialized_start=498
-  _globals['_NODESERVICE']._serialized_end=584
+  _globals['_FOLLOWREQUEST']._serialized_start=71
+  _globals['_FOLLOWREQUEST']._serialized_end=216
+  _globals['_JOIN']._serialized_start=218
+  _globals['_JOIN']._serialized_end=339
+  _globals['_JOIN_SETTINGSENTRY']._serialized_start=292
+  _globals['_JOIN_SETTINGSENTRY']._serialized_end=339
+  _globals['_ATTACHED']._serialized_start=341
+  _globals['_ATTACHED']._serialized_end=423
+  _globals['_FOLLOWRESPONSE']._serialized_start=425
+  _globals['_FOLLOWRESPONSE']._serialized_end=529
+  _globals['_NODESERVICE']._serialized_start=531
+  _globals['_NODESERVICE']._serialized_end=617
 # @@protoc_insertion_point(module_scope)

@@ -26,8 +26,11 @@ class FollowRequest(_message.Message):
     JOIN_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The node was told to stop, so the verifier is to drain."""
+    failure: _builtins.str
+    """The error that ends a rank, for its node to report."""
     @_builtins.property
     def join(self) -> Global___Join:
         """First."""
@@ -42,12 +45,13 @@ class FollowRequest(_message.Message):
         join: Global___Join | None = ...,
         attached: Global___Attached | None = ...,
         draining: _builtins.bool = ...,
+        failure: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "draining", b"draining", "join", b"join", "message", b"message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "draining", b"draining", "failure", b"failure", "join", b"join", "message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "draining", b"draining", "join", b"join", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "draining", b"draining", "failure", b"failure", "join", b"join", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["join", "attached", "draining"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["join", "attached", "draining", "failure"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -77,9 +81,10 @@ class Join(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    NODE_RANK_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
-    node_rank: _builtins.int
+    rank: _builtins.int
+    """A node's --node-rank, or a rank's own number."""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What all nodes must agree on, by a name for error messages."""
@@ -87,12 +92,12 @@ class Join(_message.Message):
     def __init__(
         self,
         *,
-        node_rank: _builtins.int = ...,
+        rank: _builtins.int = ...,
         settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_rank", b"node_rank", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -131,24 +136,28 @@ class FollowResponse(_message.Message):
     STORE_ADDRESS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     ATTACH_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     store_address: _builtins.str
-    """First: HOST:PORT of torch.distributed's store."""
+    """First, to a node: HOST:PORT of torch.distributed's store."""
     call: _builtins.bytes
-    """A call for the node's ranks to repeat."""
+    """A call for the follower to repeat."""
     attach: _builtins.bool
     """Attach to the node's pools now, and map them."""
+    slices: _builtins.bytes
+    """The pools' slices, to map. Only a rank takes this, since it names files to write."""
     def __init__(
         self,
         *,
         store_address: _builtins.str = ...,
         call: _builtins.bytes = ...,
         attach: _builtins.bool = ...,
+        slices: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "call", b"call", "message", b"message", "store_address", b"store_address"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "call", b"call", "message", b"message", "slices", b"slices", "store_address", b"store_address"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "call", b"call", "message", b"message", "store_address", b"store_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "call", b"call", "message", b"message", "slices", b"slices", "store_address", b"store_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["store_address", "call", "attach"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["store_address", "call", "attach", "slices"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 

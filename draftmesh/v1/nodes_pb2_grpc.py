@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class NodeServiceStub:
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release.
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
     """
 
     def __init__(self, channel):
@@ -43,11 +44,12 @@ class NodeServiceStub:
 
 
 class NodeServiceServicer:
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release.
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
     """
 
     def Follow(self, request_iterator, context):
-        """One stream from each other node. If it ends on either side, so does the verifier.
+        """One stream from each follower. If it ends on either side, so does the verifier.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,7 +72,8 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService:
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release.
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
     """
 
     @staticmethod

@@ -27,25 +27,31 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class NodeServiceStub:
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release."""
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     Follow: _grpc.StreamStreamMultiCallable[_nodes_pb2.FollowRequest, _nodes_pb2.FollowResponse]
-    """One stream from each other node. If it ends on either side, so does the verifier."""
+    """One stream from each follower. If it ends on either side, so does the verifier."""
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release."""
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Follow: _aio.StreamStreamMultiCallable[_nodes_pb2.FollowRequest, _nodes_pb2.FollowResponse]  # type: ignore[assignment]
-    """One stream from each other node. If it ends on either side, so does the verifier."""
+    """One stream from each follower. If it ends on either side, so does the verifier."""
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by node 0 of a verifier that spans hosts. All its nodes run one release."""
+    """Carries rank 0's calls. Node 0 serves it to a verifier's other nodes, and each node to the further
+    ranks on its host, on a private socket. All run one release.
+    """
 
     @_abc_1.abstractmethod
     def Follow(
@@ -53,6 +59,6 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_nodes_pb2.FollowRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_nodes_pb2.FollowResponse], _abc.AsyncIterator[_nodes_pb2.FollowResponse]]:
-        """One stream from each other node. If it ends on either side, so does the verifier."""
+        """One stream from each follower. If it ends on either side, so does the verifier."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -55,8 +55,9 @@ def await_serving(group):
 @pytest.mark.parametrize("data_parallel", [False, True])
 def test_two_hosts_answer_as_one_hand_off_and_fail_over(trained, tmp_path, data_parallel):
     flags = [*FIXED, "--tensor-parallel-size=2", *["--data-parallel-attention"] * data_parallel]
+    flags.append("--drafter=mtp")  # and so no lookups, whose drafts depend on earlier answers
     prompts = [prompt_of(trained, length, length) for length in (40, 70, 100, 131)]
-    with start_mesh(trained, *flags, "--drafter=mtp") as mesh:
+    with start_mesh(trained, *flags) as mesh:
         expected = [ask(mesh.client, prompt) for prompt in prompts]
     assert sum(answer.speculation.accepted for answer in expected) > 40
 

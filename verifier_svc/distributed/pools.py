@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 from draftmesh.config.options import VerifierOptions, target_pools
 from draftmesh.kv.attachment import Attachment, PoolClient
-from draftmesh.kv.blocks import Service
+from draftmesh.kv.service import Service
 from draftmesh.kv.spread import SpreadService
 from draftmesh.model.loading import attached
 from draftmesh.runtime import process
@@ -21,12 +21,12 @@ def attach(options: VerifierOptions, ranks: Ranks, stack: ExitStack) -> list[Att
     local = options.parallelism.local
     slices, names = local.slices, target_pools(local.pools)
     devices = gpus(options.device, local.ranks)
-    own_device = next(iter(devices), None)
+    first_device = next(iter(devices), None)
     block_bytes = ranks.target.block_bytes // options.parallelism.parts
 
     def attach_one(rank: int) -> closing[Attachment]:
-        its_devices = devices[rank:][:slices]
-        return attached(options, names[rank], block_bytes, slices, its_devices, own_device)
+        pool_devices = devices[rank:][:slices]
+        return attached(options, names[rank], block_bytes, slices, pool_devices, first_device)
 
     others = ThreadPoolExecutor(len(names)).map(attach_one, range(1, len(names)))
     pools = [stack.enter_context(each) for each in [attach_one(0), *others]]
@@ -35,13 +35,15 @@ def attach(options: VerifierOptions, ranks: Ranks, stack: ExitStack) -> list[Att
 
 
 def of_all_nodes(
-    options: VerifierOptions, own: list[Attachment], others: Sequence[Attached], stack: ExitStack
+    options: VerifierOptions, local: list[Attachment], others: Sequence[Attached], stack: ExitStack
 ) -> tuple[Sequence[Service], int]:
     """A service for each scheduler, and the blocks of the smallest pool."""
-    clients: list[PoolClient] = [*own]
+    clients: list[PoolClient] = [*local]
     for pool in (pool for node in others for pool in node.pools):
         channel = Network(options.mesh_tls_dir).channel(pool.address)
-        client = stack.enter_context(closing(PoolClient(channel, pool, process.abort, own[0].gpu)))
+        client = stack.enter_context(
+            closing(PoolClient(channel, pool, process.abort, local[0].gpu))
+        )
         client.require_reachable()
         clients.append(client)
     blocks = min(client.total_blocks for client in clients)

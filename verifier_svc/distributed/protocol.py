@@ -1,4 +1,4 @@
-"""What both ends of a node's stream share."""
+"""What both ends of the channel share."""
 
 import io
 import pickle
@@ -14,26 +14,15 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.layers.cache import Kept
 from draftmesh.model.weights.opening import head_weights, open_weights
-from draftmesh.runtime.transport import Options
 from draftmesh_kernels import Span
-from verifier_svc.distributed.ranks import Call
 from verifier_svc.target import REPEATED
 
-# A collective would wait half an hour for a host that has vanished. This finds out in 10 s.
-_KEEPALIVE = {
-    "grpc.keepalive_time_ms": 2000,
-    "grpc.keepalive_timeout_ms": 8000,
-    "grpc.http2.ping_timeout_ms": 8000,
-    "grpc.http2.min_ping_interval_without_data_ms": 1000,
-}
+Call = tuple[str, list[Any]]  # a name for `Target.repeat`, and arguments with shapes for tensors
+
 _SHARED_FLAGS = ("block_size", "dtype", "kv_cache_dtype", "quantization", "mla_prefill")
 _ARGUMENT_TYPES = {
     (kind.__module__, kind.__name__): kind for kind in (Span, Window, Kept, torch.Size, range)
 }
-
-
-def impatient(options: Options) -> Options:
-    return [*(dict(options) | _KEEPALIVE).items()]
 
 
 def settings(options: VerifierOptions) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """A verifier's ranks on one host: its first is this process, and the others are its children.
 
-Each repeats rank 0's calls to its Target. Calls reach a child over a private socket, and their
-tensors come over torch.distributed.
+Each repeats rank 0's calls to its Target. Calls come over the channel, and their tensors over
+torch.distributed.
 """
 
 import ctypes
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -13,9 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -28,9 +27,11 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.telemetry import logs
+from draftmesh.runtime.transport.network import Network
+from draftmesh.v1.nodes_pb2 import FollowRequest, FollowResponse, Join
+from verifier_svc.distributed import protocol
+from verifier_svc.distributed.channel import Channel, follow
 from verifier_svc.target import Target
-
-Call = tuple[str, list[Any]]  # a method of Target, and its arguments with shapes for tensors
 
 _NOTICE_SECONDS = 2  # for a rank's death to be seen, once a collective has failed
 _PR_SET_PDEATHSIG = 1
@@ -55,12 +56,13 @@ def _join(options: VerifierOptions, rank: int, store_at: int | str) -> RankGroup
     return RankGroup(options.parallelism, rank)
 
 
-def _execute(target: Target, name: str, arguments: list[Any]) -> None:
+def _execute(target: Target, call: bytes) -> None:
+    name, arguments = protocol.decode(call)
     for index, each in enumerate(arguments):
         if isinstance(each, torch.Size):
             arguments[index] = torch.empty(each, device=target.kernels.device)
             distributed.broadcast(arguments[index], 0)
-    getattr(target, name)(*arguments)
+    target.repeat(name, tuple(arguments))
 
 
 class Ranks:
@@ -68,98 +70,99 @@ class Ranks:
 
     target: Target
 
-    def __init__(self, tell_nodes: Callable[[Call], None]) -> None:
-        self.children: dict[Connection, subprocess.Popen[bytes]] = {}
+    def __init__(self, tell_nodes: Callable[[bytes], None]) -> None:
+        self.children = Channel("rank")
         self._tell_nodes = tell_nodes
 
     def announce(self, name: str, arguments: tuple[Any, ...]) -> None:
-        call = name, [each.shape if isinstance(each, Tensor) else each for each in arguments]
+        plain = [each.shape if isinstance(each, Tensor) else each for each in arguments]
+        call = protocol.encode((name, plain))
         self._tell_nodes(call)
-        self._tell_children(call)
+        self.children.send(FollowResponse(call=call))
         for each in arguments:
             if isinstance(each, Tensor):
                 distributed.broadcast(each.contiguous(), 0)
 
-    def repeat(self, call: Call) -> None:
-        self._tell_children(call)
-        _execute(self.target, *call)
+    def repeat(self, call: bytes) -> None:
+        self.children.send(FollowResponse(call=call))
+        _execute(self.target, call)
 
     def map(self, slices: list[Slice]) -> None:
-        self.repeat(("map", [slices]))
-
-    def _tell_children(self, call: Call) -> None:
-        for connection in self.children:
-            connection.send(call)
+        self.children.send(FollowResponse(slices=pickle.dumps(slices)))
+        self.target.map(slices)
 
 
 @contextmanager
 def loading(
     options: VerifierOptions,
     store_address: str | None,
-    tell_nodes: Callable[[Call], None] = lambda call: None,
+    tell_nodes: Callable[[bytes], None] = lambda call: None,
 ) -> Iterator[Ranks]:
     """Loads the target on this host's ranks. If one of them ends, so does this process."""
-    count, ranks, leaving = options.parallelism.local.ranks, Ranks(tell_nodes), threading.Event()
+    count, ranks = options.parallelism.local.ranks, Ranks(tell_nodes)
     first = options.node_rank * count
     if options.tensor_parallel_size == 1:
         ranks.target = Target(options, RankGroup(), None)
         yield ranks
         return
 
-    def watch(rank: int, connection: Connection) -> None:
-        reason = f"lost rank {rank}; restart the verifier"
-        with suppress(EOFError, OSError):
-            reason = connection.recv()  # a child sends only its fatal error
-        if not leaving.is_set():
-            process.abort(reason)
+    def watch(rank: int, child: subprocess.Popen[bytes], address: str) -> None:
+        """Gives it its arguments, and waits. It may end before it has joined the channel."""
+        child.communicate(pickle.dumps((options, rank, address, store_at, os.getpid())))
+        ranks.children.lost(rank)
 
-    with tempfile.TemporaryFile() as store:
-        store_at = store_address or store.fileno()
+    with tempfile.TemporaryFile() as store, ExitStack() as children, ExitStack() as channel:
+        store_at, numbers = store_address or store.fileno(), range(first + 1, first + count)
         try:
-            for rank in range(first + 1, first + count):
-                ours, theirs = Pipe()
-                command = [sys.executable, "-P", "-m", __name__, f"rank-{rank}"]
-                ranks.children[ours] = subprocess.Popen(
-                    [*command, str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), store.fileno()],
-                    start_new_session=True,
-                )
-                theirs.close()
-                ours.send((options, rank, store_at))
-                threading.Thread(target=watch, args=(rank, ours), daemon=True).start()
+            with tempfile.TemporaryDirectory() as folder:  # private, and gone once all have joined
+                address = f"unix:{folder}/ranks"
+                channel.enter_context(ranks.children.serving(Network(), address, numbers, {}))
+                for rank in numbers:
+                    child = subprocess.Popen(
+                        [sys.executable, "-P", "-m", __name__, f"rank-{rank}"],
+                        stdin=subprocess.PIPE,
+                        pass_fds=[store.fileno()],
+                        start_new_session=True,
+                    )
+                    children.callback(child.wait)
+                    children.callback(child.kill)
+                    threading.Thread(target=watch, args=(rank, child, address), daemon=True).start()
+                for follower in ranks.children.followers.values():
+                    follower.joined.wait()
             group = _join(options, first, store_at)
             ranks.target = Target(options, group, None if first else ranks.announce)
             yield ranks
         except (RuntimeError, OSError):
             time.sleep(_NOTICE_SECONDS)
             raise
-        finally:
-            leaving.set()
-            for child in ranks.children.values():
-                child.kill()
-                child.wait()
 
 
-def _run_child(connection: Connection) -> NoReturn:
+def _run_child(
+    options: VerifierOptions, rank: int, address: str, store_at: int | str, parent: int
+) -> NoReturn:
     # Die with the parent, whose lock protects the pool that this rank writes.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        process.finish(1)
+    logs.start("verifier", options.log_level, options.log_format)
+    process.exit_when_a_thread_dies()
+    send, responses = follow(Network(), address, Join(rank=rank), lambda _: process.finish(1))
     try:
-        options, rank, store_at = connection.recv()
-        logs.start("verifier", options.log_level, options.log_format)
         target = Target(options, _join(options, rank, store_at), None)
-        while True:
-            _execute(target, *connection.recv())
+        for response in responses:
+            if response.slices:
+                target.map(pickle.loads(response.slices))
+            else:
+                _execute(target, response.call)
     except DraftmeshError as error:
-        connection.send(str(error))
+        send(FollowRequest(failure=str(error)))
+        time.sleep(_NOTICE_SECONDS)  # the parent reports it, and ends this process
     except RuntimeError:
         time.sleep(_NOTICE_SECONDS)  # if another rank has died, this one is about to be killed
         raise
-    except (EOFError, OSError):
-        pass
-    process.finish(process.REPORTED)
+    process.finish(0)
 
 
 if __name__ == "__main__":
-    _run_child(Connection(int(sys.argv[2])))
+    _run_child(*pickle.load(sys.stdin.buffer))
