@@ -52,11 +52,11 @@ class RankGroup:
         shares = [RankGroup(self.parallelism, rank).share(count) for rank in range(self.size)]
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
 
-    def texts(self, own: str) -> list[str]:
+    def texts(self, text: str) -> list[str]:
         """Every rank's. They cross as bytes, since torch's object collectives would unpickle."""
         if self.size == 1:
-            return [own]
-        data = torch.tensor(list(own.encode()), dtype=torch.uint8)
+            return [text]
+        data = torch.tensor(list(text.encode()), dtype=torch.uint8)
         sizes = self.gather(torch.tensor([[len(data)]]), self.size)[0].tolist()
         padded = functional.pad(data, (0, max(sizes) + 1 - len(data)))[None]
         rows = self.gather(padded, self.size * padded.shape[1]).view(self.size, -1).tolist()

@@ -139,13 +139,13 @@ class Relay:
         fingerprint = fingerprint or self.fingerprint(request.adapter)
         length = len(request.prompt_token_ids) + request.sampling.max_tokens
 
-        def suits(link: VerifierLink) -> bool:
+        def can_take(link: VerifierLink) -> bool:
             return (
                 link.fingerprints.get(request.adapter) == fingerprint
                 and link.peer_hello.max_model_len >= length
             )
 
-        decoder = self.decoders.choose(prefix, suits)
+        decoder = self.decoders.choose(prefix, can_take)
         if decoder is None:
             raise no_verifier()
         # A drafter that has not been found or has not greeted yet may have drafts later.
@@ -203,7 +203,7 @@ class Relay:
         link.rounds.stepped(step)
         for update in step.updates:
             sequence = self._sequences.get(update.sequence_id)
-            if sequence is None or self._placement.working(sequence) is not link:
+            if sequence is None or self._placement.verifier_of(sequence) is not link:
                 continue
             if update.retryable and self._placement.refused_prefill(sequence):
                 continue
@@ -223,7 +223,7 @@ class Relay:
             elif update.declined:
                 self._placement.declined(sequence)
             elif update.HasField("lease"):
-                self._placement.lent(sequence, update.lease, update.head_draft)
+                self._placement.handed_off(sequence, update.lease, update.head_draft)
 
     def _ask_drafter(self, sequence: Sequence, update: Update, timeout_ns: int | None) -> None:
         drafter = next(
@@ -240,7 +240,7 @@ class Relay:
         return self.drafters.choose(sequence.prefix, lambda link: link.drafts_for(sequence.request))
 
     def _on_draft(self, sequence: Sequence, draft: Draft, draft_ns: int) -> None:
-        if link := self._placement.working(sequence):
+        if link := self._placement.verifier_of(sequence):
             link.rounds.drafted(draft_ns)
             draft.sequence_id = sequence.id
             link.send_draft(draft)
@@ -252,7 +252,7 @@ class Relay:
 
     def _on_change(self) -> None:
         self._fingerprints.update()
-        self._placement.settle()
+        self._placement.assign_decoders()
         self.changed.set()
 
     def _fail(self, sequence: Sequence, error: RequestError) -> None:

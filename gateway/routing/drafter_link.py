@@ -55,7 +55,7 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
             self._silence = 0
         return request
 
-    def _may_be_silent(self) -> float:
+    def _expected_silence(self) -> float:
         idle = not self._client.in_flight
         return math.inf if idle or self._timeout_ns is None else self._timeout_ns / 1e9
 

@@ -53,7 +53,7 @@ class Link(ABC, Generic[Request, Response]):
         return 0 < self.peer_hello.max_num_seqs <= self.load
 
     @abstractmethod
-    def _may_be_silent(self) -> float:
+    def _expected_silence(self) -> float:
         """Seconds of silence that are expected, on top of the heartbeat timeout."""
 
     @abstractmethod
@@ -68,7 +68,7 @@ class Link(ABC, Generic[Request, Response]):
     def tick(self, seconds: float, timeout: float) -> None:
         """Hangs up on a silent peer. Counting ticks keeps a gateway pause from timing it out."""
         self._silence += seconds * self.up
-        if self._silence > timeout + self._may_be_silent():
+        if self._silence > timeout + self._expected_silence():
             self._hang_up()
 
     def received(self, response: Response) -> None:

@@ -12,18 +12,18 @@ from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence
 from gateway.routing.verifier_link import VerifierLink
 
-# Guards against a request that crashes verifiers. After _SUSPECT verifiers are lost with no token
-# in between, a sequence runs alone (a "trial"), so that its batch is not blamed with it. It fails
-# after _FAILED_TRIALS lost trials.
-_SUSPECT, _FAILED_TRIALS = 2, 2
-_MOST_LOSSES = 20  # a backstop, in case verifiers die before they report a trial
+# Guards against a request that crashes verifiers. Once enough verifiers are lost with no token in
+# between, a sequence runs alone (a "trial"), so that its batch is not blamed with it.
+_SUSPECT_LOSSES = 2
+_MAX_FAILED_TRIALS = 2
+_MAX_LOSSES = 20  # a backstop, in case verifiers die before they report a trial
 
 
 @dataclass
 class _Assignment:
     decoder: VerifierLink | None = None
     prefill: VerifierLink | None = None  # until the decoder has pulled its blocks
-    working: VerifierLink | None = None  # whichever of the two is running it now
+    running_on: VerifierLink | None = None  # whichever of the two is running it now
     losses: int = 0  # verifiers lost since its last token
     trials: int = 0  # trials failed since its last token
     waited: float = 0  # seconds, with no verifier that could take it
@@ -54,17 +54,17 @@ class Placement:
         self._unassigned: dict[Sequence, _Assignment] = {}  # those with no decoder
         self._trials: dict[VerifierLink, Sequence] = {}  # the sequence that each runs alone
 
-    def working(self, sequence: Sequence) -> VerifierLink | None:
+    def verifier_of(self, sequence: Sequence) -> VerifierLink | None:
         assignment = self._assignments.get(sequence)
-        return assignment.working if assignment else None
+        return assignment.running_on if assignment else None
 
     def start(self, sequences: list[Sequence], decoder: VerifierLink) -> None:
         """Places all `n` answers of a prompt on the same verifiers, so it is prefilled once."""
-        first, prefill, wanted = sequences[0], None, 0
+        first, prefill, min_cached = sequences[0], None, 0
         if self._prefills and first.length >= self._min_prefill_tokens:
             # Only the decoder knows its prefix cache, so it gets the prompt first. It declines if
-            # fewer than `wanted` tokens are cached, and the prefill node takes over.
-            wanted = min(-(-first.length // 2), first.length - self._min_prefill_tokens + 1)
+            # fewer than `min_cached` tokens are cached, and the prefill node takes over.
+            min_cached = min(-(-first.length // 2), first.length - self._min_prefill_tokens + 1)
             prefill = self._prefills.choose(
                 first.prefix,
                 lambda link: (
@@ -76,7 +76,7 @@ class Placement:
             self._assignments[sequence] = _Assignment(decoder, prefill)
             for link in filter(None, (decoder, prefill)):
                 link.sequences[sequence.id] = sequence
-            self._run(sequence, decoder, min_cached_tokens=wanted)
+            self._run(sequence, decoder, min_cached_tokens=min_cached)
 
     def declined(self, sequence: Sequence) -> None:
         assignment = self._assignments[sequence]
@@ -86,7 +86,7 @@ class Placement:
             sequence.usage.handoffs.outcomes["no_prefill_node"] += 1
             self._run(sequence, assignment.decoder)
 
-    def lent(self, sequence: Sequence, lease: Lease, head_draft: Draft) -> None:
+    def handed_off(self, sequence: Sequence, lease: Lease, head_draft: Draft) -> None:
         if (decoder := self._assignments[sequence].decoder) is None:
             sequence.usage.handoffs.outcomes["failed"] += 1
         self._run(sequence, decoder, lease=lease, head_draft=head_draft)
@@ -94,7 +94,7 @@ class Placement:
     def refused_prefill(self, sequence: Sequence) -> bool:
         """Falls back to the decoder if the refusal came from a prefill node. True if it did."""
         assignment = self._assignments[sequence]
-        if refused := assignment.working is assignment.prefill:
+        if refused := assignment.running_on is assignment.prefill:
             sequence.usage.handoffs.outcomes["no_room"] += 1
             self._leave_prefill(sequence)
             self._run(sequence, assignment.decoder)
@@ -119,7 +119,7 @@ class Placement:
             if transfer.moved_blocks:
                 usage.handoffs.moved_blocks[transfer.transport] += transfer.moved_blocks
         assignment.losses = assignment.trials = 0
-        if assignment.working is assignment.decoder:
+        if assignment.running_on is assignment.decoder:
             self._leave_prefill(sequence)
         self._end_trial(sequence)
 
@@ -133,8 +133,8 @@ class Placement:
 
     def lost(self, link: VerifierLink) -> None:
         sequences, link.sequences = list(link.sequences.values()), {}
-        interrupted = [each for each in sequences if self._assignments[each].working is link]
-        guilty = self._blame(link, interrupted)
+        interrupted = [each for each in sequences if self._assignments[each].running_on is link]
+        to_fail = self._blame(link, interrupted)
         for sequence in sequences:
             assignment = self._assignments[sequence]
             if assignment.decoder is link:
@@ -148,11 +148,11 @@ class Placement:
             if decoder := self._assignments[sequence].decoder:
                 sequence.usage.handoffs.outcomes["failed"] += 1
             self._run(sequence, decoder)
-        for sequence in guilty:
+        for sequence in to_fail:
             problem = "verifiers were lost again and again on this request, also on it alone"
             self._fail(sequence, RequestError(f"{problem}; see their logs"))
 
-    def settle(self) -> None:
+    def assign_decoders(self) -> None:
         """Assigns decoders to sequences that lost theirs. Call when a replica becomes ready."""
         for sequence, assignment in sorted(
             self._unassigned.items(), key=lambda item: -item[1].trials
@@ -161,12 +161,12 @@ class Placement:
             if assignment.decoder:
                 del self._unassigned[sequence]
                 assignment.decoder.sequences[sequence.id], assignment.waited = sequence, 0
-                if not assignment.working:
+                if not assignment.running_on:
                     self._run(sequence, assignment.decoder)
 
     def tick(self, seconds: float, timeout: float) -> None:
         """Fails the sequences that no verifier could take for `timeout` seconds."""
-        self.settle()
+        self.assign_decoders()
         for sequence, assignment in list(self._unassigned.items()):
             assignment.waited += seconds
             if assignment.waited > timeout:
@@ -176,24 +176,25 @@ class Placement:
         """Counts the loss against sequences that may have caused it. Returns those to fail."""
         if tried := self._trials.pop(link, None):
             self._assignments[tried].trials += 1
-        by_rank = sorted(
-            interrupted, key=lambda s: (self._assignments[s].losses < _SUSPECT, not s.resumptions)
+        by_suspicion = sorted(
+            interrupted,
+            key=lambda s: (self._assignments[s].losses < _SUSPECT_LOSSES, not s.resumptions),
         )
-        suspects = [tried] if tried else by_rank[: link.peer_hello.max_num_seqs]
+        suspects = [tried] if tried else by_suspicion[: link.peer_hello.max_num_seqs]
         assignments = {sequence: self._assignments[sequence] for sequence in suspects}
         for assignment in assignments.values():
             assignment.losses += 1
         return [
             s
-            for s, p in assignments.items()
-            if p.trials >= _FAILED_TRIALS or p.losses >= _MOST_LOSSES
+            for s, a in assignments.items()
+            if a.trials >= _MAX_FAILED_TRIALS or a.losses >= _MAX_LOSSES
         ]
 
     def _run(self, sequence: Sequence, link: VerifierLink | None, **fields: Any) -> None:
         assignment = self._assignments[sequence]
-        assignment.working = link
+        assignment.running_on = link
         if link:
-            link.open(sequence.opening(alone=assignment.losses >= _SUSPECT, **fields))
+            link.open(sequence.opening(alone=assignment.losses >= _SUSPECT_LOSSES, **fields))
         else:
             self._leave_prefill(sequence)
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 Replica = TypeVar("Replica", bound=Link[Any, Any])
 
 RESOLVE_SECONDS = 1.0
-_STRANGER_SECONDS = 30
+_INCOMPATIBLE_RETRY_SECONDS = 30
 
 
 class Replicas(Generic[Replica]):
@@ -61,7 +61,9 @@ class Replicas(Generic[Replica]):
                 for given in self._found:
                     await self._resolve(given)
                 for address in self.links.keys() - tasks.keys():
-                    tasks[address] = asyncio.create_task(self._keep(self.links[address], connect))
+                    tasks[address] = asyncio.create_task(
+                        self._keep_connected(self.links[address], connect)
+                    )
                 for address in self.links.keys() - self.listed():
                     if not self.links[address].sequences:  # a delisted replica drains first
                         tasks.pop(address).cancel()
@@ -87,7 +89,7 @@ class Replicas(Generic[Replica]):
         for address in self._found[given] - self.links.keys():
             self.links[address] = self._new_link(address)
 
-    async def _keep(self, link: Replica, connect: Connect) -> None:
+    async def _keep_connected(self, link: Replica, connect: Connect) -> None:
         while True:
             try:
                 await link.run(connect)
@@ -95,4 +97,4 @@ class Replicas(Generic[Replica]):
                 if link.address in self._found and not self.in_service:
                     raise
                 log.error("not using %s: %s", link.address, error)  # as during an upgrade
-                await asyncio.sleep(_STRANGER_SECONDS)
+                await asyncio.sleep(_INCOMPATIBLE_RETRY_SECONDS)

@@ -65,7 +65,7 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
             self._write_soon()
         return request if request.opens or request.drafts or request.closes else None
 
-    def _may_be_silent(self) -> float:
+    def _expected_silence(self) -> float:
         return 0
 
     def _handle(self, response: VerifyResponse) -> None:

@@ -40,7 +40,7 @@ class Service:
     files: Sequence[Path] = ()  # that decide answers, so it must not restart on other ones
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
     return f"ended with status {status}"
@@ -72,7 +72,7 @@ class Supervisor:
             self.starting.remove(service.name)
         self._start_seconds = _LEAST_START_SECONDS + 10 * (time.monotonic() - started)
         for service in self.services.values():
-            threading.Thread(target=self._keep, args=(service,), daemon=True).start()
+            threading.Thread(target=self._supervise, args=(service,), daemon=True).start()
 
     def drain(self, name: str, seconds: float) -> None:
         """Lets a service finish its work and end."""
@@ -114,9 +114,11 @@ class Supervisor:
             if (status := child.poll()) == process.REPORTED:
                 raise AlreadyReported
             if status is not None:
-                raise DraftmeshError(f"the {name} {_ending(status)}; mend that and start again")
+                raise DraftmeshError(
+                    f"the {name} {_describe_exit(status)}; fix that and start again"
+                )
 
-    def _keep(self, service: Service) -> None:
+    def _supervise(self, service: Service) -> None:
         try:
             self._restart_when_it_ends(service)
         except (DraftmeshError, OSError) as error:  # OSError: no process could be started
@@ -168,4 +170,4 @@ class Supervisor:
                     child.kill()
                     child.wait()
                     return "hung"
-        return _ending(child.returncode)
+        return _describe_exit(child.returncode)
