@@ -9,6 +9,7 @@ override PROMPT := $(value PROMPT)
 export PROMPT
 
 BIN := .venv/bin
+BENCHMARK := $(BIN)/python -m benchmarks
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := .venv/modules pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/draftmesh/v1/*.proto \
@@ -104,7 +105,7 @@ test-arm:
 # Three published models against transformers and the promise. Needs 16 GB of memory.
 models: .venv/installed-dev
 	$(BIN)/pytest --capture=no tests/mesh/test_real_models.py
-	$(BIN)/python benchmarks/experts.py
+	$(BENCHMARK) experts
 
 # GPU_PYTHON names the Python of an environment to use as it is, with nothing downloaded.
 # STAGES names some of its stages.
@@ -121,11 +122,11 @@ lint: .venv/installed-dev check-stubs
 
 # PROMPTS names Spec-Bench's questions. LLAMA_SERVER names llama.cpp's server, if it is not on PATH.
 bench: .venv/installed-dev
-	$(BIN)/python benchmarks/peers/compare.py "$${PROMPTS:?give PROMPTS=FILE}" $(ARGS)
+	$(BENCHMARK) peers "$${PROMPTS:?give PROMPTS=FILE}" $(ARGS)
 
 # GSM8K and GSM8K_TRAIN name the data set's test and training problems, as JSON Lines.
 accuracy: accuracy-heads
-	$(BIN)/python benchmarks/accuracy.py "$$GSM8K"
+	$(BENCHMARK) accuracy "$$GSM8K"
 
 accuracy-heads: .venv/installed-dev
 	@: "$${GSM8K:?give GSM8K=FILE}" "$${GSM8K_TRAIN:?give GSM8K_TRAIN=FILE}"
@@ -133,14 +134,14 @@ accuracy-heads: .venv/installed-dev
 		$(BIN)/draftmesh train-head $(SMALL_MODEL) --prompts "$$GSM8K_TRAIN" --count 1200 \
 		--kind $$kind --answers build/heads/answers \
 		--out build/heads/$$kind || exit; done
-	$(BIN)/python benchmarks/accuracy.py "$$GSM8K" --model $(SMALL_MODEL) --draft-tokens 3 \
+	$(BENCHMARK) accuracy "$$GSM8K" --model $(SMALL_MODEL) --draft-tokens 3 \
 		--head mtp:build/heads/mtp --head eagle3:build/heads/eagle3
 
 chaos: .venv/installed-dev
-	$(BIN)/python benchmarks/chaos.py
+	$(BENCHMARK) chaos $(ARGS)
 
 isolation: .venv/installed-dev
-	$(BIN)/python benchmarks/isolation.py $(ARGS)
+	$(BENCHMARK) isolation $(ARGS)
 
 stubs: .venv/installed-dev
 	$(call generate_stubs,.)

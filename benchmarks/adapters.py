@@ -1,32 +1,38 @@
-"""The throughput of a batch whose streams use four LoRA adapters, as a share of the base's.
+"""The throughput of a batch whose streams use four LoRA adapters, as a share of the base's. The
+adapters have random weights, so drafts are off: their acceptance would say nothing."""
 
-One mesh answers both, in turns. The adapters have random weights, and drafts are off, since the
-acceptance of drafts for random text would say nothing.
-"""
-
-import argparse
 import json
-import secrets
 import statistics
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 import draftmesh
+from benchmarks.shared.arguments import MODEL
+from benchmarks.shared.tables import show
+from benchmarks.shared.turns import alternating, asking, lead, rate, together, uncached
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import adaptable_modules, tensor_names
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NAMES = ["one", "two", "three", "four"]
 
 
-def write_adapter(folder, model, rank, targets):
-    tensors = {}
-    for module, (outputs, inputs) in adaptable_modules(Checkpoint(model).config).items():
+def add_arguments(parser):
+    parser.add("--model", MODEL, "any checkpoint, or a GGUF file")
+    parser.add("--quantization", "none", "as for `serve`")
+    parser.add("--rank", 16)
+    parser.add("--modules", [], "such as q_proj v_proj (default: all)")
+    parser.add("--streams", [4, 16])
+    parser.add("--prompt-tokens", 32)
+    parser.add("--max-tokens", 48)
+    parser.add("--turns", 8)
+
+
+def write_adapter(folder, options):
+    tensors, rank, targets = {}, options.rank, options.modules
+    for module, (outputs, inputs) in adaptable_modules(Checkpoint(options.model).config).items():
         if not targets or module.rpartition(".")[2] in targets:
             a, b = tensor_names(module)
             tensors |= {a: 0.01 * torch.randn(rank, inputs), b: 0.01 * torch.randn(outputs, rank)}
@@ -37,60 +43,31 @@ def write_adapter(folder, model, rank, targets):
     return folder
 
 
-def tokens_per_second(client, models, prompt_tokens, max_tokens):
-    """Of all streams' answers, from the first request to the last token. Nothing is cached."""
+def rows(client, options):
+    ask = uncached(asking(client, ignore_eos=True))
+    prompt = list(range(100, 100 + options.prompt_tokens))
+    settings = {
+        "base": together(lambda _, tokens: ask(prompt, tokens)),
+        "adapters": together(lambda n, tokens: ask(prompt, tokens, model=NAMES[n % len(NAMES)])),
+    }
+    alternating(settings, [range(len(NAMES))], 2)  # records the tapes
+    for streams in options.streams:
+        batches = [range(streams)] * options.turns
+        base, adapted = alternating(settings, batches, options.max_tokens).values()
+        shares = [lead([one], [other]) for one, other in zip(adapted, base, strict=True)]
+        yield {
+            "streams": streams,
+            "base, tokens/s": rate(base),
+            "four adapters": rate(adapted),
+            "the median turn": f"{statistics.median(shares):.0%}",
+            "the turns' range": f"{min(shares):.0%} to {max(shares):.0%}",
+        }
 
-    def ask(model):
-        settings = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        prompt, salt = range(100, 100 + prompt_tokens), secrets.token_hex()
-        answer = client.complete(list(prompt), model=model, cache_salt=salt, **settings)
-        return answer.usage.completion_tokens
 
-    started = time.perf_counter()
-    with ThreadPoolExecutor(len(models)) as threads:
-        return sum(threads.map(ask, models)) / (time.perf_counter() - started)
-
-
-def one_turn(client, streams, given, base_last):
-    """The base's rate and the adapters'. The order alternates, so a drift favours neither."""
-    batches = [[""] * streams, [NAMES[n % len(NAMES)] for n in range(streams)]]
-    order = -1 if base_last else 1
-    lengths = given.prompt_tokens, given.max_tokens
-    return [tokens_per_second(client, batch, *lengths) for batch in batches[::order]][::order]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="any checkpoint, or a GGUF file")
-    parser.add_argument("--quantization", default="none", help="as for `serve`")
-    parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--modules", nargs="+", help="such as q_proj v_proj (default: all)")
-    parser.add_argument("--streams", type=int, nargs="+", default=[4, 16])
-    parser.add_argument("--prompt-tokens", type=int, default=32)
-    parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--turns", type=int, default=8)
-    given = parser.parse_args()
+def run(options):
+    flags = {"drafter": "none", "quantization": options.quantization}
     with tempfile.TemporaryDirectory() as folder:
-        flags = {"drafter": "none", "quantization": given.quantization, "max_model_len": 2048}
-        flags["lora_modules"] = [
-            f"{name}={write_adapter(Path(folder, name), given.model, given.rank, given.modules)}"
-            for name in NAMES
-        ]
-        with draftmesh.serve(given.model, **flags) as client:
-            tokens_per_second(client, NAMES, 8, 2)  # records the tape
-            tokens_per_second(client, [""], 8, 2)
-            print("| Streams | Base, tokens/s | Four adapters | Share (least to most) |")
-            print("| --- | --- | --- | --- |")
-            for streams in given.streams:
-                turns = [one_turn(client, streams, given, n % 2) for n in range(given.turns)]
-                base, adapted = map(statistics.median, zip(*turns, strict=True))
-                shares = [theirs / plain for plain, theirs in turns]
-                print(
-                    f"| {streams} | {base:.1f} | {adapted:.1f} | {statistics.median(shares):.0%} "
-                    f"({min(shares):.0%} to {max(shares):.0%}) |",
-                    flush=True,
-                )
-
-
-if __name__ == "__main__":
-    main()
+        flags["lora_modules"] = [f"{n}={write_adapter(Path(folder, n), options)}" for n in NAMES]
+        flags["max_model_len"] = options.prompt_tokens + options.max_tokens
+        with draftmesh.serve(options.model, **flags) as client:
+            show("Adapters", rows(client, options))

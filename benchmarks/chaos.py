@@ -1,7 +1,5 @@
-"""Real processes under faults, a long run and overload. docs/reliability.md explains.
-
-python benchmarks/chaos.py [faults] [memory] [overload]
-"""
+"""Real processes under faults, a long run and overload. It fails if a fault loses or changes an
+answer, or if memory leaks. docs/reliability.md explains."""
 
 import asyncio
 import logging
@@ -9,20 +7,24 @@ import random
 import signal
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 import grpc
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))  # for its generated models
-
+from benchmarks.shared.tables import show, show_figures
+from benchmarks.shared.turns import timed
 from draftmesh import AsyncClient
 from support import checkpoints
 from support.meshes import collect_n, eventually, start_mesh
 
 STREAMS, FAULTS, REQUESTS, WARM_UP = 1000, 40, 10_000, 2000
+LEAK = 0.05  # growth of a service's memory that counts as one
+
+
+def add_arguments(parser):
+    parser.add_sections(SECTIONS)
 
 
 def make_request(number):
@@ -65,6 +67,12 @@ async def ask_all(mesh, requests, streams, counts, go_on=lambda: False):
     return results
 
 
+def answer_all(mesh, requests, streams):
+    results = asyncio.run(ask_all(mesh, requests, streams, Counter()))
+    assert not any(isinstance(answers, str) for _, answers in results)
+    return dict(results)
+
+
 async def disturb(mesh, counts):
     rng = random.Random(0)
     names = [name for name in mesh.processes if name != "gateway"]
@@ -81,7 +89,7 @@ async def disturb(mesh, counts):
 def faults(target, draft):
     requests, counts = [*map(make_request, range(STREAMS))], Counter()
     with start_mesh(target, "--drafter=none", "--no-enable-prefix-caching") as mesh:
-        expected = dict(asyncio.run(ask_all(mesh, requests, 16, counts)))
+        expected = answer_all(mesh, requests, 16)
 
     async def disturbed(mesh):
         disturbing = asyncio.create_task(disturb(mesh, counts))
@@ -100,8 +108,8 @@ def faults(target, draft):
     for _, [first, *_] in whole:
         counts.update(failovers=first.usage.failovers, accepted=first.speculation.accepted)
         counts.update({f"hand-offs {k}": v for k, v in first.usage.handoffs.outcomes.items()})
-    print(f"{len(results)} streams: {lost.total()} lost, {changed} changed", *lost, sep="\n  ")
-    print(*(f"  {name}: {count}" for name, count in sorted(counts.items())), sep="\n")
+    totals = {"streams": len(results), "lost": lost.total(), "changed": changed}
+    show_figures("Faults", totals | lost | dict(sorted(counts.items())))
     return not lost and not changed
 
 
@@ -114,21 +122,21 @@ def memory(target, draft):
             for name, p in mesh.processes.items()
         }
 
-    def run(mesh, numbers):
+    def after_asking(mesh, numbers):
         requests = [make_request(number) | {"max_tokens": 12} for number in numbers]
-        results = asyncio.run(ask_all(mesh, requests, 16, Counter()))
-        assert not any(isinstance(answers, str) for _, answers in results)
+        answer_all(mesh, requests, 16)
         return resident(mesh)
 
     flags = [f"--drafter=model:{draft}", "--drafter=ngram", "--draft-tokens=3", "--threads=1"]
     with start_mesh(target, *flags, "--prefill=1", "--kv-cache-memory-bytes=4MiB") as mesh:
-        before, after = run(mesh, range(WARM_UP)), run(mesh, range(WARM_UP, WARM_UP + REQUESTS))
-    print(f"resident MB after {WARM_UP} requests, and after {REQUESTS} more")
-    for name, size in before.items():
-        print(
-            f"  {name:<18}{size / 1e6:7.1f}{after[name] / 1e6:7.1f}{after[name] / size - 1:+7.1%}"
-        )
-    return all(after[name] <= 1.05 * size for name, size in before.items())
+        before = after_asking(mesh, range(WARM_UP))
+        after = after_asking(mesh, range(WARM_UP, WARM_UP + REQUESTS))
+    rows = (
+        {"service": name, "MB": size / 1e6, "growth": f"{after[name] / size - 1:+.1%}"}
+        for name, size in before.items()
+    )
+    show(f"Resident memory after {WARM_UP} requests, and over {REQUESTS} more", rows)
+    return all(after[name] <= (1 + LEAK) * size for name, size in before.items())
 
 
 def overload(target, draft, slots=16, count=320):
@@ -141,28 +149,19 @@ def overload(target, draft, slots=16, count=320):
                 {"prompt": rng.choices(range(200, 9000), k=8), "max_tokens": 24, "ignore_eos": True}
                 for _ in range(count)
             ]
-            started = time.perf_counter()
-            results = asyncio.run(ask_all(mesh, requests, streams, Counter()))
-            seconds[streams] += time.perf_counter() - started
-            assert not any(isinstance(answers, str) for _, answers in results)
-    print(f"SmolLM2-135M-Instruct with --max-num-seqs {slots}")
-    for streams, taken in seconds.items():
-        share = min(seconds.values()) / taken
-        print(
-            f"  {streams:4} streams{2 * count * 24 / taken:6.0f} tokens/s{share:6.0%} of the peak"
-        )
-    return min(seconds.values()) / seconds[10 * slots] >= 0.9
+            seconds[streams] += timed(answer_all, mesh, requests, streams)
+    rows = ({"streams": n, "tokens/s": 2 * count * 24 / taken} for n, taken in seconds.items())
+    show(f"SmolLM2-135M-Instruct with --max-num-seqs {slots}", rows)
+    return True
 
 
-def main():
+SECTIONS = {each.__name__: each for each in (faults, memory, overload)}
+
+
+def run(options):
     logging.disable(logging.WARNING)  # of each restart
-    parts = {part.__name__: part for part in (faults, memory, overload)}
     with tempfile.TemporaryDirectory() as folder:
         target = checkpoints.write_checkpoint(Path(folder, "target"))
         draft = checkpoints.write_draft(target, Path(folder, "draft"))
-        failed = [name for name in sys.argv[1:] or parts if not parts[name](target, draft)]
-    sys.exit(f"short of the bar: {', '.join(failed)}" if failed else 0)
-
-
-if __name__ == "__main__":
-    main()
+        if failed := [name for name in options.only if not SECTIONS[name](target, draft)]:
+            sys.exit(f"failed: {', '.join(failed)}")

@@ -1,6 +1,5 @@
-"""A generated model of Llama 3 8B's sizes on a GPU, against the targets of docs/gpu.md."""
+"""A generated model of Llama 3 8B's sizes on a GPU. `make gpu-check` runs it."""
 
-import argparse
 import gc
 import json
 import statistics
@@ -15,21 +14,20 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from draftmesh.config.options import VerifierOptions
-from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.loading import LoadedModel, settings_for
-from draftmesh_kernels import Span
+import draftmesh
+from benchmarks.kvcache import attached_pool, time_transfer
+from benchmarks.shared.passes import Passes
+from benchmarks.shared.tables import show_figures
+from benchmarks.shared.turns import median_seconds
 
-NAMES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-FULL, TINY = (128_256, 4096, 14_336, 32, 32, 8), (512, 128, 256, 2, 2, 1)
-BLOCK_SIZE = 16
+SIZES = {  # in full, and with --tiny
+    "vocab_size": (128_256, 512),
+    "hidden_size": (4096, 128),
+    "intermediate_size": (14_336, 256),
+    "num_hidden_layers": (32, 2),
+    "num_attention_heads": (32, 2),
+    "num_key_value_heads": (8, 1),
+}
 # Sequences, and draft tokens for each.
 BATCHES = [(1, 0), (1, 8), (16, 0), (16, 3)]
 ONE = {"ignore_eos": True, "temperature": 1, "seed": 0}
@@ -46,8 +44,10 @@ class Rig:
     copied: int  # bytes
 
 
-def target(measure, measured, wanted, met):
-    print(f"| {measure} | {measured} | {wanted} | {'met' if met else 'MISSED'} |", flush=True)
+def add_arguments(parser):
+    parser.add_sections(SECTIONS)
+    parser.add("--device", "cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--tiny", action="store_true", help="only to try the benchmark itself")
 
 
 def write_model(rig):
@@ -76,7 +76,7 @@ def write_model(rig):
         save_file(tensors, folder / f"model-{number}.safetensors")
         files |= dict.fromkeys(tensors, f"model-{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    config = dict(zip(NAMES, sizes, strict=True)) | {
+    config = dict(zip(SIZES, sizes, strict=True)) | {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "dtype": "bfloat16",
@@ -90,14 +90,10 @@ def write_model(rig):
     return read
 
 
-def median_seconds(step, repeats):
+def warm_seconds(step, repeats):
     """`step` waits for the device. Its first calls compile and record."""
-    times = []
-    for _ in range(3 + repeats):
-        started = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[3:])
+    median_seconds({"step": step}, 3)
+    return median_seconds({"step": step}, repeats)["step"]
 
 
 def bandwidth(device, size):
@@ -110,13 +106,13 @@ def bandwidth(device, size):
             target.copy_(source)
         target[0].item()
 
-    return 16 * size / median_seconds(copy, 5)
+    return 16 * size / warm_seconds(copy, 5)
 
 
 def device_seconds(rig, launch):
     """What the device itself takes for the work that `launch` queues."""
     if rig.device == "cpu":
-        return median_seconds(launch, rig.repeats)
+        return warm_seconds(launch, rig.repeats)
     times = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -131,56 +127,33 @@ def device_seconds(rig, launch):
 
 @contextmanager
 def passes_of(rig, **flags):
-    """Gives a function from a batch to one that queues its step, and a token's cached bytes."""
-    checkpoint = Checkpoint(str(rig.folder))
-    options = VerifierOptions(model=str(rig.folder), device=rig.device, **flags)
-    model = LoadedModel(checkpoint, settings_for(options, checkpoint)).model
-    each = rig.context // BLOCK_SIZE + 2
-    cache = model.passes.private_cache(max(BATCHES)[0] * each, BLOCK_SIZE)
-
-    def step_of(batch, drafted):
-        """From token ids to samples. The context is zeros, which take as long as any."""
-        end, chain = rig.context + 1 + drafted, range(-1, drafted - 1)
-        spans = [
-            Span(range(n * each, (n + 1) * each), rig.context, end, chain) for n in range(batch)
-        ]
-        rows = range(batch * (1 + drafted))
-
-        def step():
-            logits = model.logits(model.forward(rows, spans, cache))
-            return model.kernels.sample(logits, [1.0] * len(rows), rows)[0]
-
-        return step
-
-    yield step_of, model.passes.block_bytes(1)
-    model = cache = None
+    passes = Passes(rig.folder, rig.context, max(BATCHES)[0], rig.device, **flags)
+    yield passes
+    vars(passes).clear()
     gc.collect()  # the model holds its own methods, and a mesh needs its memory
     torch.cuda.empty_cache()
 
 
+def step_seconds(rig, passes, batch, drafted):
+    return warm_seconds(lambda: passes.verify(range(1 + drafted), batch, 1.0).tolist(), rig.repeats)
+
+
 def passes(rig):
     limit, weight_bytes = bandwidth(rig.device, rig.copied), write_model(rig)
-    print(f"memory bandwidth: {limit / 1e9:.0f} GB/s; {weight_bytes / 1e9:.1f} GB of weights")
+    yield "Memory bandwidth, GB/s", limit / 1e9
     for flags in ({}, {"enforce_eager": True}, {"quantization": "int4"}):
-        with passes_of(rig, **flags) as (step_of, token_bytes):
-            steps = {batch: step_of(*batch) for batch in BATCHES}
-            times = {
-                batch: median_seconds(lambda step=step: step().tolist(), rig.repeats)
-                for batch, step in steps.items()
-            }
+        with passes_of(rig, **flags) as model:
+            times = {batch: step_seconds(rig, model, *batch) for batch in BATCHES}
+            read = weight_bytes + rig.context * model.config.kv_bytes_per_token("bfloat16")
         for (batch, drafted), seconds in times.items():
-            print(f"{flags or 'default'}, batch {batch}, {drafted} drafted: {seconds * 1e3:.2f} ms")
+            yield f"{flags or 'Default'}, batch {batch}, {drafted} drafted, ms", 1e3 * seconds
         if not flags:
-            share = (weight_bytes + rig.context * token_bytes) / times[1, 0] / limit
-            target("Plain decoding, one stream", f"{share:.0%} of bandwidth", "70%", share >= 0.7)
-            ratio = times[1, 8] / times[1, 0]
-            target("Verifying 8 tokens", f"{ratio:.2f} plain passes", "1.15", ratio <= 1.15)
+            yield "Plain decoding, one stream", f"{read / times[1, 0] / limit:.0%} of bandwidth"
+            yield "Verifying 8 tokens, in plain passes", times[1, 8] / times[1, 0]
 
 
 @contextmanager
 def mesh_of(rig, **flags):
-    import draftmesh
-
     if rig.device == "cpu":
         flags["kv_cache_memory_bytes"] = "16MiB"
     # A kernel may be compiled in the middle of a step.
@@ -229,25 +202,25 @@ def matmuls_seconds(rig):
 def serving(rig):
     write_model(rig)
     limit = rig.streams / matmuls_seconds(rig)
-    with passes_of(rig) as (step_of, _):
-        busy = device_seconds(rig, step_of(1, 0))
+    with passes_of(rig) as model:
+        busy = device_seconds(rig, lambda: model.verify([0], temperature=1.0))
     with mesh_of(rig) as client:
         idle, rate = round_seconds(rig, client) - busy, throughput(rig, client)
-    print(f"a pass keeps the device busy for {busy * 1e3:.2f} ms; {rate:.0f} tokens a second")
-    target("The GPU's idle time a round", f"{idle * 1e3:.2f} ms", "under 1 ms", idle < 1e-3)
-    share = f"{rate / limit:.0%} of the matmuls' limit"
-    target(f"Throughput at {rig.streams} streams", share, "70%", rate >= 0.7 * limit)
+    yield "The GPU's busy time a round, ms", 1e3 * busy
+    yield "The GPU's idle time a round, ms", 1e3 * idle
+    yield (
+        f"Tokens/s at {rig.streams} streams",
+        f"{rate:.0f}, {rate / limit:.0%} of the matmuls' limit",
+    )
 
 
 def answers_that_differ(rig, client):
     """Each alone, against all at once with most of its own text as the draft."""
-    from draftmesh import join
-
     prompts = [[(7 * n + k) % rig.sizes[0] for k in range(20 + 37 * n)] for n in range(8)]
 
     def ask(prompt, **settings):
         responses = list(client.generate(prompt, max_tokens=64, timeout=600, **ONE, **settings))
-        return join(responses), responses[-1].usage.speculation.accepted
+        return draftmesh.join(responses), responses[-1].usage.speculation.accepted
 
     def drafted(prompt, answer):
         words = ["t1" if n % 11 == 10 else word for n, word in enumerate(answer.text.split())]
@@ -269,15 +242,15 @@ def exact(rig):
             one, many = round_seconds(rig, client), 1 / throughput(rig, client)
             results.append((one, many, answers_that_differ(rig, client)))
     (one, many, usually), (exact_one, exact_many, differ) = results
-    target("--exact: answers that differ", f"{differ} of 8 ({usually} without)", "0", not differ)
-    for name, ratio in (("one stream", exact_one / one), ("many streams", exact_many / many)):
-        target(f"--exact: {name}", f"{ratio - 1:.0%} slower", "20%", ratio <= 1.2)
+    yield "--exact: answers that differ", f"{differ} of 8 ({usually} without)"
+    yield "--exact: one stream", f"{exact_one / one - 1:.0%} slower"
+    yield "--exact: many streams", f"{exact_many / many - 1:.0%} slower"
+    if differ:
+        raise SystemExit("--exact let a batch or its drafts change an answer")
 
 
 def hand_off(rig):
     """Between two KV-cache services on one GPU. A block is as large as the model's."""
-    from kvcache import attached_pool, time_transfer
-
     size, devices = 2 << 20, [0] if rig.device == "cuda" else []
     count, copy_rate = max(2, 2 * rig.copied // size), bandwidth(rig.device, rig.copied) / 2
     with (
@@ -287,30 +260,21 @@ def hand_off(rig):
     ):
         seconds = statistics.median(time_transfer(lender, borrower, count) for _ in range(9))
     share = count * size / seconds / copy_rate
-    target(f"A hand-off of {count * size >> 20} MiB", f"{share:.0%} of a copy", "70%", share >= 0.7)
+    yield f"A hand-off of {count * size >> 20} MiB", f"{share:.0%} of a copy"
 
 
 SECTIONS = {"passes": passes, "serving": serving, "exact": exact, "hand-off": hand_off}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", nargs="?", choices=SECTIONS, help="default: all")
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--tiny", action="store_true", help="only to try the benchmark itself")
-    arguments = parser.parse_args()
-    sizes = [*(TINY if arguments.tiny else FULL)]
-    if arguments.device == "cuda":
+def run(options):
+    sizes = [both[options.tiny] for both in SIZES.values()]
+    if options.device == "cuda":
         if not torch.cuda.is_available():
-            parser.exit(1, "torch finds no GPU\n")
+            raise SystemExit("torch finds no GPU")
         # A layer takes under 0.6 GB with the caches of 128 streams, and the rest under 7 GB.
         sizes[3] = min(sizes[3], max(1, int((torch.cuda.mem_get_info()[0] - 7e9) / 0.6e9)))
-    print(f"{sizes[3]} layers")
-    amounts = (32, 2, 4, 1 << 20) if arguments.tiny else (512, 30, 128, 1 << 29)
-    for name in [arguments.section] if arguments.section else SECTIONS:
+    amounts = (32, 2, 4, 1 << 20) if options.tiny else (512, 30, 128, 1 << 29)
+    for name in options.only:
         with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-            SECTIONS[name](Rig(arguments.device, Path(folder), sizes, *amounts))
-
-
-if __name__ == "__main__":
-    main()
+            figures = SECTIONS[name](Rig(options.device, Path(folder), sizes, *amounts))
+            show_figures(f"{name}, with {sizes[3]} layers", figures)

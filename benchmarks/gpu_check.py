@@ -28,7 +28,7 @@ def tests(*names, only=""):
 
 
 def benchmark(section):
-    return ["benchmarks/gpu.py", section]
+    return ["-m", "benchmarks", "gpu", "--only", section]
 
 
 # The likeliest to fail come first. FlashInfer compiles in the first test that needs a module, so
@@ -98,13 +98,13 @@ def run_stage(arguments, log, seconds=STAGE_SECONDS):
 
 
 def report(facts, folder):
-    """Of each stage's latest run. The benchmark prints its targets as rows of a table."""
+    """Of each stage's latest run. The benchmark prints its figures as tables."""
     files = {name: folder / f"{name}.log" for name in STAGES}
     logs = {name: file.read_text().splitlines() for name, file in files.items() if file.exists()}
     lines = ["# draftmesh gpu-check", "", *facts, "", "| Stage | Result |", "| --- | --- |"]
     lines += [f"| {name} | {logs.get(name, ['not run'])[-1]} |" for name in STAGES]
-    lines += ["", "| Measure | Measured | Target | |", "| --- | --- | --- | --- |"]
-    lines += [line for log in logs.values() for line in log if re.match(r"\| .* \|$", line)]
+    rows = (line for log in logs.values() for line in log if re.match(r"\| .* \|$", line))
+    lines += ["", *dict.fromkeys(rows)]  # one table, since all have the same heading
     for name, log in logs.items():
         lines += ["", f"## {name}", "", *(f"    {line}" for line in log[-_LOG_LINES:])]
     return "\n".join(lines) + "\n"

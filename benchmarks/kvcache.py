@@ -12,10 +12,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 import grpc
 import numpy as np
+from draftmesh.kv.coordinator import Coordinator
 
+from benchmarks.shared.tables import show
+from benchmarks.shared.turns import timed
 from draftmesh.config.options import KVCacheOptions, PoolSize
 from draftmesh.kv.attachment import Attachment
-from draftmesh.kv.blocks import WorkerPool
+from draftmesh.kv.groups import Groups
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable
 from draftmesh.runtime import host, process
@@ -27,6 +30,10 @@ BLOCK_BYTES, BLOCKS = 3 << 20, 62  # a prompt of 1,000 tokens for SmolLM2-1.7B
 TRANSFER_BYTES, ROUNDS = BLOCK_BYTES * BLOCKS, 25
 BARE_PIECES = (256 << 10, 1 << 20, 3 << 20)
 PROMPT_TOKENS, BLOCK_SIZE = 32_000, 16
+
+
+def add_arguments(parser):
+    parser.add("--blocks", [10_000, 1_000_000], "in the pools whose calls are timed")
 
 
 @contextmanager
@@ -48,12 +55,6 @@ def attached_pool(sockets, blocks, block_bytes, devices=(), **settings):
                 yield attachment
         finally:
             supervisor.stop()
-
-
-def timed(work, *arguments):
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
 
 
 def serve_bytes(address):
@@ -111,25 +112,23 @@ def transfers(sockets):
             | {f"bare {piece >> 10} KiB": timed(drain, piece) for piece in BARE_PIECES}
             for _ in range(ROUNDS)
         ]
-    rates = {n: TRANSFER_BYTES / statistics.median(r[n] for r in rounds) / 1e9 for n in rounds[0]}
-    print(f"{TRANSFER_BYTES >> 20} MiB, in GB/s: the median of {ROUNDS}, and the first")
-    for name, rate in rates.items():
-        print(f"  {name:<16}{rate:6.2f}{TRANSFER_BYTES / rounds[0][name] / 1e9:6.2f}")
-    best_bare = max(rate for name, rate in rates.items() if name.startswith("bare"))
-    print(f"mapping / memcpy: {rates['mapping'] / rates['memcpy']:.2f}")
-    print(f"gRPC / the best bare stream: {rates['gRPC'] / best_bare:.2f}", flush=True)
+    rates = {way: [TRANSFER_BYTES / each[way] / 1e9 for each in rounds] for way in rounds[0]}
+    rows = (
+        {"by": way, "median": statistics.median(its), "first": its[0]} for way, its in rates.items()
+    )
+    show(f"{ROUNDS} transfers of {TRANSFER_BYTES >> 20} MiB, in GB/s", rows)
 
 
 def calls(sockets, total):
     """As a worker makes them, hashing included, on a pool that is full of cached blocks."""
     with attached_pool(sockets, total, 64) as service:
-        pool, count = WorkerPool(service, "model", BLOCK_SIZE), PROMPT_TOKENS // BLOCK_SIZE
+        pool, count = Coordinator(service, "model", Groups(BLOCK_SIZE)), PROMPT_TOKENS // BLOCK_SIZE
         for _ in range(total // count):
             blocks, _ = service.acquire(count, []).result()
             service.publish(blocks, [os.urandom(32) for _ in blocks], 0)
             service.release(blocks)
 
-        def settled(call, *arguments):
+        def completed(call, *arguments):
             call(*arguments)
             service.lookup([])  # waits for the calls before it
 
@@ -138,9 +137,9 @@ def calls(sockets, total):
             service.lookup([])
             seconds = {
                 "acquire, evicting": timed(pool.admit, new, PROMPT_TOKENS - 1),
-                "publish": timed(settled, pool.commit, new, PROMPT_TOKENS),
-                "lease": timed(settled, lambda: pool.end_lease(pool.lend(new))),
-                "release": timed(settled, pool.release, new),
+                "publish": timed(completed, pool.commit, new, PROMPT_TOKENS),
+                "lease": timed(completed, lambda: pool.end_lease(pool.lend(new))),
+                "release": timed(completed, pool.release, new),
                 "acquire, cached": timed(pool.admit, again, PROMPT_TOKENS - 1),
             }
             assert again.published == count - 1
@@ -148,14 +147,15 @@ def calls(sockets, total):
             return seconds
 
         rounds = [one_round(str(salt)) for salt in range(300)]
-    print(f"{total:,} blocks, {PROMPT_TOKENS:,} tokens, in ms: the median of 300, and the longest")
-    for name in rounds[0]:
-        times = [1000 * seconds[name] for seconds in rounds]
-        print(f"  {name:<20}{statistics.median(times):6.1f}{max(times):7.1f}", flush=True)
+    ms = {call: [1000 * each[call] for each in rounds] for call in rounds[0]}
+    rows = (
+        {"call": c, "median": statistics.median(its), "longest": max(its)} for c, its in ms.items()
+    )
+    show(f"{PROMPT_TOKENS:,} tokens in a pool of {total:,} blocks, in ms", rows)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as shared_folder:
-        transfers(shared_folder)
-        for size in (10_000, 1_000_000):
-            calls(shared_folder, size)
+def run(options):
+    with tempfile.TemporaryDirectory() as sockets:
+        transfers(sockets)
+        for size in options.blocks:
+            calls(sockets, size)

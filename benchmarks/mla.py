@@ -1,14 +1,8 @@
 """One MLA layer at DeepSeek-V2-Lite's sizes: a chunk's working memory, the cost of chunking, and
-decoding against transformers' layer. docs/performance.md explains the figures.
+decoding against transformers' layer."""
 
-    python benchmarks/mla.py [--plot FILE.png]
-"""
-
-import argparse
 import multiprocessing
 import os
-import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -18,6 +12,8 @@ from transformers import DeepseekV2Config, DynamicCache
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as theirs
 
 import draftmesh_kernels
+from benchmarks.shared.tables import show, show_figures
+from benchmarks.shared.turns import median_seconds
 from draftmesh.model.families import parse_config
 from draftmesh.model.layers import latent
 from draftmesh.model.layers.passes import Passes
@@ -26,15 +22,14 @@ from draftmesh.model.weights.reader import HeldWeights
 from draftmesh.runtime import host
 from draftmesh_kernels import Span
 
-SIZES = {
-    "hidden_size": 2048,
-    "num_attention_heads": 16,
-    "q_lora_rank": None,
-    "num_hidden_layers": 1,
-}
-CONFIG = DeepseekV2Config(**SIZES, num_experts_per_tok=6, attn_implementation="sdpa")
+SIZES = {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None}
+SIZES |= {"num_hidden_layers": 1, "num_experts_per_tok": 6}
+CONFIG = DeepseekV2Config(**SIZES, attn_implementation="sdpa")
 CHUNK, PROMPT, CACHED = 2048, 8000, (0, 4000, 8000, 16000, 32000)
-torch.set_grad_enabled(False)
+
+
+def add_arguments(parser):
+    parser.add("--plot", help="a file for the memory's chart, such as mla.png", type=Path)
 
 
 class Layer:
@@ -68,6 +63,7 @@ def peak_rise(work):
     return max(sizes) - sizes[0]
 
 
+@torch.no_grad()
 def working_bytes(cached, piece_tokens):
     """Of one chunk, in a process of its own."""
     latent.PIECE_TOKENS = piece_tokens
@@ -88,9 +84,8 @@ def memory(plot):
             way: [pool.apply(working_bytes, (n, piece)) / 2**20 for n in CACHED]
             for way, piece in ways.items()
         }
-    for way, mebibytes in peaks.items():
-        print(f"MiB after {CACHED} tokens, {way}: {[round(each) for each in mebibytes]}")
-    print(f"32,000 against 4,000: {peaks['in pieces'][-1] / peaks['in pieces'][1]:.3f}", flush=True)
+    rows = ({"projecting": way} | dict(zip(CACHED, its, strict=True)) for way, its in peaks.items())
+    show("A chunk's working memory in MiB, by cached tokens", rows)
     if plot:
         from matplotlib.figure import Figure
 
@@ -104,26 +99,16 @@ def memory(plot):
         figure.savefig(plot, dpi=110)
 
 
-def in_turns(rounds, **ways):
-    seconds = {name: [] for name in ways}
-    for _ in range(rounds):
-        for name, way in ways.items():
-            started = time.perf_counter()
-            way()
-            seconds[name].append(time.perf_counter() - started)
-    return [statistics.median(times) for times in seconds.values()]
-
-
+@torch.no_grad()
 def speed():
     layer, x = Layer(PROMPT + 1), torch.randn(PROMPT + 1, 2048).bfloat16().float()
-    whole, chunked = in_turns(
-        3,
-        whole=lambda: layer(x[:PROMPT], 0),
-        chunked=lambda: [
-            layer(x[at : min(PROMPT, at + CHUNK)], at) for at in range(0, PROMPT, CHUNK)
-        ],
-    )
-    print(f"{PROMPT} tokens: {whole:.2f} s whole, {chunked:.2f} s in chunks: {chunked / whole:.2f}")
+
+    def prefill(chunk):
+        for at in range(0, PROMPT, chunk):
+            layer(x[at : min(PROMPT, at + chunk)], at)
+
+    ways = {"whole": lambda: prefill(PROMPT), "in chunks": lambda: prefill(CHUNK)}
+    show_figures(f"A prompt of {PROMPT} tokens, in s", median_seconds(ways, 3))
 
     # Their cache is filled from ours, whose rotary keys have their pairs apart.
     latents, turned = layer.cache.latents(0, layer.blocks, 0, PROMPT).bfloat16().split([512, 64], 1)
@@ -139,23 +124,16 @@ def speed():
     torch.testing.assert_close(
         their_step()[0].float(), layer(x[PROMPT:], PROMPT), atol=2e-3, rtol=0
     )
-    torch.set_num_threads(host.cores())
-    ratios = []
+    turns = []
     for _ in range(5):  # torch's threads spin for a while after a call, so turns are long
-        [slow] = in_turns(3, theirs=their_step)
-        torch.set_num_threads(1)
-        [fast] = in_turns(50, ours=lambda: layer(x[PROMPT:], PROMPT))
         torch.set_num_threads(host.cores())
-        ratios.append((slow / fast, fast, slow))
-    ratio, fast, slow = sorted(ratios)[2]
-    print(
-        f"decoding at {PROMPT}: {1e3 * fast:.2f} ms, "
-        f"transformers {1e3 * slow:.0f} ms: {ratio:.0f} times"
-    )
+        turn = median_seconds({"transformers": their_step}, 3)
+        torch.set_num_threads(1)
+        turns.append(turn | median_seconds({"ours": lambda: layer(x[PROMPT:], PROMPT)}, 50))
+    middle = sorted(turns, key=lambda turn: turn["transformers"] / turn["ours"])[2]
+    show_figures(f"Decoding at {PROMPT} tokens, in ms", {n: 1e3 * s for n, s in middle.items()})
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path)
-    memory(parser.parse_args().plot)
+def run(options):
+    memory(options.plot)
     speed()

@@ -1,17 +1,13 @@
 """Each rank's peak memory with one rank and with two, less that of a verifier with a tiny model."""
 
-import argparse
 import re
-import sys
 import tempfile
 from pathlib import Path
 
-import psutil
-
-from draftmesh.config.options import ServeOptions
-from draftmesh.tools.launcher import LocalMesh
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+import draftmesh
+from benchmarks.shared.arguments import MODEL
+from benchmarks.shared.servers import services
+from benchmarks.shared.tables import show
 from support.checkpoints import V3, write_checkpoint
 
 # DeepSeek-V2-Lite's layers, fewer of them and with a quarter of the experts.
@@ -32,37 +28,35 @@ DEEPSEEK = V3 | {
 }
 
 
-def peak_bytes(model, **settings):
-    options = ServeOptions(model=str(model), port=0, http_port=0, drafter=("none",), **settings)
-    with LocalMesh(options) as mesh, mesh.client() as client:
-        list(client.generate([5, 6, 7], max_tokens=4))
-        first = psutil.Process(mesh.supervisor.processes["verifier"].pid)
-        statuses = [
-            Path(f"/proc/{rank.pid}/status").read_text() for rank in [first, *first.children()]
-        ]
+def add_arguments(parser):
+    parser.add("--model", MODEL)
+
+
+def peak_bytes(model, **flags):
+    with draftmesh.serve(model, drafter="none", **flags) as client:
+        client.complete([5, 6, 7], max_tokens=4)
+        first = services()["verifier"]
+        ranks = [first, *first.children()]
+        statuses = [Path(f"/proc/{rank.pid}/status").read_text() for rank in ranks]
     return [1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    llama = parser.parse_args().model
+def rows(llama, folder):
+    tiny = write_checkpoint(Path(folder, "tiny"))
+    [base], bases = peak_bytes(tiny), peak_bytes(tiny, tensor_parallel_size=2)
+    deepseek = write_checkpoint(Path(folder, "deepseek"), **DEEPSEEK)
+    for name, model, ways in ((llama, llama, [False]), ("DeepSeek", deepseek, [False, True])):
+        one = peak_bytes(model)[0] - base
+        for parallel in ways:
+            peaks = peak_bytes(model, tensor_parallel_size=2, data_parallel_attention=parallel)
+            shares = (f"{(peak - its) / one:.1%}" for peak, its in zip(peaks, bases, strict=True))
+            yield {
+                "model": name + ", data-parallel attention" * parallel,
+                "one rank, GB": one / 1e9,
+                "each of two": ", ".join(shares),
+            }
+
+
+def run(options):
     with tempfile.TemporaryDirectory() as folder:
-        tiny = write_checkpoint(Path(folder, "tiny"))
-        [base], bases = peak_bytes(tiny), peak_bytes(tiny, tensor_parallel_size=2)
-        deepseek = write_checkpoint(Path(folder, "deepseek"), **DEEPSEEK)
-        for name, model, ways in ((llama, llama, [False]), ("DeepSeek", deepseek, [False, True])):
-            one = peak_bytes(model)[0] - base
-            for parallel in ways:
-                peaks = peak_bytes(model, tensor_parallel_size=2, data_parallel_attention=parallel)
-                shares = [
-                    f"{(peak - its) / one:.1%}" for peak, its in zip(peaks, bases, strict=True)
-                ]
-                print(
-                    f"{name}{', data-parallel attention' * parallel}: "
-                    f"{one / 1e9:.2f} GB alone; two ranks {shares}"
-                )
-
-
-if __name__ == "__main__":
-    main()
+        show("Peak memory", rows(options.model, folder))

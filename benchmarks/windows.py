@@ -4,18 +4,20 @@ The scheduler and the block manager drive a real KV-cache service, in the smalle
 verifier accepts for that length.
 """
 
-import argparse
 import random
 import tempfile
 from pathlib import Path
 
+from draftmesh.kv.coordinator import Coordinator
+
+from benchmarks.kvcache import attached_pool
+from benchmarks.shared.arguments import positive
+from benchmarks.shared.tables import show_figures
 from draftmesh.config.options import step_rows
-from draftmesh.kv.hybrid import worker_pool
 from draftmesh.model import sharding
 from draftmesh.model.families import parse_config
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.v1.common_pb2 import Open, Sampling
-from kvcache import attached_pool
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
 
@@ -35,12 +37,13 @@ GEMMA_3_1B = {
 BLOCK_SIZE, ANSWER_TOKENS = 16, 1000
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=32_000)
-    parser.add_argument("--max-num-batched-tokens", type=int)
-    arguments = parser.parse_args()
-    tokens, rows = arguments.tokens, step_rows(arguments.max_num_batched_tokens, on_gpus=False)
+def add_arguments(parser):
+    parser.add("--tokens", 32_000)
+    parser.add("--max-num-batched-tokens", help="as for `serve`", type=positive)
+
+
+def run(options):
+    tokens, rows = options.tokens, step_rows(options.max_num_batched_tokens, on_gpus=False)
     config, one = parse_config(GEMMA_3_1B, "Gemma 3 1B"), Parallelism()
     size = sharding.block_bytes(one, sharding.regions(one, config, None, "bfloat16", BLOCK_SIZE))
     groups = sharding.groups(one, config, size, BLOCK_SIZE, rows)
@@ -50,7 +53,7 @@ def main():
         tempfile.TemporaryDirectory() as sockets,
         attached_pool(sockets, groups.blocks_needed(tokens), size) as service,
     ):
-        scheduler = Scheduler(worker_pool(service, "model", groups), 1, rows)
+        scheduler = Scheduler(Coordinator(service, "model", groups), 1, rows)
         scheduler.add(sequence)
         while chunks := scheduler.plan():
             if chunks[0].samples:
@@ -62,13 +65,10 @@ def main():
         reusable = scheduler.pool.lookup(sequence.table, tokens)
     caches = [layer.attention.cache for layer in config.layers]
     needed = sum(2 * c.values_per_token * min(tokens, c.window or tokens) for c in caches)
-    everything = tokens * config.kv_bytes_per_token("bfloat16")
-    print(
-        f"{tokens} tokens take {taken / 2**20:.1f} MiB: {taken / needed:.2f} times the "
-        f"{needed / 2**20:.1f} MiB that the windows need. With every block kept they would take "
-        f"{everything / 2**20:.1f} MiB. The next turn would reuse {reusable} of them."
-    )
-
-
-if __name__ == "__main__":
-    main()
+    figures = {
+        "MiB taken": taken / 2**20,
+        "MiB that the windows need": needed / 2**20,
+        "MiB with every block kept": tokens * config.kv_bytes_per_token("bfloat16") / 2**20,
+        "tokens that the next turn would reuse": reusable,
+    }
+    show_figures(f"A sequence of {tokens} tokens", figures)

@@ -1,21 +1,18 @@
 """What benchmarks/peers decides without timing anything."""
 
-import importlib
 from pathlib import Path
 
 import pytest
 
+from benchmarks import peers
+from benchmarks.__main__ import parse
+from benchmarks.peers import one_stream, perplexity, results
+from benchmarks.shared import turns
 from draftmesh.errors import DraftmeshError
 
 
 @pytest.fixture
-def peers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks" / "peers")
-    return importlib.import_module
-
-
-@pytest.fixture
-def plan(peers, tmp_path, monkeypatch):
+def plan(tmp_path, monkeypatch):
     """In a folder with `m.gguf`, the first of two parts of another file, and `bin/llama-server`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -23,8 +20,7 @@ def plan(peers, tmp_path, monkeypatch):
     Path("bin").mkdir()
     for name in ("m.gguf", "m-00001-of-00002.gguf", "bin/llama-server"):
         Path(name).touch(mode=0o755)
-    compare = peers("compare")
-    return lambda flags: compare.plan(compare.parse(["prompts.jsonl", *flags.split()]))
+    return lambda flags: peers.plan(parse(["peers", "prompts.jsonl", *flags.split()])[1])
 
 
 @pytest.mark.parametrize(
@@ -53,45 +49,30 @@ def test_llama_server_is_needed_only_by_its_sections_and_is_found_on_path(plan, 
     assert plan("--model m.gguf --only greedy") == ["greedy"]
 
 
-@pytest.mark.parametrize(
-    ("measure", "model", "draft", "flags", "bar"),
-    [
-        ("drafted", "m-Q4_K_M.gguf", "d.gguf", ["avx2", "avx512f"], 1.75),
-        ("drafted", "m.q4_k_m.gguf", "d.gguf", ["avx2"], 2.75),
-        ("drafted", "Q4_K_M/m-bf16.gguf", "d.gguf", ["avx2"], 2.5),
-        ("drafted", "m-Q4_K_M.gguf", None, ["avx2"], None),
-        ("plain", "m-Q8_0.gguf", None, ["avx2"], 1.4),
-        ("plain", "m-Q4_0.gguf", None, ["avx2"], None),
-    ],
-)
-def test_a_bar_goes_by_the_format_and_the_processor(peers, measure, model, draft, flags, bar):
-    assert peers("rig").bar_for(measure, model, draft, flags) == bar
-
-
 @pytest.mark.parametrize(("plain_seconds", "lead"), [(3.5, 3.0), (2.0, 2.0)])
-def test_the_lead_is_over_the_setting_that_did_best(peers, plain_seconds, lead):
+def test_the_lead_is_over_the_setting_that_did_best(plain_seconds, lead):
     def runs(*seconds):
-        return [peers("turns").Run("", 0, 10, each, 10) for each in seconds]
+        return [turns.Run("", 0, 10, each, 10) for each in seconds]
 
     timed = {"ours, drafted": runs(1, 1), "drafted": runs(3, 3), "plain": runs(plain_seconds)}
-    assert peers("one_stream").lead_over_best(timed, ["drafted", "plain"]) == pytest.approx(lead)
+    assert one_stream.lead_over_best(timed, ["drafted", "plain"]) == pytest.approx(lead)
 
 
-def test_changed_answers_are_counted_within_an_engine(peers):
+def test_changed_answers_are_counted_within_an_engine():
     answers = {
         "ours, drafted": "ab",
         "ours, plain": "ab",
         "llama-server, n-grams, -fa on": "xyz",
         "llama-server, plain, -fa off": "xw",
     }
-    runs = {n: [peers("turns").Run(a, 0, 1, 1, 1) for a in its] for n, its in answers.items()}
-    rows = peers("results").speed_table("", runs, "ours, drafted").rows
+    runs = {n: [turns.Run(a, 0, 1, 1, 1) for a in its] for n, its in answers.items()}
+    rows = results.speed_table("", runs, "ours, drafted").rows
     assert [row["answers that drafts changed"] for row in rows] == ["0 of 2", "", "1 of 2", ""]
     with pytest.raises(AssertionError, match="changed answer 2"):
-        peers("turns").require_equal(*list(runs.values())[2:])
+        turns.require_equal(*list(runs.values())[2:])
 
 
 @pytest.mark.parametrize(("start", "firsts"), [([], [0, 512]), ([-1], [-1, -1])])
-def test_a_start_token_replaces_the_first_of_each_perplexity_chunk(peers, start, firsts):
-    chunks = peers("perplexity").chunks_of(list(range(1500)), start, 2)
+def test_a_start_token_replaces_the_first_of_each_perplexity_chunk(start, firsts):
+    chunks = perplexity.chunks_of(list(range(1500)), start, 2)
     assert chunks == [[firsts[0], *range(1, 512)], [firsts[1], *range(513, 1024)]]

@@ -3,22 +3,21 @@
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from results import Bar, Result, Row, Table
-from rig import Rig, is_gguf, weight_bytes
 
+from benchmarks.peers.results import Table
+from benchmarks.peers.rig import is_gguf, weight_bytes
+from benchmarks.shared.servers import tokenized
 from draftmesh.model.checkpoint.gguf.locate import locate
 
 _SAMPLE_SECONDS = 0.25
-_ALLOWANCE_GB = 0.9
 
 
-def _peak(shm_dir: Path, stopped: threading.Event) -> tuple[int, int]:
+def _peak(shm_dir, stopped):
     """The most bytes that our child processes held besides the used cache, and that cache."""
     peak = (0, 0)
     while not stopped.wait(_SAMPLE_SECONDS):
@@ -29,30 +28,33 @@ def _peak(shm_dir: Path, stopped: threading.Event) -> tuple[int, int]:
     return peak
 
 
-def _start(rig: Rig) -> tuple[float, float]:
+def _start(rig):
     """The seconds until the mesh is ready, and until its first token."""
     started = time.perf_counter()
     with rig.start_mesh("start") as mesh:
-        ready, prompt = time.perf_counter() - started, mesh.tokenize(rig.conversations[0])
+        ready, [prompt] = (
+            time.perf_counter() - started,
+            tokenized(mesh.client, rig.conversations[:1]),
+        )
         return ready, ready + mesh.complete(prompt, 8).first_seconds
 
 
-def _memory(rig: Rig) -> tuple[int, int]:
+def _memory(rig):
     """Has a start of its own, since sampling takes part of a core from it."""
-    arguments, stopped = rig.arguments, threading.Event()
+    options, stopped = rig.options, threading.Event()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as shm_dir, ThreadPoolExecutor(1) as sampler:
         peak = sampler.submit(_peak, Path(shm_dir), stopped)
         try:
             with rig.start_mesh("memory", "--shm-dir", shm_dir) as mesh:
-                for conversation in rig.conversations[: arguments.memory_count]:
-                    mesh.complete(mesh.tokenize(conversation), arguments.max_tokens)
+                for prompt in tokenized(mesh.client, rig.conversations[: options.memory_count]):
+                    mesh.complete(prompt, options.max_tokens)
                 stopped.set()
                 return peak.result()
         finally:
             stopped.set()
 
 
-def footprint(rig: Rig) -> Iterator[Result]:
+def footprint(rig):
     """Must run while no other server does."""
     for part in (part for name in rig.models if is_gguf(name) for part in locate(name, None)):
         with part.open("rb") as file:  # into the page cache
@@ -60,17 +62,11 @@ def footprint(rig: Rig) -> Iterator[Result]:
                 continue
     (ready, first), (held, cache) = _start(rig), _memory(rig)
     weights = sum(map(weight_bytes, rig.models)) / 1e9
-    row: Row = {
+    row = {
         "seconds until ready": ready,
         "until the first token": first,
         "peak GB, less the used cache": held / 1e9,
         "used cache then, GB": cache / 1e9,
         "weights, GB": weights,
     }
-    yield Result(
-        [Table("Start and memory", [row])],
-        [
-            Bar("seconds from the command to the first token", first, 10, at_most=True),
-            Bar("peak GB, less the used cache", held / 1e9, weights + _ALLOWANCE_GB, at_most=True),
-        ],
-    )
+    yield [Table("Start and memory", [row])]

@@ -1,15 +1,11 @@
 """llama.cpp's server. Its drafting is set by flags alone, so each setting is a process."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import httpx2
-from server import HOST, Server, free_port, running, untimed
-from turns import Run
+from benchmarks.shared.servers import HOST, Server, free_port, running, totals, untimed
 
 NGRAM = "n-grams"
 # The most tokens of a draft, and the probability below which the draft model stops.
@@ -25,11 +21,11 @@ class Choice:
     method: str  # "plain", NGRAM or a key of DRAFT_MODEL
     flash: str  # "on" or "off"
 
-    def __str__(self) -> str:
+    def __str__(self):
         return f"llama-server, {self.method}, -fa {self.flash}"
 
-    def flags(self, draft_model: str | None) -> list[object]:
-        flags: list[object] = ["--flash-attn", self.flash]
+    def flags(self, draft_model):
+        flags = ["--flash-attn", self.flash]
         if self.method == NGRAM:
             # Its defaults, a match of 12 and a draft of 48, seldom match and cost a CPU too much.
             flags += ["--spec-type", "ngram-simple"]
@@ -42,13 +38,13 @@ class Choice:
 
 
 class LlamaServer(Server):
-    def answer(self, prompt: list[int], max_tokens: int, **fields: Any) -> Run:
+    def answer(self, prompt, max_tokens, **fields):
         """Also counts the steps: each gives one token besides the drafts that it accepts."""
-        before = self.totals(_ACCEPTED)[""]
+        before = totals(self.url, _ACCEPTED)[""]
         run = self.complete(prompt, max_tokens, **fields)
-        return replace(run, steps=run.decoded - int(self.totals(_ACCEPTED)[""] - before))
+        return replace(run, steps=run.decoded - int(totals(self.url, _ACCEPTED)[""] - before))
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text):
         """As llama-perplexity does."""
         body = {"content": text, "add_special": True, "parse_special": False}
         return untimed.post(f"{self.url}/tokenize", json=body).json()["tokens"]
@@ -63,9 +59,7 @@ class LlamaCpp:
     work_dir: Path
 
     @contextmanager
-    def serve(
-        self, choice: Choice, length: int, slots: int = 1, mapped: bool = False
-    ) -> Iterator[LlamaServer]:
+    def serve(self, choice, length, slots=1, mapped=False):
         """Each slot holds `length` tokens. Servers that are `mapped` share the file's pages."""
         port = free_port()
         command = [self.program, "--model", self.model, *choice.flags(self.draft_model)]
@@ -73,14 +67,8 @@ class LlamaCpp:
         command += ["--n-gpu-layers", 0, "--load-mode", "mmap" if mapped else "none"]
         command += ["--parallel", slots, "--ctx-size", slots * (length + 16), "--fit", "off"]
         command += ["--cache-ram", 0]  # or it spends time on copying each finished prompt aside
-
-        def ready() -> bool:
-            with suppress(httpx2.TransportError):
-                return untimed.get(f"http://{HOST}:{port}/health").is_success
-            return False
-
         log = self.work_dir / (re.sub(r"\W+", "-", str(choice)) + ".log")
-        with running(command, log, ready):
+        with running(command, log, port):
             server = LlamaServer(port)
             server.warm_up()
             yield server

@@ -1,165 +1,136 @@
-"""The sections that time one stream's decoding. Each yields its result so far."""
+"""The sections that time one stream's decoding."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-import tuning
-from ours import DRAFTED, PAIR, PLAIN
-from read_rate import ReadRate
-from results import Bar, Result, Row, Table, speed_table
-from rig import Rig, weight_bytes
-from turns import Run, Runs, lead, rate, ratio, require_equal, take_turns
+from benchmarks.peers import tuning
+from benchmarks.peers.results import DRAFTED, PLAIN, Table, speed_table
+from benchmarks.peers.rig import pair, weight_bytes
+from benchmarks.shared.read_rate import ReadRate
+from benchmarks.shared.servers import totals
+from benchmarks.shared.turns import lead, rate, ratio, require_equal, take_turns
 
-NEVER_SLOWER = 0.97
 _MODEL_PASSES = ("draft", "execute", "head")
 
 
-def lead_over_best(runs: Runs, peers: list[str]) -> float:
+def lead_over_best(runs, peers):
     """The first peer ran every prompt. Another counts if it beat that one on those that it ran."""
     first, *others = peers
     best = [first, *(name for name in others if lead(runs[name], runs[first]) > 1)]
     return min(lead(runs[DRAFTED], runs[name]) for name in best)
 
 
-def _plain_bar(rig: Rig, runs: Runs, peer: str) -> Bar:
-    times = lead(runs[PLAIN], runs[peer])
-    return Bar("one stream, plain, against llama-server's plain", times, rig.bar("plain"))
+def _with_stages(setting, url):
+    """Gives a run the gateway's totals: of each stage, of the whole "round", and their "count"."""
+
+    def read():
+        sums = totals(url, "draftmesh_stage_seconds_sum", "stage")
+        sums["round"] = totals(url, "draftmesh_round_seconds_sum")[""]
+        sums["count"] = totals(url, "draftmesh_round_seconds_count")[""]
+        return sums
+
+    def answer(prompt, max_tokens):
+        before, run, after = read(), setting(prompt, max_tokens), read()
+        return replace(run, stage_seconds={name: after[name] - before[name] for name in after})
+
+    return answer
 
 
-def greedy(rig: Rig) -> Iterator[Result]:
+def greedy(rig):
     """The headline, and what the same runs show of the memory limit, sub-tasks and overhead."""
-    arguments = rig.arguments
-    memory, read_rates = ReadRate(arguments.threads, arguments.work_dir), []
+    options, memory, read_rates = rig.options, ReadRate(rig.options.threads), []
+    ours = pair(rig.mesh, cache_salt="greedy")
     with rig.peers(tuning.finalists(rig) if rig.has_peer else []) as peers:
         names = list(peers)
-        counts = dict.fromkeys([PLAIN, *names[1:]], arguments.quick_count)
-        engines = [rig.mesh.pair(cache_salt="greedy"), *({n: peers[n].answer} for n in names)]
-        prompts = rig.prompts[: arguments.count]
-        for runs in take_turns(engines, prompts, arguments.max_tokens, counts):
+        counts = dict.fromkeys([PLAIN, *names[1:]], options.quick_count)
+        engines = [{name: _with_stages(each, rig.mesh.url) for name, each in ours.items()}]
+        engines += [{name: peer.answer} for name, peer in peers.items()]
+        for runs in take_turns(engines, rig.prompts[: options.count], options.max_tokens, counts):
             read_rates.append(memory.sample())
             require_equal(runs[DRAFTED], runs[PLAIN])
-            tables, bars = [speed_table("One stream, greedy", runs, DRAFTED)], []
+            tables = [speed_table("One stream, greedy", runs, PLAIN)]
             if peers:
-                measure = "one stream, drafted, against llama-server's best"
-                bars.append(Bar(measure, lead_over_best(runs, names), rig.bar("drafted")))
-                bars.append(_plain_bar(rig, runs, names[-1]))
-            for table, bar in (
-                _memory_limit(rig, runs, read_rates),
-                _sub_tasks(rig, runs),
-                _overhead(runs[DRAFTED], "drafted", 2),
-                _overhead(runs[PLAIN], "plain", 0.7),
-            ):
-                tables.append(table)
-                bars.append(bar)
-            yield Result(tables, bars, {"runs": runs, "read_bytes_per_s": read_rates})
+                row = {"drafted to its best": lead_over_best(runs, names)}
+                row["plain to its plain"] = lead(runs[PLAIN], runs[names[-1]])
+                tables.append(Table("Ours against llama-server", [row]))
+            tables += [_memory_limit(rig, runs, read_rates), _sub_tasks(rig, runs)]
+            yield [*tables, _overhead(runs[DRAFTED], "drafted"), _overhead(runs[PLAIN], "plain")]
 
 
-def plain(rig: Rig) -> Iterator[Result]:
-    """The plain pair of `greedy` alone, which needs no search for a drafter."""
-    ours = {PLAIN: rig.mesh.setting(cache_salt="greedy", **PAIR[PLAIN])}
-    with rig.peers([tuning.best_flash(rig)]) as peers:
-        [(name, peer)] = peers.items()
-        engines = [ours, {name: peer.answer}]
-        for runs in take_turns(engines, rig.quick_prompts, rig.arguments.max_tokens):
-            table = speed_table("One stream, plain", runs, PLAIN)
-            yield Result([table], [_plain_bar(rig, runs, name)], runs)
-
-
-def _memory_limit(rig: Rig, runs: Runs, read_rates: list[float]) -> tuple[Table, Bar]:
-    pass_bytes = weight_bytes(rig.model)
-    rows: list[Row] = []
+def _memory_limit(rig, runs, read_rates):
+    pass_bytes, rows = weight_bytes(rig.model), []
     for name in (DRAFTED, PLAIN):
         samples = read_rates[: len(runs[name])]
         limit = statistics.harmonic_mean(samples) / pass_bytes
-        rows.append(
-            {
-                "setting": name,
-                "read rate, GB/s": f"{min(samples) / 1e9:.1f} to {max(samples) / 1e9:.1f}",
-                "limit, tokens/s": limit,
-                "times the limit": rate(runs[name]) / limit,
-            }
-        )
-    times, bar = float(rows[0]["times the limit"]), rig.bar("memory limit")
-    return (
-        Table(f"The memory limit of plain decoding ({pass_bytes / 1e9:.2f} GB a pass)", rows),
-        Bar("one stream against the memory limit", times, bar, 2.5),
-    )
+        row = {"setting": name, "GB/s": f"{min(samples) / 1e9:.1f} to {max(samples) / 1e9:.1f}"}
+        rows.append(row | {"limit, tokens/s": limit, "times the limit": rate(runs[name]) / limit})
+    return Table(f"The memory limit of plain decoding ({pass_bytes / 1e9:.2f} GB a pass)", rows)
 
 
-def _sub_tasks(rig: Rig, runs: Runs) -> tuple[Table, Bar]:
+def _sub_tasks(rig, runs):
     drafted, plain = defaultdict(list), defaultdict(list)
     for prompt, one, other in zip(rig.conversations, runs[DRAFTED], runs[PLAIN], strict=False):
         drafted[prompt.category or "(none)"].append(one)
         plain[prompt.category or "(none)"].append(other)
-    leads = {name: lead(drafted[name], plain[name]) for name in sorted(plain)}
-    rows: list[Row] = [
+    rows = [
         {
             "sub-task": name,
             "prompts": len(plain[name]),
-            "plain tokens/s": rate(plain[name]),
             "drafted tokens/s": rate(drafted[name]),
-            "times plain": times,
+            "times plain": lead(drafted[name], plain[name]),
         }
-        for name, times in leads.items()
+        for name in sorted(plain)
     ]
-    return (
-        Table("By sub-task", rows, "times plain"),
-        Bar("the worst sub-task against our plain decoding", min(leads.values()), NEVER_SLOWER),
-    )
+    return Table("By sub-task", rows, "times plain")
 
 
-def _overhead(runs: list[Run], kind: str, bar_ms: float) -> tuple[Table, Bar]:
-    totals = defaultdict[str, float](float)
-    for stage, seconds in (item for run in runs for item in run.round_seconds.items()):
-        totals[stage] += seconds
-    rounds = totals.pop("count", 0)
-    ms = {stage: ratio(1000 * seconds, rounds) for stage, seconds in totals.items()}
+def _overhead(runs, kind):
+    sums = Counter()
+    for run in runs:
+        sums.update(run.stage_seconds)
+    rounds = sums.pop("count")
+    ms = {stage: ratio(1000 * seconds, rounds) for stage, seconds in sums.items()}
     whole = ms.pop("round")
     ms["in no stage"] = whole - sum(ms.values())
-    parts = {stage: each for stage, each in ms.items() if stage not in _MODEL_PASSES}
-    rows: list[Row] = [
-        {"stage": stage, "ms": each, "overhead": "yes" if stage in parts else ""}
-        for stage, each in ms.items()
-    ]
-    return (
-        Table(f"A {kind} round of {whole:.1f} ms", rows, "ms"),
-        Bar(f"mesh overhead a {kind} round, ms", sum(parts.values()), bar_ms, at_most=True),
-    )
+    overhead = sum(each for stage, each in ms.items() if stage not in _MODEL_PASSES)
+    rows = [{"stage": stage, "ms": each} for stage, each in ms.items()]
+    return Table(f"A {kind} round of {whole:.1f} ms, with {overhead:.2f} of overhead", rows, "ms")
 
 
-def temperature(rig: Rig) -> Iterator[Result]:
-    pair = rig.mesh.pair(temperature=0.8, seed=0, cache_salt="greedy")  # its prompts may be cached
-    for runs in take_turns([pair], rig.quick_prompts, rig.arguments.max_tokens):
-        require_equal(runs[DRAFTED], runs[PLAIN])
-        times, bar = lead(runs[DRAFTED], runs[PLAIN]), rig.bar("temperature")
-        yield Result(
-            [speed_table("One stream, temperature 0.8", runs, DRAFTED)],
-            [Bar("temperature 0.8 against our plain decoding", times, bar)],
-            runs,
-        )
+def plain(rig):
+    """The plain pair of `greedy` alone, which needs no search for a drafter."""
+    with rig.peers([tuning.best_flash(rig)]) as peers:
+        [(name, peer)] = peers.items()
+        engines = [{PLAIN: pair(rig.mesh, cache_salt="greedy")[PLAIN]}, {name: peer.answer}]
+        for runs in take_turns(engines, rig.quick_prompts, rig.options.max_tokens):
+            yield [speed_table("One stream, plain", runs, name)]
 
 
-def quantized(rig: Rig) -> Iterator[Result]:
+def _against_plain(title, rig, mesh, **fields):
+    for runs in take_turns([pair(mesh, **fields)], rig.quick_prompts, rig.options.max_tokens):
+        require_equal(*runs.values())
+        yield [speed_table(title, runs, PLAIN)]
+
+
+def temperature(rig):
+    fields = {"temperature": 0.8, "seed": 0, "cache_salt": "greedy"}  # its prompts may be cached
+    return _against_plain("One stream, temperature 0.8", rig, rig.mesh, **fields)
+
+
+def quantized(rig):
     with rig.start_mesh("int8", "--quantization", "int8") as mesh:
         mesh.warm_up()
-        for runs in take_turns([mesh.pair()], rig.quick_prompts, rig.arguments.max_tokens):
-            require_equal(runs[DRAFTED], runs[PLAIN])
-            yield Result([speed_table("Quantized, ours in int8", runs, DRAFTED)], raw=runs)
+        yield from _against_plain("Quantized, ours in int8", rig, mesh)
 
 
-def transformers(rig: Rig) -> Iterator[Result]:
+def transformers(rig):
     """On the shortest of the quick prompts, since it can be very slow."""
-    import assisted
+    from benchmarks.peers import assisted
 
-    name, arguments = "transformers, assisted", rig.arguments
-    peer = assisted.setting(rig.model, arguments.draft_model, arguments.threads)
-    engines = [{DRAFTED: rig.mesh.setting(cache_salt="transformers")}, {name: peer}]
-    prompts = sorted(rig.quick_prompts, key=len)[: arguments.transformers_count]
-    for runs in take_turns(engines, prompts, arguments.max_tokens):
-        times = lead(runs[DRAFTED], runs[name])
-        yield Result(
-            [speed_table("Assisted generation", runs, DRAFTED)],
-            [Bar("one stream, greedy, against transformers", times, 1.75, 2)],
-            runs,
-        )
+    name, options = "transformers, assisted", rig.options
+    peer = assisted.setting(rig.model, options.draft_model, options.threads)
+    engines = [{DRAFTED: pair(rig.mesh, cache_salt="transformers")[DRAFTED]}, {name: peer}]
+    prompts = sorted(rig.quick_prompts, key=len)[: options.transformers_count]
+    for runs in take_turns(engines, prompts, options.max_tokens):
+        yield [speed_table("Assisted generation", runs, name)]

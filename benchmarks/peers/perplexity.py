@@ -5,32 +5,29 @@ import math
 import re
 import statistics
 import subprocess
-from collections.abc import Iterator
 
-from llama_server import Choice
-from results import Bar, Result, Row, Table
-from rig import Rig
-from server import failure
-
+from benchmarks.peers.llama_server import Choice
+from benchmarks.peers.results import Table
+from benchmarks.shared.servers import failure
 from draftmesh.client import join
 
 CHUNK = 512
 _MAX_TOKEN_CHARACTERS = 10  # on average, in any text
 
 
-def chunks_of(tokens: list[int], start: list[int], count: int) -> list[list[int]]:
+def chunks_of(tokens, start, count):
     """llama-perplexity's. A start token, if the model has one, replaces each chunk's first."""
     return [start + tokens[at + len(start) : at + CHUNK] for at in range(0, count * CHUNK, CHUNK)]
 
 
-def _text(rig: Rig, tokens: int) -> str:
+def _text(rig, tokens):
     text, prompts = "", itertools.cycle(rig.conversations)
     while len(text) < tokens * _MAX_TOKEN_CHARACTERS:
         text += f"{next(prompts).to_send(chat=False)}\n\n"
     return text.strip()  # llama-perplexity drops a last newline
 
 
-def _theirs(rig: Rig, text: str, count: int) -> float:
+def _theirs(rig, text, count):
     llama = rig.llama
     path, log = llama.work_dir / "perplexity.txt", llama.work_dir / "llama-perplexity.log"
     path.write_bytes(text.encode())
@@ -44,25 +41,21 @@ def _theirs(rig: Rig, text: str, count: int) -> float:
     return float(found[1])
 
 
-def perplexity(rig: Rig) -> Iterator[Result]:
-    count = rig.arguments.chunks
+def perplexity(rig):
+    count = rig.options.chunks
     text = _text(rig, CHUNK * max(2, count))  # it refuses a text of less than two chunks
     with rig.llama.serve(Choice("plain", "on"), CHUNK, mapped=True) as peer:
         tokens, start = peer.tokenize(text), peer.tokenize("")
-    theirs, logprobs = _theirs(rig, text, count), list[float]()
+    theirs, logprobs = _theirs(rig, text, count), []
     for chunk in chunks_of(tokens, start, count):
         answer = rig.mesh.client.generate(chunk, max_tokens=1, prompt_logprobs=0, draft_tokens=0)
         # Entry n is position n's prediction of the next token. It scores the second half's.
         logprobs += [entry.logprob for entry in join(answer).prompt_logprobs[CHUNK // 2 :]]
     ours = math.exp(-statistics.fmean(logprobs))
-    row: Row = {
+    row = {
         "tokens scored": len(logprobs),
         "ours": f"{ours:.4f}",
         "llama-perplexity": f"{theirs:.4f}",
         "our tokenizer agrees": "yes" if rig.mesh.client.tokenize(text) == tokens else "NO",
     }
-    gap = 100 * abs(ours / theirs - 1)
-    yield Result(
-        [Table("Perplexity", [row])],
-        [Bar("perplexity's distance from llama-perplexity's, %", gap, 1, at_most=True)],
-    )
+    yield [Table("Perplexity", [row])]

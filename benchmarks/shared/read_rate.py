@@ -11,13 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import ROOT
+
 _BYTES = 1 << 30  # far more than the caches hold
 _PATTERNS = list(itertools.product((1, 2, 4, 8), (0, 1024, 4096)))  # streams, bytes to prefetch
 
 
 class ReadRate:
-    def __init__(self, threads: int, folder: Path) -> None:
-        source, library = Path(__file__).with_suffix(".c"), folder.resolve() / "read_rate.so"
+    def __init__(self, threads):
+        source, library = Path(__file__).with_suffix(".c"), ROOT / "build/read_rate.so"
+        library.parent.mkdir(exist_ok=True)
         flags = ["-O3", "-march=native", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
         self._read = ctypes.CDLL(str(library)).read_all
@@ -29,7 +32,7 @@ class ReadRate:
         self._buffer.fill(1)  # untouched pages would all be one page of zeros
         self._threads = threads
 
-    def sample(self) -> float:
+    def sample(self):
         """Bytes a second, by the best of several patterns: a limit must not be too low."""
         share, seconds = _BYTES // self._threads // 4096 * 4096, []
         starts = [self._buffer.ctypes.data + share * thread for thread in range(self._threads)]

@@ -1,0 +1,39 @@
+"""A model's passes in this process, with no mesh around them."""
+
+from draftmesh.config.options import ServeOptions
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.loading import LoadedModel, settings_for
+from draftmesh_kernels import Span
+
+BLOCK_SIZE, MAX_ROWS = 16, 32
+
+
+class Passes:
+    """Each sequence has `context` tokens. They are zeros until `prefill`, which take as long."""
+
+    def __init__(self, name, context, sequences=1, device="cpu", **flags):
+        checkpoint = Checkpoint(str(name))
+        options = ServeOptions(model=str(name), device=device, **flags)
+        self.config, self.context = checkpoint.config, context
+        self.model = LoadedModel(checkpoint, settings_for(options, checkpoint)).model
+        each = (context + MAX_ROWS) // BLOCK_SIZE + 1
+        self._blocks = [range(n * each, (n + 1) * each) for n in range(sequences)]
+        self._cache = self.model.passes.private_cache(sequences * each, BLOCK_SIZE)
+
+    def prefill(self, tokens):
+        span = Span(self._blocks[0], 0, len(tokens))
+        return self._sample(self.model.forward(tokens, [span], self._cache)[-1:], 0)
+
+    def verify(self, tokens, sequences=1, temperature=0):
+        """From a chain of tokens for each sequence to a sample for each row. Accepts the chain."""
+        end, parents = self.context + len(tokens), range(-1, len(tokens) - 2)
+        spans = [Span(blocks, self.context, end, parents) for blocks in self._blocks[:sequences]]
+        features = self.model.forward(list(tokens) * sequences, spans, self._cache)
+        samples = self._sample(features, temperature)
+        if self._cache.states:
+            self._cache.states.commit([(n, range(1, len(tokens))) for n in range(sequences)])
+        return samples
+
+    def _sample(self, features, temperature):
+        rows, logits = len(features), self.model.logits(features)
+        return self.model.kernels.sample(logits, [temperature] * rows, range(rows))[0]
