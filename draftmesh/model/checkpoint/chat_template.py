@@ -64,6 +64,40 @@ def _break_early(loop: nodes.For) -> None:
                     idle.append(nodes.Break())
 
 
+def _look_ahead_once(loop: nodes.For, environment: jinja2.Environment) -> None:
+    """Has a loop that only sets a flag, if any later item passes a test, visit the last that does.
+
+    gpt-oss's template has one for each call, so its time too is quadratic in the messages.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=item),
+            iter=nodes.Getitem(node=items, arg=nodes.Slice(start=start, stop=None, step=None)),
+            body=[nodes.If(body=[nodes.Assign(node=nodes.Const())], elif_=[], else_=[]) as branch],
+            else_=[],
+            test=None,
+        ) if start and {name.name for name in branch.find_all(nodes.Name)} == {item}:
+            pass
+        case _:
+            return
+    search = environment.parse(
+        "{% for _ in items %}{% if _ %}{{ loop.index0 }} {% endif %}{% endfor %}"
+    )
+    outer, inner = search.find_all((nodes.For, nodes.If))
+    outer.target, inner.test = loop.target, branch.test
+    passing = environment.from_string(search)
+    searched, last = None, list[int]()
+
+    def last_from(items: list[Any], start: int) -> list[Any]:
+        nonlocal searched, last
+        if items is not searched:  # the sandbox lets no template change it
+            searched, last = items, [*map(int, passing.render(items=items).split()[-1:])]
+        return [items[index] for index in last if index in range(len(items))[start:]]
+
+    environment.filters[name := f"last_from_{len(environment.filters)}"] = last_from
+    loop.iter = nodes.Filter(items, name, [start], [], None, None)
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -82,6 +116,7 @@ class ChatTemplate:
         tree = environment.parse(source)
         for loop in tree.find_all(nodes.For):
             _break_early(loop)
+            _look_ahead_once(loop, environment)
         self._template = environment.from_string(tree)
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:

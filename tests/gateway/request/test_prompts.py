@@ -1,6 +1,8 @@
+import itertools
 import json
 import signal
 
+import jinja2
 import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer
@@ -239,6 +241,28 @@ def test_a_search_ends_once_its_loop_has_no_more_to_do(opening, closing, text, v
     template = ChatTemplate(source + "{% endfor %}", {})
     assert template.render([], {"range": lambda count: numbers}) == text
     assert next(numbers, 6) == visits
+
+
+@pytest.mark.parametrize(("test", "is_linear"), [("b.final", True), ("b.final != a.final", False)])
+def test_a_look_ahead_gives_the_same_text_and_reads_each_message_once(test, is_linear):
+    source = (
+        "{% for a in messages %}{% set ns = namespace(found=false) %}"
+        "{% for b in messages[loop.index:] %}{% if " + test + " %}{% set ns.found = true %}"
+        "{% endif %}{% endfor %}{{ ns.found | int }}{% endfor %}"
+    )
+    template, reads = ChatTemplate(source, {}), []
+
+    class Message(dict):
+        def __getitem__(self, key):
+            reads.append(key)
+            return super().__getitem__(key)
+
+    for finals in itertools.product([False, True], repeat=5):
+        messages = [Message(final=final) for final in finals]
+        expected = jinja2.Template(source).render(messages=messages)
+        reads.clear()
+        assert template.render(messages, {}) == expected
+        assert (len(reads) <= 2 * len(messages)) == is_linear
 
 
 def test_an_open_message_tells_whether_the_model_is_thinking(target):
