@@ -1,6 +1,7 @@
 """Processes that parse, render and tokenize requests, so that the gateway's own only streams.
 
-A thread would not do: parsing JSON and collecting its garbage hold the GIL for seconds.
+A thread would not do: parsing JSON and collecting its garbage hold the GIL for seconds. Nor would
+ProcessPoolExecutor, which would fork a process that has gRPC's threads, or load everything again.
 """
 
 import asyncio
@@ -10,34 +11,78 @@ import os
 import queue
 import signal
 import socket
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
-from typing import Generic, NoReturn, TypeVar
+from socketserver import ForkingMixIn, UnixStreamServer
+from typing import Any, Generic, NoReturn, TypeVar
+from weakref import WeakValueDictionary
 
-from draftmesh.runtime import process
+from draftmesh.runtime import host, process
 from draftmesh.runtime.limits import OutOfRange
-from gateway.errors import InvalidRequest, RequestError
+from gateway.errors import InvalidRequest, Overloaded, RequestError
 
 log = logging.getLogger(__name__)
 
 State = TypeVar("State")
 Result = TypeVar("Result")
 Task = Callable[[State, bytes], Result]
+_Outcome = tuple[Result | RequestError, float]  # with the CPU seconds that it took
 
-# Large requests wait in a queue of their own. That bounds their memory, and others pass them.
-_LARGE_BYTES = 512 << 10
-_SMALL_AT_ONCE, _LARGE_AT_ONCE = 8, 2
-_MAX_CPU_SECONDS = 60  # for one task; a backstop, as the limits refuse a costly request sooner
+_SMALL_BYTES, _LARGE_BYTES = 32 << 10, 512 << 10
+# Of CPU, for one task. The last is a backstop, as the limits refuse a costly request sooner.
+_QUICK_SECONDS, _COSTLY_SECONDS, _MAX_SECONDS = 0.05, 0.4, 60
+
+
+class _Died(RequestError):
+    """A preparer ran out of CPU time, or was killed."""
+
+
+class _Share(asyncio.Semaphore):
+    """A tenant's places in one queue."""
+
+    costly_refusals = 0
+
+    def leave(self, done: asyncio.Future[_Outcome[Any]]) -> None:
+        self.release()
+        if not done.exception():
+            outcome, seconds = done.result()
+            self.costly_refusals += isinstance(outcome, RequestError) and seconds > _COSTLY_SECONDS
+
+
+class _Queue:
+    """It has one place more than a tenant may take, so one tenant never holds up another."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._threads = ThreadPoolExecutor(places + 1)
+        self._shares: WeakValueDictionary[str, _Share] = WeakValueDictionary()
+
+    async def run(self, tenant: str, call: Callable[[], _Outcome[Result]]) -> Result:
+        share = self._shares.setdefault(tenant, _Share(self._places))
+        refusals = share.costly_refusals
+        await share.acquire()
+        # Or the last of many such requests would wait for all the others, only to be refused.
+        if share.costly_refusals > refusals:
+            share.release()
+            raise Overloaded("it waited behind requests that were too costly to prepare; try again")
+        running = asyncio.wrap_future(self._threads.submit(call))
+        running.add_done_callback(share.leave)
+        outcome, _ = await asyncio.shield(running)  # the place is in use if the client leaves
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
 
 
 class Preparers(Generic[State]):
     """Create it before any server starts: each preparer is a copy of the process as it is then."""
 
     def __init__(self, state: State) -> None:
-        self._small = ThreadPoolExecutor(_SMALL_AT_ONCE)
-        self._large = ThreadPoolExecutor(_LARGE_AT_ONCE)
+        self._quick, self._slow = _Queue(8), _Queue(min(8, max(2, host.cores())))
+        self._large = _Queue(2)  # which bounds their memory
         self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
         self._fork_server, theirs = socket.socketpair()
         if not os.fork():
@@ -46,30 +91,32 @@ class Preparers(Generic[State]):
         theirs.close()
 
     async def run(self, task: Task[State, Result], data: bytes, tenant: str = "") -> Result:
-        """Calls `task(state, data)` in a preparer. The task and its result must pickle."""
-        threads = self._large if len(data) > _LARGE_BYTES else self._small
-        return await asyncio.get_running_loop().run_in_executor(threads, self._call, task, data)
+        """Calls `task(state, data)` in a preparer, perhaps twice. It and its result must pickle."""
+        call = partial(self._call, task, data)
+        if len(data) <= _SMALL_BYTES:
+            with suppress(_Died):  # size does not tell cost, so one that takes long starts again
+                return await self._quick.run(tenant, partial(call, _QUICK_SECONDS))
+        waiting = self._large if len(data) > _LARGE_BYTES else self._slow
+        return await waiting.run(tenant, partial(call, _MAX_SECONDS))
 
     def close(self) -> None:
         self._fork_server.close()
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _call(self, task: Task[State, Result], data: bytes) -> Result:
+    def _call(self, task: Task[State, Result], data: bytes, max_seconds: float) -> _Outcome[Result]:
         preparer = self._take()
         try:
-            preparer.send(task)
+            preparer.send((task, max_seconds))
             preparer.send_bytes(data)
-            outcome: Result | RequestError = preparer.recv()
+            outcome, seconds = preparer.recv()
         except (EOFError, OSError):
-            raise RequestError("the process that prepared this request died; try again") from None
+            return _Died("the process that prepared this request died; try again"), 0
         if len(data) > _LARGE_BYTES:
             preparer.close()  # it exits, which gives its memory back
         else:
             self._idle.put(preparer)
-        if isinstance(outcome, RequestError):
-            raise outcome
-        return outcome
+        return outcome, seconds
 
     def _take(self) -> Connection:
         with suppress(queue.Empty):
@@ -85,36 +132,47 @@ class Preparers(Generic[State]):
         return ours
 
 
+class _ForkServer(ForkingMixIn, UnixStreamServer):
+    """Is sent its connections, so it has no address that another process could reach."""
+
+    def get_request(self) -> tuple[socket.socket, str]:
+        [descriptor] = socket.recv_fds(self.socket, 1, 1)[1]  # fails once the gateway has exited
+        return socket.socket(fileno=descriptor), ""
+
+
 def _serve_forks(gateway: socket.socket, state: State) -> NoReturn:
-    """Forks a preparer for each connection that it is sent, until the gateway exits."""
     try:
-        for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+        for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(ignored, signal.SIG_IGN)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork
         gc.freeze()  # or a collection would write to, and so copy, the pages that they all share
         gc.set_threshold(100_000)  # parsing makes many objects and no cycles
-        while descriptors := socket.recv_fds(gateway, 1, 1)[1]:
-            with Connection(descriptors[0]) as connection:
-                if not os.fork():
-                    gateway.close()
-                    _serve_tasks(connection, state)
+        server = _ForkServer("", partial(_serve_tasks, state), bind_and_activate=False)
+        server.socket = gateway
+        server.serve_forever()
     finally:
         os._exit(0)
 
 
-def _serve_tasks(gateway: Connection, state: State) -> NoReturn:
-    """Ends with EOFError when the gateway closes the connection."""
-    while True:
-        task, data = gateway.recv(), gateway.recv_bytes()
-        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)  # SIGPROF ends the process
-        try:
-            gateway.send(task(state, data))
-        except BrokenPipeError:  # the gateway has exited
-            raise
-        except RequestError as error:
-            gateway.send(error)
-        except OutOfRange as error:
-            gateway.send(InvalidRequest(str(error), error.field))
-        except Exception:
-            log.exception("a request could not be prepared")
-            gateway.send(RequestError("the request could not be prepared; see the gateway's log"))
+def _serve_tasks(state: State, request: socket.socket, _: str, server: _ForkServer) -> Any:
+    server.socket.close()
+    with Connection(request.detach()) as gateway, suppress(EOFError, ConnectionError):
+        while True:
+            (task, max_seconds), data = gateway.recv(), gateway.recv_bytes()
+            started = time.process_time()
+            signal.setitimer(signal.ITIMER_PROF, max_seconds)  # SIGPROF ends the process
+            outcome = _attempt(task, state, data)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            gateway.send((outcome, time.process_time() - started))
+
+
+def _attempt(task: Task[State, Result], state: State, data: bytes) -> Result | RequestError:
+    try:
+        return task(state, data)
+    except RequestError as error:
+        return error
+    except OutOfRange as error:
+        return InvalidRequest(str(error), error.field)
+    except Exception:
+        log.exception("a request could not be prepared")
+        return RequestError("the request could not be prepared; see the gateway's log")
