@@ -15,7 +15,6 @@ CALL_MARKERS = "<|tool_call>", "<tool_call|>"
 IN_KEY = r"[^:,<>{}\n]"
 _EDGE_OF_KEY = r"""[^:,<>{}\s"']"""
 _BARE_KEY = f"{_EDGE_OF_KEY}({IN_KEY}*{_EDGE_OF_KEY})?"
-_TYPES = ("object", "array", "string", "number", "boolean", "null")
 _NUMBER_KEYWORDS = {"multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = {
     *bare_values.OBJECT_KEYWORDS,
@@ -74,7 +73,7 @@ class Values:
                 texts += [literal(value) for value in each["enum"] if isinstance(value, str)]
                 bodies += [rules.text(write_value(v)) for v in each["enum"] if type(v) is not str]
                 continue
-            for kind in [each["type"]] if "type" in each else _TYPES:
+            for kind in [each["type"]] if "type" in each else schemas.TYPES:
                 if kind == "string":
                     texts.append(rules.terminal(bare_values.string_terminal(each, self._strict)))
                 elif kind == "object":

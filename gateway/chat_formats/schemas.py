@@ -18,7 +18,8 @@ CONSTRAINTS = frozenset(
     dependentRequired dependentSchemas allOf anyOf oneOf not if then else $ref $dynamicRef
     $recursiveRef""".split()  # noqa: SIM905 - a list would take 40 lines
 )
-_TYPES = {
+TYPES = ("object", "array", "string", "number", "boolean", "null")
+_TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
     int: "number",
@@ -31,7 +32,7 @@ _MAX_VISITS = 256  # references can form a cycle, or fan out without end
 
 
 def type_of(value: object) -> str:
-    return _TYPES[type(value)]
+    return _TYPE_NAMES[type(value)]
 
 
 def alternatives(schema: object, root: Schema, exact: bool = False) -> list[Schema]:

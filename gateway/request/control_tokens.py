@@ -107,6 +107,6 @@ class ControlTokens:
 
     def _characters(self, token: int) -> list[int]:
         """The same text in a token for each character, if the vocabulary has them."""
-        piece = self._twin.id_to_token(token)
+        piece = str(self._twin.id_to_token(token))
         ids = [self._twin.model.token_to_id(char) for char in piece]
         return [token] if None in ids or _BYTE_TOKEN.fullmatch(piece) else ids

@@ -44,7 +44,7 @@ def _output(rules: Rules, output: StructuredOutput, grammars: Grammars) -> str:
         return rules.json({"type": "object"})
     if output.json_schema:
         schema = tools.json_object("json_schema", output.json_schema)
-        return rules.json(schemas.exact(schema, grammars))
+        return rules.json(schemas.simplified(schema, grammars))
     if output.regex:
         if (len(output.regex) - len(output.regex.rstrip("\\"))) % 2:  # llguidance would mend it
             raise invalid("structured_output", "the regex ends in half an escape")
@@ -147,8 +147,7 @@ class _Functions:
     def _function(self, tool: Tool, schema: Schema, check: _Check | None) -> Function:
         if _lists_its_arguments(schema):
             schema = schema | {"additionalProperties": False}
-        rewrite = schemas.exact if tool.strict else schemas.loosened
-        schema = rewrite(schema, self._grammars) | {"type": "object"}
+        schema = schemas.simplified(schema, self._grammars, tool.strict) | {"type": "object"}
         function, rules = Function(tool.name, schema, tool.strict), Rules(self._grammars.tokenizer)
         if tool.strict and '"oneOf"' in tool.parameters:  # a tagged format would read it as anyOf
             self._grammars.check(rules.grammar(rules.json(schema)))

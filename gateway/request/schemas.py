@@ -44,7 +44,7 @@ _FORMATS = (
     *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_TYPES = ("integer", *schemas.TYPES)
 # The second of each pair describes what the first leaves, so it is too strict without it.
 _COMPLEMENTS = {
     "properties": "additionalProperties",
@@ -53,22 +53,29 @@ _COMPLEMENTS = {
 }
 
 
-def exact(schema: Schema, grammars: Grammars) -> Schema:
-    """Allows the same values. What llguidance cannot enforce is left for it to refuse."""
+def simplified(schema: Schema, grammars: Grammars, strict: bool = True) -> Schema:
+    """Allows the same values. What llguidance cannot enforce is left for it to refuse.
+
+    Unless `strict`, a value may also fit several alternatives of a oneOf.
+    """
     if size(schema) > MAX_SUBSCHEMAS:
         raise GrammarError(f"it has over {MAX_SUBSCHEMAS} properties and other subschemas")
     _check_branches(schema)
-    return _rewrite_root(schema, lambda node: _simplify(node, schema, grammars))
 
+    def simplify(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if _allows_nothing(given):
+            return False
+        node = _constraints(given)
+        is_union = "oneOf" in node and "anyOf" not in node
+        if is_union and (not strict or _is_discriminated(_list(node, "oneOf"), schema)):
+            node["anyOf"] = node.pop("oneOf")
+        return _with_children(_fold_spent_patterns(node, grammars), simplify)
 
-def loosened(schema: Schema, grammars: Grammars) -> Schema:
-    """As `exact`, but a value may fit several alternatives of a oneOf."""
-
-    def loosen(node: Schema) -> Schema:
-        rest = {keyword: value for keyword, value in node.items() if keyword != "oneOf"}
-        return {"anyOf": node["oneOf"]} | rest if "oneOf" in node else node
-
-    return _rewrite_root(exact(schema, grammars), loosen)
+    if not isinstance(root := simplify(schema), dict):
+        raise GrammarError("no value fits it")
+    return root
 
 
 def pruned(schema: Schema, compiles: Callable[[Schema], bool]) -> Schema:
@@ -150,17 +157,6 @@ def _with_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
     return changed
 
 
-def _rewrite_root(schema: Schema, change: Callable[[Schema], Schema | bool]) -> Schema:
-    def rewrite(node: Any) -> Any:
-        if not isinstance(node, dict) or isinstance(node := change(node), bool):
-            return node
-        return _with_children(node, rewrite)
-
-    if not isinstance(rewritten := rewrite(schema), dict):
-        raise GrammarError("no value fits it")
-    return rewritten
-
-
 def _allows_nothing(node: Schema) -> bool:
     return node.get("not") in ({}, True)  # zod writes an optional value as a union with this
 
@@ -172,10 +168,9 @@ def _count(keyword: str, value: Any) -> int:
     return int(value)
 
 
-def _simplify(given: Schema, root: Schema, grammars: Grammars) -> Schema | bool:
-    if _allows_nothing(given):
-        return False
-    node = {
+def _constraints(given: Schema) -> Schema:
+    """Without annotations, and without keywords that reject nothing."""
+    node: Schema = {
         keyword: _count(keyword, value) if keyword in _COUNTS else value
         for keyword, value in given.items()
         if keyword in schemas.CONSTRAINTS or keyword in _REFERABLE
@@ -189,9 +184,7 @@ def _simplify(given: Schema, root: Schema, grammars: Grammars) -> Schema | bool:
         raise GrammarError("a name in required is not a string")
     if node.get("format") not in _FORMATS:
         node.pop("format", None)
-    if "anyOf" not in node and _is_discriminated(_list(node, "oneOf"), root):
-        node["anyOf"] = node.pop("oneOf")
-    return _fold_spent_patterns(node, grammars)
+    return node
 
 
 def _is_discriminated(branches: list[object], root: Schema) -> bool:

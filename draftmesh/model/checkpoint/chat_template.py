@@ -15,6 +15,8 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.runtime.textfile import read_text
 
+_PASSING = "{% for ITEM in items %}{% if TEST %}{{ loop.index0 }} {% endif %}{% endfor %}"
+
 
 class Refused(ValueError):
     """Of some messages, by a template."""
@@ -80,11 +82,9 @@ def _look_ahead_once(loop: nodes.For, environment: jinja2.Environment) -> None:
             pass
         case _:
             return
-    search = environment.parse(
-        "{% for _ in items %}{% if _ %}{{ loop.index0 }} {% endif %}{% endfor %}"
-    )
-    outer, inner = search.find_all((nodes.For, nodes.If))
-    outer.target, inner.test = loop.target, branch.test
+    search = environment.parse(_PASSING)
+    next(search.find_all(nodes.For)).target = loop.target
+    next(search.find_all(nodes.If)).test = branch.test
     passing = environment.from_string(search)
     searched, last = None, list[int]()
 
