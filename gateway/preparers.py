@@ -99,11 +99,6 @@ class Preparers(Generic[State]):
         waiting = self._large if len(data) > _LARGE_BYTES else self._slow
         return await waiting.run(tenant, partial(call, _MAX_SECONDS))
 
-    def close(self) -> None:
-        self._fork_server.close()
-        while not self._idle.empty():
-            self._idle.get().close()
-
     def _call(self, task: Task[State, Result], data: bytes, max_seconds: float) -> _Outcome[Result]:
         preparer = self._take()
         try:

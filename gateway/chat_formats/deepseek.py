@@ -8,36 +8,17 @@ function SEP f
 """
 
 # ruff: noqa: RUF001 - the markers are spelt with full-width bars
-from gateway.chat_formats.calls import NAME, Calls
-from gateway.chat_formats.cursor import Cursor, Reading
-from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
-from gateway.chat_formats.json_calls import read_arguments
-from gateway.chat_formats.rules import Rules
+from gateway.chat_formats.format import Message
+from gateway.chat_formats.json_formats import NameFirstFormat
 
 _SEP = "<｜tool▁sep｜>"
 
 
-class DeepSeekV31(ChatFormat):
+class DeepSeekV31(NameFirstFormat):
     calls_begin, calls_end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     call_begin, call_end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
     other_openings = (call_begin,)
-    before_name, after_name = "", _SEP
-
-    def write_call(self, call: Message) -> str:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        return f"{self.before_name}{name}{self.after_name}{to_json(arguments)}"
-
-    def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.expect(self.before_name)
-        yield from cursor.skip_space()
-        name = yield from cursor.run(NAME)
-        yield from cursor.expect(self.after_name)
-        calls.begin(name)
-        yield from read_arguments(cursor, calls)
-
-    def call_grammar(self, rules: Rules, function: Function) -> str:
-        head = rules.text(self.before_name + function.name + self.after_name)
-        return f"{head} {rules.json(function.schema)}"
+    after_name = _SEP
 
     def history(self, messages: list[Message]) -> list[Message]:
         """Its templates disagree on whether arguments are text or objects, and some drop the calls

@@ -81,6 +81,7 @@ class ChatFormat(ABC):
     calls_begin = call_begin = call_end = separator = calls_end = ""
     # What models also write in place of calls_begin + call_begin.
     other_openings: tuple[str, ...] = ()
+    other_markers = ""  # those that the parser reads, but `write_call` does not write
     reasoning = ReasoningTags()
     parallel = True  # whether a turn can have several calls
 
@@ -136,4 +137,6 @@ class ChatFormat(ABC):
     @cached_property
     def markers(self) -> frozenset[str]:
         """All that calls are written with. The parser must see those that are special tokens."""
-        return frozenset(MARKER.findall(self.example() + " ".join(self.openings)))
+        return frozenset(
+            MARKER.findall("".join([self.example(), *self.openings, self.other_markers]))
+        )

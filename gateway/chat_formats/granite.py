@@ -5,7 +5,7 @@
 """
 
 from gateway.chat_formats.format import ReasoningTags
-from gateway.chat_formats.json_object import JsonObjectFormat
+from gateway.chat_formats.json_formats import JsonObjectFormat
 
 
 class Granite(JsonObjectFormat):

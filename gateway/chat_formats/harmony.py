@@ -7,7 +7,6 @@ or, to end with text:  <|channel|>final<|message|>Text.<|return|>
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from gateway.chat_formats.calls import NAME, Calls
@@ -77,6 +76,7 @@ class Harmony(ChatFormat):
         channels=True,
         other_markers=_CONSTRAIN,
     )
+    other_markers = _START + _END
     parallel = False  # <|call|> is an end token
 
     def write_call(self, call: Message) -> str:
@@ -102,10 +102,6 @@ class Harmony(ChatFormat):
         effort = str(variables.get("reasoning_effort", effort))
         tools = variables["tools"] and [*map(_with_text_defaults, variables["tools"])]
         return variables | {"reasoning_effort": _EFFORTS.get(effort, effort), "tools": tools}
-
-    @cached_property
-    def markers(self) -> frozenset[str]:
-        return frozenset({_START, _END, _CHANNEL, _CONSTRAIN, _MESSAGE})
 
 
 HARMONY = Harmony()

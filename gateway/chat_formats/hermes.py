@@ -5,7 +5,7 @@
 </tool_call>
 """
 
-from gateway.chat_formats.json_object import JsonObjectFormat
+from gateway.chat_formats.json_formats import JsonObjectFormat
 
 
 class Hermes(JsonObjectFormat):

@@ -6,29 +6,26 @@
 import re
 from itertools import count
 
-from gateway.chat_formats.calls import NAME, Calls
+from gateway.chat_formats.calls import NAME
 from gateway.chat_formats.cursor import Cursor, Reading
-from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
-from gateway.chat_formats.json_calls import read_arguments
+from gateway.chat_formats.format import Function, Message, to_json
+from gateway.chat_formats.json_formats import NameFirstFormat
 from gateway.chat_formats.rules import Rules, literal
 
 _ARGUMENTS = "<|tool_call_argument_begin|>"
 
 
-class Kimi(ChatFormat):
+class Kimi(NameFirstFormat):
     calls_begin, calls_end = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
     call_begin, call_end = "<|tool_call_begin|>", "<|tool_call_end|>"
     other_openings = (call_begin,)
+    after_name = _ARGUMENTS
 
     def write_call(self, call: Message) -> str:
         return f"{call['id']}{_ARGUMENTS}{to_json(call['function']['arguments'])}"
 
-    def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.skip_space()
-        call_id = yield from cursor.run(NAME)
-        yield from cursor.expect(_ARGUMENTS)
-        calls.begin(re.sub(r"^functions\.|:\d+$", "", call_id))
-        yield from read_arguments(cursor, calls)
+    def read_name(self, cursor: Cursor) -> Reading[str]:
+        return re.sub(r"^functions\.|:\d+$", "", (yield from cursor.run(NAME)))
 
     def call_grammar(self, rules: Rules, function: Function) -> str:
         call_id = f"{literal(f'functions.{function.name}:')} /[0-9]{{1,5}}/"

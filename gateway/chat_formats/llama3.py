@@ -4,7 +4,7 @@
 """
 
 from gateway.chat_formats.format import Message
-from gateway.chat_formats.json_object import JsonObjectFormat
+from gateway.chat_formats.json_formats import JsonObjectFormat
 
 
 class Llama3(JsonObjectFormat):

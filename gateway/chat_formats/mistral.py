@@ -5,17 +5,14 @@
 """
 
 import re
-from functools import cached_property
 from hashlib import sha256
 
-from gateway.chat_formats.calls import NAME, Calls
+from gateway.chat_formats.calls import NAME
 from gateway.chat_formats.cursor import Cursor, Reading
-from gateway.chat_formats.format import ChatFormat, Function, Message, ReasoningTags, to_json
-from gateway.chat_formats.json_calls import read_arguments
-from gateway.chat_formats.json_object import JsonObjectFormat
-from gateway.chat_formats.rules import Rules
+from gateway.chat_formats.format import ChatFormat, Message, ReasoningTags
+from gateway.chat_formats.json_formats import JsonObjectFormat, NameFirstFormat
 
-_CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_CALLS, _ID = "[TOOL_CALLS]", "[CALL_ID]"
 
 
 def _short_id(call_id: str) -> str:
@@ -37,27 +34,14 @@ class _Family(ChatFormat):
         return turns
 
 
-class Mistral(_Family):
-    call_begin = _CALLS
+class Mistral(_Family, NameFirstFormat):
+    call_begin, after_name, other_markers = _CALLS, "[ARGS]", _ID
 
-    def write_call(self, call: Message) -> str:
-        return f"{call['function']['name']}{_ARGUMENTS}{to_json(call['function']['arguments'])}"
-
-    def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.skip_space()
+    def read_name(self, cursor: Cursor) -> Reading[str]:
         name = yield from cursor.run(NAME)
         if (yield from cursor.accept(_ID)):
             yield from cursor.run(NAME)
-        yield from cursor.expect(_ARGUMENTS)
-        calls.begin(name)
-        yield from read_arguments(cursor, calls)
-
-    def call_grammar(self, rules: Rules, function: Function) -> str:
-        return f"{rules.text(function.name + _ARGUMENTS)} {rules.json(function.schema)}"
-
-    @cached_property
-    def markers(self) -> frozenset[str]:
-        return frozenset({_CALLS, _ID, _ARGUMENTS})
+        return name
 
 
 class MistralList(_Family, JsonObjectFormat):

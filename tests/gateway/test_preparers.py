@@ -36,13 +36,20 @@ def blocked(folder, state, data, cpu_seconds=0, refuse=False):
     return "done"
 
 
+def close(preparers):
+    """As the gateway's exit does."""
+    preparers._fork_server.close()
+    while not preparers._idle.empty():
+        preparers._idle.get().close()
+
+
 @pytest.fixture
 def preparers(tmp_path, monkeypatch):
     monkeypatch.setattr("draftmesh.runtime.host.cores", lambda: 2)
     made = Preparers(None)
     yield made
     (tmp_path / "gate").touch()
-    made.close()
+    close(made)
 
 
 def in_loop(test):
@@ -108,7 +115,7 @@ def test_a_death_fails_only_its_request_and_no_process_is_left(preparers, tmp_pa
         kept.wait(20)  # which gives its memory back
         idle = psutil.Process(await preparers.run(pid, SMALL))
         fork_server = idle.parent()
-        preparers.close()
+        close(preparers)
         fork_server.wait(20)
         with contextlib.suppress(psutil.NoSuchProcess):
             while idle.status() != psutil.STATUS_ZOMBIE:
