@@ -80,6 +80,7 @@ def simplified(schema: Schema, grammars: Grammars, strict: bool = True) -> Schem
 
 def pruned(schema: Schema, compiles: Callable[[Schema], bool]) -> Schema:
     """Without the keywords that are not valid or cannot be enforced. All others stay."""
+    referable = {k: schema[k] for k in schema.keys() & {*_NAMING, *_NESTING}}
 
     def prune(node: object) -> Schema | bool:
         if not isinstance(node, dict):
@@ -91,7 +92,7 @@ def pruned(schema: Schema, compiles: Callable[[Schema], bool]) -> Schema:
         faulty |= {k for k in node.keys() & _NAMING if not isinstance(node[k], dict)}
         faulty |= {_COMPLEMENTS[keyword] for keyword in faulty & _COMPLEMENTS.keys()}
         reference = str(node.get("$ref"))
-        if not reference.startswith("#") or schemas.target(reference, schema) is None:
+        if not reference.startswith("#") or schemas.target(reference, referable) is None:
             faulty.add("$ref")
         return _with_children({k: value for k, value in node.items() if k not in faulty}, prune)
 

@@ -185,6 +185,7 @@ def test_an_integer_may_be_written_as_a_float_and_an_unset_keyword_as_null(
         {"exclusiveMaximum": 2**63},
         {"multipleOf": "a"},
         {"$ref": "#/nowhere"},
+        {"$ref": "#/annotation"},
         {"$ref": "other.json"},
         {"maxProperties": 1.0},
         {"format": "iri", "pattern": "("},
@@ -194,7 +195,7 @@ def test_an_integer_may_be_written_as_a_float_and_an_unset_keyword_as_null(
 def test_a_faulty_keyword_is_dropped_and_no_other(forcing, chat_format, fault):
     number = {"type": "integer", "maximum": 5} | fault
     inner = {"n": number, "a": {"type": "str"}, "b": "string", "c": {"enum": []}}
-    schema = of_value({"type": "object", "properties": inner})
+    schema = of_value({"type": "object", "properties": inner}) | {"annotation": {}}
     allows = forcing(chat_format, schema, strict=False)
     assert allows(x={"n": 5}) and not allows(x={"n": 6}) and not allows(x={"n": "a"})
 
