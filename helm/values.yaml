@@ -70,6 +70,9 @@ gateway:
   grpcRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}}
   # One API key, or several with commas between them.
   apiKeySecret: {name: "", key: api-key}
+  # Without a key, the chart refuses an Ingress, a route, or a Service that is no ClusterIP. This
+  # allows them: anyone who reaches one may then use the model and read the metrics.
+  allowAnonymous: false
   # A Secret with tls.crt and tls.key, for both frontends.
   tlsSecret: ""
 

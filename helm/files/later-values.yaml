@@ -19,6 +19,7 @@ verifier:
   hosts: 1
 gateway:
   <<: *role
+  allowAnonymous: false
   service: {grpcAppProtocol: "", httpAppProtocol: ""}
   ingress: {enabled: false, className: "", annotations: {}, hosts: [], paths: [/], tls: []}
   httpRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}, paths: [/], timeout: 0s}

@@ -4,6 +4,7 @@
 
 {{- with $gateway.ingress }}
 {{- if .enabled }}
+{{- include "draftmesh.requireKey" (list $ "gateway.ingress") }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -42,6 +43,7 @@ spec:
 {{- if not .parentRefs }}
   {{- fail (printf "set gateway.%s.parentRefs to the Gateway that is to serve it" $key) }}
 {{- end }}
+{{- include "draftmesh.requireKey" (list $ (print "gateway." $key)) }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: {{ $kind }}

@@ -1,6 +1,9 @@
 {{- include "draftmesh.completeValues" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- with .Values.gateway.service }}
+{{- if ne (.type | default "ClusterIP") "ClusterIP" }}
+  {{- include "draftmesh.requireKey" (list $ (print "gateway.service.type=" .type)) }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:

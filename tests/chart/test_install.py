@@ -72,7 +72,10 @@ def test_it_installs_upgrades_and_uninstalls(cluster, example):
     changes = {
         "image": {"tag": "next", "pullSecrets": ["registry"]},
         "model": {"tokenSecret": {"name": "hub"}},
-        "gateway": {"service": {"type": "LoadBalancer", "annotations": {"a": "b"}}},
+        "gateway": {
+            "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
+            "apiKeySecret": {"name": "keys"},
+        },
         "verifier": {"replicas": 3, "autoscaling": {"enabled": False}},
         "prefill": {"enabled": True, "autoscaling": {"enabled": True}},
         "drafter": {"withVerifier": example != "one-gpu", "poolSize": "1Gi"},

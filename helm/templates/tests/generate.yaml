@@ -25,8 +25,8 @@ spec:
         - --max-tokens=16
         - --temperature=0
         - Say hello.
-      {{- with include "draftmesh.secretVariable" (list "DRAFTMESH_API_KEY" $gateway.apiKeySecret) }}
-      env: {{- nindent 8 . }}
+      {{- with include "draftmesh.apiKey" . }}
+      env: [{{ . }}]
       {{- end }}
       resources:
         requests: {cpu: 100m, memory: 256Mi}
