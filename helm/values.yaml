@@ -9,7 +9,8 @@ model:
   # Required: a Hugging Face name, NAME:Q4_K_M for a repository of GGUF files, or a folder or a
   # .gguf file on a volume.
   name: ""
-  # Give a commit, or pods that start on different days may load different weights.
+  # A commit, a tag or a branch (default: main). The last two are resolved once, for all pods and
+  # for the life of the release. A draft model, a head or an adapter takes its own as NAME@REVISION.
   revision: ""
   # LoRA adapters, as {NAME: PATH}, where PATH is a Hugging Face name or a folder on a volume.
   adapters: {}

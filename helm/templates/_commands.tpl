@@ -3,15 +3,33 @@
 {{ replace "$" "$$" . | toJson }}
 {{- end }}
 
-{{/* A map of flags as items of a YAML list. Numbers go through JSON, or a million is 1e+06. */}}
+{{/* One flag. The draft model, head or adapter that it names is pinned. Takes (list pins name text). */}}
+{{- define "draftmesh.flag" -}}
+{{- $name := index . 1 }}
+{{- $text := last . }}
+{{- if and (eq $name "lora-modules") (hasPrefix "{" $text) }}
+  {{- with mustFromJson $text }}{{ $text = printf "%s=%s" .name .path }}{{ end }}
+{{- end }}
+{{- $beforeModel := dict "drafter" "^(model|mtp|eagle3|dflash):" "lora-modules" "^[^=]+=" }}
+{{- with regexFind (get $beforeModel $name) $text }}
+  {{- include "draftmesh.pinnedArgument" (list (first $) (printf "--%s=%s" $name .) (trimPrefix . $text)) }}
+{{- else }}
+  {{- include "draftmesh.literal" (printf "--%s=%s" $name $text) }}
+{{- end }}
+{{- end }}
+
+{{/*
+A map of flags as items of a YAML list. Numbers go through JSON, or a million is 1e+06.
+Takes (list pins flags).
+*/}}
 {{- define "draftmesh.flags" -}}
-{{- range $name, $given := . }}
+{{- range $name, $given := last . }}
 {{- range $value := ternary $given (list $given) (kindIs "slice" $given) }}
 {{- if kindIs "bool" $value }}
 - --{{ if not $value }}no-{{ end }}{{ $name }}
 {{- else if not (kindIs "invalid" $value) }}
 {{- $text := ternary $value (toJson $value) (kindIs "string" $value) }}
-- {{ include "draftmesh.literal" (printf "--%s=%s" $name $text) }}
+- {{ include "draftmesh.flag" (list (first $) $name $text) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -34,7 +52,7 @@
 {{- end }}
 {{- end }}
 
-{{/* A service's command line, as a YAML list. Takes (dict "root" "mesh" "workload" "service"). */}}
+{{/* A service's command line, as a YAML list. Takes (dict "root" "mesh" "workload" "service" "pins"). */}}
 {{- define "draftmesh.command" -}}
 {{- $values := .root.Values -}}
 {{- $ports := get .mesh.ports .service -}}
@@ -107,12 +125,12 @@
 - --drafter=ngram
       {{- end }}
       {{- if .model }}
-- {{ include "draftmesh.literal" (print "--drafter=model:" .model) }}
+- {{ include "draftmesh.flag" (list $.pins "drafter" (print "model:" .model)) }}
       {{- end }}
     {{- end }}
   {{- else }}
     {{- range $name, $path := $values.model.adapters }}
-- {{ include "draftmesh.literal" (printf "--lora-modules=%s=%s" $name $path) }}
+- {{ include "draftmesh.flag" (list $.pins "lora-modules" (printf "%s=%s" $name $path)) }}
     {{- end }}
     {{- if gt (int (get .mesh.workloads .workload).ranks) 1 }}
       {{- $_ := set $flags "tensor-parallel-size" (get .mesh.workloads .workload).ranks }}
@@ -130,11 +148,19 @@
   {{- end }}
 {{- end }}
 
-{{- include "draftmesh.flags" $flags }}
+{{- include "draftmesh.flags" (list .pins $flags) }}
 {{- if ne .service "kvcache" }}
-  {{- with $values.model.revision }}
-- {{ include "draftmesh.literal" (print "--revision=" .) }}
+  {{- $model := required "set model.name to a Hugging Face name, or a path under /models" $values.model.name }}
+  {{- if regexMatch "^[^/].*@" $model }}
+    {{- fail "model.name ends in a revision; give that as model.revision" }}
   {{- end }}
-- {{ include "draftmesh.literal" (required "set model.name to a Hugging Face name, or a path under /models" $values.model.name) }}
+  {{- with include "draftmesh.pin" (list $model $values.model.revision | compact | join "@") | fromYaml }}
+    {{- $_ := set $.pins "DRAFTMESH_REVISION" . }}
+  {{- else }}
+    {{- with $values.model.revision }}
+- {{ include "draftmesh.literal" (print "--revision=" .) }}
+    {{- end }}
+  {{- end }}
+- {{ include "draftmesh.literal" $model }}
 {{- end }}
 {{- end }}

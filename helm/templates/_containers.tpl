@@ -38,6 +38,25 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* A container's env and envFrom. Takes (list values role's values the chart's own variables). */}}
+{{- define "draftmesh.environment" -}}
+{{- $values := first . -}}
+{{- $settings := index . 1 -}}
+{{- $env := concat (fromYamlArray (last .)) $values.env $settings.env }}
+{{- /* Of two variables with one name the later stays, since an apply refuses both. */}}
+{{- $last := dict }}
+{{- range $index, $each := $env }}{{ $_ := set $last $each.name $index }}{{ end -}}
+env:
+  {{- range $index, $each := $env }}
+  {{- if eq $index (get $last $each.name) }}
+  - {{ toJson $each }}
+  {{- end }}
+  {{- end }}
+{{- with concat $values.envFrom $settings.envFrom }}
+envFrom: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
 {{/*
 A container for some of a pod's services, named and probed by the first.
 Takes (dict "root" "mesh" "workload" "services").
@@ -47,6 +66,7 @@ Takes (dict "root" "mesh" "workload" "services").
 {{- $main := first .services -}}
 {{- $workload := get .mesh.workloads .workload -}}
 {{- $settings := get $values .workload -}}
+{{- $_ := set . "pins" dict -}}
 name: {{ $main }}
 {{ include "draftmesh.containerBasics" (list .root $settings) }}
 {{- if rest .services }}
@@ -63,19 +83,8 @@ args:
 {{- else }}
 command: {{- include "draftmesh.command" (set . "service" $main) | nindent 2 }}
 {{- end }}
-{{- $env := concat (include "draftmesh.env" (list $values $main) | fromYamlArray) $values.env $settings.env }}
-{{- /* Of two variables with one name the later stays, since an apply refuses both. */}}
-{{- $last := dict }}
-{{- range $index, $each := $env }}{{ $_ := set $last $each.name $index }}{{ end }}
-env:
-  {{- range $index, $each := $env }}
-  {{- if eq $index (get $last $each.name) }}
-  - {{ toJson $each }}
-  {{- end }}
-  {{- end }}
-{{- with concat $values.envFrom $settings.envFrom }}
-envFrom: {{- toYaml . | nindent 2 }}
-{{- end }}
+{{- $own := print (include "draftmesh.env" (list $values $main)) (include "draftmesh.pinVariables" (list .root .pins)) }}
+{{ include "draftmesh.environment" (list $values $settings $own) }}
 ports:
   {{- range $service := .services }}
   {{- range $use, $port := get $.mesh.ports $service }}

@@ -27,19 +27,34 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ component). */}}
+{{- define "draftmesh.podMetadata" -}}
+{{- $values := (first .).Values -}}
+labels:
+  {{- $selector := include "draftmesh.selector" . | fromYaml }}
+  {{- merge $selector $values.podLabels $values.commonLabels | toYaml | nindent 2 }}
+{{- with $values.podAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Those that every pod has. Takes (list values role's values). */}}
+{{- define "draftmesh.volumes" -}}
+- {name: tmp, emptyDir: {}}
+- name: models
+  {{- (first .).model.volume | default (dict "emptyDir" dict) | toYaml | nindent 2 }}
+{{- with concat (first .).extraVolumes (last .).extraVolumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
 {{/* A workload's pod template. Takes (dict "root" "mesh" "workload"). */}}
 {{- define "draftmesh.pod" -}}
 {{- $values := .root.Values -}}
 {{- $settings := get $values .workload -}}
 {{- $workload := get .mesh.workloads .workload -}}
 {{- $disk := and $values.kvcache.disk.enabled (has "kvcache" $workload.services) -}}
-metadata:
-  labels:
-    {{- $selector := include "draftmesh.selector" (list .root .workload) | fromYaml }}
-    {{- merge $selector $values.podLabels $values.commonLabels | toYaml | nindent 4 }}
-  {{- with $values.podAnnotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+metadata: {{- include "draftmesh.podMetadata" (list .root .workload) | nindent 2 }}
 spec:
   {{- include "draftmesh.podBasics" (list .root $settings) | nindent 2 }}
   {{- /* A disk tier has 20 s for its last writes. */}}
@@ -56,9 +71,7 @@ spec:
     {{- toYaml . | nindent 4 }}
     {{- end }}
   volumes:
-    - {name: tmp, emptyDir: {}}
-    - name: models
-      {{- $values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
+    {{- include "draftmesh.volumes" (list $values $settings) | nindent 4 }}
     {{- with $workload.poolsMi }}
     - name: pools
       {{- /* A little more than the pools, which must fit beside libraries' own files. NCCL's are large. */}}
@@ -76,8 +89,5 @@ spec:
     {{- with $settings.tlsSecret }}
     - name: front-tls
       secret: {secretName: {{ quote . }}, defaultMode: 0440}
-    {{- end }}
-    {{- with concat $values.extraVolumes $settings.extraVolumes }}
-    {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end }}

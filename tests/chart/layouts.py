@@ -1,12 +1,15 @@
 """Rendered releases, and the services in their pods."""
 
 import functools
+import os
+from unittest import mock
 
 from chart.pods import command_line, group_variables
 from draftmesh.tools.cli.main import parse
 from support.kubernetes import EXAMPLES, render
 
 MODEL = {"name": "some/model"}
+COMMIT = "c" * 40
 LAYOUTS = {
     **{example: {"example": example} for example in EXAMPLES},
     "defaults": {"model": MODEL},
@@ -26,15 +29,29 @@ def pods(objects):
     return {name: item["spec"]["template"] for name, item in objects["Deployment"].items()}
 
 
-def commands(container, address="10.0.0.1"):
-    """The options of each service in it, as the command line reads them."""
-    words = command_line(container, {"POD_IP": address} | group_variables("leader", 1))
+def variables(container, commit=lambda key: COMMIT):
+    """Those that are given, or that the Job records."""
+    found = {}
+    for each in container["env"]:
+        match each:
+            case {"value": value}:
+                found[each["name"]] = value
+            case {"valueFrom": {"configMapKeyRef": {"key": key}}}:
+                found[each["name"]] = commit(key)
+    return found
+
+
+def commands(container, address="10.0.0.1", **pins):
+    """The options of each service in it, from its command line and its environment."""
+    given = variables(container, **pins)
+    words = command_line(container, given | {"POD_IP": address} | group_variables("leader", 1))
     words = words[len(container["command"]) :] if "args" in container else [*words, ";"]
     found = {}
     while words:
         end = words.index(";")
         assert words[0] == "draftmesh"
-        found |= [parse(words[1:end])]
+        with mock.patch.dict(os.environ, given):
+            found |= [parse(words[1:end])]
         words = words[end + 1 :]
     return found
 
@@ -44,5 +61,6 @@ def own_containers(pod):
     return [each for each in pod["spec"]["containers"] if "startupProbe" in each]
 
 
-def services(pod):
-    return {name: its for each in own_containers(pod) for name, its in commands(each).items()}
+def services(pod, **pins):
+    containers = own_containers(pod)
+    return {name: its for each in containers for name, its in commands(each, **pins).items()}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from chart.layouts import MODEL, pods, rendered, services
+from chart.layouts import COMMIT, MODEL, pods, rendered, services
 from chart.pods import group_pods
 from draftmesh.runtime.parallelism import Parallelism
 from support.kubernetes import render, selects
@@ -105,7 +105,7 @@ def test_a_disk_tier_is_mounted_where_a_pool_is():
 
 
 def test_adapters_go_to_every_verifier():
-    adapters = {"chat": "org/chat-lora", "sql": "/models/sql"}
+    adapters = {"chat": f"org/chat-lora@{COMMIT}", "sql": "/models/sql"}
     running = pods(render(model=MODEL | {"adapters": adapters}, prefill={"enabled": True}))
     for role in ("verifier", "prefill"):
         modules = services(running[role])["verifier"].lora_modules
@@ -126,7 +126,7 @@ def test_every_name_and_label_follows_the_overrides():
 
 
 def test_a_head_reaches_prefill_pods_too():
-    head = "dflash:z-lab/Qwen3-4B-DFlash-b16"
+    head = f"dflash:z-lab/Qwen3-4B-DFlash-b16@{COMMIT}"
     objects = render(model=MODEL, verifier={"flags": {"drafter": head}}, prefill={"enabled": True})
     for role in ("verifier", "prefill"):
         assert services(pods(objects)[role])["verifier"].drafter == (head,)

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from chart.layouts import LAYOUTS, MODEL, commands, own_containers, pods, rendered, services
+from chart.layouts import COMMIT, LAYOUTS, MODEL, commands, own_containers, pods, rendered, services
 from chart.pods import command_line
 from draftmesh.config.options import target_pools
 from draftmesh.config.values import byte_size
@@ -138,7 +138,8 @@ def test_a_pod_with_gpus_must_use_them(layout):
 def test_a_model_can_be_a_gguf_file(name):
     running = pods(render(model={"name": name}, drafter={"model": name}))
     assert {services(pod)[role].model for role, pod in running.items()} == {name}
-    assert services(running["drafter"])["drafter"].drafters.draft_model == name
+    pinned = name if name.startswith("/") else f"{name}@{COMMIT}"
+    assert services(running["drafter"])["drafter"].drafters.draft_model == pinned
 
 
 def test_all_that_use_a_gpu_share_its_container():

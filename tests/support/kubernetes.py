@@ -90,7 +90,8 @@ def daemon(log, program, *arguments):
 
 class ApiServer:
     def __init__(self, url, token, authority, config):
-        self._url, self._token, self._config = url, token, config
+        self.url, self.authority = url, authority
+        self._token, self._config = token, config
         self._access = {"key": token, "authority": authority}
         cluster = {"server": url, "certificate-authority": str(authority)}
         settings = {
@@ -107,19 +108,19 @@ class ApiServer:
     def helm(self, *arguments, values=None):
         """Never the cluster that the environment names."""
         here = [f"--kubeconfig={self._config}", "--kube-context=test"]
-        here += [f"--kube-apiserver={self._url}", f"--kube-token={self._token}"]
+        here += [f"--kube-apiserver={self.url}", f"--kube-token={self._token}"]
         return helm(*arguments, *here, values=values)
 
     def get(self, path):
-        return json.loads(fetch(self._url + path, **self._access))
+        return json.loads(fetch(self.url + path, **self._access))
 
     def create(self, path, item, dry_run=False):
         """Unlike by default, an unknown field is an error."""
         query = "?fieldValidation=Strict" + ("&dryRun=All" if dry_run else "")
-        fetch(self._url + path + query, item, **self._access)
+        return json.loads(fetch(self.url + path + query, item, **self._access))
 
     def answers(self, path):
-        return answers(self._url + path, **self._access)
+        return answers(self.url + path, **self._access)
 
 
 @contextmanager
