@@ -201,8 +201,11 @@ def test_a_disk_tier_gives_hits_for_as_long_as_the_fingerprint_stays(mesh):
 def test_a_batchs_results_are_kept(mesh, tmp_path, capsys):
     folder = shutil.copytree(FOLDERS["5b27dfc"] / "batch", tmp_path / "batch")
     requests, results = folder / "requests.jsonl", folder / "results.jsonl"
-    before = results.read_bytes()
+    before = results.read_text().splitlines()
     flags = [f"--input-file={requests}", f"--output-file={results}", f"--base-url={mesh.local.url}"]
     run_batch.run(parse(["run-batch", *flags])[1])
-    assert results.read_bytes() == before
-    assert "has 3 results (3 from before), of which 1 failed" in capsys.readouterr().err
+    answers = [line for line in before if json.loads(line)["custom_id"] != "refused"]
+    assert set(answers) < set(results.read_text().splitlines())
+    outputs = "".join(path.read_text() for path in folder.glob("results.*"))
+    assert set(before) <= set(outputs.splitlines())
+    assert "has 3 results" in capsys.readouterr().err

@@ -2,6 +2,8 @@
 
 import json
 import time
+from functools import partial
+from typing import Any
 
 import httpx2
 
@@ -14,16 +16,50 @@ _NO_ACCESS = (401, 403)
 _PAUSE_SECONDS = 1
 
 
+class Server:
+    def __init__(self, client: httpx2.Client, base_url: str, patience: float) -> None:
+        self._send = partial(send, client, base_url, patience)
+        self._models: dict[str, dict[str, Any]] = {}  # the default one is also under ""
+        self.error: DraftmeshError | None = None  # why its models are not known
+        try:
+            match _call(client, f"{base_url}/models", patience)[2]:
+                case {"data": [{"id": _} as first, *others]}:
+                    self._models = {"": first} | {each["id"]: each for each in (first, *others)}
+        except DraftmeshError as error:
+            self.error = error
+
+    def origin(self, request: BatchRequest) -> dict[str, str]:
+        """What decides the answer. vLLM has no fingerprint, and names its weights as `root`."""
+        model = self._model(request)
+        weights = model.get("system_fingerprint") or model.get("root") or model.get("id", "")
+        return {"request": request.digest()} | ({} if self.error else {"model": weights})
+
+    def answer(self, request: BatchRequest) -> tuple[int, str, object]:
+        reply, listed = self._send(request), self._model(request).get("system_fingerprint")
+        match reply[2]:
+            case {"system_fingerprint": used} if listed and used != listed:
+                raise DraftmeshError("the server changed its model during the run")
+        return reply
+
+    def _model(self, request: BatchRequest) -> dict[str, Any]:
+        return self._models.get(str(request.body.get("model") or ""), {})
+
+
 def send(
     client: httpx2.Client, base_url: str, patience: float, request: BatchRequest
 ) -> tuple[int, str, object]:
     """Gives the status, the request's id and the body. A busy server gets `patience` seconds."""
-    url, deadline = base_url + request.route, None
     fields = {k: v for k, v in request.body.items() if k not in _NOT_AT_ONCE}
-    data, headers = json.dumps(fields), {"content-type": "application/json"}
+    return _call(client, base_url + request.route, patience, json.dumps(fields))
+
+
+def _call(
+    client: httpx2.Client, url: str, patience: float, data: str | None = None
+) -> tuple[int, str, object]:
+    deadline, headers = None, {"content-type": "application/json"}
     while True:
         try:
-            reply = client.post(url, content=data, headers=headers)
+            reply = client.request("POST" if data else "GET", url, content=data, headers=headers)
         except httpx2.HTTPError as error:
             raise DraftmeshError(f"the connection to {url} failed ({str(error)[:200]})") from None
         if reply.status_code not in _BUSY:
