@@ -1,5 +1,5 @@
-# docker build --tag draftmesh:0.1.0 .
-# docker build --tag draftmesh:0.1.0-cuda --build-arg VARIANT=cuda .
+# docker build --tag draftmesh:0.2.0 .
+# docker build --tag draftmesh:0.2.0-cuda --build-arg VARIANT=cuda .
 ARG VARIANT=cpu
 
 FROM python:3.11-slim-bookworm AS cpu

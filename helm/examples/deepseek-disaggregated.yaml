@@ -10,7 +10,7 @@ model:
     persistentVolumeClaim: {claimName: models}
 
 image:
-  tag: 0.1.0-cuda
+  tag: 0.2.0-cuda
 
 gateway:
   replicas: 2

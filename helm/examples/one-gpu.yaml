@@ -7,7 +7,7 @@ model:
   name: Qwen/Qwen3-8B
 
 image:
-  tag: 0.1.0-cuda
+  tag: 0.2.0-cuda
 
 verifier:
   gpus: 1
