@@ -13,7 +13,7 @@ from draftmesh_kernels.tape import call, result_of, share
 class CpuRecurrence:
     def __init__(self, cache: "_cpu.StateCache", spans: Sequence[Span], shape: StateShape) -> None:
         self.prepared = _cpu.Recurrence(
-            cache, [(s.state, s.start == 0, s.settled_rows, s.row_parents()) for s in spans]
+            cache, [(s.state, s.start == 0, s.committed_rows, s.row_parents()) for s in spans]
         )
         self._result_size = shape.value_heads * shape.value_dim
 

@@ -102,14 +102,14 @@ class Span:
     windows: Sequence[tuple[int, Sequence[int]]] = ()
     dropped: int = 0  # in such a span, the tokens before its slot 0
     state: int = 0  # which recurrent state is that of the slots before `start`
-    settled: int | None = None  # see `settled_rows`; by default, all of the trunk's
+    settled: int | None = None  # see `committed_rows`; by default, all of the trunk's
 
     @property
     def trunk(self) -> int:
         return self.end - len(self.parents)
 
     @property
-    def settled_rows(self) -> int:
+    def committed_rows(self) -> int:
         """The leading rows over which the pass itself advances the recurrent state."""
         return self.trunk - self.start if self.settled is None else self.settled
 
@@ -205,7 +205,7 @@ class StateCache(Protocol):
     def attention(self, spans: Sequence[Span]) -> Recurrence: ...
 
     def commit(self, paths: Sequence[tuple[int, Sequence[int]]]) -> None:
-        """Advances each state over some unsettled rows of the last span that named it."""
+        """Advances each state over some uncommitted rows of the last span that named it."""
 
 
 Others = Sequence[tuple["KVCache | StateCache", Sequence[Span]]]  # further caches of one pass

@@ -20,14 +20,14 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-FP8_MAX, FP8_MAX) if dtype.itemsize == 1 else x).to(dtype)
 
 
-def visible(span: Span, window: int | None, first_slot: int = 0) -> Tensor:
+def visible(span: Span, window: int | None) -> Tensor:
     """`[rows, end]`: the slots that each row attends to."""
     seen = torch.zeros(span.end - span.start, span.end, dtype=torch.bool)
     for row, slot in enumerate(range(span.start, span.end)):
         while slot >= span.trunk:
             seen[row, slot] = True
             slot = span.trunk + span.parents[slot - span.trunk]
-        seen[row, first_slot : slot + 1] = True
+        seen[row, : slot + 1] = True
     if window is not None:
         seen &= seen.flip(1).cumsum(1).flip(1) <= window
     return seen

@@ -65,6 +65,6 @@ class ReferenceRecurrence:
             if span.start == 0:
                 after[-1].zero_()
             for row, parent in enumerate(parents):
-                after[row] = after[parent] if row < span.settled_rows else after[parent].clone()
+                after[row] = after[parent] if row < span.committed_rows else after[parent].clone()
                 results.append(advance(cache.shape, after[row], rows[row], weights))
         return torch.stack(results)

@@ -6,11 +6,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import of_layer_type
-from draftmesh.model.spec import (
-    LayerSpec,
-    ModelConfig,
-    NormSpec,
-)
+from draftmesh.model.spec import LayerSpec, ModelConfig, NormSpec
 
 # The multimodal checkpoints give only what differs from these.
 _DEFAULTS = {

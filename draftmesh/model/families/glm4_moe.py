@@ -3,9 +3,7 @@
 from draftmesh.model.families import common, deepseek
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import read_rope
-from draftmesh.model.spec import (
-    ModelConfig,
-)
+from draftmesh.model.spec import ModelConfig
 
 
 def glm4_moe(fields: Fields) -> ModelConfig:

@@ -2,12 +2,7 @@
 
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import (
-    ExpertsSpec,
-    LinearSpec,
-    MlpSpec,
-    ModelConfig,
-)
+from draftmesh.model.spec import ExpertsSpec, LinearSpec, MlpSpec, ModelConfig
 
 
 def granite(fields: Fields) -> ModelConfig:

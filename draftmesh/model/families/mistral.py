@@ -2,9 +2,7 @@
 
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import (
-    ModelConfig,
-)
+from draftmesh.model.spec import ModelConfig
 
 
 def mistral(fields: Fields) -> ModelConfig:

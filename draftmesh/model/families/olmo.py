@@ -5,10 +5,7 @@ from dataclasses import replace
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import of_layer_type
-from draftmesh.model.spec import (
-    LayerSpec,
-    ModelConfig,
-)
+from draftmesh.model.spec import LayerSpec, ModelConfig
 
 
 def olmo2(fields: Fields) -> ModelConfig:

@@ -5,10 +5,7 @@ from dataclasses import replace
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import read_rope
-from draftmesh.model.spec import (
-    LinearSpec,
-    ModelConfig,
-)
+from draftmesh.model.spec import LinearSpec, ModelConfig
 
 
 def phi3(fields: Fields) -> ModelConfig:

@@ -2,11 +2,7 @@
 
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import (
-    AttentionSpec,
-    LayerSpec,
-    ModelConfig,
-)
+from draftmesh.model.spec import AttentionSpec, LayerSpec, ModelConfig
 
 
 def qwen2(fields: Fields) -> ModelConfig:

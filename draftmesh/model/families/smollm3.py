@@ -3,11 +3,7 @@
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import read_rope
-from draftmesh.model.spec import (
-    LayerSpec,
-    ModelConfig,
-    RopeSpec,
-)
+from draftmesh.model.spec import LayerSpec, ModelConfig, RopeSpec
 
 
 def smollm3(fields: Fields) -> ModelConfig:

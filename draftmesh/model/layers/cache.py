@@ -17,7 +17,7 @@ class Kept:
     span: Span
     path: Sequence[int]  # the accepted nodes
     # Blocks for a copy of its recurrent state, by the number of tokens that it is to be after.
-    # None is within the span's settled rows.
+    # None is within the span's committed rows.
     snapshots: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
@@ -74,7 +74,7 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
     def _take_snapshots(self, states: StateCache, kept: Kept) -> list[int]:
         """Advances the state from one to the next. Returns the rows that are left after them."""
         span, trunk = kept.span, kept.span.trunk - kept.span.start
-        rows, done = [*range(trunk), *(trunk + node for node in kept.path)], span.settled_rows
+        rows, done = [*range(trunk), *(trunk + node for node in kept.path)], span.committed_rows
         for position, blocks in sorted(kept.snapshots.items()):
             if position - span.start > done:
                 states.commit([(span.state, rows[done : position - span.start])])

@@ -31,11 +31,8 @@ class LayerEmbedding:
     """A layer's third block. It is small, so every rank computes all of it."""
 
     def __init__(self, spec: LayerEmbeddingSpec, load: Loader) -> None:
-        self._activation, self._kernels, self._norm = (
-            spec.activation,
-            load.kernels,
-            load.norm(spec.norm),
-        )
+        self._activation, self._kernels = spec.activation, load.kernels
+        self._norm = load.norm(spec.norm)
         self._gate, self._up = (load.linear(load.projection(each)) for each in (spec.gate, spec.up))
 
     def __call__(self, x: Tensor, embedded: Tensor, adapters: Tensor | None) -> Tensor:

@@ -42,26 +42,26 @@ class CudaRecurrence:
 
     def __init__(self, cache: CudaStates, spans: Sequence[Span]) -> None:
         self._shape, self._data, device = cache.shape, cache.data, cache.data.device
-        count = sum(span.end - span.start - span.settled_rows for span in spans)
+        count = sum(span.end - span.start - span.committed_rows for span in spans)
         self._saved = cache.data.new_empty(
             self._shape.layers, count, delta_net.step_size(self._shape)
         )
         trunks: list[Run] = []
         branches: list[Run] = []
-        unsettled: list[int] = []
+        uncommitted: list[int] = []
         sources, first = [], 0
         for span in spans:
-            parents, settled = span.row_parents(), span.settled_rows
+            parents, committed = span.row_parents(), span.committed_rows
             if span.start == 0:
                 cache.data[span.state].zero_()
-            cache.pending[span.state] = self._saved, len(unsettled) - settled
-            trunks += [(span.state, range(first, first + settled))] if settled else []
-            branches += [(span.state, [first + r for r in p]) for p in _paths(parents, settled)]
-            unsettled += range(first + settled, first + len(parents))
+            cache.pending[span.state] = self._saved, len(uncommitted) - committed
+            trunks += [(span.state, range(first, first + committed))] if committed else []
+            branches += [(span.state, [first + r for r in p]) for p in _paths(parents, committed)]
+            uncommitted += range(first + committed, first + len(parents))
             sources.append(_sources(span.state, parents, first, self._shape.conv_width))
             first += len(parents)
         self._sources = upload(np.concatenate(sources), device)
-        self._unsettled = upload(np.array(unsettled, np.int64), device)
+        self._uncommitted = upload(np.array(uncommitted, np.int64), device)
         self._launches = [
             (_table(runs, device), len(runs), writes)
             for runs, writes in ((trunks, True), (branches, False))
@@ -74,16 +74,16 @@ class CudaRecurrence:
         y = x.new_empty(len(x), shape.value_heads * shape.value_dim)
         for table, count, writes in self._launches:
             delta_net.advance(shape, states, steps, table, count, y, writes)
-        torch.index_select(steps[0], 0, self._unsettled, out=self._saved[layer])
+        torch.index_select(steps[0], 0, self._uncommitted, out=self._saved[layer])
         delta_net.gated_norm(shape, y, x, weights)
         return y
 
 
-def _paths(parents: Sequence[int], settled: int) -> list[list[int]]:
-    """Of the unsettled rows, to each leaf."""
-    paths = [[leaf] for leaf in sorted(set(range(settled, len(parents))) - set(parents))]
+def _paths(parents: Sequence[int], committed: int) -> list[list[int]]:
+    """Of the uncommitted rows, to each leaf."""
+    paths = [[leaf] for leaf in sorted(set(range(committed, len(parents))) - set(parents))]
     for path in paths:
-        while parents[path[-1]] >= settled:
+        while parents[path[-1]] >= committed:
             path.append(parents[path[-1]])
     return [path[::-1] for path in paths]
 
