@@ -81,7 +81,7 @@ def settings_for(
         "absorbed" if options.exact else options.mla_prefill,
         group,
         options.max_model_len,
-        keeps_float16=options.dtype == "auto",
+        keeps_float16=options.dtype == "auto" or options.keep_float16,
     )
 
 

@@ -50,9 +50,9 @@ def run(options: TrainOptions) -> None:
 
 
 def _train(options: TrainOptions) -> None:
-    out = Path(options.out).expanduser()
+    out = Path(options.out)
     work = out / _WORK
-    kept = Path(options.answers).expanduser() if options.answers else work / "answers"
+    kept = Path(options.answers) if options.answers else work / "answers"
     if options.answers and kept.resolve().is_relative_to(work.resolve()):
         raise DraftmeshError(f"{work} is deleted at the end; move the answers out of it first")
     if not (work / _RUN).exists() and any(path.is_file() for path in out.rglob("*")):
