@@ -94,6 +94,12 @@ def require_shm(directory: str, size_bytes: int) -> None:
         )
 
 
+def cannot_listen(address: str) -> DraftmeshError:
+    return DraftmeshError(
+        f"cannot listen on {address}: it is in use or not this host's; choose another address"
+    )
+
+
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

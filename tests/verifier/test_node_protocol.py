@@ -10,6 +10,7 @@ from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import LocalMesh
 from draftmesh_kernels import Span
 from verifier_svc.distributed.protocol import decode, encode
+from verifier_svc.target import Target
 
 
 def test_a_node_takes_only_the_ranks_calls_with_plain_data():
@@ -19,8 +20,8 @@ def test_a_node_takes_only_the_ranks_calls_with_plain_data():
     assert decode(encode(call)) == call
     with pytest.raises(DraftmeshError, match="which no call takes"):
         decode(encode(("forward", [Path("file")])))
-    with pytest.raises(DraftmeshError, match="unknown call"):
-        decode(encode(("map", [[]])))
+    with pytest.raises(ValueError, match="no call of all ranks"):
+        Target.repeat(None, *decode(encode(("map", [[]]))))
 
 
 @pytest.mark.parametrize(

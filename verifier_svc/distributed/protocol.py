@@ -15,7 +15,6 @@ from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.layers.cache import Kept
 from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh_kernels import Span
-from verifier_svc.target import REPEATED
 
 Call = tuple[str, list[Any]]  # a name for `Target.repeat`, and arguments with shapes for tensors
 
@@ -54,7 +53,5 @@ class _Unpickler(pickle.Unpickler):
 
 
 def decode(data: bytes) -> Call:
-    name, arguments = _Unpickler(io.BytesIO(data)).load()
-    if name not in REPEATED:
-        raise DraftmeshError(f"node 0 sent the unknown call {name!r}")
-    return name, arguments
+    call: Call = _Unpickler(io.BytesIO(data)).load()
+    return call

@@ -7,15 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from typing import Protocol
 
 import prometheus_client as prometheus
 
+from draftmesh.runtime.host import cannot_listen
 from draftmesh.runtime.telemetry.metrics import REGISTRY
-from draftmesh.runtime.transport import cannot_listen
-from draftmesh.runtime.transport.health import Health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SOCKET_SUFFIX = ".http"  # under `serve`, after the service's name
+
+
+class Health(Protocol):
+    def is_well(self, liveness: bool) -> bool: ...
 
 
 def _bind(address: str) -> socket.socket:

@@ -66,11 +66,5 @@ def lease_seconds(lease: Lease) -> float:
     return min(3600, max(0, lease.duration_ns / 1e9))
 
 
-def cannot_listen(address: str) -> DraftmeshError:
-    return DraftmeshError(
-        f"cannot listen on {address}: it is in use or not this host's; choose another address"
-    )
-
-
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

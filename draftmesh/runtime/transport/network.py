@@ -4,7 +4,8 @@ from pathlib import Path
 
 import grpc
 
-from draftmesh.runtime.transport import PEER_OPTIONS, Options, cannot_listen
+from draftmesh.runtime.host import cannot_listen
+from draftmesh.runtime.transport import PEER_OPTIONS, Options
 from draftmesh.runtime.transport.tls import read_authority, read_identity
 
 # Replicas are found by their addresses, which no certificate can list, so all have one name.
