@@ -51,7 +51,7 @@ def read_requests(path: Path) -> dict[str, BatchRequest]:
                 if requests.setdefault(request.custom_id, request) is not request:
                     raise ValueError("an earlier line has its custom_id")
         except (ValueError, RecursionError) as error:
-            cause = f"it is not JSON ({error.msg})" if hasattr(error, "msg") else error
+            cause = f"it is not JSON on one line ({error.msg})" if hasattr(error, "msg") else error
             raise DraftmeshError(f"{path}, line {number}, is no batch request: {cause}") from None
     if not requests:
         raise DraftmeshError(f"{path} has no requests; give one on each line")
