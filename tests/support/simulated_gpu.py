@@ -119,7 +119,7 @@ def _patch_triton(patch):
         return handle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     def dot(self, a, b, total, *precision):
-        left, right = (np.ascontiguousarray(widen(x).data) for x in (a, b))
+        left, right = (np.ascontiguousarray(widen(x).data, np.float32) for x in (a, b))
         return handle(np.einsum("ik,kj->ij", left, right) + total.data, tl.float32)
 
     # It would patch the language again for every call within a kernel, which is slow.
