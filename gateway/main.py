@@ -13,7 +13,7 @@ from draftmesh.config.options import GatewayOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
-from draftmesh.runtime import host
+from draftmesh.runtime import host, process
 from draftmesh.runtime.telemetry import admin, metrics
 from draftmesh.runtime.transport import PROTOCOL_VERSION, join_address
 from draftmesh.runtime.transport.health import Health
@@ -61,12 +61,8 @@ def run(options: GatewayOptions) -> None:
     )
     host.return_freed_memory()  # what loading needed
     gc.freeze()  # a full collection would walk all that has been loaded, while the streams wait
-    with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(
-            _serve(
-                options, identity, generator, admission, relay, templates and templates[0].source
-            )
-        )
+    source = templates and templates[0].source
+    uvloop.run(_serve(options, identity, generator, admission, relay, source))
 
 
 async def _serve(
@@ -77,7 +73,7 @@ async def _serve(
     relay: Relay,
     chat_template: str | None,
 ) -> None:
-    loop, health = asyncio.get_running_loop(), grpc_frontend.Health()
+    terminated, health = _catch_signals(), grpc_frontend.Health()
     sys.setswitchinterval(_GIL_SECONDS)
     await health.set(False)
     metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): admission.open_requests})
@@ -102,14 +98,25 @@ async def _serve(
             lambda: time.monotonic() < relay.ticked + _HUNG_SECONDS, lambda: health.serving
         )
         stack.enter_context(admin.serving(options.admin_address, probed))
+        await asyncio.gather(relay.run(), _keep_open(options, relay, health, rpc, web, terminated))
 
-        terminated = asyncio.Event()
-        work = asyncio.gather(relay.run(), _keep_open(options, relay, health, rpc, web, terminated))
-        loop.add_signal_handler(signal.SIGINT, work.cancel)
-        loop.add_signal_handler(
-            signal.SIGTERM, lambda: work.cancel() if terminated.is_set() else terminated.set()
-        )
-        await work
+
+def _catch_signals() -> asyncio.Event:
+    """The first SIGTERM sets the event. Any other signal ends the process at once.
+
+    The gateway has nothing to clean up, and a signal would cut short the unwinding of its loop.
+    """
+    loop, terminated = asyncio.get_running_loop(), asyncio.Event()
+
+    def handle(number: int) -> None:
+        if number != signal.SIGTERM or terminated.is_set():
+            process.finish(0)
+        terminated.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves SIGHUP
+            loop.add_signal_handler(number, handle, number)
+    return terminated
 
 
 async def _keep_open(
@@ -130,7 +137,7 @@ async def _keep_open(
     limit = options.drain_timeout + _LAST_BYTES_SECONDS
     asyncio.get_running_loop().call_later(options.drain_timeout, relay.give_up)
     await asyncio.wait([web_stopped, asyncio.create_task(rpc.stop(limit))], timeout=limit)
-    raise asyncio.CancelledError
+    process.finish(0)
 
 
 async def _report_health(relay: Relay, health: grpc_frontend.Health) -> None:
