@@ -4,6 +4,7 @@ import asyncio
 import json
 import tempfile
 import time
+from functools import partial
 from urllib.parse import urlsplit
 
 import draftmesh
@@ -18,15 +19,14 @@ def add_arguments(parser):
     parser.add("--streams", 64)
 
 
-async def over_grpc(mesh, request):
+async def over_grpc(client, request):
     """Gives the count of messages."""
-    async with draftmesh.AsyncClient(mesh.address) as client:
-        return len([response async for response in client.generate(**request)])
+    return len([response async for response in client.generate(**request)])
 
 
-async def over_http(mesh, request):
+async def over_http(url, request):
     """Parses nothing, since the client shares the gateway's cores."""
-    url, body = urlsplit(mesh.url), json.dumps(request | {"stream": True})
+    url, body = urlsplit(url), json.dumps(request | {"stream": True})
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close"
     writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -37,16 +37,18 @@ async def over_http(mesh, request):
 
 
 def rows(model, streams, tokens_each, **fields):
-    async def ask_all(frontend):
+    async def ask_all(name):
         shared = {"max_tokens": tokens_each, "ignore_eos": True} | fields
         requests = ({"prompt": [200 + n], "seed": n} | shared for n in range(streams))
-        return sum(await asyncio.gather(*(frontend(mesh, request) for request in requests)))
+        async with draftmesh.AsyncClient(mesh.address) as client:
+            ask = partial(over_grpc, client) if name == "gRPC" else partial(over_http, mesh.url)
+            return sum(await asyncio.gather(*map(ask, requests)))
 
     with draftmesh.serve(model, max_num_seqs=streams) as mesh:
         gateway, tokens = services()["gateway"], streams * tokens_each
-        for name, frontend in (("gRPC", over_grpc), ("HTTP", over_http)):
+        for name in ("gRPC", "HTTP"):
             started, before = time.perf_counter(), sum(gateway.cpu_times()[:2])
-            messages = asyncio.run(ask_all(frontend))
+            messages = asyncio.run(ask_all(name))
             elapsed, cpu = time.perf_counter() - started, sum(gateway.cpu_times()[:2]) - before
             yield {
                 "frontend": name,

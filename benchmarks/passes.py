@@ -20,10 +20,10 @@ def add_arguments(parser):
 def measure(name, quantization):
     passes = Passes(name, CONTEXT, max(DECODING)[0], quantization=quantization)
     cases = {
-        f"{sequences} x {rows} rows": partial(passes.verify, range(100, 100 + rows), sequences)
+        f"{sequences} x {rows} rows": partial(passes.verify, range(rows), sequences)
         for sequences, rows in DECODING
     }
-    cases[f"a prompt of {CONTEXT}"] = partial(passes.prefill, range(100, 100 + CONTEXT))
+    cases[f"a prompt of {CONTEXT}"] = partial(passes.prefill, [n % 256 for n in range(CONTEXT)])
     return median_seconds(cases, TURNS)
 
 

@@ -11,7 +11,7 @@ from benchmarks.shared.read_rate import ReadRate
 from benchmarks.shared.servers import totals
 from benchmarks.shared.turns import lead, rate, ratio, require_equal, take_turns
 
-_MODEL_PASSES = ("draft", "execute", "head")
+_MODEL_PASSES = ("draft", "execute", "local_draft")
 
 
 def lead_over_best(runs, peers):

@@ -1,4 +1,4 @@
-"""Costly requests are refused or kept apart. benchmarks/isolation.py has the times."""
+"""Costly requests are refused or kept apart. `make isolation` has the times."""
 
 import json
 import signal

@@ -22,7 +22,7 @@ from support.fakes import opening
 from support.fuzzing import json_values, seeded, some_of, spoiled
 from support.kvcaches import start_kvcache
 
-HUNG_SECONDS = 20  # not a measure of speed: benchmarks/isolation.py has that
+HUNG_SECONDS = 20  # not a measure of speed: `make isolation` has that
 HELLO = Hello(protocol_version=PROTOCOL_VERSION)
 CHAT = [{"role": "user", "content": "Hi"}]
 opens = st.tuples(spoiled(opening([5, 6, 7], max_tokens=4)), spoiled(Sampling(max_tokens=4)))

@@ -1,13 +1,11 @@
 """Measures any server of OpenAI's API."""
 
 import json
-import re
 import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
@@ -19,18 +17,6 @@ from draftmesh.v1.gateway_pb2 import Speculation, Usage
 
 _CONNECT_SECONDS = 30
 _OUTPUTS = ("text", "content", "reasoning", "reasoning_content", "tool_calls")
-
-
-def api_url(text: str) -> str:
-    """Parses a flag into the API's base URL."""
-    try:
-        url = urlsplit(text)
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        valid = False
-    if not valid or re.search(r"[^!-~]|[?#@]", text):
-        raise ValueError("a URL such as http://127.0.0.1:8000")
-    return text.rstrip("/") + ("" if re.search(r"/v\d", url.path) else "/v1")
 
 
 def _complaint(body: str) -> str:
