@@ -1,6 +1,7 @@
 """The benchmarks' entry point and shared parts, with nothing timed."""
 
 import re
+import shlex
 
 import pytest
 
@@ -20,8 +21,9 @@ def test_every_benchmark_imports_and_shows_its_help(name, capsys):
 def test_the_commands_in_the_docs_are_accepted():
     pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     commands = re.findall(r"python -m benchmarks ([a-z][^`\n\\]*)", pages)
+    assert commands
     for command in commands:
-        benchmark, _ = parse(command.split())
+        benchmark, _ = parse(shlex.split(command))
         assert callable(benchmark.run)
 
 
