@@ -1,63 +1,73 @@
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 import grpc
 
-from draftmesh.config.drafters import LOOKUPS
-from draftmesh.config.options import VerifierOptions, step_rows
+from draftmesh.config.options import TARGET_POOL, VerifierOptions, step_rows
+from draftmesh.drafting.cost_model import CostModel
+from draftmesh.drafting.defaults import default_drafters
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.hybrid import worker_pool
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import longest_sequence
-from draftmesh.runtime import process
+from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
-from draftmesh.runtime.transport import PROTOCOL_VERSION, frames
+from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.runtime.transport.health import Health
-from draftmesh.runtime.transport.inbox import Inbox, Stream
-from draftmesh.runtime.transport.server import serving
+from draftmesh.runtime.transport.inbox import Inbox
+from draftmesh.runtime.transport.interface import VERIFY
+from draftmesh.runtime.transport.network import Network
+from draftmesh.runtime.transport.streams import serving_streams
 from draftmesh.sampling.sampler import sampler_factory
-from draftmesh.v1 import verifier_pb2_grpc
 from draftmesh.v1.common_pb2 import Hello
+from draftmesh.v1.kvcache_pb2 import DescribePoolRequest
+from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
-from verifier_svc.cost_model import CostModel
 from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
+from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
+from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
-from verifier_svc.sources.composer import Composer
-from verifier_svc.sources.lookups import Lookups
-from verifier_svc.sources.self_drafter import SelfDrafter
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
 _WARM_UP_ROWS = 8  # of logits, for each sequence
 
 
-class Servicer(Inbox[VerifyRequest, VerifyResponse], verifier_pb2_grpc.VerifierServiceServicer):
-    heartbeat: Callable[[Stream[VerifyResponse]], VerifyResponse]
-
-    def Verify(
-        self, request_iterator: Iterator[VerifyRequest], context: grpc.ServicerContext
-    ) -> Iterator[VerifyResponse]:
-        return self.handle(request_iterator, context, self.heartbeat)
+def with_default_drafters(
+    options: VerifierOptions, checkpoint: Checkpoint, has_mtp: bool
+) -> VerifierOptions:
+    choose = partial(default_drafters, options, checkpoint.config, has_mtp)
+    free_memory = host.free_memory_bytes()
+    if choose(free_memory) != choose(0):  # memory decides, and the pool has yet to take its part
+        with Network(options.mesh_tls_dir).channel(options.kvcache_address) as channel:
+            describe = KVCacheServiceStub(channel).DescribePool
+            with suppress(grpc.RpcError):  # attaching to the pool will say what is wrong
+                request = DescribePoolRequest(name=TARGET_POOL)
+                free_memory -= describe(request, wait_for_ready=True).size_bytes
+    return replace(options, drafter=choose(free_memory))
 
 
 def run(options: VerifierOptions) -> None:
     checkpoint, parallelism = Checkpoint(options.model, options.revision), options.parallelism
     checkpoint.require_context(options.max_model_len)
     head = find_head(options.drafters, checkpoint)
+    if not options.drafters:
+        options = with_default_drafters(options, checkpoint, bool(head))
     sharding.require_dividing(
         parallelism, checkpoint.name, checkpoint.config, head.config if head else None
     )
@@ -77,7 +87,7 @@ def run(options: VerifierOptions) -> None:
         ExitStack() as stack,
     ):
         target = ranks.target
-        cost = CostModel(target.pass_ns(1), target.pass_ns(24) / 24, checkpoint.config.weights_read)
+        cost = CostModel.measured(target.pass_ns, checkpoint.config.weights_read)
         if devices:  # after those passes, whose graphs would free the memory that it reserves
             target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
         own, others = pools.attach(options, ranks, stack), followers.attach(target.fingerprint)
@@ -102,44 +112,33 @@ def run(options: VerifierOptions) -> None:
             layout=str(parallelism),
             adapters=target.adapters,
         )
-        servicer = Servicer(hello, VerifyResponse(hello=hello))
+        inbox = Inbox[VerifyRequest, VerifyResponse]()
         sigterm = process.catch_sigterm()
 
         def terminated() -> float | None:
             return sigterm() or followers.draining_since
 
         liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
-        worker_pools = [
-            worker_pool(each, target.fingerprint, groups, servicer.wake) for each in services
+        make_pool = partial(Coordinator, fingerprint=target.fingerprint, groups=groups)
+        schedulers = [
+            Scheduler(make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows)
+            for each in services
         ]
-        schedulers = [Scheduler(pool, options.max_num_seqs, max_rows) for pool in worker_pools]
         telemetry.watch(schedulers)
         runner = Runner(target, samplers, options.logprobs_mode == "raw_logits")
-        names = [name for name in LOOKUPS if name in options.drafters or not options.drafters]
-        lookups = Lookups(names) if names else None
-        copy = SelfDrafter(target, runner.sampler_of, cost) if "self" in options.drafter else None
-        engine = Engine(
-            servicer,
-            schedulers,
-            runner,
-            DraftPolicy(
-                options.draft_tokens,
-                options.draft_timeout,
-                cost,
-                options.draft_branches,
-                target.trees,
-            ),
-            liveness,
-            partial(Session, checkpoint.config.vocab_size, max_length, target.adapters),
-            options.overlap_rounds,
-            Composer(lookups, copy),
+
+        def reserve(sequence: Sequence, nodes: int) -> int:
+            return schedulers[sequence.dp_rank].reserve(sequence, nodes)
+
+        vocab_size = checkpoint.config.vocab_size
+        policy = DraftPolicy(
+            options.draft_tokens, options.draft_timeout, cost, options.draft_branches, target.trees
         )
-        servicer.heartbeat = engine.heartbeat
-        add_servicer = partial(verifier_pb2_grpc.add_VerifierServiceServicer_to_server, servicer)
+        proposers = create_proposers(Context(options, target, runner, cost, reserve))
+        speculator = Speculator(policy, vocab_size, proposers, options.overlap_rounds)
+        make_session = partial(Session, vocab_size, max_length, target.adapters)
+        engine = Engine(inbox, schedulers, runner, speculator, liveness, make_session)
         health = Health(is_live=lambda: not liveness.stalled(), is_ready=lambda: not terminated())
         gc.freeze()  # a full collection would walk all of torch's objects, between two steps
-        stack.enter_context(
-            frames.serving(options, servicer, VerifyRequest.FromString, engine.heartbeat)
-        )
-        with serving(options, add_servicer, health):
+        with serving_streams(options, VERIFY, hello, inbox, health, engine.heartbeat):
             engine.run(options.drain_timeout)

@@ -1,4 +1,4 @@
-"""Executes a step: one forward pass over all chunks, draft verification, then the head."""
+"""Executes a step: one forward pass over all chunks, and the verification of their drafts."""
 
 from dataclasses import dataclass, field
 from itertools import islice
@@ -6,19 +6,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from draftmesh.drafting.tree import ROOT, Choices, Tree
+from draftmesh.drafting.tree import ROOT, Choices
 from draftmesh.model.layers.cache import Kept
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
-from draftmesh.v1.common_pb2 import Budget
 from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
-from verifier_svc.head import HeadDrafter
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
-from verifier_svc.sources.recycle import RUNNERS_UP
 from verifier_svc.target import Target, span_of
 from verifier_svc.walk import walk
 
@@ -36,23 +33,36 @@ class Output:
     path: list[int] = field(default_factory=list)  # the accepted nodes
 
     @property
+    def sequence(self) -> Sequence:
+        return self.chunk.sequence
+
+    @property
+    def new_tokens(self) -> list[int]:
+        """Valid after the walk."""
+        return self.sequence.tokens[self.chunk.end :] if self.chunk.samples else []
+
+    @property
+    def committed_features(self) -> Tensor:
+        """Of the chunk's tokens and the accepted nodes, as far as those are now computed."""
+        trunk = self.chunk.end - self.chunk.start
+        rows = [*range(trunk), *(trunk + node for node in self.path)]
+        return take(self.features, rows[: self.chunk.committed - self.chunk.start])
+
+    @property
     def grammar_failed(self) -> bool:
         return any(isinstance(sample, GrammarError) for sample in self.samples.values())
 
 
 def _span(chunk: Chunk) -> Span:
     end = chunk.end + len(chunk.tree)
-    return span_of(chunk.sequence, chunk.start, end, chunk.tree.parents, settles=True)
+    return span_of(chunk.sequence, chunk.start, end, chunk.tree.parents, advances_state=True)
 
 
 class Runner:
     def __init__(self, target: Target, make_sampler: SamplerFactory, report_logits: bool) -> None:
         self._target = target
         self._report_logits = report_logits
-        self.sampler_of = Samplers(make_sampler)
-        self.compiling = self.sampler_of.compiling
-        self._head = target.head and HeadDrafter(target, target.head.config.kind, self.sampler_of)
-        self.has_head = self._head is not None
+        self.samplers = Samplers(make_sampler)
 
     def execute(self, chunks: list[Chunk]) -> list[Output]:
         tokens: list[int] = []
@@ -76,9 +86,9 @@ class Runner:
             features[:1, :1].cpu()
         return outputs
 
-    def advance(self, chunk: Chunk, output: Output) -> Update | None:
+    def advance(self, output: Output) -> Update | None:
         """Samples and appends the chunk's new tokens. None if the gateway needs no update."""
-        sequence = chunk.sequence
+        chunk, sequence = output.chunk, output.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
         self._score_prompt(chunk, output.features, update)
         if not chunk.samples:
@@ -88,7 +98,7 @@ class Runner:
         except GrammarError as error:
             update.refusal = f"the grammar could not be followed: {error}"
             sequence.refused = True
-        update.token_ids.extend(sequence.tokens[chunk.end :])
+        update.token_ids.extend(output.new_tokens)
         update.finish_reason = sequence.finish_reason
         return update
 
@@ -105,37 +115,21 @@ class Runner:
         if kept:
             self._target.keep(kept)
 
-    def runners_up(self, outputs: list[Output], chunks: list[Chunk]) -> list[list[Choices]]:
-        """For each row of these chunks' logits."""
-        sequences = {chunk.sequence for chunk in chunks}
-        parts = [output.logits for output in outputs if output.chunk.sequence in sequences]
+    def top_tokens(self, outputs: list[Output], count: int) -> list[list[Choices]]:
+        """For each row of these outputs' logits."""
+        parts = [output.logits for output in outputs]
         logits = torch.cat(parts) if len(parts) > 1 else parts[0]
-        count, zeros = min(RUNNERS_UP, logits.shape[1]), [0] * len(logits)
+        count, zeros = min(count, logits.shape[1]), [0] * len(logits)
         tokens, scores = self._target.kernels.sample(logits, zeros, zeros, count)
         shares = scores.softmax(1).nan_to_num().to("cpu", non_blocking=True)
         rows = zip(tokens.tolist(), shares.tolist(), strict=True)
         return [list(islice(rows, len(part))) for part in parts]
 
-    def draft(self, outputs: list[Output], budgets: dict[Sequence, Budget]) -> dict[Sequence, Tree]:
-        """Runs the head. Needed even with no budgets, as published blocks must hold its KV."""
-        assert self._head
-        features = {}
-        for output in outputs:
-            chunk = output.chunk
-            trunk = chunk.end - chunk.start
-            rows = [*range(trunk), *(trunk + node for node in output.path)]
-            if not chunk.sequence.refused:
-                features[chunk.sequence] = (
-                    chunk,
-                    take(output.features, rows[: chunk.committed - chunk.start]),
-                )
-        return self._head.step(features, budgets) if features else {}
-
     def _sample(self, outputs: list[Output], logits: Tensor) -> None:
         drafts, row = [], 0
         for output in (each for each in outputs if each.chunk.samples):
             try:
-                sampler = self.sampler_of(output.chunk.sequence)
+                sampler = self.samplers(output.sequence)
                 drafts.append(Draft(sampler, output.chunk.tree, row, output.samples))
             except GrammarError as error:
                 output.samples[ROOT] = error
@@ -156,7 +150,7 @@ class Runner:
             update.prompt_logprobs.extend(report.read())
 
     def _decode(self, output: Output, update: Update) -> None:
-        sequence, tree = output.chunk.sequence, output.chunk.tree
+        sequence, tree = output.sequence, output.chunk.tree
 
         def sample_after(node: int) -> int:
             if isinstance(sample := output.samples[node], GrammarError):

@@ -4,40 +4,36 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftmesh.drafting import proposer
 from draftmesh.drafting.tree import Tree
 from draftmesh.kv.table import BlockTable
-from draftmesh.runtime.telemetry.traces import Trace
-from draftmesh.v1.common_pb2 import FinishReason, Open
+from draftmesh.v1.common_pb2 import FinishReason
 from draftmesh.v1.verifier_pb2 import Admission
-from verifier_svc.round import Round
 
 _arrivals = itertools.count()
 
 
 @dataclass(eq=False)
-class Sequence:
-    """The verifier's state for one answer."""
+class Sequence(proposer.Sequence):
+    """The verifier's state for one answer. Only `append` adds to its tokens."""
 
-    request: Open
     adapter: int | None = None  # its number among the verifier's
-    tokens: list[int] = field(init=False)  # prompt and answer; only `append` adds to it
     finish_reason: FinishReason.ValueType = FinishReason.FINISH_REASON_UNSPECIFIED
     refused: bool = False
     in_transit: bool = False  # its blocks are being pulled
     # Set by the engine:
     compiling: Future[Any] | None = None  # its grammar; it is admitted once that is done
-    own_lexer: bool = False  # its grammar has failed on the shared one
     dp_rank: int = 0  # the rank whose pool and scheduler have it
-    deferred: bool = False  # skips this step while its draft is being made
     started_ns: int = 0  # when its first step began
     stepped_ns: int = 0  # and its last
-    round: Round = field(default_factory=Round)  # from the policy, after each step that samples
-    draft: Tree = field(default_factory=Tree)  # set by the composer, and cleared by the next token
+    # Set by the speculator:
+    deferred: bool = False  # skips this step while its draft is being made
+    draft: Tree = field(default_factory=Tree)  # the next token clears it
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         request = self.request
         prompt, sampling = request.prompt_token_ids, request.sampling
-        self.tokens = [*prompt, *request.generated_token_ids]
         self.table = BlockTable(request, self.tokens)
         self.max_length = len(prompt) + sampling.max_tokens
         self.opening_length = len(self.tokens)
@@ -45,10 +41,8 @@ class Sequence:
         # Lowest first: trials, sequences resumed after a failover, the request's priority, arrival.
         urgency = (not request.alone, not request.resumptions, request.priority)
         self.priority = (*urgency, next(_arrivals))
-        self.trace = Trace(request.traceparent)
         self.queued_ns = time.monotonic_ns()
         self._admitted = False
-        self.stop_tokens = frozenset(sampling.stop_token_ids)
         scored = sampling.HasField("prompt_logprobs") and not request.generated_token_ids
         self._owed = range(request.scored_tokens, len(prompt) - 1) if scored else range(0)
 
@@ -64,7 +58,11 @@ class Sequence:
     def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - self.table.computed
 
-    backlog = num_uncomputed_tokens
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the target's cache has all its tokens but the last."""
+        pending = self.table.load or self.table.restore
+        return bool(self.stepped_ns and self.num_uncomputed_tokens == 1 and not pending)
 
     @property
     def reusable(self) -> int:
@@ -75,8 +73,6 @@ class Sequence:
     def suspected_of_crash(self) -> bool:
         """The gateway suspects it of crashing verifiers, so it runs alone until its next token."""
         return len(self.tokens) == self.opening_length and self.request.alone
-
-    on_trial = suspected_of_crash
 
     def note_hit(self) -> None:
         """Records the prefix-cache hit, once: after a preemption it would hit its own blocks."""

@@ -1,11 +1,9 @@
-"""The state of one gateway's stream: its sequences, and the drafts requested from it."""
+"""The sequences of one gateway's stream."""
 
 from collections.abc import Mapping
 
-from draftmesh.drafting.tree import Tree
-from draftmesh.runtime.limits import MAX_DRAFT_TOKENS, check_open
-from draftmesh.v1.common_pb2 import Draft, Open
-from verifier_svc.round import Source
+from draftmesh.runtime.limits import check_open
+from draftmesh.v1.common_pb2 import Open
 from verifier_svc.sequence import Sequence
 
 
@@ -17,7 +15,6 @@ class Session:
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._adapters = {named: number for number, named in enumerate(adapters.items())}
-        self._asked: set[int] = set()  # the sequences whose draft has not come
 
     def open(self, request: Open) -> Sequence:
         """Raises ValueError for a sequence that cannot be served."""
@@ -36,46 +33,3 @@ class Session:
             raise ValueError("scored_tokens must lie within the prompt")
         self.sequences[request.sequence_id] = sequence
         return sequence
-
-    def close(self, sequence_id: int) -> Sequence | None:
-        self._asked.discard(sequence_id)
-        return self.sequences.pop(sequence_id, None)
-
-    def ask(self, sequence_id: int, asked: bool = True) -> None:
-        """For each new round. The last one's draft may never have come."""
-        (self._asked.add if asked else self._asked.discard)(sequence_id)
-
-    def accept(self, draft: Draft) -> None:
-        """Takes a draft that is awaited. A late one counts until its successor comes."""
-        if draft.sequence_id not in self._asked:
-            return
-        sequence = self.sequences[draft.sequence_id]
-        offer = sequence.round.offers[Source.DRAFTER]
-        offer.tree, sequence.round.composed = self.tree_of(draft, sequence), False
-        if draft.length == len(sequence.tokens):
-            offer.prefill_ns = max(0, draft.prefill_ns) if draft.HasField("prefill_ns") else None
-            self._asked.remove(draft.sequence_id)
-
-    def tree_of(self, draft: Draft, sequence: Sequence) -> Tree:
-        """Re-rooted under the tokens that have come since it was made. Empty if it is malformed."""
-        if not 0 <= len(sequence.tokens) - draft.length < MAX_DRAFT_TOKENS:
-            return Tree()
-        tree = Tree.from_draft(draft, MAX_DRAFT_TOKENS, self._vocab_size)
-        return tree.below(sequence.tokens[draft.length :])
-
-    def is_drafting(self, sequence: Sequence) -> bool:
-        return sequence.request.sequence_id in self._asked
-
-    def due(self) -> list[Sequence]:
-        """Those whose drafts the next step wants."""
-        sequences = (self.sequences[each] for each in self._asked)
-        return [
-            sequence for sequence in sequences if not (sequence.in_transit or sequence.deferred)
-        ]
-
-    def stop_waiting(self) -> int:
-        """Returns how many drafts are late."""
-        for sequence in (late := self.due()):
-            self._asked.remove(sequence.request.sequence_id)
-            sequence.round.late = True
-        return len(late)

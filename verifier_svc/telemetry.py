@@ -1,8 +1,13 @@
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from draftmesh.runtime.telemetry import metrics
+from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import Update
-from verifier_svc.accounts import Entry
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
+from verifier_svc.speculation.round import Entry
 
 _MAX_SOURCES = 16  # caps label cardinality, since drafters choose the names
 _sources: set[str] = set()
@@ -38,6 +43,14 @@ def watch(schedulers: list[Scheduler]) -> None:
     )
 
 
+@contextmanager
+def timed(timings: Timings, stage: str) -> Iterator[int]:
+    """Adds the block's time to that field, and gives its start. `head_ns` is all local drafting."""
+    started = time.monotonic_ns()
+    yield started
+    setattr(timings, stage, getattr(timings, stage) + time.monotonic_ns() - started)
+
+
 def _label(source: str) -> str:
     if len(_sources) < _MAX_SOURCES:
         _sources.add(source)
@@ -51,7 +64,8 @@ def record_sources(entries: list[Entry]) -> None:
             _SPENT.labels(_label(name)).inc(max(0, spent_ns) / 1e9)
 
 
-def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int, end: int) -> None:
+def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int) -> None:
+    end = time.monotonic_ns()
     _ROWS.observe(sum(chunk.rows for chunk in chunks))
     for chunk in chunks:
         sequence, tree, trace = chunk.sequence, chunk.tree, chunk.sequence.trace

@@ -1,8 +1,10 @@
-"""The drafting methods, and `--drafter` parsed into a choice of them."""
+"""The table of drafting methods, and `--drafter` parsed into a choice of them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from pkgutil import resolve_name
+from typing import Any
 
 from draftmesh.errors import DraftmeshError
 
@@ -10,15 +12,34 @@ MAX_BRANCHES = 8
 HEAD_KINDS = ("mtp", "eagle3", "dflash")
 LOOKUPS = ("suffix", "recycle")
 NONE = "none"
-SPELLINGS = (
-    "none, ngram, model:MODEL, mtp, mtp:DIR, eagle3:MODEL, dflash:MODEL, grpc:HOST:PORT, "
-    "suffix, recycle or self"
-)
 
 
 class Service(StrEnum):
     VERIFIER = "verifier"
     DRAFTER = "drafter"
+
+
+@dataclass(frozen=True)
+class Method:
+    service: Service  # where it runs
+    proposer: str  # its class, which is imported only if the method is used
+    argument: str = ""  # what follows its name in `--drafter`; in brackets if that is optional
+
+
+_SHARED, _ON_TARGET = "draftmesh.drafting.proposers", "verifier_svc.proposers"
+# A service's proposers run in this order, so the cheap ones can draft for the later ones.
+METHODS = {
+    "suffix": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    "recycle": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    "mtp": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", "[:DIR]"),
+    "eagle3": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", ":MODEL"),
+    "dflash": Method(Service.VERIFIER, f"{_ON_TARGET}.dflash:DFlashProposer", ":MODEL"),
+    "self": Method(Service.VERIFIER, f"{_ON_TARGET}.self_copy:SelfProposer"),
+    "ngram": Method(Service.DRAFTER, f"{_SHARED}.ngram:NgramProposer"),
+    "grpc": Method(Service.DRAFTER, f"{_SHARED}.remote:RemoteProposer", ":HOST:PORT"),
+    "model": Method(Service.DRAFTER, f"{_SHARED}.draft_model.proposer:DraftModel", ":MODEL"),
+}
+SPELLINGS = ", ".join([NONE, *(name + method.argument for name, method in METHODS.items())])
 
 
 @dataclass(frozen=True)
@@ -30,11 +51,13 @@ class Drafter:
 
     @classmethod
     def parse(cls, text: str) -> "Drafter":
-        method, _, argument = text.partition(":")
-        if text in (NONE, "ngram", "mtp", "self", *LOOKUPS) or (
-            method in ("model", "grpc", *HEAD_KINDS) and argument
-        ):
-            return cls(method, argument)
+        name, colon, argument = text.partition(":")
+        if name in METHODS:
+            expected = METHODS[name].argument
+            if (argument and expected) if colon else not expected.startswith(":"):
+                return cls(name, argument)
+        if text == NONE:
+            return cls(NONE)
         raise ValueError(SPELLINGS)
 
     def __str__(self) -> str:
@@ -67,3 +90,11 @@ class Drafters:
 
     def arguments(self, method: str) -> list[str]:
         return [each.argument for each in self if each.method == method]
+
+    def methods_in(self, service: Service) -> list[Method]:
+        """In the table's order. Two names for one proposer count once."""
+        chosen = (row for name, row in METHODS.items() if name in self and row.service == service)
+        return list(dict.fromkeys(chosen))
+
+    def proposer_classes(self, service: Service) -> list[Any]:
+        return [resolve_name(method.proposer) for method in self.methods_in(service)]

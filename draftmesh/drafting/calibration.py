@@ -25,8 +25,8 @@ class Calibration:
     noise added. Outcomes are counted separately for each `Kind` of guess.
     """
 
-    def __init__(self) -> None:
-        self.first_choice = 0.7  # moving acceptance rate of the model's top choice
+    def __init__(self, first_choice: float) -> None:
+        self.first_choice = first_choice  # moving acceptance rate of the model's top choice
         self._hits: dict[Kind, float] = defaultdict(float)
         self._expected: dict[Kind, float] = defaultdict(float)
 

@@ -8,12 +8,11 @@ from itertools import islice
 
 from draftmesh.config.options import InnerOptions
 from draftmesh.drafting.engine import Engine
-from draftmesh.drafting.proposer import Sequence
-from draftmesh.drafting.server import serve
+from draftmesh.drafting.proposer import Ask, Sequence, TreeProposer
 from draftmesh.drafting.tree import MAX_SOURCE_CHARACTERS, Tree
 from draftmesh.runtime.limits import check_token_ids
 from draftmesh.runtime.transport import PROTOCOL_VERSION
-from draftmesh.v1.common_pb2 import Budget, Hello
+from draftmesh.v1.common_pb2 import Hello
 
 log = logging.getLogger(__name__)
 
@@ -22,38 +21,30 @@ _ANY_VOCABULARY = 2**31
 _LEARNING_RATE = 0.02
 
 
-class FunctionProposer:
+class FunctionProposer(TreeProposer[Sequence]):
     """Wraps a user's function, and tracks its acceptance rate so that budgets can trim drafts."""
 
     def __init__(self, propose: Propose, source: str) -> None:
+        super().__init__(source)
         self._propose = propose
-        self._source = source
         self._acceptance = 0.7
-        self._guessed: dict[Sequence, tuple[int, list[int]]] = {}  # start position, draft tokens
 
-    def open(self, sequence: Sequence) -> None:
-        pass
-
-    def close(self, sequence: Sequence) -> None:
-        self._guessed.pop(sequence, None)
-
-    def catch_up(self) -> bool:
-        return False
-
-    def propose(self, asks: dict[Sequence, Budget], deadline: float | None) -> dict[Sequence, Tree]:
-        chains = {}
-        for sequence, budget in asks.items():
+    def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
+        for ask in asks:
             if deadline is not None and time.monotonic() > deadline:
                 break
-            self._learn(sequence)
-            guesses = self._guess(sequence.tokens, budget.tokens)
-            self._guessed[sequence] = (len(sequence.tokens), guesses)
-            chains[sequence] = Tree()
-            for depth, token in enumerate(guesses):
-                chains[sequence].add(depth - 1, token, self._acceptance, self._source)
-        return chains
+            chain = Tree()
+            for token in self._call(ask.sequence.tokens, ask.budget.tokens):
+                chain.add(len(chain) - 1, token, self._acceptance, self.name)
+            self.set_tree(ask.sequence, chain)
 
-    def _guess(self, tokens: list[int], count: int) -> list[int]:
+    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
+        for depth, outcome in enumerate(new_tokens):
+            for token, _, _ in self.guess(sequence, tuple(new_tokens[:depth])):
+                self._acceptance += _LEARNING_RATE * ((token == outcome) - self._acceptance)
+        super().advance(sequence, new_tokens)
+
+    def _call(self, tokens: list[int], count: int) -> list[int]:
         try:
             given = self._propose(list(tokens), count)
             guesses = [] if given is None else [*map(operator.index, islice(given, count))]
@@ -62,15 +53,6 @@ class FunctionProposer:
             log.exception("the drafter's function failed, so this step has no draft")
             return []
         return guesses
-
-    def _learn(self, sequence: Sequence) -> None:
-        start, guesses = self._guessed.get(sequence, (0, []))
-        for guess, token in zip(
-            guesses, sequence.tokens[start : start + len(guesses)], strict=False
-        ):
-            self._acceptance += _LEARNING_RATE * ((guess == token) - self._acceptance)
-            if guess != token:
-                break
 
 
 def serve_drafter(
@@ -88,4 +70,4 @@ def serve_drafter(
         raise ValueError(f"source must have {MAX_SOURCE_CHARACTERS} characters at most")
     engine = Engine([FunctionProposer(propose, source)], _ANY_VOCABULARY)
     options = InnerOptions(listen=address, mesh_tls_dir=mesh_tls_dir)
-    serve(engine, Hello(protocol_version=PROTOCOL_VERSION), options)
+    engine.serve(Hello(protocol_version=PROTOCOL_VERSION), options)

@@ -1,26 +1,14 @@
 """Draft trees: what drafters propose and the verifier walks."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 
-from draftmesh.v1.common_pb2 import Budget, Draft
+from draftmesh.v1.common_pb2 import Draft
 
 ROOT = -1  # the sequence's last token
 MAX_SOURCE_CHARACTERS = 64
 
 Path = tuple[int, ...]  # the tokens from the sequence's end down to a node; empty for the root
 Choices = tuple[list[int], list[float]]  # a node's likeliest next tokens, and their shares
-
-
-def pays(budget: Budget, node: int, reach: float) -> bool:
-    """Whether the `node`th best node fits the budget, and its `reach` covers its row's cost."""
-    return node < budget.tokens and reach >= price(budget, node)
-
-
-def price(budget: Budget, node: int) -> float:
-    """The acceptance probability at which the `node`th row breaks even; 0 for a fixed budget."""
-    priced = budget.token_ns > 0 and node < len(budget.min_acceptance)
-    return budget.min_acceptance[node] if priced else 0
 
 
 @dataclass
@@ -75,15 +63,12 @@ class Tree:
                 )
         return tree
 
-    def children(self, parent: int) -> list[int]:
-        return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
-
-    def reach(self) -> list[float]:
+    def path_probs(self) -> list[float]:
         """Each node's probability of being accepted together with all its ancestors."""
-        chances: list[float] = []
+        probs: list[float] = []
         for parent, acceptance in zip(self.parents, self.acceptance, strict=True):
-            chances.append(acceptance * (1 if parent == ROOT else chances[parent]))
-        return chances
+            probs.append(acceptance * (1 if parent == ROOT else probs[parent]))
+        return probs
 
     def depths(self) -> list[int]:
         depths: list[int] = []
@@ -91,19 +76,13 @@ class Tree:
             depths.append(1 if parent == ROOT else depths[parent] + 1)
         return depths
 
-    def within(self, budget: Budget) -> "Tree":
-        """The subtree that fits the budget and whose nodes are worth their rows."""
-        tree = self._likeliest_path() if budget.chain else self
-        chances = enumerate(sorted(tree.reach(), reverse=True))
-        return tree.best(len(list(takewhile(lambda entry: pays(budget, *entry), chances))))
-
     def best(self, count: int) -> "Tree":
         """The subtree of the `count` nodes that are likeliest to be reached."""
         if len(self) <= count:
             return self
-        reach = self.reach()
+        path_probs = self.path_probs()
         tree, renamed = Tree(), {ROOT: ROOT}
-        for node in sorted(range(len(self)), key=lambda node: -reach[node])[:count]:
+        for node in sorted(range(len(self)), key=lambda node: -path_probs[node])[:count]:
             renamed[node] = tree.add(
                 renamed[self.parents[node]],
                 self.tokens[node],
@@ -111,32 +90,6 @@ class Tree:
                 self.sources[node],
             )
         return tree
-
-    def _likeliest_path(self) -> "Tree":
-        path, end = Tree(), ROOT
-        while children := self.children(end):
-            end = max(children, key=self.acceptance.__getitem__)
-            path.add(len(path) - 1, self.tokens[end], self.acceptance[end], self.sources[end])
-        return path
-
-    def absorb(self, other: "Tree") -> None:
-        """Merges in the tree of a lower-priority proposer.
-
-        At most one sibling is accepted, so the other tree's estimates are scaled by the probability
-        that this tree's siblings are all rejected.
-        """
-        left = dict.fromkeys(range(ROOT, len(self)), 1.0)
-        for parent, acceptance in zip(self.parents, self.acceptance, strict=True):
-            left[parent] = max(0, left[parent] - acceptance)
-        renamed = {ROOT: ROOT}
-        for node, token in enumerate(other.tokens):
-            parent = renamed[other.parents[node]]
-            twin = self.child(parent, token)
-            if twin is None:
-                twin = self.add(parent, token, 0, other.sources[node])
-            gain = other.acceptance[node] * left.get(parent, 1)
-            self.acceptance[twin] = min(1, self.acceptance[twin] + gain)
-            renamed[node] = twin
 
     def to_draft(self, sequence_id: int, length: int) -> Draft:
         return Draft(

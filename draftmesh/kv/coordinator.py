@@ -155,8 +155,6 @@ class Coordinator:
         self._reclaim()
         self._spares.refused.clear()
 
-    settle, rest = finish_load, release_spares
-
     def lend(self, table: BlockTable) -> Lease:
         self._publish(table)
         return self._service.lend(self._hit_keys(table, table.computed))

@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from llguidance import LLMatcher
@@ -134,12 +133,12 @@ class _Sequence(Protocol):
 
 
 class Samplers:
-    """Gives a sequence's sampler, brought up to its last token. It lasts as the sequence does."""
+    """Gives a sequence's sampler, brought up to its last token."""
 
     def __init__(self, make: SamplerFactory) -> None:
         self._make = make
-        self._made: WeakKeyDictionary[_Sequence, Sampler] = WeakKeyDictionary()
-        self._apart: WeakKeyDictionary[_Sequence, Future[LLMatcher]] = WeakKeyDictionary()
+        self._made: dict[_Sequence, Sampler] = {}
+        self._own_lexers: dict[_Sequence, Future[LLMatcher]] = {}
 
     def compiling(self, request: Open) -> Future[Any] | None:
         """Starts on the request's grammar, if it has one. Its sampler would wait for that."""
@@ -148,12 +147,19 @@ class Samplers:
     def recompiling(self, sequence: _Sequence) -> Future[Any]:
         """As `compiling`, for a new sampler on a lexer of its own."""
         self._made.pop(sequence, None)
-        self._apart[sequence] = self._make.grammars.compiling_apart(sequence.request.grammar)
-        return self._apart[sequence]
+        self._own_lexers[sequence] = self._make.grammars.compiling_apart(sequence.request.grammar)
+        return self._own_lexers[sequence]
+
+    def has_own_lexer(self, sequence: _Sequence) -> bool:
+        return sequence in self._own_lexers
+
+    def close(self, sequence: _Sequence) -> None:
+        self._made.pop(sequence, None)
+        self._own_lexers.pop(sequence, None)
 
     def __call__(self, sequence: _Sequence) -> Sampler:
         if sequence not in self._made:
-            apart = self._apart.get(sequence)
-            self._made[sequence] = self._make(sequence.request, apart.result() if apart else None)
+            own = self._own_lexers.get(sequence)
+            self._made[sequence] = self._make(sequence.request, own.result() if own else None)
         self._made[sequence].follow(sequence.tokens)
         return self._made[sequence]

@@ -1,13 +1,15 @@
 import pytest
 
+from draftmesh.drafting.grower import grow, guesser_of
 from draftmesh.drafting.tree import Tree
+from draftmesh.v1.common_pb2 import Budget
 
 
 def test_a_later_tree_shares_out_the_chance_that_an_earlier_one_left():
-    merged = Tree([7, 8], [-1, 0], [0.5, 0.8], ["model"] * 2)
+    model = Tree([7, 8], [-1, 0], [0.5, 0.8], ["model"] * 2)
     ngram = Tree([7, 9, 3, 4], [-1, 0, -1, 2], [0.6, 0.5, 0.2, 0.7], ["ngram"] * 4)
-    merged.absorb(ngram)
-    assert (merged.tokens, merged.parents) == ([7, 8, 9, 3, 4], [-1, 0, 0, -1, 3])
+    merged = grow([guesser_of(model), guesser_of(ngram)], Budget(tokens=9))
+    assert (merged.tokens, merged.parents) == ([7, 8, 3, 9, 4], [-1, 0, -1, 0, 2])
     assert merged.acceptance == pytest.approx([0.8, 0.8, 0.1, 0.1, 0.7])
     assert merged.sources == ["model", "model", "ngram", "ngram", "ngram"]
 

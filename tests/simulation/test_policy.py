@@ -8,20 +8,20 @@ from functools import partial
 
 import pytest
 
+from draftmesh.drafting.cost_model import CostModel
+from draftmesh.drafting.proposers.lookups.proposer import Lookups
 from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.telemetry.metrics import REGISTRY
 from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
 from support.fakes import local_pool, opening
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
-from verifier_svc.sources.composer import Composer
-from verifier_svc.sources.lookups import Lookups
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 MS = 10**6
 PASS = CostModel(20 * MS, 1.5 * MS)
@@ -56,14 +56,14 @@ class Mesh:
             return compute(chunks)
 
         runner.execute = execute
+        policy = DraftPolicy(draft_tokens, "auto", PASS.scaled(1))
         self._engine = Engine(
             self,
             [Scheduler(local_pool(2048, toy.BLOCK_SIZE), 64, 256)],
             runner,
-            DraftPolicy(draft_tokens, "auto", PASS.reading(1)),
+            Speculator(policy, toy.VOCAB_SIZE, [lookups] if lookups else []),
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, 1024),
-            composer=Composer(lookups),
         )
 
     peek, wake, attention_ns, seed = list, None, 0, None
@@ -130,7 +130,7 @@ def test_a_sure_but_wrong_drafter_pays_for_the_lookups_that_it_crowds_out(monkey
         return Tree([toy.POISON], [-1], [1], ["toy"]), 0.1 * MS
 
     def token_ns(draft):
-        mesh = Mesh(monkeypatch, draft, lookups=Lookups(["suffix"]))
+        mesh = Mesh(monkeypatch, draft, lookups=Lookups(["suffix"], None))
         mesh.seed = 1  # so that the answers repeat
         mesh.token_ns(5)
         return mesh.token_ns(30)

@@ -11,7 +11,7 @@ from gateway.errors import RequestError
 from support import toy
 from support.fakes import opening
 from support.world import World
-from verifier_svc import engine
+from verifier_svc import crash_trials
 
 MAX_FAULTS = 3  # four in a row, and the last two in its trials, are held against a request
 
@@ -102,7 +102,7 @@ def run_all(seeds, poisoned, *model):
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(engine, "FLUSH_SECONDS", 0)
+    monkeypatch.setattr(crash_trials, "FLUSH_SECONDS", 0)
 
 
 def test_every_answer_is_the_undisturbed_one_and_every_block_comes_back():

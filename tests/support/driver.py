@@ -3,14 +3,15 @@
 from functools import partial
 from types import SimpleNamespace
 
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support.checkpoints import VOCAB_SIZE
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.session import Session
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 COST = partial(CostModel, 1e6, 1e4)
 
@@ -18,16 +19,17 @@ COST = partial(CostModel, 1e6, 1e4)
 class Driver:
     """An engine with one gateway and no drafter service."""
 
-    def __init__(self, scheduler, runner, composer=None, stall_seconds=1e9, policy=None):
+    def __init__(self, scheduler, runner, proposers=(), stall_seconds=1e9, policy=None):
         self.gateway, self._unread = Stream(None), []
+        policy = policy or DraftPolicy(4, "none", COST(), branches=2)
+        self.speculator = Speculator(policy, VOCAB_SIZE, proposers)
         self.engine = Engine(
             SimpleNamespace(receive=self._receive, peek=list, wake=lambda: None),
             [scheduler],
             runner,
-            policy or DraftPolicy(4, "none", COST(), branches=2),
+            self.speculator,
             Liveness(lambda: 0, stall_seconds, lambda: None),
             partial(Session, VOCAB_SIZE, 256),
-            composer=composer,
         )
 
     def _receive(self, timeout):

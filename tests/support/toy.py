@@ -1,7 +1,10 @@
 """A model in plain Python, in which every slot of the cache affects every later token."""
 
+from draftmesh.drafting.proposer import TreeProposer
 from draftmesh.drafting.tree import ROOT, Tree
+from draftmesh.sampling.sampler import Samplers
 from draftmesh.v1.verifier_pb2 import Update
+from verifier_svc.runner import Output
 from verifier_svc.walk import walk
 
 VOCAB_SIZE, BLOCK_SIZE = 7, 4
@@ -42,22 +45,17 @@ def score(slot):
 class Runner:
     """`memory` maps a block and an offset to a slot."""
 
-    has_head = False
-
     def __init__(self, memory):
-        self.memory = memory
-
-    def compiling(self, request):
-        """It follows no grammar."""
+        self.memory, self.samplers = memory, Samplers(None)
 
     def keep_paths(self, outputs):
         """`advance` has."""
 
-    def runners_up(self, outputs, chunks):
-        return [[([0, 1], [0.6, 0.4])] * (1 + len(chunk.tree)) for chunk in chunks]
+    def top_tokens(self, outputs, count):
+        return [[([0, 1], [0.6, 0.4])] * (1 + len(output.chunk.tree)) for output in outputs]
 
     def execute(self, chunks):
-        return [self.compute(chunk) for chunk in chunks]
+        return [Output(chunk, self.compute(chunk), None) for chunk in chunks]
 
     def compute(self, chunk):
         """For the last token and each node, the slots that it sees."""
@@ -74,14 +72,15 @@ class Runner:
             self.memory[place(sequence, chunk.end + node)] = seen[node][-1]
         return seen
 
-    def advance(self, chunk, seen):
-        sequence = chunk.sequence
+    def advance(self, output):
+        chunk, seen, sequence = output.chunk, output.features, output.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
         for index in sequence.take_owed(chunk.end):
             update.prompt_logprobs.add(rank=score(seen[ROOT][index]))
         if not chunk.samples:
             return update if update.prompt_logprobs else None
         path = walk(sequence, chunk.tree, lambda node: sample(seen[node], sequence.request))
+        output.path = path
         for depth, node in enumerate(path):
             self.memory[place(sequence, chunk.end + depth)] = seen[node][-1]
         update.accepted_sources.extend(chunk.tree.sources[node] for node in path)
@@ -116,8 +115,8 @@ class HybridRunner(Runner):
             assert self.states[table.state] == self.state_after(slots[chunk.start - 1])
         return seen
 
-    def advance(self, chunk, seen):
-        update, sequence = super().advance(chunk, seen), chunk.sequence
+    def advance(self, output):
+        update, chunk, sequence = super().advance(output), output.chunk, output.sequence
         table, end = sequence.table, chunk.committed
         slots = [self.memory[place(sequence, index)] for index in range(end)]
         for its in table.windows:
@@ -143,24 +142,19 @@ def place(sequence, index):
     return sequence.table.blocks[index // BLOCK_SIZE], index % BLOCK_SIZE
 
 
-class Proposer:
+class Proposer(TreeProposer):
     """Knows the answer, and puts wrong guesses in and beside it."""
 
     def __init__(self, rng):
+        super().__init__("toy")
         self.rng = rng
 
-    def open(self, sequence):
-        pass
-
-    close = open
-
-    def propose(self, asks, deadline):
-        trees = {sequence: Tree() for sequence in asks}
-        for sequence, tree in trees.items():
-            parent = ROOT
+    def prepare(self, asks, deadline):
+        for sequence in (ask.sequence for ask in asks):
+            tree, parent = Tree(), ROOT
             for token in continuation(sequence.request, sequence.tokens, 3):
                 if self.rng.random() < 0.3:
                     tree.add(parent, (token + 1) % POISON, 0.4, "toy")
                 guess = token if self.rng.random() < 0.8 else (token + 2) % POISON
                 parent = tree.add(parent, guess, 0.6, "toy")
-        return trees
+            self.set_tree(sequence, tree)

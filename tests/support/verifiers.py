@@ -1,7 +1,8 @@
 """A verifier's real model, scheduler and block manager in the test's process, with no gateway."""
 
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.drafting.tree import ROOT, Tree
-from draftmesh.kv.hybrid import worker_pool
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.slices import HostSlice
 from draftmesh.model import sharding
@@ -13,6 +14,7 @@ from draftmesh.tools.cli.main import parse
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import LocalService, audit_writer
+from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
@@ -56,10 +58,14 @@ class Verifier:
         file.write_bytes(bytes([NAN]) * total * size)
         target.map([own := HostSlice(total, size, str(file), size, 0)])
         self.service = Pool(total, map_slice(own))
-        self.pool = worker_pool(self.service, target.fingerprint, self.groups)
+        self.pool = Coordinator(self.service, target.fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
         self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), False)
         self.target, self.accepted = target, 0
+        cost = CostModel(1e6, 1e4)
+        self.proposers = create_proposers(
+            Context(options, target, self.runner, cost, self.scheduler.reserve)
+        )
 
     def answer(self, requests, right=None):
         """Returns their sequences, and each one's tokens with their logprobs.
@@ -72,7 +78,7 @@ class Verifier:
         while chunks := self.scheduler.plan():
             outputs = self.runner.execute(chunks)
             for chunk, output in zip(chunks, outputs, strict=True):
-                if update := self.runner.advance(chunk, output):
+                if update := self.runner.advance(output):
                     logprobs = (each.SerializeToString() for each in update.logprobs)
                     answers[chunk.sequence] += zip(update.token_ids, logprobs, strict=True)
                     self.accepted += len(update.accepted_sources)
@@ -86,7 +92,7 @@ class Verifier:
             audit_writer(self.service, self.pool, tables, self.groups)
             for sequence, text in zip(answers, right or (), strict=False):
                 sequence.draft = tree_for(text, len(sequence.tokens))
-        self.pool.rest()
+        self.pool.release_spares()
         self.service.audit()
         return list(answers), list(answers.values())
 

@@ -6,9 +6,11 @@ from contextlib import suppress
 from functools import partial
 
 from draftmesh.config.options import GatewayOptions
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.drafting.engine import Engine as DrafterEngine
+from draftmesh.drafting.proposers.lookups.proposer import Lookups
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.groups import Groups
-from draftmesh.kv.hybrid import worker_pool
 from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Hello, Lease, Transfer
@@ -19,14 +21,12 @@ from kvcache_svc.blocks import Exhausted
 from kvcache_svc.leases import Leases, NoLease
 from support import toy
 from support.fakes import LocalService, audit_writer
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
-from verifier_svc.sources.composer import Composer
-from verifier_svc.sources.lookups import Lookups
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 MAX_LENGTH = 40
 
@@ -92,19 +92,23 @@ class Verifier:
             blocks = self.groups.blocks_needed(MAX_LENGTH) * rng.choice([10, 12, 16, 60]) // 10
             self.cache = Cache(self.world, self.address, blocks)
         self.cache.blocks.drop("writer")
-        self.unread, pool = [], worker_pool(self.cache, "toy", self.groups)
+        self.unread, pool = [], Coordinator(self.cache, "toy", self.groups)
         self.scheduler = Scheduler(pool, self.hello.max_num_seqs, self.rows)
+        runner = toy.Runner(self.cache.memory)
+        if any(self.world.model):
+            runner = toy.HybridRunner(self.cache.memory, self.groups, self.world.seen)
+        policy, overlap = (
+            DraftPolicy(rng.choice([2, 5]), 0, CostModel(1e6, 1e4)),
+            rng.random() < 0.3,
+        )
+        lookups = [Lookups(["suffix", "recycle"], runner.top_tokens)] if rng.random() < 0.2 else []
         self.engine = Engine(
             self,
             [self.scheduler],
-            toy.HybridRunner(self.cache.memory, self.groups, self.world.seen)
-            if any(self.world.model)
-            else toy.Runner(self.cache.memory),
-            DraftPolicy(rng.choice([2, 5]), 0, CostModel(1e6, 1e4)),
+            runner,
+            Speculator(policy, toy.VOCAB_SIZE, lookups, overlap),
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, toy.VOCAB_SIZE, MAX_LENGTH),
-            overlap=rng.random() < 0.3,
-            composer=Composer(Lookups(["suffix", "recycle"]) if rng.random() < 0.2 else None),
         )
 
     def crash(self, new_cache=False):

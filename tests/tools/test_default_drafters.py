@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from draftmesh.drafting.defaults import default_drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime import host
 from draftmesh.tools import launcher
 from draftmesh.tools.cli.main import parse
 from draftmesh.tools.launcher import memory
-from draftmesh.tools.launcher.drafters import default_drafters
 from support.checkpoints import edit_json, write_checkpoint
 
 GB = 10**9

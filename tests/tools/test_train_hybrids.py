@@ -12,7 +12,7 @@ from support.fakes import opening
 from support.families import HYBRIDS, VARIANTS
 from support.training import train_head
 from support.verifiers import Verifier
-from verifier_svc.draft_policy import DraftPolicy
+from verifier_svc.speculation.policy import DraftPolicy
 
 MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss")} | {
     name: VARIANTS[name] for name in ("gemma3-multimodal", "qwen3.5-moe")
@@ -21,7 +21,8 @@ MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss")} | {
 
 def served(verifier, prompts, **sampling):
     """Each prompt's tokens with their logprobs, and the sources of all drafted nodes."""
-    driver = Driver(verifier.scheduler, verifier.runner, policy=DraftPolicy(None, "none", COST()))
+    policy = DraftPolicy(None, "none", COST())
+    driver = Driver(verifier.scheduler, verifier.runner, verifier.proposers, policy=policy)
     opens = [opening(p, n, 12, logprobs=2, **sampling) for n, p in enumerate(prompts)]
     answers, drafted = [[] for _ in prompts], []
     while sum(map(len, answers)) < 12 * len(prompts):

@@ -1,6 +1,6 @@
 import pytest
 
-from verifier_svc.accounts import Account
+from verifier_svc.speculation.accounts import Account
 
 
 def test_a_saving_is_by_the_token_so_that_steps_with_many_count_for_more():

@@ -1,21 +1,23 @@
 """Drafting with a DFlash head, in the test's own process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from draftmesh.drafting.calibration import Calibration
-from draftmesh.drafting.tree_builder import TreeBuilder, slots_wanted
+from draftmesh.drafting.cost_model import CostModel
+from draftmesh.drafting.proposer import Ask
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.batch import process, sample_rows
-from draftmesh.sampling.sampler import Sampler, sampler_factory
+from draftmesh.sampling.sampler import Sampler, Samplers, sampler_factory
 from draftmesh.v1.common_pb2 import Budget
 from draftmesh_kernels.reference import ReferenceKernels
 from support.checkpoints import VOCAB_SIZE
 from support.dflash import write_head
 from support.fakes import opening
 from support.verifiers import Verifier
-from verifier_svc.dflash import grow_by_depth
+from verifier_svc.proposers.dflash import DFlashProposer
 from verifier_svc.sequence import Sequence
 
 KERNELS = ReferenceKernels()
@@ -37,12 +39,23 @@ def samplers(target):
 
 def trees(samplers, budget):
     """Of all the samplings, in one batch."""
-    builders = [
-        TreeBuilder(each, samplers(each), budget, slots_wanted(budget), "dflash", Calibration())
-        for each in (opening([1], **sampling) for sampling in SAMPLINGS)
-    ]
-    grow_by_depth(dict.fromkeys(builders, LOGITS), KERNELS)
-    return [builder.tree.within(budget) for builder in builders]
+
+    def logits(anchors, spans):
+        return torch.cat([LOGITS[: span.end - span.start] for span in spans])
+
+    head = SimpleNamespace(spec=SimpleNamespace(block_size=5, first_guess=0), logits=logits)
+    context = SimpleNamespace(
+        target=SimpleNamespace(kernels=KERNELS, companions={"DFlashModel": head}),
+        runner=SimpleNamespace(samplers=Samplers(samplers)),
+        cost=CostModel(1e6, 1e4),
+        reserve=lambda sequence, nodes: nodes,
+    )
+    proposer = DFlashProposer(context)
+    sequences = [Sequence(opening([1], **sampling), stepped_ns=1) for sampling in SAMPLINGS]
+    for sequence in sequences:
+        proposer.open(sequence)
+    proposer.prepare(asks := [Ask(each, budget, [proposer]) for each in sequences], None)
+    return [ask.draft() for ask in asks]
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 5, 8])
@@ -68,16 +81,22 @@ def test_a_chunk_that_commits_nothing_spoils_no_other(target, tmp_path):
     """A prompt that is only scored never commits its last token."""
     head = write_head(tmp_path / "head")
     verifier = Verifier(target, tmp_path / "pool", drafter=f"dflash:{head}")
-    scheduler, runner = verifier.scheduler, verifier.runner
+    scheduler, runner, proposer = verifier.scheduler, verifier.runner, verifier.proposers[-1]
 
     def draft(*others):
-        sequence = Sequence(opening([5, 6, 7]))
+        sequence = Sequence(opening([5, 6, 7]), stepped_ns=1)
         for each in (*others, sequence):
             scheduler.add(each)
-        outputs = runner.execute(scheduler.plan())
+        outputs = runner.execute(chunks := scheduler.plan())
         for output in outputs:
-            runner.advance(output.chunk, output)
-        tree = runner.draft(outputs, {sequence: Budget(tokens=3)})[sequence]
+            runner.advance(output)
+        asks = [Ask(sequence, Budget(tokens=3), [proposer])]
+        proposer.open(sequence)
+        proposer.observe(outputs, asks)
+        for chunk in chunks:
+            scheduler.commit(chunk)
+        proposer.prepare(asks, None)
+        tree = asks[0].draft()
         for each in (*others, sequence):
             scheduler.remove(each)
         return tree

@@ -3,20 +3,21 @@ from functools import partial
 
 import pytest
 
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime.transport.inbox import Inbox, Stream
-from draftmesh.v1.common_pb2 import Hello, Timings
+from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
 from support.checkpoints import write_checkpoint
 from support.fakes import local_pool, opening
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 
 def budget(server=None, row_ns=25e6, **request):
@@ -54,18 +55,18 @@ def test_prompts_that_are_about_to_join_count_as_load():
 
 @pytest.mark.parametrize(("others", "asked"), [(0, True), (31, False)])
 def test_requests_that_come_during_a_step_count_as_load(others, asked):
-    inbox, gateway, runner = Inbox(Hello(), None), Stream(None), toy.Runner({})
+    inbox, gateway, runner = Inbox(), Stream(None), toy.Runner({})
     execute = runner.execute
 
     def arrive(*numbers):
-        inbox._queue.put((gateway, VerifyRequest(opens=[opening([1], n) for n in numbers])))
+        inbox.put(gateway, VerifyRequest(opens=[opening([1], n) for n in numbers]))
 
     runner.execute = lambda chunks: arrive(*range(2, 2 + others)) or execute(chunks)
     engine = Engine(
         inbox,
         [Scheduler(local_pool(64, toy.BLOCK_SIZE), 32, 64)],
         runner,
-        DraftPolicy(None, "auto", CostModel(200e6, 25e6)),
+        Speculator(DraftPolicy(None, "auto", CostModel(200e6, 25e6)), toy.VOCAB_SIZE),
         Liveness(lambda: 0, 1e9, lambda: None),
         partial(Session, toy.VOCAB_SIZE, 128),
     )
@@ -74,6 +75,25 @@ def test_requests_that_come_during_a_step_count_as_load(others, asked):
     [update] = gateway.outbox.get_nowait().updates
     assert update.token_ids and bool(update.budget.tokens) == asked
     assert sum(len(request.opens) for _, request in inbox.receive(0)) == others
+
+
+@pytest.mark.parametrize("timeout", ["auto", "none"])
+def test_tenants_share_the_rows_that_requests_insist_on(timeout):
+    cost = CostModel(20e6, 1e6)
+    policy, scheduler = DraftPolicy(None, timeout, cost), Scheduler(local_pool(256, 16), 64, 256)
+    requests = [opening([1], draft_tokens=64) for _ in range(16)]
+    requests[0].cache_salt = "another tenant"
+    lone, *many = sequences = [Sequence(request) for request in requests]
+    assert (policy.budget(lone).tokens, policy.drafting_ns()) == (64, None)
+    for sequence in sequences:
+        scheduler.add(sequence)
+    policy.record_step(scheduler.plan(), Timings(execute_ns=int(cost.ns(16))), 0)
+    nodes = [policy.budget(sequence).tokens for sequence in sequences]
+    if timeout == "none":
+        assert nodes == [64] * 16 and policy.drafting_ns() is None
+    else:
+        assert cost.ns(16 + sum(nodes)) <= 2.1 * cost.ns(16) >= policy.drafting_ns()
+        assert nodes[0] >= sum(nodes[1:]) >= len(many)
 
 
 def test_the_cost_follows_the_measurements():

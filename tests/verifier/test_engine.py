@@ -5,18 +5,15 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLParserLimits
 
-from draftmesh.drafting.tree import Tree
+from draftmesh.drafting.proposer import Proposer
 from draftmesh.sampling import grammar
 from support import toy
 from support.checkpoints import write_checkpoint
-from support.driver import COST, Driver
+from support.driver import Driver
 from support.fakes import local_pool, opening
 from support.families import HYBRIDS
 from support.verifiers import Verifier
-from verifier_svc.round import Source
 from verifier_svc.scheduler import Scheduler
-from verifier_svc.sources.composer import Composer
-from verifier_svc.sources.self_drafter import SelfDrafter
 
 GROWING = "start: /[ab]*a[ab]{20}/"  # nearly every new text adds states to its lexer
 
@@ -46,8 +43,7 @@ def test_a_grammar_fails_only_for_the_requests_own_text(tmp_path, monkeypatch, f
     def start(name, drafts):
         drafter = "self" if drafts else "none"
         its = Verifier(model, tmp_path / name, "--draft-timeout=none", drafter=drafter)
-        copy = SelfDrafter(its.target, its.runner.sampler_of, COST()) if drafts else None
-        return its, Driver(its.scheduler, its.runner, Composer(None, copy))
+        return its, Driver(its.scheduler, its.runner, its.proposers)
 
     seeds = range(1, 5)
     plain = answers_of(start("plain", False)[1], seeds)
@@ -57,9 +53,9 @@ def test_a_grammar_fails_only_for_the_requests_own_text(tmp_path, monkeypatch, f
     assert answers_of(driver, [1]) == {1: plain[1]}
     assert answers_of(driver, seeds) == plain
     monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_lexer_states=20))
-    verifier.runner.sampler_of._make.grammars.forget(GROWING)
+    verifier.runner.samplers._make.grammars.forget(GROWING)
     assert answers_of(driver, [1]) == {1: "the grammar could not be followed: it is too complex"}
-    verifier.pool.rest()
+    verifier.pool.release_spares()
     verifier.service.audit()
 
 
@@ -80,22 +76,21 @@ def test_a_head_is_not_charged_for_its_pass_over_a_prompt(monkeypatch):
     """That pass runs whether or not the head is asked."""
     clock = SimpleNamespace(ns=1)
     stand_in = SimpleNamespace(monotonic_ns=lambda: clock.ns, monotonic=lambda: 0)
-    monkeypatch.setattr("verifier_svc.engine.time", stand_in)
+    monkeypatch.setattr("verifier_svc.speculation.speculator.time", stand_in)
 
-    class Runner(toy.Runner):
-        has_head = True
+    class Head(Proposer):
+        name = "head"
 
-        def execute(self, chunks):
-            self.rows = sum(chunk.rows for chunk in chunks)
-            return super().execute(chunks)
+        def observe(self, outputs, asks):
+            clock.ns += 1000 * sum(output.chunk.rows for output in outputs)
 
-        def draft(self, outputs, budgets):
-            clock.ns += 1000 * self.rows
-            return {sequence: Tree() for sequence in budgets}
+        def guess(self, sequence, path):
+            return []
 
     scheduler = Scheduler(local_pool(64, toy.BLOCK_SIZE), 4, 32)
-    driver, costs = Driver(scheduler, Runner({})), []
+    driver, costs = Driver(scheduler, toy.Runner({}), [Head()]), []
     for opens in ([opening([1], 1)], [], [opening([2] * 90, 2)], []):
         driver.turn(*opens)
-        costs.append(scheduler.running[0].round.offers[Source.HEAD].ns)
+        [offer] = driver.speculator._rounds[scheduler.running[0]].offers.values()
+        costs.append(offer.ns)
     assert costs == [1000] * 4

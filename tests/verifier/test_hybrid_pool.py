@@ -35,7 +35,7 @@ class Rig:
         chunks, blocks = self.scheduler.plan(), self.service.blocks
         self.most_held = max(self.most_held, blocks.total - blocks.free)
         for chunk, seen in zip(chunks, self.runner.execute(chunks), strict=True):
-            self.runner.advance(chunk, seen)
+            self.runner.advance(seen)
             self.scheduler.commit(chunk)
             self.computed += chunk.rows
         tables = [sequence.table for sequence in self.scheduler.running]
@@ -215,7 +215,7 @@ def test_a_draft_gets_no_slot_that_a_windowed_group_lacks():
     sequence = rig.add(TEXT[:30], 9)
     rig.step(), rig.step()
     [chunk] = rig.scheduler.plan()
-    rig.runner.advance(chunk, *rig.runner.execute([chunk]))
+    rig.runner.advance(*rig.runner.execute([chunk]))
     rig.scheduler.reserve(sequence, 5)
     rig.scheduler.commit(chunk)
     blocks = rig.service.blocks
@@ -259,7 +259,7 @@ def test_loads_that_are_preempted_cancelled_or_short_change_no_token_and_lose_no
         while scheduler.running or scheduler.waiting or loads:
             chunks = scheduler.plan()
             for chunk, slots in zip(chunks, rig.runner.execute(chunks), strict=True):
-                rig.runner.advance(chunk, slots)
+                rig.runner.advance(slots)
                 scheduler.commit(chunk)
             loads |= {s.table.load: (s, s.table.loading) for s in sequences if s.table.load}
             for load, (sequence, (blocks, keys)) in list(loads.items()):

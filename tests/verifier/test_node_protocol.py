@@ -20,7 +20,7 @@ def test_a_node_takes_only_the_ranks_calls_with_plain_data():
     assert decode(encode(call)) == call
     with pytest.raises(DraftmeshError, match="which no call takes"):
         decode(encode(("forward", [Path("file")])))
-    with pytest.raises(ValueError, match="no call of all ranks"):
+    with pytest.raises(DraftmeshError, match="unknown call"):
         Target.repeat(None, *decode(encode(("map", [[]]))))
 
 

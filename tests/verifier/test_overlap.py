@@ -3,17 +3,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Draft
 from draftmesh.v1.verifier_pb2 import VerifyRequest
 from support import toy
 from support.fakes import local_pool, opening
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.session import Session
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 
 @pytest.mark.parametrize(
@@ -34,10 +35,9 @@ def test_one_half_is_verified_while_the_other_is_drafted_for(overlap, halves):
         SimpleNamespace(receive=receive, peek=list, wake=None),
         [Scheduler(local_pool(64, toy.BLOCK_SIZE), 8, 64)],
         toy.Runner({}),
-        DraftPolicy(2, "none", CostModel(1, 1)),
+        Speculator(DraftPolicy(2, "none", CostModel(1, 1)), toy.VOCAB_SIZE, overlap=overlap),
         Liveness(lambda: 0, 1e9, lambda: None),
         partial(Session, toy.VOCAB_SIZE, 64),
-        overlap,
     )
     in_flight = []
     for _ in range(6):

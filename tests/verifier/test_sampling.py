@@ -65,7 +65,7 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
         with Waits() as step:
             outputs = runner.execute(chunks)
             for chunk, output in zip(chunks, outputs, strict=True):
-                logprobs[chunk.sequence] += runner.advance(chunk, output).logprobs
+                logprobs[chunk.sequence] += runner.advance(output).logprobs
             runner.keep_paths(outputs)
         waits.append(step.count)
         for chunk in chunks:

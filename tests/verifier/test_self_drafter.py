@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftmesh.drafting import model_proposer
+from draftmesh.drafting.cost_model import CostModel
+from draftmesh.drafting.proposer import Ask
 from draftmesh.model.loading import LoadedModel
 from draftmesh.runtime.transport.inbox import Stream
 from draftmesh.v1.common_pb2 import Budget
@@ -15,18 +18,13 @@ from support.fakes import opening
 from support.families import HYBRIDS
 from support.meshes import eventually
 from support.verifiers import Verifier
-from verifier_svc import target
-from verifier_svc.cost_model import CostModel
-from verifier_svc.draft_policy import DraftPolicy
 from verifier_svc.engine import Engine
 from verifier_svc.liveness import Liveness
-from verifier_svc.round import Offer, Round, Source
+from verifier_svc.proposers import self_copy
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
-from verifier_svc.sources import self_drafter
-from verifier_svc.sources.composer import Composer
-from verifier_svc.sources.lookups import Lookups
-from verifier_svc.sources.self_drafter import SelfDrafter
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 TEXT = random.Random(0).choices(range(3, VOCAB_SIZE), k=40)
 ANSWER = 21
@@ -38,19 +36,18 @@ def model(request, tmp_path_factory):
 
 
 class Run:
-    def __init__(self, model, tmp_path, lookups=None):
-        flags = ["--block-size=8", "--draft-timeout=none"]
+    def __init__(self, model, tmp_path, lookups=()):
+        flags = ["--block-size=8", "--draft-timeout=none", *(f"--drafter={n}" for n in lookups)]
         self.verifier = Verifier(model, tmp_path / "pool", *flags, drafter="self", rows=24)
-        cost, self.passes, self.widest = CostModel(1e6, 1e4), 0, 0
-        its_target, runner = self.verifier.target, self.verifier.runner
-        self._composer = Composer(lookups, SelfDrafter(its_target, runner.sampler_of, cost))
-        self._policy, logits = DraftPolicy(None, "none", cost), its_target.copy_logits
+        self.passes, self.widest, copy = 0, 0, self.verifier.target.companions["Copy"]
+        policy, logits = DraftPolicy(None, "none", CostModel(1e6, 1e4)), copy.logits
+        self._speculator = Speculator(policy, VOCAB_SIZE, self.verifier.proposers)
 
         def counted(*arguments):
             self.passes, self.widest = self.passes + 1, max(self.widest, len(arguments[0]))
             return logits(*arguments)
 
-        its_target.copy_logits = counted
+        copy.logits = counted
 
     def answer(self, **sampling):
         """Each sequence's tokens and logprobs, and how many nodes were drafted and accepted."""
@@ -69,10 +66,9 @@ class Run:
             inbox,
             [self.verifier.scheduler],
             self.verifier.runner,
-            self._policy,
+            self._speculator,
             Liveness(lambda: 0, 1e9, lambda: None),
             partial(Session, VOCAB_SIZE, 256),
-            composer=self._composer,
         )
         answers, drafted, accepted = {each.sequence_id: [] for each in opens}, [], []
         while sum(map(len, answers.values())) < ANSWER * len(opens):
@@ -92,7 +88,7 @@ def unrounded(checkpoint, settings):
 
 
 def test_a_copy_that_is_not_rounded_is_always_accepted(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(target, "rounded_copy", unrounded)
+    monkeypatch.setattr(self_copy, "rounded_copy", unrounded)
     run = Run(model, tmp_path)
     answers, drafted, accepted = run.answer(draft_tokens=4)
     assert drafted == accepted and accepted.count("self") >= 3 * 15
@@ -103,13 +99,15 @@ def test_the_target_goes_on_if_the_copy_fails_to_load(tmp_path, monkeypatch, cap
     def fail(checkpoint, settings):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(target, "rounded_copy", fail)
+    monkeypatch.setattr(self_copy, "rounded_copy", fail)
     verifier = Verifier(write_checkpoint(tmp_path / "model"), tmp_path / "pool", drafter="self")
-    eventually(lambda: not verifier.target.copy_ready() and "no room" in caplog.text)
+    eventually(
+        lambda: not verifier.target.companions["Copy"].is_ready() and "no room" in caplog.text
+    )
 
 
 def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_path):
-    run = Run(model, tmp_path, Lookups(["suffix", "recycle"]))
+    run = Run(model, tmp_path, ["suffix", "recycle"])
     plain = run.answer(draft_tokens=0)[0]
     answers, _, accepted = run.answer(draft_tokens=5)
     assert answers == plain and "self" in accepted
@@ -120,8 +118,8 @@ def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_pat
 
 
 def test_a_pass_has_a_bounded_number_of_rows(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_drafter, "_MAX_ROWS", 12)
-    run = Run(model, tmp_path, Lookups(["suffix"]))
+    monkeypatch.setattr(model_proposer, "_MAX_ROWS", 12)
+    run = Run(model, tmp_path, ["suffix"])
     first = run.answer(draft_tokens=5)[0]
     answers, _, accepted = run.answer(draft_tokens=5)
     assert answers == first and "self" in accepted and run.widest <= 12
@@ -130,11 +128,12 @@ def test_a_pass_has_a_bounded_number_of_rows(model, tmp_path, monkeypatch):
 def test_a_copy_that_was_slow_for_a_while_is_tried_again(tmp_path, monkeypatch):
     flags, clock = ["--draft-timeout=none"], SimpleNamespace(now=0, pass_ns=0)
     verifier = Verifier(write_checkpoint(tmp_path / "m"), tmp_path / "pool", *flags, drafter="self")
-    monkeypatch.setattr(self_drafter, "time", SimpleNamespace(monotonic_ns=lambda: clock.now))
-    copy = SelfDrafter(verifier.target, verifier.runner.sampler_of, CostModel(1e6, 1e4))
-    verifier.scheduler.add(sequence := Sequence(opening([5])))
+    monkeypatch.setattr(model_proposer, "time", SimpleNamespace(monotonic=lambda: clock.now / 1e9))
+    proposer, copy = verifier.proposers[-1], verifier.target.companions["Copy"]
+    verifier.scheduler.add(sequence := Sequence(opening([5]), stepped_ns=1))
     verifier.scheduler.plan()
-    logits = verifier.target.copy_logits
+    proposer.open(sequence)
+    logits = copy.logits
 
     def timed(*arguments):
         clock.now += clock.pass_ns
@@ -142,12 +141,10 @@ def test_a_copy_that_was_slow_for_a_while_is_tried_again(tmp_path, monkeypatch):
 
     def drafts(pass_ns):
         clock.pass_ns = pass_ns
-        sequence.round = Round(Budget(tokens=1, token_ns=10**6), {Source.SELF: Offer()})
-        copy.draft({sequence: []}, verifier.scheduler.reserve)
-        copy.learn()
-        return bool(sequence.round.offers[Source.SELF].tree)
+        proposer.prepare([ask := Ask(sequence, Budget(tokens=1, token_ns=10**6), [proposer])], None)
+        return bool(ask.draft())
 
-    verifier.target.copy_logits = timed
+    copy.logits = timed
     slow = [drafts(10**7) for _ in range(300)]
     assert slow[0] and sum(slow) < 15
     assert all([drafts(400_000) for _ in range(150)][-20:])

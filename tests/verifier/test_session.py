@@ -1,10 +1,12 @@
 import pytest
 
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.v1.common_pb2 import Budget, Draft
+from draftmesh.v1.verifier_pb2 import Update
 from support.fakes import opening
-from verifier_svc.round import Offer, Round, Source
 from verifier_svc.session import Session
-from verifier_svc.sources.composer import Composer
+from verifier_svc.speculation.policy import DraftPolicy
+from verifier_svc.speculation.speculator import Speculator
 
 GOOD = {
     "sequence_id": 1,
@@ -16,21 +18,34 @@ GOOD = {
 }
 
 
+class Asked(Session):
+    """A gateway's stream, whose drafter has been asked for its one sequence."""
+
+    def __init__(self, budget):
+        super().__init__(vocab_size=10, max_length=200)
+        policy = DraftPolicy(None, 0, CostModel(1, 1))
+        policy.budget = lambda sequence: budget
+        self.speculator = Speculator(policy, vocab_size=10)
+        self.drafter, request = self.speculator.new_drafter(), opening([1, 2])
+        request.generated_token_ids.append(3)
+        self.speculator.open(self.open(request), self.drafter, Update())
+        self.due = self.speculator._due
+
+    def accept(self, draft):
+        self.speculator.receive(self.drafter, self.sequences.get(draft.sequence_id), draft)
+
+    def stop_waiting(self):
+        self.speculator.await_drafts(lambda timeout: None)
+        return self.drafter.proposer.misses
+
+
 @pytest.fixture
 def session():
-    session = Session(vocab_size=10, max_length=200)
-    session.open(opening([1, 2, 3]))
-    ask(session, Budget(tokens=2))
-    return session
-
-
-def ask(session, budget):
-    session.sequences[1].round = Round(budget, {Source.DRAFTER: Offer()})
-    session.ask(1)
+    return Asked(Budget(tokens=2))
 
 
 def draft_of(session):
-    Composer().compose([session.sequences[1]], None)
+    session.speculator.compose()
     return session.sequences[1].draft
 
 
@@ -103,8 +118,8 @@ def test_a_sequence_that_cannot_be_served_is_refused(session, request_):
     assert list(session.sequences) == [1]
 
 
-def test_nodes_that_do_not_pay_are_cut(session):
-    ask(session, Budget(tokens=2, min_acceptance=[0.5, 0.5], token_ns=1))
+def test_nodes_that_do_not_pay_are_cut():
+    session = Asked(Budget(tokens=2, min_acceptance=[0.5, 0.5], token_ns=1))
     session.accept(Draft(**GOOD))
     assert draft_of(session).tokens == [4]
 

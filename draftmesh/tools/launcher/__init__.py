@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from draftmesh.client import Client
-from draftmesh.config.drafters import LOOKUPS
+from draftmesh.config.drafters import LOOKUPS, NONE
 from draftmesh.config.options import LoraModule, ServeOptions
+from draftmesh.drafting.defaults import default_drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
@@ -25,7 +26,6 @@ from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
-from draftmesh.tools.launcher.drafters import default_drafters
 from draftmesh.tools.launcher.memory import plan_pools, total_bytes
 from draftmesh.tools.launcher.services import plan_services
 from draftmesh.tools.launcher.supervisor import Supervisor
@@ -90,7 +90,7 @@ class LocalMesh:
         try:
             pools = plan(options)
         except DraftmeshError:
-            if self._options.drafter or "self" not in options.drafter:
+            if self._options.drafter or "self" not in options.drafters:
                 raise
             # A default must not take the memory that the user's own settings need.
             options = replace(options, drafter=tuple(s for s in options.drafter if s != "self"))
@@ -138,7 +138,7 @@ def _hints(
     hints = []
     if (
         not drafted
-        and "none" not in options.drafter
+        and NONE not in options.drafters
         and (small := suggest_draft_model(target, vocabulary))
     ):
         lookups = " ".join(f"--drafter {name}" for name in LOOKUPS)

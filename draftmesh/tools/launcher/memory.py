@@ -32,7 +32,7 @@ def plan_pools(
     adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
     each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
     each += parallelism.pools * target.config.state_bytes()  # further ones come out of the spare
-    copies = options.verifiers * ("self" in options.drafter)  # a prefill node loads none
+    copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
     on_verifiers = replicas * each + copies * target.config.weight_bytes(options.dtype, "int4")
     weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
     weights += (

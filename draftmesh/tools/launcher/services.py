@@ -1,7 +1,10 @@
 """The services that `serve` starts, and how they find each other."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 
+from draftmesh.config import drafters as methods
 from draftmesh.config.flags import narrow
 from draftmesh.config.options import (
     DRAFT_POOL,
@@ -45,6 +48,12 @@ def plan_services(
 ) -> list[Service]:
     """In the order to start them. The first verifier's KV-cache service has the draft pool too."""
     services = []
+    adapters = [Path(adapter.path) for adapter in options.lora_modules]
+    files = {"verifier": [target.location, *adapters], "gateway": [target.location]}
+    if head:
+        files["verifier"].append(head.files.location)
+    if options.chat_template and os.path.isfile(options.chat_template):  # noqa: PTH113
+        files["gateway"].append(Path(options.chat_template))
 
     def at(name: str) -> str:
         if len(os.fsencode(path := f"{run_dir}/{name}")) > MAX_SOCKET_PATH_BYTES:
@@ -59,21 +68,19 @@ def plan_services(
         its_options = narrow(options, kind, run_dir=run_dir, admin_address=admin, **fields)
         saves = command == "kvcache" and options.kv_disk_dir
         saving_seconds = options.kv_transfer_timeout if saves else 0
-        services.append(Service(name, command, its_options, at(name), saving_seconds))
+        read = files.get(command, [])
+        services.append(Service(name, command, its_options, at(name), saving_seconds, read))
 
     # Services get paths, so that they need no network and all read one revision.
     model = {"model": str(target.location), "revision": None}
-    folders = {
-        "model": draft and draft.location,
-        head and head.config.kind: head and head.files.location,
-    }
+    folders = {"model": draft.location} if draft else {}
+    folders |= {head.config.kind: head.files.location} if head else {}
     specs = tuple(
-        f"{kind}:{folders[kind]}" if named and folders.get(kind) else spec
-        for spec in options.drafter
-        for kind, _, named in [spec.partition(":")]
+        str(replace(each, argument=each.argument and str(folders.get(each.method, each.argument))))
+        for each in options.drafters
     )
     verifiers = _numbered("verifier", options.verifiers)
-    for_prefill = tuple(spec for spec in specs if spec != "self") or ("none",)
+    for_prefill = tuple(spec for spec in specs if spec != "self") or (methods.NONE,)
     prefills = _numbered("prefill", options.prefill)
     device_map, exposed = map_devices(options), _address_for_node_0(options)
     for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
@@ -107,7 +114,7 @@ def plan_services(
         )
     if options.node_rank:
         return services
-    drafters = [] if "none" in options.drafter else ["drafter"]
+    drafters = ["drafter"] if options.drafters.methods_in(methods.Service.DRAFTER) else []
     for name in drafters:
         where = {"kvcache_address": at("kvcache"), "listen": at(name)}
         add(

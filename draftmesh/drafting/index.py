@@ -1,0 +1,64 @@
+"""Finds what followed a text's last tokens before: in that text, or in others of its scope.
+
+A text is a string with a character for each token, which Python searches and hashes quickly.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from draftmesh.drafting.lru import LruTable
+
+
+def spell(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+class NgramIndex:
+    """A sequence's own text is searched as it is, so a long prompt costs nothing to index.
+
+    Other texts' n-grams are in a table, with up to `kept` continuations each.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], max_entries: int, kept: int = 1, prefer_newest: bool = True
+    ) -> None:
+        """`sizes` are the n-grams' lengths in the table, shortest first."""
+        self.sizes, self.kept = sizes, kept
+        self._prefer_newest = prefer_newest
+        self._table: LruTable[str] = LruTable(max_entries)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def add(self, scope: int, tail: str, token: int) -> None:
+        """Records that `token` has followed `tail`."""
+        for size in self.sizes:
+            if size <= len(tail):
+                key = (scope, tail[-size:])
+                known = self._table.get(key) or ""
+                ordered = chr(token) + known if self._prefer_newest else known + chr(token)
+                self._table.put(key, "".join(dict.fromkeys(ordered))[: self.kept])
+
+    def in_others(self, scope: int, tail: str) -> Iterator[tuple[int, Iterator[int]]]:
+        """Each size at which `tail` ends in a known n-gram, and its continuations, best first."""
+        for size in self.sizes:
+            if size <= len(tail) and (known := self._table.get((scope, tail[-size:]))):
+                yield size, map(ord, known)
+
+    def in_text(
+        self, text: str, tail: str, sizes: Sequence[int]
+    ) -> Iterator[tuple[int, Iterator[int]]]:
+        """As `in_others`, with a continuation for each place where the n-gram occurs in `text`."""
+        end = len(text) - 1
+        for size in sizes:
+            # A longer match is a shorter one too, so all these searches pass over the text once.
+            if size > len(tail) or (start := text.rfind(tail[-size:], 0, end)) < 0:
+                return
+            end = start + size
+            yield size, self._continuations(text, tail[-size:], end)
+
+    def _continuations(self, text: str, ngram: str, end: int) -> Iterator[int]:
+        """Of the n-gram's occurrences in `text[:end]`."""
+        start, search = 0, text.rfind if self._prefer_newest else text.find
+        while (found := search(ngram, start, end)) >= 0:
+            yield ord(text[found + len(ngram)])
+            start, end = (0, found + len(ngram) - 1) if self._prefer_newest else (found + 1, end)

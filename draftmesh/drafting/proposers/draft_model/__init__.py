@@ -1,0 +1,1 @@
+"""`model:MODEL`: a small model with a pool of its own."""

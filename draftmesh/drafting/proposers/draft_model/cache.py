@@ -1,0 +1,125 @@
+"""The draft model's keys and values: which sequences hold blocks, and when a prompt is read."""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from math import inf
+from statistics import median_low
+
+from draftmesh.drafting.proposer import Ask, Sequence
+from draftmesh.kv.coordinator import Coordinator
+from draftmesh.kv.table import BlockTable
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.layers.cache import Kept, ModelCache
+from draftmesh_kernels import Span
+
+# Rows in a pass of prefill or of drafting ahead. Few, since a deadline or a request waits for it.
+CHUNK_TOKENS = 32
+_PROBING_SHARE = 0.01  # of all time, for chunks of prompts that seem too dear to prefill
+
+
+def span_of(table: BlockTable, start: int, end: int, parents: list[int]) -> Span:
+    return Span(table.blocks, start, end, parents, windows=table.windows)
+
+
+def uncomputed_tokens(table: BlockTable) -> int:
+    """The last token always counts, so that a round can compute its logits."""
+    return len(table.tokens) - table.computed
+
+
+class DraftCache:
+    def __init__(
+        self, model: Decoder, pool: Coordinator, memory: ModelCache, max_length: int
+    ) -> None:
+        self.pool, self.memory, self.max_length = pool, memory, max_length
+        # Their tokens are in the draft model's ids. The least recently drafted come first.
+        self.tables: dict[Sequence, BlockTable] = {}
+        self._model = model
+        self._chunk_seconds = deque([0.0], maxlen=5)  # of the latest prefill chunks
+        self._probe_due = inf
+
+    def keep(self, table: BlockTable, trunk: int, accepted: list[int], kept: list[int]) -> None:
+        """Commits the accepted nodes after the first `trunk` tokens, and moves up the kept ones."""
+        self.memory.keep([Kept(span_of(table, trunk, trunk, []), accepted + kept)])
+        self.pool.commit(table, min(trunk + len(accepted), len(table.tokens) - 1))
+
+    def reserve(self, table: BlockTable, nodes: int, wait: bool = False) -> bool:
+        """Whether the table has slots for that many nodes, and no tier is still filling it."""
+        admitted = table.blocks or self.pool.admit(table, len(table.tokens) - 1)
+        fits = bool(admitted) and self.pool.grow(table, len(table.tokens) + nodes)
+        return fits and self.pool.finish_load(table, wait)
+
+    def make_room(
+        self, table: BlockTable, nodes: int, asked: Collection[Sequence], wait: bool
+    ) -> bool:
+        """As `reserve`, with the blocks of sequences that are not `asked` for, if it must."""
+        idle = (each for other, each in self.tables.items() if each.blocks and other not in asked)
+        while not self.reserve(table, nodes, wait):
+            if table.load or (victim := next(idle, None)) is None:
+                return False
+            self.pool.release(victim)
+        return True
+
+    def needs_prefill(self, table: BlockTable) -> bool:
+        """A round's first pass takes fewer tokens along."""
+        return uncomputed_tokens(table) > CHUNK_TOKENS and len(table.tokens) <= self.max_length
+
+    def prefill(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
+        """One sequence after another, so that each can reuse the blocks of those before it."""
+        asked = {ask.sequence for ask in asks}
+        behind = [ask for ask in asks if self.needs_prefill(self.tables[ask.sequence])]
+        end = inf if deadline is None else deadline
+        if len(behind) < len(asks):  # the others need time for their drafts
+            end = (time.monotonic() + end) / 2
+        chunk_seconds = 0.0  # so that a short deadline still lets one chunk through
+        for ask in sorted(behind, key=lambda ask: uncomputed_tokens(self.tables[ask.sequence])):
+            table, started = self.tables[ask.sequence], time.monotonic_ns()
+            if not self._prefill_pays(table, ask):
+                self._probe(table)
+                continue
+            while (
+                self.needs_prefill(table)
+                and time.monotonic() + chunk_seconds < end
+                and self._prefill_pays(table, ask)
+                and self.make_room(table, 0, asked, wait=deadline is None)
+            ):
+                self._prefill_chunk(table)
+                chunk_seconds = median_low(self._chunk_seconds)
+            ask.prefill_ns = time.monotonic_ns() - started
+
+    def prefill_ahead(self) -> bool:
+        """One chunk, if any is due. Sequences that decode come before those that may be queued."""
+        for sequence in sorted(
+            self.tables, key=lambda each: len(each.tokens) == len(each.request.prompt_token_ids)
+        ):
+            if self.needs_prefill(table := self.tables[sequence]) and self.reserve(table, 0):
+                self._prefill_chunk(table)
+                return True
+        return False
+
+    def _prefill_pays(self, table: BlockTable, ask: Ask[Sequence]) -> bool:
+        budget, token_ns = ask.budget, 1e9 * median_low(self._chunk_seconds) / CHUNK_TOKENS
+        tokens = uncomputed_tokens(table)
+        if not budget.HasField("prefill_ns") or tokens * token_ns <= budget.prefill_ns:
+            return True
+        hit = 0 if table.blocks else self.pool.lookup(table, len(table.tokens) - 1)
+        return (tokens - hit - CHUNK_TOKENS) * token_ns <= budget.prefill_ns
+
+    def _probe(self, table: BlockTable) -> None:
+        """Times a chunk now and then, so that long prompts are tried again after a slow period."""
+        if time.monotonic() >= self._probe_due:
+            had_blocks = bool(table.blocks)
+            if self.reserve(table, 0):
+                self._prefill_chunk(table)
+            if not had_blocks:
+                self.pool.release(table)
+
+    def _prefill_chunk(self, table: BlockTable) -> None:
+        if self.needs_prefill(table):  # unless the prefix cache has just covered it
+            started = time.monotonic()
+            span = span_of(table, table.computed, table.computed + CHUNK_TOKENS, [])
+            hidden = self._model.forward(table.tokens[span.start : span.end], [span], self.memory)
+            hidden[-1:].cpu()  # waits for the device
+            self._chunk_seconds.append(time.monotonic() - started)
+            self._probe_due = started + self._chunk_seconds[-1] / _PROBING_SHARE
+            self.pool.commit(table, span.end)

@@ -1,0 +1,1 @@
+"""`suffix` and `recycle`: guesses from earlier text, which need no model."""

@@ -1,0 +1,109 @@
+"""Weighs the evidence of `suffix` and `recycle` together, and learns from the outcomes."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftmesh.config.drafters import LOOKUPS
+from draftmesh.drafting.grower import Guess
+from draftmesh.drafting.index import spell
+from draftmesh.drafting.lru import LruTable
+from draftmesh.drafting.proposer import MAX_TENANTS, Ask, Proposer, Sequence
+from draftmesh.drafting.proposers.lookups.ranker import Evidence, Ranker
+from draftmesh.drafting.proposers.lookups.recycle import RUNNERS_UP, Recycle
+from draftmesh.drafting.proposers.lookups.suffix import MAX_MATCH, Suffix
+from draftmesh.drafting.tree import ROOT, Choices, Path
+from draftmesh.sampling.noise import noise_key
+from draftmesh_kernels.noise import gumbel_of
+
+_MEAN_NOISE = 0.577
+# From a step's outputs and a count, the target's best tokens after each row that it verified.
+TopTokens = Callable[[list[Any], int], list[list[Choices]]]
+
+
+@dataclass
+class _State:
+    ranker: Ranker
+    text: str
+    # Of this round:
+    common: Evidence = field(default_factory=list)
+    guessed: dict[Path, tuple[Evidence, list[Guess]]] = field(default_factory=dict)
+    # The text's end before its latest step, if it was asked in that step.
+    verified_tail: str | None = None
+
+
+class Lookups(Proposer[Sequence]):
+    name, is_lookup = "lookup", True
+
+    def __init__(self, names: Collection[str], top_tokens: TopTokens) -> None:
+        self._suffix = Suffix() if Suffix.name in names else None
+        self._recycle = Recycle() if Recycle.name in names else None
+        self._top_tokens = top_tokens
+        self._rankers: LruTable[Ranker] = LruTable(MAX_TENANTS)
+        self._states: dict[Sequence, _State] = {}
+
+    @classmethod
+    def create(cls, context: Any) -> list["Lookups"]:
+        names = [name for name in LOOKUPS if name in context.options.drafters]
+        return [cls(names, context.runner.top_tokens)]
+
+    def open(self, sequence: Sequence) -> None:
+        sampled = bool(sequence.request.sampling.temperature)
+        ranker = self._rankers.get_or_create((sequence.tenant, sampled), Ranker)
+        self._states[sequence] = _State(ranker, spell(sequence.tokens))
+
+    def guess(self, sequence: Sequence, path: Path) -> list[Guess]:
+        state, scope = self._states[sequence], sequence.text_scope
+        if path not in state.guessed:
+            tail = state.text[-MAX_MATCH:] + spell(path)
+            evidence = self._suffix.evidence(scope, state.text, tail) if self._suffix else []
+            matched = {token for token, _, _ in evidence}
+            if self._recycle:
+                state.common = state.common or self._recycle.common(scope)
+                evidence += self._recycle.evidence(scope, tail) + state.common
+            evidence += _noise(sequence, evidence, len(path))
+            guesses = [
+                (token, probability, Suffix.name if token in matched else Recycle.name)
+                for token, probability in state.ranker.probabilities(evidence).items()
+            ]
+            state.guessed[path] = (evidence, guesses)
+        return state.guessed[path][1]
+
+    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
+        """It learns only from rounds that asked it, so it costs nothing when it is left out."""
+        state = self._states[sequence]
+        if state.guessed:
+            state.verified_tail = tail = state.text[-MAX_MATCH:]
+            for depth, token in enumerate(new_tokens):
+                if guessed := state.guessed.get(path := tuple(new_tokens[:depth])):
+                    state.ranker.learn(guessed[0], token)
+                if self._suffix:
+                    self._suffix.index.add(sequence.text_scope, tail + spell(path), token)
+        state.text += spell(new_tokens)
+        state.common, state.guessed = [], {}
+
+    def observe(self, outputs: list[Any], asks: list[Ask[Sequence]]) -> None:
+        outputs = [each for each in outputs if self._states[each.sequence].verified_tail]
+        if not (self._recycle and outputs):
+            return
+        for output, rows in zip(outputs, self._top_tokens(outputs, RUNNERS_UP), strict=True):
+            state, scope = self._states[output.sequence], output.sequence.text_scope
+            self._recycle.count(scope, output.new_tokens)
+            accepted = {ROOT, *output.path}
+            for (node, path), row in zip(output.chunk.tree.paths().items(), rows, strict=True):
+                tail = f"{state.verified_tail}{spell(path)}"
+                self._recycle.remember(scope, tail, *row, node in accepted)
+            state.verified_tail = None
+
+    def close(self, sequence: Sequence) -> None:
+        del self._states[sequence]
+
+
+def _noise(sequence: Sequence, evidence: Evidence, depth: int) -> Evidence:
+    """The verifier's own noise at that position makes some candidates likelier."""
+    request, tokens = sequence.request, list({token for token, _, _ in evidence})
+    if not (strength := min(1, request.sampling.temperature)) or not tokens:
+        return []
+    key = noise_key(request.sampling.seed, request.choice, len(sequence.tokens) + depth)
+    values = strength * (gumbel_of(key, tokens) - _MEAN_NOISE)
+    return [(t, "noise", value) for t, value in zip(tokens, values.tolist(), strict=True)]

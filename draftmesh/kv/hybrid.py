@@ -1,3 +1,0 @@
-from draftmesh.kv.coordinator import Coordinator
-
-worker_pool = Coordinator

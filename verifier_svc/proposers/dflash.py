@@ -1,0 +1,125 @@
+"""`dflash`: a head whose one pass gives a row of logits for each depth of a tree."""
+
+from itertools import accumulate, islice
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from draftmesh.drafting.expansions import Expansions
+from draftmesh.drafting.grower import Guesser
+from draftmesh.drafting.model_proposer import Batch, ModelProposer, top_choices
+from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.tree import Choices, Path
+from draftmesh.model.dflash import DFlash
+from draftmesh.sampling.sampler import Sampler
+from draftmesh_kernels import Span
+from verifier_svc.proposers import Context
+from verifier_svc.runner import Output
+from verifier_svc.sequence import Sequence
+from verifier_svc.target import Companion, Target, on_all_ranks
+
+_COST_SHARE = 0.001  # of the target's pass: a node needs no pass, only its sampling
+
+
+class DFlashModel(Companion):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        assert isinstance(target.head, DFlash) and target.head.config.dflash
+        self._head, self.spec = target.head, target.head.config.dflash
+
+    def map(self, regions: list[Tensor]) -> bool:
+        self._cache = self._head.passes.cache(regions[0], self._target.block_size)
+        self._head.passes.record(self._cache, self._target.options.max_num_seqs)
+        return self._cache.trees
+
+    @on_all_ranks
+    def store(self, features: Tensor, spans: list[Span]) -> None:
+        self._head.store(features, self._target.local_spans(spans), self._cache)
+        self._target.wait_for_all_ranks()
+
+    @on_all_ranks
+    def logits(self, anchors: list[int], spans: list[Span]) -> Tensor:
+        states = self._head.forward(anchors, self._target.local_spans(spans), self._cache)
+        return self._head.logits(states)
+
+
+class _ByDepth(Expansions[Sequence]):
+    def clear(self) -> None:
+        super().clear()
+        self.logits = torch.empty(0)
+        self.shared_choices: list[Choices] = []  # by depth, where a path cannot change them
+
+    def choices_after(self, path: Path) -> Choices | None:
+        if len(path) >= len(self.logits):
+            return [], []
+        return self.shared_choices[len(path)] if self.shared_choices else self.choices.get(path)
+
+
+class DFlashProposer(ModelProposer[Sequence]):
+    name, companion = "dflash", DFlashModel
+    expansions_class = _ByDepth
+
+    def __init__(self, context: Context) -> None:
+        target, cost = context.target, context.cost.scaled(_COST_SHARE, _COST_SHARE)
+        super().__init__(target.kernels, context.runner.samplers, cost)
+        self._model = cast(DFlashModel, target.companions[DFlashModel.__name__])
+        self._context = context
+
+    @classmethod
+    def create(cls, context: Context) -> list["DFlashProposer"]:
+        return [cls(context)]
+
+    def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
+        """Adds the committed positions to the head's cache, which lies in the target's blocks."""
+        contexts = [
+            Span(each.sequence.table.blocks, each.start, each.committed, rank=each.sequence.dp_rank)
+            for each in (output.chunk for output in outputs)
+            if each.committed > each.start  # a prompt that is only scored leaves its last token
+        ]
+        self._model.store(torch.cat([output.committed_features for output in outputs]), contexts)
+
+    def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
+        drafting = self._begin_rounds(asks)
+        if blocks := {each: span for each in drafting if (span := self._block(each))}:
+            anchors = [each.sequence.tokens[-1] for each in blocks]
+            depths = [s.end - s.start - self._model.spec.first_guess for s in blocks.values()]
+            logits = torch.split(self._model.logits(anchors, [*blocks.values()]), depths)
+            for each, rows in zip(blocks, logits, strict=True):
+                cast(_ByDepth, each).logits = rows
+            self._rank({each: drafting[each] for each in blocks}, deadline)
+
+    def _rank(
+        self, drafting: dict[Expansions[Sequence], list[Guesser]], deadline: float | None
+    ) -> None:
+        """Where a path cannot change its node's choices, all depths cost one wait for a GPU."""
+        shared = [cast(_ByDepth, each) for each in drafting if not each.sampler(()).reads_tokens]
+        if shared:
+            samplers: list[Sampler] = []
+            for each in shared:
+                later = [0] * (len(each.logits) - 1)
+                samplers += accumulate(later, Sampler.after, initial=each.sampler(()))
+            logits = torch.cat([each.logits for each in shared])
+            ranked = iter(top_choices(samplers, logits, self._kernels))
+            for each in shared:
+                each.shared_choices = list(islice(ranked, len(each.logits)))
+        self._run_passes({e: others for e, others in drafting.items() if e not in shared}, deadline)
+
+    def _block(self, expansions: Expansions[Sequence]) -> Span | None:
+        """As in vLLM, it is cut to the budget. None if the pool has no slot for a guess."""
+        assert expansions.budget
+        sequence, spec = expansions.sequence, self._model.spec
+        anchor, slots = len(sequence.tokens) - 1, expansions.max_nodes + 1
+        rows = min(spec.block_size, spec.first_guess + expansions.budget.tokens, slots)
+        if rows <= spec.first_guess:
+            return None
+        return Span(sequence.table.blocks, anchor, anchor + rows, rank=sequence.dp_rank)
+
+    def _reserve(self, sequence: Sequence, nodes: int) -> int:
+        self._expansions[sequence].clear()
+        return self._context.reserve(sequence, nodes) if sequence.is_decoding else -1
+
+    def _logits(self, batch: Batch[Sequence]) -> Tensor:
+        return torch.stack(
+            [cast(_ByDepth, each).logits[len(path)] for each in batch for path in batch[each]]
+        )

@@ -1,0 +1,102 @@
+"""`self`: drafts with a 4-bit copy of the target.
+
+The copy reads the target's own keys and values, so it has no prefill and no cache. It writes only
+the slots that the verifying pass is about to overwrite.
+"""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import cast
+
+from torch import Tensor
+
+from draftmesh.drafting.model_proposer import Batch, ModelProposer
+from draftmesh.drafting.proposer import Ask
+from draftmesh.model.decoder import Decoder
+from draftmesh.model.loading import probe_pass, rounded_copy
+from draftmesh_kernels import Span
+from draftmesh_kernels.indexing import take
+from verifier_svc.proposers import Context
+from verifier_svc.sequence import Sequence
+from verifier_svc.target import Companion, Target, on_all_ranks, span_of
+
+log = logging.getLogger(__name__)
+
+_READ_SHARE = 0.4  # 4.5 bits a weight for 12, or for 16
+_IDLE_ROUNDS = 100  # with no pass, after which the copy's learnt cost is no longer believed
+
+
+class Copy(Companion):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        loading = ThreadPoolExecutor(1).submit(rounded_copy, target.checkpoint, target.settings)
+        self._loading: Future[Decoder] | None = loading
+        # On a CPU the target serves meanwhile, unless steps are to wait for every draft.
+        if target.kernels.asynchronous or target.options.draft_timeout == "none":
+            loading.result()
+
+    def is_ready(self) -> bool:
+        """If the copy has failed to load, the target goes on without it."""
+        if self._loading and self._loading.done() and (error := self._loading.exception()):
+            log.warning("no drafts from self: %s", error)
+            self._loading = None
+        return self._loading is not None and self._loading.done()
+
+    def warm_up(self) -> None:
+        assert self._loading
+        for rows in (1, 24):  # 4-bit matrices have kernels for few rows and for many
+            probe_pass(self._loading.result(), rows)()
+
+    @on_all_ranks
+    def logits(self, tokens: list[int], spans: list[Span], rows: list[int]) -> Tensor:
+        assert self._loading
+        model, target = self._loading.result(), self._target
+        hidden = model.forward(tokens, target.local_spans(spans), target.cache)
+        return model.logits(take(hidden, rows))
+
+
+class SelfProposer(ModelProposer[Sequence]):
+    name, companion = "self", Copy
+    first_choice = 0.9
+    always_computes_root = False
+
+    def __init__(self, context: Context) -> None:
+        target, cost = context.target, context.cost
+        super().__init__(target.kernels, context.runner.samplers, cost.scaled(_READ_SHARE))
+        self.recomputes_nodes = target.recurrent  # such a layer keeps nothing of a pass's nodes
+        self._copy, self._context = cast(Copy, target.companions[Copy.__name__]), context
+        self._idle_rounds = 0
+
+    @classmethod
+    def create(cls, context: Context) -> list["SelfProposer"]:
+        return [cls(context)]
+
+    def drafts_for(self, sequence: Sequence) -> bool:
+        return self._copy.is_ready() and super().drafts_for(sequence)
+
+    def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
+        self._idle_rounds += 1
+        if self._idle_rounds % _IDLE_ROUNDS == 0:  # only a pass can show that it is fast again
+            prior = self._context.cost.scaled(_READ_SHARE)
+            self._cost = min(self._cost, prior, key=lambda cost: cost.ns(1))
+        for ask in asks:  # a step that left the sequence out may have taken its nodes' slots
+            self._expansions[ask.sequence].clear()
+        if self._run_passes(self._begin_rounds(asks), deadline):
+            self._idle_rounds = 0
+
+    def _reserve(self, sequence: Sequence, nodes: int) -> int:
+        return self._context.reserve(sequence, nodes) if sequence.is_decoding else -1
+
+    def _logits(self, batch: Batch[Sequence]) -> Tensor:
+        tokens: list[int] = []
+        wanted: list[int] = []
+        spans = []
+        for expansions, paths in batch.items():
+            sequence = expansions.sequence
+            new = [sequence.tokens[-1], *(path[-1] for path in expansions.paths)]
+            new = new if self.recomputes_nodes else new[-len(paths) :]
+            end = len(sequence.tokens) + len(expansions.paths)
+            spans.append(span_of(sequence, end - len(new), end, expansions.parents))
+            tokens += new
+            wanted += range(len(tokens) - len(paths), len(tokens))
+        return self._copy.logits(tokens, spans, wanted)

@@ -1,0 +1,1 @@
+"""When the verifier speculates, with which proposers, and on how many rows."""
