@@ -20,6 +20,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No {{ $labels.role }} replica of {{ $labels.job }} is ready, so answers are slower.
+      - alert: DraftmeshReplicasExcluded
+        expr: max by (job, role) (draftmesh_excluded_replicas{job="draftmesh"}) > 0
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: Some {{ $labels.role }} replicas of {{ $labels.job }} have another fingerprint, and get no requests. See the gateway's log.
       - alert: DraftmeshRequestsFailing
         expr: |
           sum by (job) (rate(draftmesh_requests_total{job="draftmesh", outcome=~"internal|unavailable"}[5m]))

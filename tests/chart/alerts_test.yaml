@@ -7,6 +7,8 @@ tests:
       - {series: 'draftmesh_open_requests{job="draftmesh"}', values: 3x60}
       - {series: 'draftmesh_ready_replicas{job="draftmesh", role="verifier"}', values: 1x60}
       - {series: 'draftmesh_ready_replicas{job="draftmesh", role="drafter"}', values: 1x60}
+      # A rolling upgrade is under way.
+      - {series: 'draftmesh_excluded_replicas{job="draftmesh", role="verifier"}', values: 0x30 1x30}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="ok"}', values: 0+100x60}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="cancelled"}', values: 0+50x60}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="internal"}', values: 0+1x60}
@@ -27,6 +29,7 @@ tests:
     input_series:
       - {series: 'draftmesh_ready_replicas{job="draftmesh", role="verifier"}', values: 0x60}
       - {series: 'draftmesh_ready_replicas{job="draftmesh", role="drafter"}', values: 0x60}
+      - {series: 'draftmesh_excluded_replicas{job="draftmesh", role="verifier"}', values: 1x60}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="ok"}', values: 0+100x60}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="unavailable"}', values: 0+10x60}
       - {series: 'draftmesh_requests_total{job="draftmesh", outcome="resource_exhausted"}', values: 0+10x60}
@@ -43,6 +46,7 @@ tests:
           - {labels: '{alertname="DraftmeshNoGateway"}', value: 1}
           - {labels: '{alertname="DraftmeshNoVerifier"}', value: 1}
           - {labels: '{alertname="DraftmeshRoleMissing"}', value: 1}
+          - {labels: '{alertname="DraftmeshReplicasExcluded"}', value: 1}
           - {labels: '{alertname="DraftmeshRequestsFailing"}', value: 1}
           - {labels: '{alertname="DraftmeshOverloaded"}', value: 1}
           - {labels: '{alertname="DraftmeshSlowFirstToken"}', value: 1}
