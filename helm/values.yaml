@@ -1,5 +1,7 @@
 # The layout of these values. A chart that reads another layout refuses them.
 valuesVersion: 1
+# Do not set this. It shows whether `helm upgrade --reuse-values` has kept an older chart's defaults.
+defaultsVersion: 2
 
 # What objects' names start with (default: the release's name).
 fullnameOverride: ""

@@ -68,14 +68,6 @@ Takes (list pins flags).
 {{- if $values.meshTlsSecret }}
 - --mesh-tls-dir=/etc/draftmesh/mesh-tls
 {{- end }}
-{{- /* Never auto, with which a pod whose GPU driver is broken would serve from its CPU. */}}
-{{- $given := $flags.device }}
-{{- range concat $values.env (get $values .workload).env }}
-  {{- if eq .name "DRAFTMESH_DEVICE" }}{{ $given = true }}{{ end }}
-{{- end }}
-{{- if and (ne .service "gateway") (not $given) }}
-  {{- $_ := set $flags "device" ((get .mesh.workloads .workload).gpus | empty | ternary "cpu" "cuda") }}
-{{- end }}
 
 {{- if eq .service "gateway" }}
 - {{ printf "--host=%s" (trimAll "[]" $anywhere) | quote }}

@@ -83,7 +83,12 @@ args:
 {{- else }}
 command: {{- include "draftmesh.command" (set . "service" $main) | nindent 2 }}
 {{- end }}
-{{- $own := print (include "draftmesh.env" (list $values $main)) (include "draftmesh.pinVariables" (list .root .pins)) }}
+{{- $own := include "draftmesh.env" (list $values $main) }}
+{{- if ne $main "gateway" }}
+  {{- /* Never auto, with which a pod whose GPU driver is broken would serve from its CPU. */}}
+  {{- $own = printf "%s\n- {name: DRAFTMESH_DEVICE, value: %s}" $own (empty $workload.gpus | ternary "cpu" "cuda") }}
+{{- end }}
+{{- $own = print $own (include "draftmesh.pinVariables" (list .root .pins)) }}
 {{ include "draftmesh.environment" (list $values $settings $own) }}
 ports:
   {{- range $service := .services }}

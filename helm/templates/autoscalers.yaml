@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
 {{- $settings := get $.Values $name }}

@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $job := printf "%s/%s" .Release.Namespace .Release.Name }}
 
 {{- with .Values.monitoring.podMonitor }}

@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- if .Values.networkPolicy.enabled }}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}

@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- $needed := dict }}
 {{- range $name, $workload := $mesh.workloads }}

@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $service := printf "%s-gateway" (include "draftmesh.fullname" .) }}
 {{- $gateway := .Values.gateway }}
 

@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- if .Values.serviceAccount.create }}
 {{- $metadata := include "draftmesh.metadata" (list . "pods") | fromYaml }}
 apiVersion: v1

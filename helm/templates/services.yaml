@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- with .Values.gateway.service }}
 {{- if ne (.type | default "ClusterIP") "ClusterIP" }}

@@ -88,6 +88,14 @@ def test_a_roles_own_values_win():
     }
 
 
+@pytest.mark.parametrize(
+    "own", [{"flags": {"device": "cpu"}}, {"env": [{"name": "DRAFTMESH_DEVICE", "value": "cpu"}]}]
+)
+def test_a_role_can_name_its_device(own):
+    pod = pods(render(model=MODEL, verifier={"gpus": 1} | own))["verifier"]
+    assert services(pod)["verifier"].device == "cpu"
+
+
 def test_a_disk_tier_is_mounted_where_a_pool_is():
     claim = {"persistentVolumeClaim": {"claimName": "blocks"}}
     disk = {"enabled": True, "size": "100Gi", "volume": claim}

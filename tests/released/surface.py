@@ -70,7 +70,7 @@ def protos():
     return found
 
 
-def chart_values(name="values.yaml"):
+def chart_values():
     def leaves(value, path):
         if isinstance(value, dict) and value:
             for key, child in value.items():
@@ -78,7 +78,7 @@ def chart_values(name="values.yaml"):
         else:
             yield ".".join(path), value
 
-    return dict(leaves(yaml.safe_load((ROOT / "helm" / name).read_text()), []))
+    return dict(leaves(yaml.safe_load((ROOT / "helm" / "values.yaml").read_text()), []))
 
 
 def make_targets():

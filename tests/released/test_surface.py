@@ -16,7 +16,7 @@ from draftmesh.tools.cli.main import parse
 from kvcache_svc.tiers.disk import DiskStore
 from released import surface
 from support.dflash import block_logits
-from support.kubernetes import CHART, by_kind, helm
+from support.kubernetes import CHART, HelmError, by_kind, helm
 from support.meshes import start_mesh
 from support.models import head_logits, load
 from support.scraping import scrape
@@ -131,27 +131,13 @@ def released_defaults(release):
     return defaults
 
 
-@every("workloads")
-def test_an_upgrade_that_reuses_values_renders_what_an_install_does(release, name, tmp_path):
+@every_release
+def test_an_upgrade_that_reuses_the_old_defaults_gives_the_step_to_take(release, tmp_path):
     """With --reuse-values, the installed chart's defaults take the place of the new chart's."""
     chart = shutil.copytree(CHART, tmp_path / "chart")
     (chart / "values.yaml").write_text(json.dumps(released_defaults(release)))
-    values = stored_values(release, name)
-    values["kvcache"] = {"disk": {"enabled": True}}
-    upgraded, installed = (helm("template", "mesh", each, values=values) for each in (chart, CHART))
-    assert upgraded == installed
-
-
-def test_such_an_upgrade_gets_every_later_default():
-    later = surface.chart_values("files/later-values.yaml")
-    assert later | SURFACES["225a3c4"]["values"] == surface.chart_values()
-
-
-def test_the_chart_leaves_the_device_to_its_variable():
-    env = [{"name": "DRAFTMESH_DEVICE", "value": "cpu"}]
-    values = {"model": {"name": "m"}, "verifier": {"gpus": 1}}
-    assert "--device=cuda" in helm("template", "mesh", CHART, values=values)
-    assert "--device" not in helm("template", "mesh", CHART, values=values | {"env": env})
+    with pytest.raises(HelmError, match="run `helm upgrade --reset-then-reuse-values`"):
+        helm("template", "mesh", chart, values=stored_values(release, "cpu"))
 
 
 @every("routes")

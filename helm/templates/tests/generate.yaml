@@ -1,4 +1,4 @@
-{{- include "draftmesh.completeValues" . -}}
+{{- include "draftmesh.requireDefaults" . -}}
 {{- $gateway := .Values.gateway }}
 {{- $privateCa := and $gateway.tlsSecret .Values.test.privateCa }}
 apiVersion: v1
