@@ -121,9 +121,13 @@ prefill:
   initContainers: []
   sidecars: []
 
+# The drafter service, for n-grams, a draft model or a `grpc:` drafter. Verifiers draft without it, as
+# `draftmesh serve` does with no flags.
 drafter:
-  enabled: true
-  ngram: true
+  # `auto` runs it if you set `ngram: true`, `model`, `flags`, `withVerifier`, several `replicas` or
+  # `autoscaling`.
+  enabled: auto
+  ngram: auto  # on, if the service runs
   # A draft model, which gets a pool of `poolSize`.
   model: ""
   # Runs a drafter in each verifier's pod, so on its GPU, and not in pods of its own.

@@ -1,7 +1,5 @@
 # Prefill and decoding on GPUs of their own, with an API key, TLS and monitoring. It needs the
 # Prometheus Operator, a ReadWriteMany claim named models, and the three Secrets named below.
-#
-# These values have been installed against an API server, and have not run on a GPU.
 valuesVersion: 1
 
 model:
@@ -45,6 +43,7 @@ prefill:
   podSpec: *podSpec
 
 drafter:
+  ngram: true
   replicas: 2
 
 networkPolicy:

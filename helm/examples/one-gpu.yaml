@@ -1,6 +1,4 @@
 # Verifier, drafter and KV-cache service in the one container that has the GPU.
-#
-# These values have been installed against an API server, and have not run on a GPU.
 valuesVersion: 1
 
 model:

@@ -137,6 +137,16 @@ Takes (list pins flags).
     {{- range $name, $value := eq .workload "prefill" | ternary $values.prefill.flags dict }}
       {{- $_ := set $flags $name $value }}
     {{- end }}
+    {{- /* With no --drafter a verifier chooses for itself, and on a CPU may load `self`. */}}
+    {{- if not $flags.drafter }}
+      {{- if and .mesh.roles.drafter $values.drafter.model }}
+        {{- /* A draft model takes the place of `self` and the MTP layer, as under `serve`. */}}
+        {{- $_ := set $flags "drafter" (list "suffix" "recycle") }}
+      {{- else if and (eq .workload "prefill") (not $values.prefill.gpus) }}
+        {{- /* A prefill node would never use `self`, and with no budget does not load it. */}}
+        {{- $_ := set $flags "draft-tokens" 0 }}
+      {{- end }}
+    {{- end }}
   {{- end }}
 {{- end }}
 

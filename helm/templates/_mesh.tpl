@@ -5,7 +5,13 @@ gateway looks up, each with its workload.
 */}}
 {{- define "draftmesh.mesh" -}}
 {{- $drafter := .Values.drafter -}}
-{{- $joins := and $drafter.enabled $drafter.withVerifier -}}
+{{- $drafts := $drafter.enabled -}}
+{{- if eq (toString $drafts) "auto" -}}
+  {{- $named := or (eq (toString $drafter.ngram) "true") $drafter.model $drafter.flags -}}
+  {{- $placed := or $drafter.withVerifier (gt (int $drafter.replicas) 1) $drafter.autoscaling.enabled -}}
+  {{- $drafts = or $named $placed -}}
+{{- end -}}
+{{- $joins := and $drafts $drafter.withVerifier -}}
 {{- $flags := .Values.verifier.flags -}}
 {{- $hosts := int .Values.verifier.hosts -}}
 {{- $ranks := int (get $flags "tensor-parallel-size" | default (mul $hosts (max 1 .Values.verifier.gpus))) -}}
@@ -18,7 +24,7 @@ gateway looks up, each with its workload.
     {{- fail (printf "a hand-off needs one layout on both sides: set %s in verifier.flags alone" $name) -}}
   {{- end -}}
 {{- end -}}
-{{- $apart := and $drafter.enabled (not $drafter.withVerifier) -}}
+{{- $apart := and $drafts (not $drafter.withVerifier) -}}
 ports:
   gateway: {grpc: 50051, http: 8000, admin: 9091}
   verifier: {grpc: 50052, admin: 9092}
@@ -54,7 +60,7 @@ roles:
   {{- if .Values.prefill.enabled }}
   prefill: {workload: prefill, service: verifier}
   {{- end }}
-  {{- if $drafter.enabled }}
+  {{- if $drafts }}
   drafter: {workload: {{ ternary "verifier" "drafter" $joins }}, service: drafter}
   {{- end }}
 {{- end }}

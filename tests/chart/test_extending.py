@@ -69,7 +69,11 @@ def test_a_roles_own_values_win():
             env=[{"name": "HF_HOME", "value": "/common"}],
             serviceAccount={"name": "common"},
             gateway={"image": {"tag": "cpu"}, "env": [{"name": "HF_HOME", "value": "/own"}]},
-            drafter={"image": {"digest": OTHER_DIGEST}, "podSpec": {"serviceAccountName": "own"}},
+            drafter={
+                "enabled": True,
+                "image": {"digest": OTHER_DIGEST},
+                "podSpec": {"serviceAccountName": "own"},
+            },
         )
     )
     seen = {
@@ -99,7 +103,7 @@ def test_a_role_can_name_its_device(own):
 def test_a_disk_tier_is_mounted_where_a_pool_is():
     claim = {"persistentVolumeClaim": {"claimName": "blocks"}}
     disk = {"enabled": True, "size": "100Gi", "volume": claim}
-    running = pods(render(model=MODEL, kvcache={"disk": disk}))
+    running = pods(render(model=MODEL, kvcache={"disk": disk}, drafter={"ngram": True}))
     options, spec = services(running["verifier"])["kvcache"], running["verifier"]["spec"]
     assert options.kv_disk_bytes == 100 << 30
     mount = {"name": "kv-disk", "mountPath": options.kv_disk_dir}

@@ -89,7 +89,7 @@ def test_it_installs_upgrades_and_uninstalls(cluster, example):
         },
         "verifier": {"replicas": 3, "autoscaling": {"enabled": False}},
         "prefill": {"enabled": True, "autoscaling": {"enabled": True}},
-        "drafter": {"withVerifier": example != "one-gpu", "poolSize": "1Gi"},
+        "drafter": {"enabled": True, "withVerifier": "mesh-drafter" in before, "poolSize": "1Gi"},
         "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
         "env": [{"name": "OTEL_TRACES_SAMPLER", "value": "always_on"}],
         "podLabels": {"team": "a"},

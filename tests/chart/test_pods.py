@@ -40,16 +40,21 @@ def stop(pod):
 def test_a_model_is_all_that_it_needs(sources):
     with Node(render(model=MODEL, verifier=SMALL), sources, sources) as node:
         node.start()
-        assert node.pods.keys() == {"gateway-0", "verifier-0", "drafter-0"}
+        assert node.pods.keys() == {"gateway-0", "verifier-0"}
         assert "tokens" in node.helm_test()
         [address] = node.endpoints("gateway", 8000)
         assert "/models/tiny" in fetch(f"http://{address}/v1/models")
+        with Client(*node.endpoints("gateway", 50051)) as client:
+            answer = collect(
+                client.generate(PROMPT, **SETTINGS | {"max_tokens": 200}, draft_tokens=4)
+            )
+        assert answer.speculation.accepted > 0
 
 
 def test_a_pod_whose_gpu_does_not_work_does_not_serve(sources):
     hidden = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}]
     objects = render(model=MODEL, verifier=SMALL | {"gpus": 1, "env": hidden})
-    del objects["Deployment"]["gateway"], objects["Deployment"]["drafter"]
+    del objects["Deployment"]["gateway"]
     with Node(objects, sources, sources) as node, pytest.raises(AssertionError, match=r"CUDA|cuda"):
         node.start()
 

@@ -97,7 +97,7 @@ def test_the_gateway_and_no_stranger_reaches_each_role(layout):
             assert may_reach(objects, gateway, pod, port_of(address))
             assert not may_reach(objects, stranger, pod, port_of(address))
     assert roles == objects["Service"].keys() - {"gateway"}
-    assert ("drafter" in roles) == (layout != "no drafter")
+    assert ("drafter" in roles) == (layout not in ("defaults", "platform", "no drafter", "IPv6"))
     assert may_reach(objects, stranger, gateway, options.http_port)
 
 
@@ -269,7 +269,7 @@ def test_values_reach_the_services_as_they_were_given():
         ({"image": {"digest": "latest"}}, "digest"),
         ({"verifier": {"hosts": 2, "flags": {"tensor-parallel-size": 3}}}, "a multiple of"),
         ({"gateway": {"grpcRoute": {"enabled": True}}}, "set gateway.grpcRoute.parentRefs"),
-        ({"drafter": {"ngram": False}}, "nothing to draft with"),
+        ({"drafter": {"enabled": True, "ngram": False}}, "nothing to draft with"),
     ],
 )
 def test_bad_values_are_refused(values, complaint):

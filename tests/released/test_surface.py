@@ -25,6 +25,9 @@ STORED = Path(__file__).parent / "stored"
 FOLDERS = {"225a3c4": STORED, "5b27dfc": STORED / "5b27dfc"}
 SURFACES = {name: json.loads((at / "surface.json").read_text()) for name, at in FOLDERS.items()}
 ANSWERS = {name: json.loads((at / "answers.json").read_text()) for name, at in FOLDERS.items()}
+# Changed on purpose in 0.2.0: a drafter runs only for values that ask for one.
+CHANGED_VALUES = {"drafter.enabled": "auto", "drafter.ngram": "auto"}
+CHANGED_WORKLOADS = {"platform": ["gateway", "verifier"]}
 
 every_release = pytest.mark.parametrize("release", FOLDERS)
 
@@ -110,7 +113,7 @@ def test_make_targets_remain(release):
 @every_release
 def test_chart_values_keep_their_defaults(release):
     then, now = SURFACES[release]["values"], surface.chart_values()
-    assert {name: now[name] for name in then} == then
+    assert {name: now[name] for name in then} == then | CHANGED_VALUES
 
 
 def stored_values(release, name):
@@ -120,7 +123,9 @@ def stored_values(release, name):
 @every("workloads")
 def test_a_values_file_renders_its_workloads(release, name):
     objects = by_kind(helm("template", "mesh", CHART, values=stored_values(release, name)))
-    assert sorted(objects["Deployment"]) == SURFACES[release]["workloads"][name]
+    assert (
+        sorted(objects["Deployment"]) == (SURFACES[release]["workloads"] | CHANGED_WORKLOADS)[name]
+    )
 
 
 def released_defaults(release):
