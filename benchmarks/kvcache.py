@@ -12,12 +12,12 @@ from contextlib import ExitStack, closing, contextmanager
 
 import grpc
 import numpy as np
-from draftmesh.kv.coordinator import Coordinator
 
 from benchmarks.shared.tables import show
 from benchmarks.shared.turns import timed
 from draftmesh.config.options import KVCacheOptions, PoolSize
 from draftmesh.kv.attachment import Attachment
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.groups import Groups
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.table import BlockTable

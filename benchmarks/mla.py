@@ -17,6 +17,7 @@ from benchmarks.shared.turns import median_seconds
 from draftmesh.model.families import parse_config
 from draftmesh.model.layers import latent
 from draftmesh.model.layers.passes import Passes
+from draftmesh.model.spec import CachePlace
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import HeldWeights
 from draftmesh.runtime import host
@@ -40,12 +41,13 @@ class Layer:
         kernels = draftmesh_kernels.load(draftmesh_kernels.available()[0], host.cores())
         settings = Settings(kernels, "bfloat16", "bfloat16")
         weights = HeldWeights("the layer", self.theirs.state_dict(prefix="self_attn."))
-        ours = latent.LatentAttention(
-            config.layers[0].attention, Loader(weights, settings), 0, None
-        )
+        spec = config.layers[0].attention
+        place = CachePlace(spec.cache, 0)
+        ours = latent.LatentAttention(spec, Loader(weights, settings), place, None)
         self.passes = Passes(config, settings, lambda segments, x: ours(x, None, segments))
         self.blocks = range(tokens // 16 + 1)
         self.cache = self.passes.private_cache(len(self.blocks), 16)
+        [self.latents] = self.cache.values()
 
     def __call__(self, x, start):
         return self.passes([Span(self.blocks, start, start + len(x))], self.cache, x)
@@ -68,10 +70,8 @@ def working_bytes(cached, piece_tokens):
     """Of one chunk, in a process of its own."""
     latent.PIECE_TOKENS = piece_tokens
     layer, x = Layer(cached + CHUNK), torch.randn(CHUNK, 2048)
-    [cache] = layer.cache.values()
-    cache.attention([Span(layer.blocks, 0, cached + 1)]).store_latents(
-        0, torch.randn(cached + 1, 576)
-    )
+    attention = layer.latents.attention([Span(layer.blocks, 0, cached + 1)])
+    attention.store_latents(0, torch.randn(cached + 1, 576))
     layer(x[:1], cached + CHUNK - 1)  # builds the rotary table
     return peak_rise(torch.no_grad()(lambda: layer(x, cached)))
 
@@ -111,7 +111,8 @@ def speed():
     show_figures(f"A prompt of {PROMPT} tokens, in s", median_seconds(ways, 3))
 
     # Their cache is filled from ours, whose rotary keys have their pairs apart.
-    latents, turned = layer.cache.latents(0, layer.blocks, 0, PROMPT).bfloat16().split([512, 64], 1)
+    stored = layer.latents.latents(0, layer.blocks, 0, PROMPT).bfloat16()
+    latents, turned = stored.split([512, 64], 1)
     cache, last = DynamicCache(), x[None, PROMPT:].bfloat16()
     cache.update(latents[None, None], turned.view(-1, 2, 32).mT.reshape(1, 1, -1, 64), 0)
     rotations = theirs.DeepseekV2RotaryEmbedding(CONFIG)(last, torch.tensor([[PROMPT]]))

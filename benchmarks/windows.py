@@ -8,12 +8,11 @@ import random
 import tempfile
 from pathlib import Path
 
-from draftmesh.kv.coordinator import Coordinator
-
 from benchmarks.kvcache import attached_pool
 from benchmarks.shared.arguments import positive
 from benchmarks.shared.tables import show_figures
 from draftmesh.config.options import step_rows
+from draftmesh.kv.coordinator import Coordinator
 from draftmesh.model import sharding
 from draftmesh.model.families import parse_config
 from draftmesh.runtime.parallelism import Parallelism

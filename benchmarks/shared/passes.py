@@ -18,7 +18,7 @@ class Passes:
         self.model = LoadedModel(checkpoint, settings_for(options, checkpoint)).model
         each = (context + MAX_ROWS) // BLOCK_SIZE + 1
         self._blocks = [range(n * each, (n + 1) * each) for n in range(sequences)]
-        self._cache = self.model.passes.private_cache(sequences * each, BLOCK_SIZE)
+        self._cache = self.model.passes.private_cache(sequences * each, BLOCK_SIZE, sequences)
 
     def prefill(self, tokens):
         span = Span(self._blocks[0], 0, len(tokens))
@@ -27,7 +27,9 @@ class Passes:
     def verify(self, tokens, sequences=1, temperature=0):
         """From a chain of tokens for each sequence to a sample for each row. Accepts the chain."""
         end, parents = self.context + len(tokens), range(-1, len(tokens) - 2)
-        spans = [Span(blocks, self.context, end, parents) for blocks in self._blocks[:sequences]]
+        spans = [
+            Span(self._blocks[n], self.context, end, parents, state=n) for n in range(sequences)
+        ]
         features = self.model.forward(list(tokens) * sequences, spans, self._cache)
         samples = self._sample(features, temperature)
         if self._cache.states:

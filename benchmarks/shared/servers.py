@@ -1,5 +1,6 @@
 """Servers in processes of their own, and the one HTTP client that times them all."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -66,8 +67,9 @@ def totals(url, metric, label=""):
 
 def services():
     """The processes of the one mesh that `draftmesh.serve` runs, by their commands."""
-    commands = {child: child.cmdline() for child in psutil.Process().children()}
-    return {words[words.index("draftmesh") + 1]: child for child, words in commands.items()}
+    commands = {child: " ".join(child.cmdline()) for child in psutil.Process().children()}
+    found = {child: re.search(r"-m draftmesh (\w+)", line) for child, line in commands.items()}
+    return {match[1]: child for child, match in found.items() if match}
 
 
 class Server:
