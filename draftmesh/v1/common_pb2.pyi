@@ -340,7 +340,7 @@ class Hello(_message.Message):
     layout: _builtins.str
     """How a verifier's ranks share a block. Blocks move only between equal layouts."""
     predictions_only: _builtins.bool
-    """A drafter has drafts only for sequences with a prediction, so it need not hear of others."""
+    """No longer read."""
     @_builtins.property
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A verifier's LoRA adapters: the fingerprint of each, together with the model, by its name."""

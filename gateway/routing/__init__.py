@@ -148,16 +148,11 @@ class Relay:
         decoder = self.decoders.choose(prefix, can_take)
         if decoder is None:
             raise no_verifier()
-        # A drafter that has not been found or has not greeted yet may have drafts later.
-        drafters = self.drafters.links.values()
-        no_drafter = not self.drafters or (
-            bool(drafters) and not any(link.drafts_for(request) for link in drafters)
-        )
         sequences = []
         for choice in range(request.sampling.n):
             opening = opening_with(request, Open(sequence_id=next(self._ids), choice=choice))
             opening.adapter_fingerprint = decoder.peer_hello.adapters.get(request.adapter, "")
-            opening.no_drafter = no_drafter
+            opening.no_drafter = not self.drafters  # one that is down may have drafts later
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)
             sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
@@ -168,7 +163,7 @@ class Relay:
         self._placement.start(sequences, decoder)
         sampling = request.sampling
         if (sampling.draft_tokens or not sampling.HasField("draft_tokens")) and (
-            drafter := self._choose_drafter(sequences[0])
+            drafter := self.drafters.choose(prefix)
         ):
             for sequence in sequences:
                 drafter.open(sequence)
@@ -229,15 +224,12 @@ class Relay:
         drafter = next(
             (d for d in self.drafters.links.values() if sequence.id in d.sequences), None
         )
-        if drafter is None and (drafter := self._choose_drafter(sequence)):
+        if drafter is None and (drafter := self.drafters.choose(sequence.prefix)):
             drafter.open(sequence)
         if drafter:
             drafter.ask(sequence, update.budget, timeout_ns)
         else:  # the verifier need not wait for one
             self._on_draft(sequence, Draft(length=sequence.length), 0)
-
-    def _choose_drafter(self, sequence: Sequence) -> DrafterLink | None:
-        return self.drafters.choose(sequence.prefix, lambda link: link.drafts_for(sequence.request))
 
     def _on_draft(self, sequence: Sequence, draft: Draft, draft_ns: int) -> None:
         if link := self._placement.verifier_of(sequence):

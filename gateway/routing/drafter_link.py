@@ -3,7 +3,7 @@ from collections.abc import Callable
 
 from draftmesh.drafting.client import DrafterClient
 from draftmesh.runtime.transport.interface import PROPOSE
-from draftmesh.v1.common_pb2 import Budget, Draft, Hello, Open
+from draftmesh.v1.common_pb2 import Budget, Draft, Hello
 from draftmesh.v1.drafter_pb2 import ProposeRequest, ProposeResponse
 from gateway.routing.link import Link
 from gateway.routing.sequence import Sequence
@@ -31,9 +31,6 @@ class DrafterLink(Link[ProposeRequest, ProposeResponse]):
         self._on_draft = on_draft
         self._client = DrafterClient(Sequence.tokens_after)
         self._timeout_ns: int | None = None
-
-    def drafts_for(self, request: Open) -> bool:
-        return bool(request.prediction_token_ids) or not self.peer_hello.predictions_only
 
     def open(self, sequence: Sequence) -> None:
         """Lets a drafter with its own device prefill the prompt while the verifier does."""

@@ -39,7 +39,7 @@ class Replicas(Generic[Replica]):
     def ready(self) -> list[Replica]:
         return [link for address in self.listed() if (link := self.links[address]).ready]
 
-    def choose(self, prefix: bytes, fits: Callable[[Replica], bool]) -> Replica | None:
+    def choose(self, prefix: bytes, fits: Callable[[Replica], bool] = bool) -> Replica | None:
         """The less loaded of the prefix's two preferred replicas; another only if that is full.
 
         Rendezvous hashing ranks the replicas, so one that comes or goes moves few prefixes.

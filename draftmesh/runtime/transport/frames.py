@@ -15,12 +15,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from google.protobuf.message import DecodeError
 
 from draftmesh.runtime.transport.inbox import Message, Request, Response, Stream
-from draftmesh.runtime.transport.interface import VERIFY, Caller, Worker
+from draftmesh.runtime.transport.interface import Caller, Worker
 
 log = logging.getLogger(__name__)
 Parsed = TypeVar("Parsed")
@@ -141,13 +141,6 @@ def accepting(address: str, worker: Worker[Request, Response]) -> Iterator[None]
         yield
     for writer in writers:
         writer.join(_LAST_BYTES_SECONDS)
-
-
-def serving(options: Any, inbox: Any, parse: Any, heartbeat: Any) -> Any:
-    """Until the verifier calls `serving_streams`."""
-    if not options.listen.startswith(f"unix:{options.run_dir}/"):
-        return suppress(OSError)
-    return accepting(options.listen, Worker(VERIFY, inbox.hello, inbox, heartbeat))
 
 
 class FramedConnection(asyncio.Protocol, Generic[Request, Response]):

@@ -8,7 +8,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from draftmesh.runtime.transport import OPEN_BYTES
 from draftmesh.v1.common_pb2 import Hello
@@ -77,8 +77,7 @@ class Stream(Generic[Response]):
 class Inbox(Generic[Request, Response]):
     """gRPC's threads queue their requests here. Streams in frames are read by the engine itself."""
 
-    def __init__(self, hello: Any = None, greeting: Any = None) -> None:
-        self.hello = hello
+    def __init__(self) -> None:
         self._queue: queue.Queue[tuple[Stream[Response], Request | None]] = queue.Queue(_MAX_UNREAD)
         self._unread: deque[tuple[Stream[Response], Request | None]] = deque()
         self._woken, self._waker = os.pipe()
@@ -124,13 +123,6 @@ class Inbox(Generic[Request, Response]):
         """From a transport's own thread. Blocks while the engine is far behind."""
         self._queue.put((stream, request))
         self.wake()
-
-    def handle(self, requests: Any, context: Any, heartbeat: Any) -> Iterator[Response]:
-        """Until the verifier calls `serving_streams`."""
-        from draftmesh.runtime.transport.grpc_streams import _handle
-        from draftmesh.runtime.transport.interface import VERIFY, Worker
-
-        return _handle(Worker(VERIFY, self.hello, self, heartbeat), requests, context)  # type: ignore
 
     def _collect(self, timeout: float | None) -> None:
         if len(self._unread) >= _MAX_UNREAD:

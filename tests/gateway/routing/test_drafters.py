@@ -1,3 +1,4 @@
+from itertools import compress
 from queue import SimpleQueue
 
 import pytest
@@ -12,31 +13,25 @@ from gateway.routing import Relay
 
 
 @pytest.mark.parametrize(
-    ("predictions_only", "prediction", "no_drafter", "told"),
+    ("greeted", "no_drafter", "told"),
     [
-        ([], [], True, []),
-        ([True], [], True, [False]),
-        ([True], [5], False, [True]),
-        ([False], [], False, [True]),
-        ([True, False], [], False, [False, True]),
-        ([True, None], [], False, [False, False]),  # None has not greeted yet
+        ([], True, []),
+        ([True], False, [True]),
+        ([False], False, [False]),
+        ([False, True], False, [False, True]),
     ],
 )
-def test_a_sequence_goes_only_to_a_drafter_that_has_a_proposer_for_it(
-    predictions_only, prediction, no_drafter, told
-):
-    addresses = tuple(f"drafter:{number}" for number in range(len(predictions_only)))
+def test_a_sequence_goes_only_to_a_drafter_that_has_greeted(greeted, no_drafter, told):
+    addresses = tuple(f"drafter:{number}" for number in range(len(greeted)))
     hello = Hello(protocol_version=PROTOCOL_VERSION, max_model_len=64, max_num_seqs=4)
     relay = Relay(hello, GatewayOptions(model="toy", drafter_address=addresses))
     [verifier], drafters = relay.decoders.links.values(), map(relay.drafters.links.get, addresses)
     verifier.received(VerifyResponse(hello=hello))
     verifier.received(VerifyResponse(heartbeat=Heartbeat()))
-    for drafter, only in zip(drafters, predictions_only, strict=True):
-        if only is not None:
-            greeting = Hello(protocol_version=PROTOCOL_VERSION, predictions_only=only)
-            drafter.received(ProposeResponse(hello=greeting))
+    for drafter in compress(drafters, greeted):
+        drafter.received(ProposeResponse(hello=hello))
     sampling = Sampling(n=1, max_tokens=4)
-    request = Open(prompt_token_ids=[1], sampling=sampling, prediction_token_ids=prediction)
+    request = Open(prompt_token_ids=[1], sampling=sampling)
     relay.open(request, b"", SimpleQueue(), Usage())
     assert verifier.next_request().opens[0].no_drafter == no_drafter
     assert [bool(relay.drafters.links[each].next_request()) for each in addresses] == told
