@@ -63,7 +63,7 @@ def _guarded(app: ASGIApp, tenants: Tenants, sites: Sites) -> ASGIApp:
             if scope["path"] not in _KEYLESS:
                 tenants.identify(request.headers)
             if scope["path"] != "/health" and not tenants.need_keys:
-                sites.check(request.headers)
+                sites.check(request.method, request.headers)
         except Unauthenticated as error:
             OUTCOMES["unauthenticated"].inc()
             return await (await _on_error(request, error))(scope, receive, send_with_id)

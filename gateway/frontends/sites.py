@@ -27,7 +27,7 @@ class Sites:
         self._names = {host.lower(), *(_name(_authority(origin)) for origin in origins)}
         self._on_loopback = ip_address(address).is_loopback  # elsewhere, any name may be ours
 
-    def check(self, headers: Mapping[str, str]) -> None:
+    def check(self, method: str, headers: Mapping[str, str]) -> None:
         if "*" in self._origins:
             return
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
@@ -38,5 +38,6 @@ class Sites:
                 "the Host header does not name this machine; behind a proxy, start the server "
                 "with --allowed-origins https://NAME, or with --api-key"
             )
-        if origin and origin not in self._origins and _authority(origin) != host:
+        is_foreign = origin and origin not in self._origins and _authority(origin) != host
+        if is_foreign and method != "GET":  # a GET changes nothing, and the browser hides its reply
             raise ForeignSite("pages from this Origin may not call; add it to --allowed-origins")

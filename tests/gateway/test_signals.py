@@ -3,7 +3,7 @@ from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
-from support.commands import free_port, started
+from support.commands import free_port, marked, started
 from support.meshes import eventually
 from support.web import head
 
@@ -28,3 +28,4 @@ def test_signals_in_a_row_end_a_gateway_without_a_traceback(target, tmp_path, si
                 gateway.send_signal(each)
             _, errors = gateway.communicate(timeout=20)
     assert "Traceback" not in errors and gateway.returncode == 0, errors
+    eventually(lambda: not marked(gateway.mark))

@@ -13,13 +13,16 @@ BODY = {"prompt": "Hi", "max_tokens": 1}
     [{"origin": "https://site.example"}, {"host": "site.example", "origin": "http://site.example"}],
     ids=["its own origin", "a name that resolves to loopback"],
 )
-def test_a_foreign_page_is_refused_on_every_route_but_health(mesh, headers):
+def test_a_foreign_page_is_refused_or_cannot_read_the_reply(mesh, headers):
     with httpx2.Client(base_url=mesh.local.url, headers=headers, trust_env=False) as web:
         for path in ("/v1/completions", "/v1/messages", "/tokenize", "/v1/responses/x/cancel"):
             reply = web.post(path, json=BODY)
             assert reply.status_code == 403 and "--allowed-origins" in reply.text
         for path in ("/metrics", "/dashboard", "/v1/models", "/v1/responses/x"):
-            assert web.get(path).status_code == 403
+            reply = web.get(path)
+            assert (reply.status_code == 403) == ("host" in headers)
+            assert "access-control-allow-origin" not in reply.headers
+        assert web.delete("/v1/responses/x").status_code == 403
         assert web.get("/health").status_code == 200
 
 

@@ -32,7 +32,7 @@ PROXY = ["https://llm.example:8443"]
 def test_only_our_own_and_the_allowed_sites_are_served(allowed, address, host, origin, served):
     headers = {name: v for name, v in (("host", host), ("origin", origin)) if v is not None}
     try:
-        Sites(allowed, "laptop", address).check(headers)
+        Sites(allowed, "laptop", address).check("POST", headers)
     except ForeignSite:
         assert not served
     else:
