@@ -77,8 +77,13 @@ def _has_content(response: pb.GenerateResponse) -> bool:
     return bool(response.ListFields())
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
-    return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else read_authority(tls))
+def _channel(library: Any, target: str, tls: Tls) -> Any:
+    """`library` is `grpc` or `grpc.aio`."""
+    if not tls:
+        return library.insecure_channel(target, client_options(target))
+    authority = None if isinstance(tls, bool) else read_authority(tls)
+    credentials = grpc.ssl_channel_credentials(authority)
+    return library.secure_channel(target, credentials, client_options(target))
 
 
 def _authorization(api_key: str | None) -> Metadata:
@@ -89,12 +94,7 @@ class Client:
     def __init__(
         self, target: str = DEFAULT_TARGET, *, api_key: str | None = None, tls: Tls = False
     ) -> None:
-        options = client_options(target)
-        self._channel = (
-            grpc.secure_channel(target, _credentials(tls), options)
-            if tls
-            else grpc.insecure_channel(target, options)
-        )
+        self._channel = cast(grpc.Channel, _channel(grpc, target, tls))
         self._stub = GatewayServiceStub(self._channel)
         self._metadata = _authorization(api_key)
 
@@ -156,12 +156,7 @@ class AsyncClient:
     def __init__(
         self, target: str = DEFAULT_TARGET, *, api_key: str | None = None, tls: Tls = False
     ) -> None:
-        options = client_options(target)
-        self._channel = (
-            grpc.aio.secure_channel(target, _credentials(tls), options)
-            if tls
-            else grpc.aio.insecure_channel(target, options)
-        )
+        self._channel = cast(grpc.aio.Channel, _channel(grpc.aio, target, tls))
         self._stub = GatewayServiceStub(self._channel)
         self._metadata = _authorization(api_key)
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import gc
-import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from draftmesh.config.options import GatewayOptions
 from gateway.errors import Overloaded, SlowClient
@@ -16,7 +15,6 @@ from gateway.tenants import Tenants
 from gateway.uploads import Charge, Uploads
 
 Result = TypeVar("Result")
-Timed = Callable[[Awaitable[Any]], Awaitable[Any]]
 _MAX_KEPT_BYTES = 256 << 20  # by all running requests
 _SMALL_BYTES = 128 << 10  # a request that keeps less is bounded by the queue alone
 _MAX_GARBAGE_BYTES = 32 << 20
@@ -87,8 +85,7 @@ class AdmissionControl:
         """
         self._relay.require_room(self._requests.load(call.tenant))
         async with self.uploads.holding(call.tenant) as charge:
-            async with self.waiting_for_client() as timed:
-                data = await timed(read(charge))
+            data = await self.wait_for_client(read(charge))
             self._discard(len(data))
             self._relay.require_room(self._requests.load(call.tenant))
             self._requests.add(call, 1)
@@ -104,39 +101,16 @@ class AdmissionControl:
 
     async def transfer(self, tenant: str, move: Callable[[Charge], Awaitable[Result]]) -> Result:
         """Reads or writes a body in bounded time and memory. It takes no place in the queue."""
-        async with self.uploads.holding(tenant) as charge, self.waiting_for_client() as timed:
-            result: Result = await timed(move(charge))
-            return result
+        async with self.uploads.holding(tenant) as charge:
+            return await self.wait_for_client(move(charge))
 
-    @asynccontextmanager
-    async def waiting_for_client(self) -> AsyncIterator[Timed]:
-        """Gives a wrapper for reads and writes. They share a timer, which is cheaper."""
-        loop, seconds, since = asyncio.get_running_loop(), self._client_seconds, math.inf
-
-        async def timed(transfer: Awaitable[Result]) -> Result:
-            nonlocal since
-            since = loop.time()
-            result, since = await transfer, math.inf
-            return result
-
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            if loop.time() >= since + seconds:
-                limit.reschedule(0)
-            else:
-                timer = loop.call_at(min(since, loop.time()) + seconds, check)
-
-        timer = loop.call_later(seconds, check)
+    async def wait_for_client(self, transfer: Awaitable[Result]) -> Result:
         try:
-            async with asyncio.timeout(None) as limit:
-                yield timed
+            async with asyncio.timeout(seconds := self._client_seconds):
+                return await transfer
         except TimeoutError:
             problem = f"the client held up the request for {seconds:g} s (--client-timeout)"
             raise SlowClient(problem) from None
-        finally:
-            timer.cancel()
 
     def _discard(self, size: int) -> None:
         """A traceback can keep a request in a cycle, and Python collects by count, not by size."""

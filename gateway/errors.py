@@ -84,6 +84,10 @@ def invalid(field: str, problem: object) -> InvalidRequest:
     return InvalidRequest(f"{field}: {problem}", field)
 
 
+def too_long(problem: str, remedy: str = "shorten it") -> ContextLengthExceeded:
+    return ContextLengthExceeded(f"the prompt is too long: {problem}; {remedy}", "prompt")
+
+
 @contextmanager
 def fields_named(names: Mapping[str, str]) -> Iterator[None]:
     """Has errors call a native field by the name that it has in the caller's API."""

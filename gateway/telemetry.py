@@ -6,7 +6,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -55,15 +54,7 @@ _HELP = {
     "steps": "Passes that gave an answer a token, summed over answers.",
     "failovers": "Times that an answer went on after its verifier was lost.",
 }
-_TOTALS = dict.fromkeys(_HELP, 0)  # plain numbers, since two grow with every message
-
-
-def _total(name: str) -> dict[tuple[str, ...], float]:
-    return {(): _TOTALS[name]}
-
-
-for _name, _help in _HELP.items():
-    metrics.watch(f"draftmesh_{_name}_total", _help, [], partial(_total, _name))
+_TOTALS = {name: metrics.counter(f"draftmesh_{name}_total", text) for name, text in _HELP.items()}
 
 
 def _outcome(error: BaseException | None) -> str:
@@ -142,7 +133,7 @@ class Call:
 
     def _count(self, **totals: int) -> None:
         for name, total in totals.items():
-            _TOTALS[name] += total - self._counted[name]
+            _TOTALS[name].inc(total - self._counted[name])
             self._counted[name] = total
 
     def _end_span(self, error_type: str) -> None:

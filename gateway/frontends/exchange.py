@@ -2,7 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +25,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftmesh.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 from gateway.admission import AdmissionControl
-from gateway.errors import ClientGone, Overloaded, RequestError, SlowClient, TooLarge
+from gateway.errors import ClientGone, Overloaded, RequestError, SlowClient, TooLarge, fields_named
 from gateway.frontends.bodies import AnyBody, Json, Parser
 from gateway.generator import Generator
 from gateway.request.job import Job, Jobs
@@ -26,6 +34,9 @@ from gateway.telemetry import Call
 from gateway.uploads import Charge
 
 Result = TypeVar("Result")
+Parse = Callable[[bytes], tuple[AnyBody, list[str]]]
+Translate = Callable[[AnyBody], tuple[list[GenerateRequest], Result]]
+Handler = Callable[["Exchange"], Awaitable[None]]
 IGNORED_FIELDS = "x-draftmesh-ignored-fields"
 _MAX_BODY_BYTES = 32 << 20
 _PART_BYTES = 1 << 20  # a longer reply is made in parts
@@ -77,16 +88,15 @@ class Frontend:
     strict_fields: bool
 
     def route(
-        self,
-        method: str,
-        path: str,
-        operation: str,
-        handle: Callable[["Exchange"], Awaitable[None]],
+        self, method: str, path: str, operation: str, handle: Handler, names: Mapping[str, str] = {}
     ) -> Route:
+        """`names` gives the API's own name for a native field, for errors."""
+
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             request, exchange = Request(scope, receive), None
+            spanning = self.admission.call(operation, request.headers, request.state.id)
             try:
-                with self.admission.call(operation, request.headers, request.state.id) as call:
+                with fields_named(names), spanning as call:
                     await handle(exchange := Exchange(self, request, send, call))
             except RequestError as error:
                 if not (exchange and exchange.started):
@@ -100,19 +110,14 @@ class Frontend:
 
 
 def _run_parsed(
-    parse: Callable[[bytes], tuple[AnyBody, list[str]]],
-    task: Callable[[Jobs, AnyBody], Result],
-    jobs: Jobs,
-    data: bytes,
-) -> tuple[Result, list[str]]:
+    parse: Parse[AnyBody], task: Callable[[Jobs, AnyBody], object], jobs: Jobs, data: bytes
+) -> tuple[bytes, list[str]]:
     body, ignored = parse(data)
-    return task(jobs, body), ignored
+    return to_json(task(jobs, body)), ignored
 
 
 def _translate_parsed(
-    parse: Callable[[bytes], tuple[AnyBody, list[str]]],
-    translate: Callable[[AnyBody], tuple[list[GenerateRequest], Result]],
-    data: bytes,
+    parse: Parse[AnyBody], translate: Translate[AnyBody, Result], data: bytes
 ) -> tuple[list[GenerateRequest], tuple[Result, list[str]]]:
     body, ignored = parse(data)
     requests, kept = translate(body)
@@ -142,23 +147,20 @@ class Exchange:
         self._complete = False
         self._streaming: Writer | None = None
 
-    async def run(self, shape: type[AnyBody], task: Callable[[Jobs, AnyBody], Result]) -> Result:
-        """Has a preparer parse the body and call `task`. Call it within `receiving`."""
-        parse = partial(self._parser().parse, shape)
-        result, self._ignored = await self._frontend.generator.preparers.run(
-            partial(_run_parsed, parse, task), self._data, self.call.tenant
-        )
-        return result
+    async def run(self, shape: type[AnyBody], task: Callable[[Jobs, AnyBody], object]) -> None:
+        """Has a preparer parse the body and call `task`, and replies with the result."""
+        preparers = self._frontend.generator.preparers
+        async with self.receiving():
+            work = partial(_run_parsed, self._parse(shape), task)
+            result, self._ignored = await preparers.run(work, self._data, self.call.tenant)
+        await self.reply([result])
 
     async def prepare(
-        self,
-        shape: type[AnyBody],
-        translate: Callable[[AnyBody], tuple[list[GenerateRequest], Result]],
+        self, shape: type[AnyBody], translate: Translate[AnyBody, Result]
     ) -> tuple[list[Job], Result]:
-        """As `run`, for a request that generates. Also gives what `translate` keeps."""
-        parse = partial(self._parser().parse, shape)
+        """Gives the jobs, and what `translate` keeps. Call it within `receiving`."""
         jobs, (kept, self._ignored) = await self._frontend.generator.prepare(
-            partial(_translate_parsed, parse, translate), self._data, self.call
+            partial(_translate_parsed, self._parse(shape), translate), self._data, self.call
         )
         return jobs, kept
 
@@ -213,8 +215,9 @@ class Exchange:
             with suppress(SlowClient, Overloaded):
                 await self._write_counted(self._streaming.error_events(error), more=False)
 
-    def _parser(self) -> Parser:
-        return Parser(self._frontend.generator.models(), self._frontend.strict_fields)
+    def _parse(self, shape: type[AnyBody]) -> Parse[AnyBody]:
+        parser = Parser(self._frontend.generator.models(), self._frontend.strict_fields)
+        return partial(parser.parse, shape)
 
     async def _read(self, charge: Charge) -> bytes:
         too_large = TooLarge(f"the body must be at most {_MAX_BODY_BYTES >> 20} MiB")
@@ -241,13 +244,10 @@ class Exchange:
             return [events] if events else []
 
         await self._start(_EVENT_HEADERS)
-        self._streaming = writer
-        async with self._frontend.admission.waiting_for_client() as timed:
-            await timed(self._write(writer.first_events(), more=True))
-            async for events in responses.stream(
-                translate, writer.keep_alive, writer.has_long_start
-            ):
-                await timed(self._write(events, more=not ended))
+        self._streaming, timed = writer, self._frontend.admission.wait_for_client
+        await timed(self._write(writer.first_events(), more=True))
+        async for events in responses.stream(translate, writer.keep_alive, writer.has_long_start):
+            await timed(self._write(events, more=not ended))
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         if self._ignored:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from draftmesh.runtime.limits import MAX_BAD_WORDS
 from draftmesh.v1.common_pb2 import Open
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
-from gateway.errors import ContextLengthExceeded, InvalidRequest, invalid
+from gateway.errors import InvalidRequest, invalid, too_long
 
 MAX_MESSAGES, MAX_TOOLS, MAX_TOOL_CALLS = 16_384, 1024, 16_384
 MAX_ANSWERS = 2048
@@ -32,11 +32,7 @@ def check_conversation(request: GenerateRequest | TokenizeRequest, max_character
     json_texts = [call.arguments for message in request.messages for call in message.tool_calls]
     json_texts += [tool.parameters for tool in request.tools]
     if sum(map(len, json_texts)) > max_characters:
-        raise ContextLengthExceeded(
-            f"the prompt is too long: its tools and calls have over {max_characters} characters; "
-            "shorten it",
-            "prompt",
-        )
+        raise too_long(f"its tools and calls have over {max_characters} characters")
     schemas = "".join(tool.parameters for tool in request.tools)
     if sum(map(schemas.count, "[{,")) > _MAX_SCHEMA_VALUES:
         raise invalid("tools", f"their schemas must have {_MAX_SCHEMA_VALUES} values at most")
@@ -48,9 +44,7 @@ def check_request(request: GenerateRequest, max_characters: int) -> None:
     _at_most("bad_words", request.bad_words, MAX_BAD_WORDS)
     _at_most("choice", request.structured_output.choice, _MAX_CHOICES)
     if len(request.prompt_token_ids) > max_characters:
-        raise ContextLengthExceeded(
-            f"the prompt is too long: it has over {max_characters} tokens; shorten it", "prompt"
-        )
+        raise too_long(f"it has over {max_characters} tokens")
 
 
 class _OutOfTime(BaseException):
@@ -72,11 +66,8 @@ def render_in_time(render: Callable[[], str]) -> str:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     except _OutOfTime:
-        raise ContextLengthExceeded(
-            f"the prompt is too long: the chat template takes over {_MAX_RENDER_SECONDS} s to "
-            "render it; send fewer messages or tools",
-            "prompt",
-        ) from None
+        problem = f"the chat template takes over {_MAX_RENDER_SECONDS} s to render it"
+        raise too_long(problem, "send fewer messages or tools") from None
 
 
 class Totals:

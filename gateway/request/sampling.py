@@ -8,7 +8,7 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.limits import check_sampling
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
-from gateway.errors import ContextLengthExceeded, invalid
+from gateway.errors import ContextLengthExceeded, invalid, too_long
 
 _CONFIG = "generation_config.json"
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -72,10 +72,8 @@ def room_for_answer(request: GenerateRequest, prompt_tokens: int, max_model_len:
     given, room = request.sampling, max_model_len - prompt_tokens
     scores_only = given.HasField("max_tokens") and given.max_tokens == 0
     if room < (0 if scores_only else 1):
-        raise ContextLengthExceeded(
-            f"the prompt is too long: it has {prompt_tokens} tokens, and the context holds "
-            f"{max_model_len} with the answer; shorten it",
-            "prompt",
+        raise too_long(
+            f"it has {prompt_tokens} tokens, and the context holds {max_model_len} with the answer"
         )
     if given.max_tokens > room and not request.fit_max_tokens:
         raise ContextLengthExceeded(

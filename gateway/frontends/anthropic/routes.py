@@ -1,12 +1,11 @@
 from functools import partial
 
-from pydantic_core import to_json
 from starlette.routing import Route
 
-from gateway.errors import fields_named
 from gateway.frontends.anthropic import requests
 from gateway.frontends.anthropic.schema import MessagesBody
 from gateway.frontends.anthropic.writer import MessageWriter
+from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Exchange, Frontend
 from gateway.generator import Generator
 from gateway.request.job import Jobs
@@ -19,26 +18,22 @@ _FIELDS = {
 }
 
 
-def _count(jobs: Jobs, body: MessagesBody) -> bytes:
-    return to_json({"input_tokens": len(jobs.tokenize(requests.tokenize_request(body)))})
+def _count(jobs: Jobs, body: MessagesBody) -> Json:
+    return {"input_tokens": len(jobs.tokenize(requests.tokenize_request(body)))}
 
 
 async def _create(generator: Generator, exchange: Exchange) -> None:
     async with exchange.receiving():
-        with fields_named(_FIELDS):
-            jobs, wanted = await exchange.prepare(MessagesBody, requests.generate_request)
+        jobs, wanted = await exchange.prepare(MessagesBody, requests.generate_request)
     await exchange.answer(jobs, MessageWriter(wanted, generator.name_for(jobs)))
 
 
 async def _count_tokens(exchange: Exchange) -> None:
-    async with exchange.receiving():
-        with fields_named(_FIELDS):
-            reply = await exchange.run(MessagesBody, _count)
-    await exchange.reply([reply])
+    await exchange.run(MessagesBody, _count)
 
 
 def make_routes(frontend: Frontend) -> list[Route]:
     return [
-        frontend.route("POST", "/v1/messages", CHAT, partial(_create, frontend.generator)),
-        frontend.route("POST", "/v1/messages/count_tokens", TOKENIZE, _count_tokens),
+        frontend.route("POST", "/v1/messages", CHAT, partial(_create, frontend.generator), _FIELDS),
+        frontend.route("POST", "/v1/messages/count_tokens", TOKENIZE, _count_tokens, _FIELDS),
     ]

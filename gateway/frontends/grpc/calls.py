@@ -1,7 +1,7 @@
 """One gRPC call, for both protocols: reads its request, has it prepared, sends the answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from draftmesh.v1.gateway_pb2 import GenerateResponse
-from gateway.admission import AdmissionControl, Timed
+from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, InvalidRequest, RequestError
 from gateway.generator import Generator, Translate
 from gateway.preparers import Task
@@ -93,27 +93,20 @@ class Calls:
         context: Any,
     ) -> None:
         """Its keep-alive is an empty message, since proxies time a stream by data, not pings."""
-        async with self._writing() as timed:
-            await context.send_initial_metadata([("system-fingerprint", responses.fingerprint)])
-            async for message in responses.stream(translate, kind, responses.scores_prompt):
-                await timed(context.write(message))
+        metadata = [("system-fingerprint", responses.fingerprint)]
+        await self.send(context.send_initial_metadata(metadata))
+        async for message in responses.stream(translate, kind, responses.scores_prompt):
+            await self.send(context.write(message))
 
-    async def write(self, messages: Sequence[Message], context: Any) -> None:
-        async with self._writing() as timed:
-            for message in messages:
-                await timed(context.write(message))
+    async def send(self, writing: Awaitable[None]) -> None:
+        """Writing, not yielding, lets a cancelled call stop its work at once."""
+        try:
+            await self.admission.wait_for_client(writing)
+        except grpc.aio.InternalError:  # before the cancel has reached us
+            raise ClientGone("the client went away") from None
 
     def tenant(self, context: Any) -> str:
         return self.admission.tenants.identify(dict(context.invocation_metadata()))
-
-    @asynccontextmanager
-    async def _writing(self) -> AsyncIterator[Timed]:
-        """Writing, not yielding, lets a cancelled call stop its work at once."""
-        try:
-            async with self.admission.waiting_for_client() as timed:
-                yield timed
-        except grpc.aio.InternalError:  # before the cancel has reached us
-            raise ClientGone("the client went away") from None
 
     def _call(self, operation: str, context: Any) -> AbstractContextManager[Call]:
         metadata = dict(context.invocation_metadata())

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from draftmesh.v1 import gateway_pb2 as pb
-from gateway.errors import ContextLengthExceeded, NotFound, RequestError, UnknownResponse, invalid
+from gateway.errors import NotFound, RequestError, UnknownResponse, invalid, too_long
 from gateway.frontends.bodies import Json
 from gateway.frontends.open_responses import schema, tools
 from gateway.frontends.open_responses.store import Stored, response_of
@@ -52,11 +52,7 @@ def _require_none_named(body: schema.ResponsesBody) -> None:
 
 def _require_small(size: int) -> None:
     if size > _MAX_KEPT_BYTES:
-        raise ContextLengthExceeded(
-            f"the prompt is too long: with its settings it takes over {_MAX_KEPT_BYTES >> 20} MiB; "
-            "shorten it",
-            "prompt",
-        )
+        raise too_long(f"with its settings it takes over {_MAX_KEPT_BYTES >> 20} MiB")
 
 
 def _items(body: schema.ResponsesBody, outputs: Mapping[str, list[Json]]) -> Iterator[schema.Item]:

@@ -6,7 +6,7 @@ from functools import partial
 from pydantic_core import to_json
 from starlette.routing import Route
 
-from gateway.errors import ContextLengthExceeded, NotFound, RequestError, fields_named, invalid
+from gateway.errors import ContextLengthExceeded, NotFound, RequestError, invalid
 from gateway.frontends.exchange import Exchange, Frontend, until
 from gateway.frontends.open_responses import requests
 from gateway.frontends.open_responses.schema import ResponsesBody
@@ -81,8 +81,7 @@ class _Routes:
     async def create(self, exchange: Exchange) -> None:
         store = self._stores[exchange.call.tenant]
         async with exchange.receiving():
-            with fields_named(_FIELDS):
-                jobs, wanted = await self._prepare(exchange, store)
+            jobs, wanted = await self._prepare(exchange, store)
         model = self._generator.name_for(jobs)
         writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator, model)
         async with exchange.answering(jobs, writer) as responses:
@@ -127,7 +126,7 @@ class _Routes:
 def make_routes(frontend: Frontend, store_bytes: int) -> list[Route]:
     routes = _Routes(frontend, store_bytes)
     return [
-        frontend.route("POST", "/v1/responses", CHAT, routes.create),
+        frontend.route("POST", "/v1/responses", CHAT, routes.create, _FIELDS),
         frontend.route("GET", "/v1/responses/{id}", STORE, routes.retrieve),
         frontend.route("DELETE", "/v1/responses/{id}", STORE, routes.delete),
         frontend.route("POST", "/v1/responses/{id}/cancel", STORE, routes.cancel),

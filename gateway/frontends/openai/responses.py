@@ -82,6 +82,8 @@ def _usage(usage: Usage) -> Json:
 
 
 class _ChoicesWriter(Writer):
+    _prompt_in_choice = False  # where the fields about the prompt go; otherwise beside the choices
+
     def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, head: Json) -> None:
         self.streams = wanted.stream
         self.has_long_start = wanted.prompt_logprobs or wanted.token_ids or bool(wanted.prompts)
@@ -95,9 +97,6 @@ class _ChoicesWriter(Writer):
 
     @abstractmethod
     def _content(self, response: GenerateResponse, first: bool) -> Json: ...
-
-    @abstractmethod
-    def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None: ...
 
     def keep_alive(self) -> bytes:
         return b":\n\n"  # a comment
@@ -136,7 +135,8 @@ class _ChoicesWriter(Writer):
             choice["source"] = response.source
         if first:
             choice["seed"] = response.seed
-            self._place_prompt_fields(self._prompt_fields(response), envelope, choice)
+            place = choice if self._prompt_in_choice else envelope
+            place |= self._prompt_fields(response)
         return choice
 
     def _prompt_fields(self, response: GenerateResponse) -> Json:
@@ -183,11 +183,10 @@ class ChatWriter(_ChoicesWriter):
             entry["function"]["name"] = call.name
         return entry | {"index": call.index} if self.streams else entry
 
-    def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None:
-        envelope |= fields
-
 
 class CompletionWriter(_ChoicesWriter):
+    _prompt_in_choice = True
+
     def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, id_: str) -> None:
         super().__init__(
             wanted, jobs, generator, {"id": f"cmpl-{id_}", "object": "text_completion"}
@@ -229,6 +228,3 @@ class CompletionWriter(_ChoicesWriter):
             given, ids = self._wanted.prompts[number], self._jobs[number].opening.prompt_token_ids
             self._prompt_texts[number] = prompt_text(self._tokenizer, self._spell, given, ids[:])
         return self._prompt_texts[number]
-
-    def _place_prompt_fields(self, fields: Json, envelope: Json, choice: Json) -> None:
-        choice |= fields

@@ -4,7 +4,6 @@ import time
 from functools import partial
 from importlib.metadata import version
 
-from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,13 +16,13 @@ from gateway.request.job import Jobs
 from gateway.telemetry import CHAT, COMPLETION, TOKENIZE
 
 
-def _tokenize(max_model_len: int, jobs: Jobs, body: schema.TokenizeBody) -> bytes:
+def _tokenize(max_model_len: int, jobs: Jobs, body: schema.TokenizeBody) -> Json:
     tokens = jobs.tokenize(requests.tokenize_request(body))
-    return to_json({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
+    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
 
 
-def _detokenize(jobs: Jobs, body: schema.DetokenizeBody) -> bytes:
-    return to_json({"prompt": jobs.detokenize(body.tokens)})
+def _detokenize(jobs: Jobs, body: schema.DetokenizeBody) -> Json:
+    return {"prompt": jobs.detokenize(body.tokens)}
 
 
 class _Routes:
@@ -47,14 +46,10 @@ class _Routes:
 
     async def tokenize(self, exchange: Exchange) -> None:
         task = partial(_tokenize, self._generator.model_info().max_model_len)
-        async with exchange.receiving():
-            reply = await exchange.run(schema.TokenizeBody, task)
-        await exchange.reply([reply])
+        await exchange.run(schema.TokenizeBody, task)
 
     async def detokenize(self, exchange: Exchange) -> None:
-        async with exchange.receiving():
-            reply = await exchange.run(schema.DetokenizeBody, _detokenize)
-        await exchange.reply([reply])
+        await exchange.run(schema.DetokenizeBody, _detokenize)
 
     async def tokenizer_info(self, request: Request) -> Response:
         """What lm-evaluation-harness reads: the special tokens by name, and the template."""

@@ -53,7 +53,8 @@ class Methods:
                 finally:
                     del self._running[responses]
         except _Aborted:
-            await self._calls.write(writer.aborted(), context)
+            for message in writer.aborted():
+                await self._calls.send(context.write(message))
 
     async def Abort(self, context: Any) -> vllm.AbortResponse:
         """Only of the same tenant's requests."""
@@ -120,4 +121,5 @@ class Methods:
         starts = range(0, len(data), _CHUNK_BYTES)
         chunks = [GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
         chunks[-1].sha256 = sha256(data).hexdigest()
-        await self._calls.write(chunks, context)
+        for chunk in chunks:
+            await self._calls.send(context.write(chunk))
