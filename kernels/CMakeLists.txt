@@ -24,7 +24,13 @@ nanobind_add_module(_cpu NOMINSIZE
   csrc/processor.cpp csrc/pack.cpp csrc/pack_grouped.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
+set(INSTRUCTION_SETS "" CACHE STRING "Builds only these and portable, which is quicker. By default, all")
+
 function(add_instruction_set name)
+  if(INSTRUCTION_SETS AND NOT name IN_LIST INSTRUCTION_SETS AND NOT name STREQUAL "portable")
+    return()
+  endif()
+  target_compile_definitions(_cpu PRIVATE BUILT_${name})
   add_library(${name} OBJECT csrc/isa.cpp csrc/isa_delta_net.cpp csrc/isa_linear.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
   # GCC 12 warns of its own AVX-512 intrinsics.

@@ -11,6 +11,13 @@
 namespace draftmesh {
 namespace {
 
+#if defined(DRAFTMESH_X86)
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
+inline bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+inline bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
+#endif
+
 // Linux lends the matrix unit's registers only to a process that asks.
 [[maybe_unused]] bool granted_amx() {
 #if defined(DRAFTMESH_X86) && defined(__linux__)
@@ -28,19 +35,22 @@ namespace {
 
 std::vector<const Ops *> supported() {
     std::vector<const Ops *> all;
-#if defined(DRAFTMESH_X86)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-            if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-                if (granted_amx()) all.push_back(&amx);
-                all.push_back(&avx512_bf16);
-            }
-            if (__builtin_cpu_supports("avx512vnni")) all.push_back(&avx512_vnni);
-            all.push_back(&avx512);
-        }
-        all.push_back(&avx2);
-    }
-#elif defined(DRAFTMESH_ARM) && defined(__linux__)
+#if defined(BUILT_amx)
+    if (has_avx512_bf16() && granted_amx()) all.push_back(&amx);
+#endif
+#if defined(BUILT_avx512_bf16)
+    if (has_avx512_bf16()) all.push_back(&avx512_bf16);
+#endif
+#if defined(BUILT_avx512_vnni)
+    if (has_avx512_vnni()) all.push_back(&avx512_vnni);
+#endif
+#if defined(BUILT_avx512)
+    if (has_avx512()) all.push_back(&avx512);
+#endif
+#if defined(BUILT_avx2)
+    if (has_avx2()) all.push_back(&avx2);
+#endif
+#if defined(DRAFTMESH_ARM) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) all.push_back(&neon_dot);
 #elif defined(DRAFTMESH_ARM) && defined(__APPLE__)
     all.push_back(&neon_dot);
