@@ -5,6 +5,8 @@ import itertools
 import statistics
 from collections import defaultdict
 
+from verifier_svc.cost_model import CostModel
+
 from benchmarks import ROOT
 from benchmarks.shared.passes import Passes
 from benchmarks.shared.read_rate import ReadRate
@@ -13,7 +15,6 @@ from benchmarks.shared.turns import timed
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
-from verifier_svc.cost_model import CostModel
 
 CONTEXT, TURNS, ROWS = 64, 5, (1, 2, 3, 4, 6, 8, 12)
 

@@ -46,7 +46,9 @@ class ModelFlags:
 class ComputeFlags(ModelFlags):
     device: Device = flag("auto", "cpu, cuda or cuda:N; auto is cuda if there is a GPU for it")
     enforce_eager: bool = flag(False, "use no CUDA graphs")
-    exact: bool = flag(False, "the same tokens in any batch on a GPU too, at some cost")
+    exact: bool | None = flag(
+        None, "rules out faster forms that agree only to rounding (default: on for a CPU)"
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
         "auto", "of weights and cache; auto keeps the checkpoint's (float16 has a bfloat16 cache)"
     )
@@ -54,7 +56,7 @@ class ComputeFlags(ModelFlags):
     kv_cache_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype; fp8 is e4m3")
     quantization: Literal["none", "int8", "int4"] = flag("none", "rounds float weights on load")
     mla_prefill: Literal["auto", "expanded", "absorbed"] = flag(
-        "auto", "auto expands long chunks, unless the cache is fp8; absorbed is always exact"
+        "auto", "without --exact, auto expands long chunks, unless the cache is fp8"
     )
     kernels: Literal["auto", _X86Kernels, "neon_dot", "portable", "cuda", "reference"] = flag(
         "auto", "the back end; auto is the best that the device has"

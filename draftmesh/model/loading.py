@@ -25,16 +25,18 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
+from draftmesh.model.weights.reader import Weights
 from draftmesh.model.weights.unused import require_head_used, require_model_used
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.transport.network import Network
 from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
+from draftmesh_kernels.interface import ONE_ARITHMETIC
 
 log = logging.getLogger(__name__)
 
 
-def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
+def _load_kernels(options: ComputeFlags, group: RankGroup, exact: bool) -> Kernels:
     local_ranks = group.parallelism.local.ranks
     gpu = next(iter(gpus(options.device, local_ranks)[group.rank % local_ranks :]), None)
     if gpu is not None and not torch.cuda.is_available():
@@ -50,35 +52,38 @@ def _load_kernels(options: ComputeFlags, group: RankGroup) -> Kernels:
             f"set --kernels to one of auto, {', '.join(available)}"
         )
     threads = options.threads or max(1, host.cores() // local_ranks)
-    return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, options.exact)
+    return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, exact)
 
 
-def _require_exactness(options: ComputeFlags, group: RankGroup) -> None:
-    on_gpu = gpus(options.device) and torch.cuda.is_available()
-    old = on_gpu and torch.cuda.get_device_capability()[0] < 8
+def _is_exact(options: ComputeFlags, group: RankGroup) -> bool:
+    """By default a CPU is, unless another flag asks for a form that is not."""
+    on_gpu = bool(gpus(options.device))
+    if options.exact is False or (on_gpu and not options.exact):
+        return False
+    old = on_gpu and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8
     obstacles = {
         "--kernels reference": options.kernels == "reference",
         "--mla-prefill expanded": options.mla_prefill == "expanded",
-        "more than two ranks, as the order of their sum depends on the batch": group.size > 2,
+        "more than two ranks on GPUs": on_gpu and group.size > 2,
         "a GPU of a compute capability below 8.0": old,
     }
     for obstacle, found in obstacles.items():
-        if found:
+        if found and options.exact:
             raise DraftmeshError(f"--exact does not hold with {obstacle}; drop one of them")
+    return not any(obstacles.values())
 
 
 def settings_for(
     options: ComputeFlags, checkpoint: Checkpoint, group: RankGroup | None = None
 ) -> Settings:
     group, resolve = group or RankGroup(), checkpoint.config.resolve_dtype
-    if options.exact:
-        _require_exactness(options, group)
+    exact = _is_exact(options, group)
     return Settings(
-        _load_kernels(options, group),
+        _load_kernels(options, group, exact),
         resolve(options.dtype),
         resolve(options.cache_dtype),
         options.quantization,
-        "absorbed" if options.exact else options.mla_prefill,
+        "absorbed" if exact else options.mla_prefill,
         group,
         options.max_model_len,
         keeps_float16=options.dtype == "auto" or options.keep_float16,
@@ -103,7 +108,11 @@ def rounded_copy(checkpoint: Checkpoint, settings: Settings) -> Decoder:
 
 
 class LoadedModel:
-    """A model, its head if it has one, and the fingerprint of both on all ranks."""
+    """A model, and its head if it has one.
+
+    Equal `fingerprint`s give equal answers. Equal `block_fingerprint`s also give equal blocks,
+    which hold the head's keys too, and have a slice for each rank.
+    """
 
     def __init__(
         self,
@@ -124,8 +133,8 @@ class LoadedModel:
         deltas = [AdapterWeights(adapter) for adapter in adapters]
         _require_same_adapters(settings.group, adapters, deltas)
         self.head: Head | DFlash | None = None
-        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
-        facts += [settings.kernels.name, draftmesh_kernels.ARITHMETIC_VERSION]
+        group, arithmetic = settings.group, settings.kernels.arithmetic
+        in_blocks: list[object] = [group.parallelism]
         with _enough_memory(checkpoint.name):
             self.model = Decoder(
                 config, Loader(weights, settings, deltas), head.config.taps if head else taps
@@ -133,7 +142,7 @@ class LoadedModel:
             if head and its:
                 build = DFlash if head.config.dflash else HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
-                facts += [head.config, self.head.passes.variant, settings.group.texts(its.digest())]
+                in_blocks += [head.config, self.head.passes.variant, _on_all_ranks(group, its)]
         if not probe_pass(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
                 f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
@@ -142,15 +151,19 @@ class LoadedModel:
         log.info(
             "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name
         )
-        facts += [self.model.passes.variant, settings.group.parallelism]
-        facts.append(settings.group.texts(weights.digest()))
+        facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
+        facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
+        facts.append(_on_all_ranks(group, weights))
+        if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
+            facts.append(group.parallelism)
         self.fingerprint = _digest(facts)
+        self.block_fingerprint = _digest([self.fingerprint, *in_blocks])
         # Each adapter's fingerprint, by its name. A span gives its adapter's place in this order.
         self.adapters: dict[str, str] = {}
         held = held_modules(adapters)
         for adapter, read in zip(adapters, deltas, strict=True):
             ranks = [held[name].rank for name in adapter.modules]  # padding can reorder a sum
-            own = [adapter.name, adapter.modules, ranks, settings.group.texts(read.digest())]
+            own = [adapter.name, adapter.modules, ranks, _on_all_ranks(group, read)]
             self.adapters[adapter.name] = _digest([self.fingerprint, *own])
 
     def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
@@ -188,6 +201,11 @@ def _require_same_adapters(
         raise DraftmeshError(
             "the ranks have different adapters; give all the same --lora-modules, in one order"
         )
+
+
+def _on_all_ranks(group: RankGroup, weights: Weights) -> list[str]:
+    """The digests of what the ranks have read: just one, unless their files differ."""
+    return list(dict.fromkeys(group.texts(weights.digest())))
 
 
 def _digest(facts: list[object]) -> str:

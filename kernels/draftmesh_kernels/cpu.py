@@ -14,6 +14,7 @@ from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
 from draftmesh_kernels.cpu_states import CpuStates
 from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import (
+    ONE_ARITHMETIC,
     CacheShape,
     Layers,
     Move,
@@ -121,6 +122,10 @@ class CpuKernels(ReferenceKernels):
         self._ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
         self._packer = Packer(self._ops, compress)
         _cpu.set_threads(threads)
+
+    @property
+    def arithmetic(self) -> str:
+        return ONE_ARITHMETIC
 
     def matrix(self, *parts: Weight) -> CpuMatrix:
         return CpuMatrix([self._packer.pack(part) for part in parts])

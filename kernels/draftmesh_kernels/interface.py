@@ -12,6 +12,7 @@ from draftmesh_kernels.formats import Weight
 
 FP8_MAX = 448.0
 NO_ADAPTER = -1
+ONE_ARITHMETIC = "cpu"  # that of docs/arithmetic.md
 
 
 @dataclass(frozen=True)
@@ -247,6 +248,10 @@ class Kernels(Protocol):
     device: torch.device
     # Reading a result stalls a queue of work, so callers had better ask for all of them at once.
     asynchronous: bool
+
+    @property
+    def arithmetic(self) -> str:
+        """`ONE_ARITHMETIC`, or the name of a back end that rounds in a way of its own."""
 
     def matrix(self, *parts: Weight) -> Matrix:
         """The parts' outputs, side by side. The parts are on the CPU, and are not kept."""

@@ -68,6 +68,10 @@ class ReferenceKernels:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
+    @property
+    def arithmetic(self) -> str:
+        return self.name
+
     def matrix(self, *parts: Weight) -> Matrix:
         return ReferenceMatrix(torch.cat([as_floats(part) for part in parts]).to(self.device))
 

@@ -1,32 +1,60 @@
-"""What `--exact` refuses and changes, on any device. tests/cuda has its kernels."""
+"""When `--exact` is on, and what it refuses and changes. tests/cuda has its kernels."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
+from draftmesh.model import loading
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.loading import settings_for
+from draftmesh.model.ranks import RankGroup
+from draftmesh.runtime.parallelism import Parallelism
+from draftmesh.tools.cli.main import parse
+
+FOUR = RankGroup(Parallelism(4))
 
 
-def settings(target, group=None, **flags):
-    options = VerifierOptions(model=str(target), device="cpu", threads=1, exact=True, **flags)
-    return settings_for(options, Checkpoint(str(target)), group)
+def settings(folder, *flags, group=None):
+    options = parse(["serve", str(folder), "--device=cpu", "--threads=1", *flags])[1]
+    return loading.settings_for(options, Checkpoint(str(folder)), group)
 
 
-def test_mla_is_absorbed(target):
-    assert settings(target).mla_prefill == "absorbed"
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(loading, "gpus", lambda *_: [0])
+    monkeypatch.setattr(loading, "_load_kernels", lambda *args: SimpleNamespace(exact=args[-1]))
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+@pytest.mark.parametrize("group", [None, FOUR])
+def test_mla_is_absorbed(target, flags, group):
+    assert settings(target, *flags, group=group).mla_prefill == "absorbed"
 
 
 @pytest.mark.parametrize(
-    ("flags", "reason"),
+    ("flag", "form"),
     [
-        ({"kernels": "reference"}, "--kernels reference"),
-        ({"mla_prefill": "expanded"}, "--mla-prefill expanded"),
-        ({"group": SimpleNamespace(size=4)}, "more than two ranks"),
+        ("--no-exact", "auto"),
+        ("--kernels=reference", "auto"),
+        ("--mla-prefill=expanded", "expanded"),
     ],
 )
-def test_what_depends_on_the_batch_is_refused(target, flags, reason):
+def test_a_flag_for_what_is_not_exact_turns_the_default_off(target, flag, form):
+    assert settings(target, flag).mla_prefill == form
+
+
+def test_a_gpu_is_exact_only_if_asked(target, gpu):
+    usual, exact = settings(target, group=FOUR), settings(target, "--exact")
+    assert (usual.kernels.exact, usual.mla_prefill) == (False, "auto")
+    assert (exact.kernels.exact, exact.mla_prefill) == (True, "absorbed")
+
+
+@pytest.mark.parametrize("reason", ["--kernels reference", "--mla-prefill expanded"])
+def test_what_depends_on_the_batch_is_refused(target, reason):
     with pytest.raises(DraftmeshError, match=f"--exact does not hold with {reason}"):
-        settings(target, **flags)
+        settings(target, "--exact", *reason.split())
+
+
+def test_more_than_two_gpus_are_refused(target, gpu):
+    with pytest.raises(DraftmeshError, match="--exact does not hold with more than two ranks"):
+        settings(target, "--exact", group=FOUR)
