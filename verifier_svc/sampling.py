@@ -14,6 +14,7 @@ from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Logprobs
 from draftmesh_kernels import Kernels
 from draftmesh_kernels.indexing import take
+from draftmesh_kernels.logprobs import logprobs_of
 
 Sample = tuple[int, Logprobs | None]
 Samples = dict[int, Sample | GrammarError]  # by the node that they follow
@@ -36,9 +37,7 @@ class Report:
     """Starts an asynchronous copy of logprobs to the host. Synchronize before `read`."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int, raw: bool) -> None:
-        values = logits if raw else logits.log_softmax(1)
-        top, ranks = values.topk(alternatives), (logits > logits.gather(1, tokens)).sum(1) + 1
-        columns = (values.gather(1, tokens)[:, 0], ranks, top.indices, top.values)
+        columns = logprobs_of(logits, tokens, alternatives, raw)
         self._columns = [column.to("cpu", non_blocking=True) for column in columns]
 
     def read(self) -> list[Logprobs]:
@@ -78,7 +77,7 @@ def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, raw: bool) -> 
     samplers = [sampler for _, _, sampler in nodes]
     processed, errors = process(kernels, samplers, logits)
     tokens = sample_rows(kernels, samplers, processed)[0]
-    # Apart by their number of alternatives, on which the order of equal ones may depend.
+    # Apart by their number of alternatives, on which a GPU's order of equal ones may depend.
     asking: dict[int, list[int]] = defaultdict(list)
     for row, sampler in enumerate(samplers):
         if sampler.alternatives is not None:

@@ -3,6 +3,7 @@
 #include "checked_matrices.h"
 #include "checked_rows.h"
 #include "checked_states.h"
+#include "checked_tokens.h"
 #include "checked_weights.h"
 #include "processor.h"
 #include "tape.h"
@@ -52,7 +53,13 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "soft_cap", &checked_soft_cap);
     def_kernel(m, "rotate", &checked_rotate);
     def_kernel(m, "route", &checked_route);
+    def_kernel(m, "filter", &checked_filter);
     def_kernel(m, "sample", &checked_sample);
+    def_kernel(m, "logprobs", &checked_logprobs);
+    def_kernel(m, "exp", &elementwise<elementary::exp>);
+    def_kernel(m, "log", &elementwise<elementary::log>);
+    def_kernel(m, "sin", &elementwise<elementary::sin>);
+    def_kernel(m, "cos", &elementwise<elementary::cos>);
     def_kernel(m, "gated_silu", &checked_gated<Activation::silu>);
     def_kernel(m, "gated_gelu", &checked_gated<Activation::gelu>);
     def_kernel(m, "gated_clamped", &checked_gated_clamped);

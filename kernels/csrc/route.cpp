@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "elementary.h"
 #include "ops.h"
 
 namespace draftmesh {
@@ -27,7 +28,7 @@ void route(const Routing &r, const float *logits, const float *bias, int32_t *ex
     std::vector<double> scores(r.experts), merits(r.experts), of_groups(r.groups);
     const double top = *std::max_element(logits, logits + r.experts);
     for (int e = 0; e < r.experts; e++)
-        scores[e] = r.sigmoid ? 1 / (1 + std::exp(-double(logits[e]))) : std::exp(logits[e] - top);
+        scores[e] = r.sigmoid ? 1 / (1 + elementary::exp(-logits[e])) : elementary::exp(logits[e] - top);
     const double total = r.sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.0);
     for (int e = 0; e < r.experts; e++) {
         merits[e] = (scores[e] /= total) + bias[e];

@@ -1,6 +1,6 @@
 """The row-invariant C++ back end: allocates the outputs and calls `kernels/csrc`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from functools import partial
 from itertools import accumulate
@@ -12,6 +12,7 @@ from torch import Tensor
 from draftmesh_kernels import _cpu
 from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
 from draftmesh_kernels.cpu_states import CpuStates
+from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import (
     ONE_ARITHMETIC,
@@ -111,7 +112,7 @@ class CpuCache:
 
 
 class CpuKernels(ReferenceKernels):
-    """Only `merge` and `filter` are the reference's."""
+    """Only `merge`, which is for expanded MLA, is the reference's."""
 
     asynchronous = False
 
@@ -201,6 +202,9 @@ class CpuKernels(ReferenceKernels):
         by_head = [each.transpose(0, 1).contiguous() for each in (keys, values)]
         call(_cpu.attend_piece, self._ops, queries.contiguous(), *by_head, scale, causal, y, lse)
         return y, lse
+
+    def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
+        call(_cpu.filter, [*filters], [*filters.values()], logits)
 
     def sample(
         self, logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], count: int = 1

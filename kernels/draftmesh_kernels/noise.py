@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from draftmesh_kernels import _cpu
+
 
 def gumbel(key: int, vocab_size: int) -> NDArray[np.float64]:
     return gumbel_of(key, np.arange(vocab_size))
@@ -16,6 +18,10 @@ def gumbel_of(key: int, ids: ArrayLike) -> NDArray[np.float64]:
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     z ^= z >> np.uint64(31)
     # 52 bits and a half are exact in float64, so the uniform is strictly inside (0, 1).
-    uniform = ((z >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
-    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
-    return noise
+    uniform = ((z >> np.uint64(12)).astype(np.float64) + 0.5) / (1 << 52)
+    return _minus_log(_minus_log(uniform))
+
+
+def _minus_log(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    _cpu.log(None, x)
+    return -x

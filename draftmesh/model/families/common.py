@@ -1,5 +1,6 @@
 """What most families share: Llama's config keys and tensor names, for each part of a layer."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,7 @@ def attention(
     spec = AttentionSpec(
         CacheSpec(heads, kv_heads, size, window=window),
         rope or read_rope(fields, size),
-        scale=size**-0.5,
+        scale=1 / math.sqrt(size),
         query=LinearSpec("self_attn.q_proj", heads * size, hidden, bias),
         key=LinearSpec("self_attn.k_proj", kv_heads * size, hidden, bias),
         value=LinearSpec("self_attn.v_proj", kv_heads * size, hidden, bias),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.rope import read_rope
+from draftmesh.model.logarithm import log
 from draftmesh.model.spec import (
     CacheSpec,
     ExpertsSpec,
@@ -87,7 +88,7 @@ def _attention(fields: Fields) -> LatentAttentionSpec:
     return LatentAttentionSpec(
         CacheSpec(heads, 1, rank + rope_dim, latent=rank),
         rope,
-        (nope_dim + rope_dim) ** -0.5 * _score_gain(rope),
+        _score_gain(rope) / math.sqrt(nope_dim + rope_dim),
         nope_dim,
         value_dim,
         query_down=query_down if query_rank else None,
@@ -103,4 +104,5 @@ def _score_gain(rope: RopeSpec) -> float:
     """What DeepSeek's YaRN multiplies all attention scores by."""
     if rope.kind == "default" or not rope.mscale_all_dim:
         return 1.0
-    return (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
+    gain = 1 + 0.1 * rope.mscale_all_dim * log(max(rope.factor, 1))
+    return gain * gain

@@ -1,5 +1,6 @@
 """Gemma 3: GELU, `1 + weight` norms around each block, and mixed windows."""
 
+import math
 from dataclasses import replace
 
 from draftmesh.errors import DraftmeshError
@@ -41,7 +42,7 @@ def gemma3(fields: Fields) -> ModelConfig:
             of_layer_type(fields if kind == "full_attention" else local, kind),
             fields.flag("attention_bias"),
             common.window_of(fields, kind),
-            scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
+            scale=1 / math.sqrt(fields.number("query_pre_attn_scalar", 256)),
             qk_norms=(norm("self_attn.q_norm", size), norm("self_attn.k_norm", size)),
         )
         return LayerSpec(
@@ -58,6 +59,6 @@ def gemma3(fields: Fields) -> ModelConfig:
         fields,
         layer,
         last_norm=norm("model.norm"),
-        embedding_scale=fields.size("hidden_size") ** 0.5,
+        embedding_scale=math.sqrt(fields.size("hidden_size")),
         logit_cap=fields.number("final_logit_softcapping") if capped else None,
     )

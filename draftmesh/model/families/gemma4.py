@@ -4,6 +4,7 @@ Its small sizes add per-layer embeddings, and last layers that read earlier ones
 large ones take values from the keys' projection, and may have experts beside each MLP.
 """
 
+import math
 from dataclasses import replace
 
 from draftmesh.errors import DraftmeshError
@@ -78,7 +79,7 @@ def gemma4(fields: Fields) -> ModelConfig:
     return common.decoder(
         fields,
         layer,
-        embedding_scale=fields.size("hidden_size") ** 0.5,
+        embedding_scale=math.sqrt(fields.size("hidden_size")),
         logit_cap=fields.number("final_logit_softcapping") if capped else None,
         per_layer=_per_layer(fields),
     )

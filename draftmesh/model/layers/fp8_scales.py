@@ -8,6 +8,7 @@ the cache and its inverse into those after, which is exact and leaves the kernel
 import math
 
 from torch import Tensor
+from torch.nn import functional
 
 from draftmesh.model.weights.loader import Loader, Projection
 from draftmesh_kernels import FP8_MAX
@@ -25,8 +26,24 @@ def scale_for(
     if load.settings.cache_dtype != "fp8" or norm is None:
         return 1.0
     norm = norm.cpu()
-    rows = norm.abs() if projection is None else (projection.weight.float() * norm).norm(dim=1)
-    bound = math.sqrt(len(norm)) * float(rows.max())
+    rows = norm[:, None] if projection is None else projection.weight.float() * norm
+    bound = math.sqrt(len(norm) * _greatest(load, _squared_lengths(rows)))
     if projection and projection.bias is not None:
-        bound += float(projection.bias.abs().max())
-    return 2.0 ** math.floor(math.log2(FP8_MAX / (gain * bound))) if 0 < bound < math.inf else 1.0
+        bound += _greatest(load, projection.bias.abs())
+    if not 0 < bound < math.inf:
+        return 1.0
+    return math.ldexp(0.5, math.frexp(FP8_MAX / (gain * bound))[1])
+
+
+def _squared_lengths(rows: Tensor) -> Tensor:
+    """Adds by halves, since the order of torch's sums depends on the processor."""
+    sums = rows * rows
+    while (width := sums.shape[1]) > 1:
+        first, second = (functional.pad(sums, (0, 1)) if width % 2 else sums).chunk(2, 1)
+        sums = first + second
+    return sums
+
+
+def _greatest(load: Loader, values: Tensor) -> float:
+    """Of all ranks' heads, so that each rank has the scale that a single one would."""
+    return max(map(float, load.group.for_attention.texts(repr(float(values.max())))))

@@ -4,18 +4,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from draftmesh.model.logarithm import log
 from draftmesh.model.spec import RopeSpec
+from draftmesh_kernels import elementary
 from draftmesh_kernels.indexing import take
 
 _PAGE = 1024  # positions
 
 
 class Rotations:
-    """Grows by fixed pages, so that a position's bits do not depend on how far it has grown."""
+    """A table of rope's cosines and sines, which grows as later positions are asked for."""
 
     def __init__(self, rope: RopeSpec, device: torch.device, context: int) -> None:
         # Frequencies and angles are rounded to float32, as they were when the models were trained.
-        periods = rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.paired)
+        exponents = torch.arange(0, rope.size, 2).float() / rope.paired
+        log_theta = elementary.log(torch.tensor([rope.theta], dtype=torch.float32))
+        periods = elementary.exp(exponents * log_theta).float()
         if factors := rope.factors(context):
             self._frequencies = 1.0 / (torch.tensor(factors) * periods)
         else:
@@ -32,9 +36,9 @@ class Rotations:
         return take(self._table, positions)
 
     def _page(self, start: int) -> Tensor:
-        angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies).double()
-        cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
-        ones = angles.new_ones(_PAGE, self._unturned)
+        angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies)
+        cos, sin = (turn(angles) * self._magnitude for turn in (elementary.cos, elementary.sin))
+        ones = cos.new_ones(_PAGE, self._unturned)
         return torch.cat([cos, ones, sin, 0 * ones], 1).to(self._table)
 
 
@@ -59,7 +63,7 @@ def _share_kept(rope: RopeSpec, frequencies: Tensor) -> Tensor:
         pairs = len(frequencies)
 
         def pair_making(turns: float) -> float:
-            return pairs * math.log(rope.original_length / (2 * math.pi * turns), rope.theta)
+            return pairs * log(rope.original_length / (2 * math.pi * turns)) / log(rope.theta)
 
         fast, slow = pair_making(rope.beta_fast), pair_making(rope.beta_slow)
         if rope.truncate:
