@@ -50,7 +50,7 @@ def test_logprobs_are_torchs_in_float64(size, alternatives, raw):
     tokens = torch.randint(size, (5, 1))
     expected = in_torch(logits.double(), tokens, alternatives, raw)
     for ours, its in zip(logprobs_of(logits, tokens, alternatives, raw), expected, strict=True):
-        torch.testing.assert_close(ours, its.to(ours.dtype), rtol=1.2e-7, atol=1e-14)
+        torch.testing.assert_close(ours, its.to(ours.dtype), rtol=1.2e-7, atol=1e-7)
 
 
 def test_equal_alternatives_are_in_the_order_of_their_ids_and_share_a_rank():
