@@ -9,10 +9,13 @@ class AlreadyReported(Exception):
     """Another process has told the user what went wrong."""
 
 
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def one_line(text: object) -> str:
     """Text that came from a user, a file or a peer, made safe for a line of a terminal or a log."""
-    words = " ".join(str(text).split())
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
+    return printable(" ".join(str(text).split()))
 
 
 def report(error: object) -> None:

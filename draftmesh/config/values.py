@@ -85,7 +85,7 @@ def address(text: str) -> str:
     return text
 
 
-def _api_url(text: str) -> str:
+def api_url(text: str) -> str:
     url = urlsplit(text)
     valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
     if not valid or re.search(r"[^!-~]|[?#@]", text):
@@ -105,7 +105,7 @@ Seconds = Annotated[float, spelt("TIME", "a time such as 50ms or 2s", seconds)]
 File = Annotated[str, spelt("FILE", _A_PATH, _path)]
 Folder = Annotated[str, spelt("DIR", _A_PATH, _path)]
 Model = Annotated[str, spelt("MODEL", "a name or a path", os.path.expanduser)]
-ApiUrl = Annotated[str, spelt("URL", "a URL such as http://127.0.0.1:8000", _api_url)]
+ApiUrl = Annotated[str, spelt("URL", "a URL such as http://127.0.0.1:8000", api_url)]
 Address = Annotated[
     str,
     spelt("ADDRESS", f"HOST:PORT, or unix:PATH of at most {MAX_SOCKET_PATH_BYTES} bytes", address),

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -56,21 +58,32 @@ def send(
 def _call(
     client: httpx2.Client, url: str, patience: float, data: str | None = None
 ) -> tuple[int, str, object]:
-    deadline, headers = None, {"content-type": "application/json"}
-    while True:
+    with reply_to(client, url, patience, data) as reply:
         try:
-            reply = client.request("POST" if data else "GET", url, content=data, headers=headers)
-        except httpx2.HTTPError as error:
-            raise DraftmeshError(f"the connection to {url} failed ({str(error)[:200]})") from None
-        if reply.status_code not in _BUSY:
-            break
-        deadline = deadline or time.monotonic() + patience
-        if time.monotonic() > deadline:
-            raise DraftmeshError(f"{url} answered {reply.status_code} for {patience:g} s")
-        time.sleep(_PAUSE_SECONDS)
-    if reply.status_code in _NO_ACCESS:
-        raise DraftmeshError(f"{url} answered {reply.status_code}, so check --api-key")
+            body = json.loads(reply.read())
+        except ValueError:
+            raise DraftmeshError(f"{url} answered {reply.status_code} with no JSON") from None
+        return reply.status_code, reply.headers.get("x-request-id", ""), body
+
+
+@contextmanager
+def reply_to(
+    client: httpx2.Client, url: str, patience: float, data: str | None = None
+) -> Iterator[httpx2.Response]:
+    """Gives it unread, and also reports a connection that fails while it is read."""
+    method, headers = "POST" if data else "GET", {"content-type": "application/json"}
+    deadline = None
     try:
-        return reply.status_code, reply.headers.get("x-request-id", ""), reply.json()
-    except ValueError:
-        raise DraftmeshError(f"{url} answered {reply.status_code} with no JSON") from None
+        while True:
+            with client.stream(method, url, content=data, headers=headers) as reply:
+                if (status := reply.status_code) in _NO_ACCESS:
+                    raise DraftmeshError(f"{url} answered {status}, so check --api-key")
+                if status not in _BUSY:
+                    yield reply
+                    return
+            deadline = deadline or time.monotonic() + patience
+            if time.monotonic() > deadline:
+                raise DraftmeshError(f"{url} answered {status} for {patience:g} s")
+            time.sleep(_PAUSE_SECONDS)
+    except httpx2.HTTPError as error:
+        raise DraftmeshError(f"the connection to {url} failed ({str(error)[:200]})") from None

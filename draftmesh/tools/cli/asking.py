@@ -38,9 +38,28 @@ class ClientOptions(ServeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AskOptions(ClientOptions):
+class TargetOptions(ClientOptions):
     target: Target | None = flag(None, f"or use this running mesh (default: {DEFAULT_TARGET})")
     tls: bool = flag(False, "the target speaks TLS")
+
+    @property
+    def starts_mesh(self) -> bool:
+        return bool(self.model) and not self.target
+
+    def refuse_mesh_flags(self, but: Iterable[str]) -> None:
+        if unusable := self.mesh_flag(but):
+            raise DraftmeshError(
+                f"{unusable} is for a mesh that this command starts; "
+                "give --model to start one, or else --target alone"
+            )
+
+    def target_client(self) -> Client:
+        key, tls = next(iter(self.api_key), None), self.ssl_ca_certs or self.tls
+        return Client(self.target or DEFAULT_TARGET, api_key=key, tls=tls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskOptions(TargetOptions):
     adapter: str | None = flag(None, "ask this one of the mesh's --lora-modules")
     max_tokens: Count | None = flag(None, "most tokens an answer")
     temperature: Temperature | None = flag(None, "0 is greedy (default: the model's)")
@@ -54,14 +73,9 @@ class AskOptions(ClientOptions):
 
 @contextmanager
 def connect(options: AskOptions) -> Iterator[Client]:
-    if options.target or not options.model:
-        if unusable := options.mesh_flag(but=["draft_tokens"]):
-            raise DraftmeshError(
-                f"{unusable} is for a mesh that this command starts; "
-                "give --model to start one, or else --target alone"
-            )
-        key, tls = next(iter(options.api_key), None), options.ssl_ca_certs or options.tls
-        with Client(options.target or DEFAULT_TARGET, api_key=key, tls=tls) as client:
+    if not options.starts_mesh:
+        options.refuse_mesh_flags(but=["draft_tokens"])
+        with options.target_client() as client:
             yield client
         return
     with LocalMesh(narrow(options, ServeOptions)) as mesh, mesh.client() as client:

@@ -45,6 +45,11 @@ _COMMANDS = {
         f"{_CLI}.run_batch",
         f"{_CLI}.run_batch:BatchOptions",
     ),
+    "verify": _Command(
+        "check that a mesh gives the answers in a log",
+        f"{_CLI}.verify",
+        f"{_CLI}.verify:VerifyOptions",
+    ),
     "train-head": _Command(
         "distil a draft head from a model",
         "draftmesh.tools.training.main",

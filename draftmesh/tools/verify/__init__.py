@@ -1,0 +1,1 @@
+"""`draftmesh verify`: checks that a mesh gives the answers in a log."""
