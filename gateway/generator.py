@@ -56,6 +56,7 @@ class Generator:
     ) -> None:
         self.name, self._names = names[0], names
         self.vocabulary = vocabulary
+        self.http_port = 0  # set once the gateway listens
         self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
         self.preparers = Preparers(Jobs(vocabulary, prompts, rules))
         self._has_chat_template = prompts.has_chat_template
@@ -71,6 +72,7 @@ class Generator:
             has_chat_template=self._has_chat_template,
             fingerprint=verifier.model_fingerprint,
             adapters=self._relay.adapters(),
+            http_port=self.http_port,
         )
 
     def models(self) -> Models:

@@ -94,6 +94,7 @@ async def _serve(
             *dashboard.make_routes(options.run_dir),
         ]
         web = http.Server(options, paths, admission.tenants, lambda: health.serving)
+        generator.http_port = web.listener.getsockname()[1]
         probed = Health(
             lambda: time.monotonic() < relay.ticked + _HUNG_SECONDS, lambda: health.serving
         )
