@@ -90,7 +90,8 @@ def run(options: VerifierOptions) -> None:
         cost = CostModel.measured(target.pass_ns, checkpoint.config.weights_read)
         if devices:  # after those passes, whose graphs would free the memory that it reserves
             target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
-        own, others = pools.attach(options, ranks, stack), followers.attach(target.fingerprint)
+        own = pools.attach(options, ranks, stack)
+        others = followers.attach(target.block_fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
         groups = sharding.groups(
             parallelism, checkpoint.config, target.block_bytes, options.block_size, max_rows
@@ -106,6 +107,7 @@ def run(options: VerifierOptions) -> None:
             protocol_version=PROTOCOL_VERSION,
             vocabulary_fingerprint=vocabulary_fingerprint,
             model_fingerprint=target.fingerprint,
+            block_fingerprint=target.block_fingerprint,
             max_model_len=max_length,
             block_size=options.block_size,
             max_num_seqs=max_num_seqs,
@@ -119,7 +121,7 @@ def run(options: VerifierOptions) -> None:
             return sigterm() or followers.draining_since
 
         liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
-        make_pool = partial(Coordinator, fingerprint=target.fingerprint, groups=groups)
+        make_pool = partial(Coordinator, fingerprint=target.block_fingerprint, groups=groups)
         schedulers = [
             Scheduler(make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows)
             for each in services

@@ -43,8 +43,8 @@ class BlockTable:
 class Keys:
     """Block hashes for prefix caching, over model, adapter, salt and all tokens up to there."""
 
-    def __init__(self, fingerprint: str, block_size: int) -> None:
-        self._model = sha256(f"{fingerprint} {block_size}".encode()).digest()
+    def __init__(self, block_fingerprint: str, block_size: int) -> None:
+        self._model = sha256(f"{block_fingerprint} {block_size}".encode()).digest()
         self._size = block_size
 
     def up_to(self, table: BlockTable, count: int) -> list[bytes]:

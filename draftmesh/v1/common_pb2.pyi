@@ -325,13 +325,14 @@ class Hello(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    BLOCK_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
     """Identifies what the token ids mean. A drafter may leave it empty."""
     model_fingerprint: _builtins.str
-    """A verifier's weights, config, dtype and kernels: equal fingerprints give equal bits."""
+    """A verifier's weights, config, number formats and arithmetic: equal ones give equal answers."""
     max_model_len: _builtins.int
     """A verifier's longest sequence, in tokens."""
     block_size: _builtins.int
@@ -339,6 +340,8 @@ class Hello(_message.Message):
     max_num_seqs: _builtins.int
     layout: _builtins.str
     """How a verifier's ranks share a block. Blocks move only between equal layouts."""
+    block_fingerprint: _builtins.str
+    """The model's fingerprint with the layout and the head: equal ones give equal blocks."""
     predictions_only: _builtins.bool
     """No longer read."""
     @_builtins.property
@@ -355,12 +358,13 @@ class Hello(_message.Message):
         block_size: _builtins.int = ...,
         max_num_seqs: _builtins.int = ...,
         layout: _builtins.str = ...,
+        block_fingerprint: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         predictions_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

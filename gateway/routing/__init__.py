@@ -91,7 +91,7 @@ class Relay:
         )
         watch(
             "draftmesh_excluded_replicas",
-            "Workers whose model or adapter has another fingerprint than the one served.",
+            "Workers whose model, adapter or blocks have another fingerprint than those served.",
             lambda link: link in self._fingerprints.excluded,
         )
 

@@ -104,13 +104,26 @@ class Fingerprints:
                 log.warning(
                     "not using the verifier at %s for %s: it has fingerprint %s, and this gateway "
                     "serves %s; unless this is an upgrade, give all verifiers the same files, "
-                    "number formats and --kernels",
+                    "number formats and --exact",
                     link.address,
                     _title(name),
                     offered[name],
                     self._served[name],
                 )
+        for link in self._unpaired_prefills().difference(excluded):
+            excluded[link] = [BASE]
+            if link not in self.excluded:
+                log.warning(
+                    "not using the prefill node at %s: no decoding verifier can read its blocks; "
+                    "give both sides the same head, ranks and --block-size",
+                    link.address,
+                )
         self.excluded = excluded
+
+    def _unpaired_prefills(self) -> set[VerifierLink]:
+        decoders = self.verifiers()
+        prefills = self._prefills.ready() if decoders else []
+        return {link for link in prefills if not any(map(link.shares_blocks_with, decoders))}
 
 
 def _title(name: str) -> str:

@@ -67,10 +67,7 @@ class Placement:
             min_cached = min(-(-first.length // 2), first.length - self._min_prefill_tokens + 1)
             prefill = self._prefills.choose(
                 first.prefix,
-                lambda link: (
-                    _can_run(first, link)
-                    and link.peer_hello.block_size == decoder.peer_hello.block_size
-                ),
+                lambda link: _can_run(first, link) and link.shares_blocks_with(decoder),
             )
         for sequence in sequences:
             self._assignments[sequence] = _Assignment(decoder, prefill)
@@ -87,9 +84,14 @@ class Placement:
             self._run(sequence, assignment.decoder)
 
     def handed_off(self, sequence: Sequence, lease: Lease, head_draft: Draft) -> None:
-        if (decoder := self._assignments[sequence].decoder) is None:
+        assignment = self._assignments[sequence]
+        decoder, prefill = assignment.decoder, assignment.prefill
+        if decoder and prefill and prefill.shares_blocks_with(decoder):
+            self._run(sequence, decoder, lease=lease, head_draft=head_draft)
+        else:  # its decoder was lost, and a successor may have other ranks or another head
             sequence.usage.handoffs.outcomes["failed"] += 1
-        self._run(sequence, decoder, lease=lease, head_draft=head_draft)
+            self._leave_prefill(sequence)
+            self._run(sequence, decoder)
 
     def refused_prefill(self, sequence: Sequence) -> bool:
         """Falls back to the decoder if the refusal came from a prefill node. True if it did."""

@@ -42,6 +42,11 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         """By adapter name."""
         return {BASE: self.peer_hello.model_fingerprint, **self.peer_hello.adapters}
 
+    def shares_blocks_with(self, other: "VerifierLink") -> bool:
+        """A hand-off needs that. A failover needs only the same answers."""
+        ours, its = self.peer_hello, other.peer_hello
+        return (ours.block_fingerprint, ours.block_size) == (its.block_fingerprint, its.block_size)
+
     def open(self, request: Open) -> None:
         self._opens[request.sequence_id] = request
         self._write_soon()

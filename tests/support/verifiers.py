@@ -58,7 +58,7 @@ class Verifier:
         file.write_bytes(bytes([NAN]) * total * size)
         target.map([own := HostSlice(total, size, str(file), size, 0)])
         self.service = Pool(total, map_slice(own))
-        self.pool = Coordinator(self.service, target.fingerprint, self.groups)
+        self.pool = Coordinator(self.service, target.block_fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
         self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), False)
         self.target, self.accepted = target, 0

@@ -63,7 +63,6 @@ class Followers(Channel):
             if reply.model_fingerprint != fingerprint:
                 raise DraftmeshError(
                     f"node {rank} computes differently from node 0; give all nodes the same "
-                    "config.json, --max-model-len, --device and --kernels (not auto, if their "
-                    "processors differ)"
+                    "config.json, head, --max-model-len, --device and --exact"
                 )
         return replies

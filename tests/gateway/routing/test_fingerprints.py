@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry
 from draftmesh.config.options import GatewayOptions
 from draftmesh.runtime.telemetry import metrics
 from draftmesh.runtime.transport import PROTOCOL_VERSION
-from draftmesh.v1.common_pb2 import Hello, Open, Sampling
+from draftmesh.v1.common_pb2 import Hello, Lease, Open, Sampling
 from draftmesh.v1.gateway_pb2 import Usage
-from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyResponse
+from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyResponse
 from gateway.errors import Unavailable
 from gateway.routing import Relay
 
@@ -26,9 +26,11 @@ class Mesh:
         monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
         self.relay.watch_replicas()
 
-    def start(self, name, fingerprint, **adapters):
+    def start(self, name, fingerprint, blocks="", **adapters):
         hello = Hello(protocol_version=PROTOCOL_VERSION, max_model_len=64, max_num_seqs=64)
-        hello.MergeFrom(Hello(model_fingerprint=fingerprint, adapters=adapters))
+        hello.MergeFrom(
+            Hello(model_fingerprint=fingerprint, block_fingerprint=blocks, adapters=adapters)
+        )
         self.links[f"{name}:1"].received(VerifyResponse(hello=hello))
         self.links[f"{name}:1"].received(VerifyResponse(heartbeat=Heartbeat()))
 
@@ -158,3 +160,38 @@ def test_an_adapter_has_one_fingerprint_at_a_time_too(monkeypatch):
     mesh.start("b", "base", tuned="old")
     mesh.drain("b")
     assert (mesh.answering("tuned"), mesh.relay.fingerprint("tuned")) == ({"a"}, "new")
+
+
+def test_a_prefill_node_serves_only_the_decoders_that_can_read_its_blocks(monkeypatch, caplog):
+    mesh = Mesh(monkeypatch, min_prefill_tokens=1)
+    mesh.start("a", "same", blocks="no head")
+    mesh.start("p", "same", blocks="a head")
+    mesh.relay.tick(1)
+    assert (mesh.answering(), mesh.count("excluded", "prefill")) == ({"a"}, 1)
+    assert [record.args for record in caplog.records] == [("p:1",)]
+    mesh.start("b", "same", blocks="a head")
+    assert (mesh.count("ready"), mesh.count("excluded", "prefill")) == (2, 0)
+    for number in range(30):
+        mesh.open(prefix=bytes([number]))
+    held = {address[0]: set(link.sequences) for address, link in mesh.links.items()}
+    assert held["a"] and held["b"] and held["p"] == held["b"]
+
+
+@pytest.mark.parametrize("blocks", ["one rank", "two ranks"])
+def test_a_decoders_successor_gets_the_lease_only_if_it_can_read_the_blocks(monkeypatch, blocks):
+    mesh = Mesh(monkeypatch, min_prefill_tokens=1)
+    mesh.start("a", "same", blocks="one rank")
+    mesh.start("p", "same", blocks="one rank")
+    sequence_id = mesh.open()
+
+    def step(address, **update):
+        updates = [Update(sequence_id=sequence_id, **update)]
+        mesh.links[address].received(VerifyResponse(updates=updates))
+
+    step("a:1", declined=True)
+    mesh.end("a")
+    mesh.start("b", "same", blocks=blocks)
+    step("p:1", token_ids=[7], lease=Lease(id=1))
+    [opening] = mesh.links["b:1"].next_request().opens
+    assert opening.generated_token_ids == [7]
+    assert opening.HasField("lease") == ("p" in mesh.holders()) == (blocks == "one rank")

@@ -50,7 +50,7 @@ def load(context: Context) -> tuple[Decoder, DraftCache, TokenMap, CostModel]:
     blocks = map_slice(service.slices[0])
     memory = loaded.model.passes.cache(blocks, size, whole=blocks)
     loaded.model.passes.record(memory, _RECORDED_SEQUENCES)
-    pool = Coordinator(service, loaded.fingerprint, groups)
+    pool = Coordinator(service, loaded.block_fingerprint, groups)
     max_length = longest_sequence(options, checkpoint, groups, service.total_blocks)
     tokens = token_map(target, Vocabulary(checkpoint), settings.kernels.device)
     return loaded.model, DraftCache(loaded.model, pool, memory, max_length), tokens, cost
