@@ -9,6 +9,7 @@ from typing import Annotated
 from tqdm import tqdm
 
 from draftmesh.client import DEFAULT_TARGET
+from draftmesh.config.drafters import LOOKUPS
 from draftmesh.config.flags import REQUIRED, flag, narrow
 from draftmesh.config.options import ServeOptions
 from draftmesh.config.values import File, api_url, between, spelt
@@ -47,7 +48,9 @@ class VerifyOptions(TargetOptions):
 @contextmanager
 def _base_url(options: VerifyOptions) -> Iterator[str]:
     if options.starts_mesh:
-        with LocalMesh(narrow(options, ServeOptions)) as mesh:
+        # The log is the draft, so the default's copy of the model would only take memory and time.
+        drafter = options.drafter or LOOKUPS
+        with LocalMesh(narrow(options, ServeOptions, drafter=drafter)) as mesh:
             yield f"{mesh.url}/v1"
         return
     options.refuse_mesh_flags(but=["failover_timeout"])
