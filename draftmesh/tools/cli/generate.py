@@ -1,7 +1,10 @@
+import hashlib
+import struct
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftmesh.client import Client, Prompt, join
 from draftmesh.config.flags import REQUIRED, flag
 from draftmesh.config.values import File
 from draftmesh.runtime.textfile import decode_text, read_text
@@ -13,6 +16,16 @@ from draftmesh.tools.cli.display import DisplayOptions, stream_answer
 class GenerateOptions(DisplayOptions):
     prompt: str = flag(REQUIRED, "the question, or - to read standard input", positional=True)
     prediction: File | None = flag(None, "text that the answer should mostly repeat")
+    digest: bool = flag(False, "print a digest of the tokens and their logprobs, not the text")
+
+
+def _digest(client: Client, prompt: Prompt, options: GenerateOptions, prediction: str) -> str:
+    """The text alone would hide a difference that is too small to change a token."""
+    settings = options.sampling() | {"model": options.adapter, "prediction": prediction}
+    answer = join(client.generate(prompt, logprobs=0, **settings))
+    scored = zip(answer.token_ids, answer.logprobs, strict=True)
+    packed = b"".join(struct.pack("<if", token, entry.logprob) for token, entry in scored)
+    return hashlib.sha256(packed).hexdigest()[:32]
 
 
 def run(options: GenerateOptions) -> None:
@@ -22,6 +35,8 @@ def run(options: GenerateOptions) -> None:
     prediction = read_text(Path(options.prediction)) if options.prediction else ""
     with connect(options) as client:
         chat = not options.raw and client.model_info().has_chat_template
-        stream_answer(
-            client, [{"role": "user", "content": text}] if chat else text, options, prediction
-        )
+        prompt: Prompt = [{"role": "user", "content": text}] if chat else text
+        if options.digest:
+            print(_digest(client, prompt, options, prediction))
+        else:
+            stream_answer(client, prompt, options, prediction)
