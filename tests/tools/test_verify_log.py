@@ -92,3 +92,12 @@ def test_text_that_was_held_back_names_all_its_tokens():
     pieces = ["a", "", "", "€"]
     stream = joined(*({"token_ids": [7], "text": piece} for piece in pieces))
     assert stream.difference(joined({"text": "a$"})).startswith("one of tokens 2 to 4 differs")
+
+
+def test_numbers_may_be_text_but_text_stays_text(tmp_path):
+    choice = {"index": 0.0, "seed": "9007199254740993", "text": "null", "stop_reason": "7"}
+    (tmp_path / "log").write_text(json.dumps(GOOD | {"response": {"choices": [choice]}}))
+    [exchange], _ = read_log(tmp_path / "log", None)
+    assert exchange.answers[0].seed == 2**53 + 1
+    ours = joined({"token_ids": [1], "text": "null", "stop_reason": "7"})
+    assert ours.difference(exchange.answers[0]) is None

@@ -21,8 +21,12 @@ class GenerateOptions(DisplayOptions):
 
 def _digest(client: Client, prompt: Prompt, options: GenerateOptions, prediction: str) -> str:
     """The text alone would hide a difference that is too small to change a token."""
-    settings = options.sampling() | {"model": options.adapter, "prediction": prediction}
-    answer = join(client.generate(prompt, logprobs=0, **settings))
+    settings = options.sampling()
+    answer = join(
+        client.generate(
+            prompt, model=options.adapter, prediction=prediction, logprobs=0, **settings
+        )
+    )
     scored = zip(answer.token_ids, answer.logprobs, strict=True)
     packed = b"".join(struct.pack("<if", token, entry.logprob) for token, entry in scored)
     return hashlib.sha256(packed).hexdigest()[:32]

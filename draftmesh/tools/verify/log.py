@@ -90,9 +90,8 @@ def _bodies(request: Any) -> tuple[str, list[dict[str, Any]]]:
 def _exchange(line: int, request: Any, response: Any) -> Exchange | None:
     response = _decoded(response) if isinstance(response, str) else response
     streamed = isinstance(response, list)
-    replies = (
-        msgspec.convert(response, list[Reply]) if streamed else [msgspec.convert(response, Reply)]
-    )
+    chunks = response if streamed else [response]
+    replies = [msgspec.convert(chunk, Reply, strict=False) for chunk in chunks]
     choices = [(choice, reply) for reply in replies for choice in reply.choices or ()]
     if not choices:
         if any(reply.error for reply in replies):

@@ -19,7 +19,7 @@ from draftmesh.sampling.noise import choice_seed
 from draftmesh.tools.batch.client import reply_to
 from draftmesh.tools.verify.answer import Answer
 from draftmesh.tools.verify.log import Exchange
-from draftmesh.tools.verify.replies import Reply
+from draftmesh.tools.verify.replies import Reply, Usage
 
 # One answer, and a chunk for each token. None of these changes a token.
 _REPLAYING = {
@@ -77,7 +77,7 @@ class Replayer:
         body = exchange.bodies[index // exchange.n] | _REPLAYING
         body |= {"seed": seed, "model": exchange.model if is_known else None}
         body["prediction"] = {"type": "content", "content": logged.prediction()}
-        answer, usage = Answer(), {}
+        answer, usage = Answer(), Usage()
         with closing(self._stream(exchange.route, body)) as replies:
             for reply in replies:
                 if others := exchange.fingerprints - {reply.system_fingerprint}:
@@ -86,7 +86,7 @@ class Replayer:
                         f"the fingerprint differs: the mesh has {reply.system_fingerprint}"
                         f"{unknown}, and the log has {min(others)}"
                     )
-                usage = reply.usage.counts() if reply.usage else usage
+                usage = reply.usage or usage
                 for choice in reply.choices or ():
                     answer.add(choice, reply)
                 if answer.has_strayed(logged):
@@ -96,7 +96,7 @@ class Replayer:
         if difference := answer.difference(logged):
             unseeded = "; the log has no seed, which a sampled answer needs" if seed is None else ""
             raise Mismatch(difference + unseeded)
-        return usage
+        return usage.counts()
 
     def _stream(self, route: str, body: dict[str, Any]) -> Generator[Reply, None, None]:
         url = self._url + route
