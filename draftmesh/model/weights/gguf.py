@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from draftmesh.model.checkpoint.gguf import GgufFiles
@@ -21,7 +20,7 @@ class GgufWeights(Weights):
     original = False
 
     def __init__(self, files: GgufFiles) -> None:
-        self.model, self._hash = files.model, xxhash.xxh3_128()
+        self.model, self._digests = files.model, {}
         self._index = self._sources = files.sources
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -63,7 +62,7 @@ class GgufWeights(Weights):
 
     def _rows(self, stored: Stored, rows: slice | Tensor) -> Weight:
         data, inputs = _mapped(stored), stored.shape[-1]
-        data = self._hashed(data[rows] if isinstance(rows, slice) else data.index_select(0, rows))
+        data = data[rows] if isinstance(rows, slice) else data.index_select(0, rows)
         if stored.type in _FLOATS:
             values = data.view(_FLOATS[stored.type])
             plain = stored.type == "BF16"
@@ -77,6 +76,7 @@ class GgufWeights(Weights):
         if (found := self.shape(name)) != shape:
             problem = f"is {list(found)}, not {list(shape)}" if found else "is missing"
             raise self._mismatch(f"{name} {problem}")
+        self._hash(name, map(_mapped, self._sources[name].pieces))
 
     def stored(self, name: str) -> Tensor:
         return _mapped(self._sources[name].pieces[0])

@@ -56,7 +56,7 @@ class InterleavedWeights(Weights):
     def _bytes(self, name: str, shape: tuple[int, ...], part: tuple[slice, slice]) -> Tensor:
         if (stored := self._checked(name, shape)).dtype != torch.uint8:
             raise self._mismatch(f"{name} is {stored.dtype}, not uint8")
-        return self._hashed(stored[part])[0]
+        return stored[part][0].contiguous()
 
 
 def _mxfp4(scales: Tensor, codes: Tensor, inputs: int) -> Quantized:

@@ -46,14 +46,14 @@ class QuantizedWeights(Weights):
         return whole[rows].columns(columns)
 
     def _fp8(self, layer: str, shape: tuple[int, ...], rows: slice, columns: slice) -> Quantized:
-        values = self._hashed(self._checked(f"{layer}.weight", shape)[rows]).view(torch.uint8)
+        values = self._checked(f"{layer}.weight", shape)[rows].view(torch.uint8)
         name = f"{layer}.weight_scale" + "_inv" * (self._storage.method == "fp8")
         # One scale for each block, for each output or for all.
         blocks = [self._storage.fp8_block or shape, (1, shape[1]), shape]
         by_shape = {
             tuple(-(-n // k) for n, k in zip(shape, b, strict=True)): b for b in blocks[::-1]
         }
-        scales = self._hashed(self._checked(name, *reversed(by_shape), (1,), ())).float()
+        scales = self._checked(name, *reversed(by_shape), (1,), ()).float()
         height, width = by_shape.get(scales.shape, shape)
         scales = (scales if scales.dim() == 2 else scales.view(1, 1))[
             torch.arange(shape[0])[rows] // height
@@ -94,19 +94,19 @@ class QuantizedWeights(Weights):
             bits = 4 if words.shape == shapes[0] else 8
             codes = _unpacked(words, bits)[:, :inputs]
         else:
-            signed = self._hashed(self._checked(f"{layer}.weight", (outputs, inputs)))
+            signed = self._checked(f"{layer}.weight", (outputs, inputs))
             if signed.dtype != torch.int8:
                 raise self._mismatch(f"{layer}.weight has scales, and is {signed.dtype}")
             bits, codes = 8, signed.view(torch.uint8) ^ 128
         name = f"{layer}.weight_scale"
         groups = (1, *self.shape(name))[-1]
-        scales = self._hashed(self._checked(name, (outputs, groups), (1,), ()))
+        scales = self._checked(name, (outputs, groups), (1,), ())
         zeros, name = torch.tensor(1 << bits - 1), f"{layer}.weight_zero_point"
         if self._dtype(name) == torch.int32:
             words = self._words(name, (-(-outputs * bits // 32), groups))
             zeros = _unpacked(words.T, bits).T[:outputs]
         elif name in self:
-            zeros = zeros + self._hashed(self._checked(name, scales.shape)).long()
+            zeros = zeros + self._checked(name, scales.shape).long()
         group_of = self._groups(f"{layer}.weight_g_idx", inputs, groups)
         return _grouped(codes, bits, scales.expand(outputs, groups), zeros, group_of)
 
@@ -124,7 +124,7 @@ class QuantizedWeights(Weights):
     def _words(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         if (words := self._checked(name, *shapes)).dtype != torch.int32:
             raise self._mismatch(f"{name} is {words.dtype}, not int32")
-        return self._hashed(words)
+        return words
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:

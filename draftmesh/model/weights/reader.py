@@ -1,7 +1,8 @@
 """Reads a checkpoint's tensors one at a time, checking and hashing each."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 import xxhash
@@ -11,6 +12,7 @@ from torch import Tensor
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import index_tensors
+from draftmesh.model.ranks import RankGroup
 from draftmesh_kernels import Weight
 
 ALL = slice(None)
@@ -26,7 +28,7 @@ class Weights:
     original = True
 
     def __init__(self, files: Files) -> None:
-        self.model, self._hash = files.model, xxhash.xxh3_128()
+        self.model, self._digests = files.model, dict[str, str]()
         self._infos = index_tensors(files)
         self._index: Mapping[str, object] = self._infos
 
@@ -51,7 +53,7 @@ class Weights:
                 f"{self.model} holds {str(tensor.dtype).removeprefix('torch.')} weights, "
                 "which its config.json does not explain; use the unquantized checkpoint"
             )
-        return self._hashed(tensor[part])
+        return tensor[part].contiguous()
 
     def matrix(
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
@@ -75,15 +77,24 @@ class Weights:
         return self.read(name, (count, len(parts) * outputs, inputs), *own)[0]
 
     def integers(self, name: str, size: int) -> Tensor:
-        return self._hashed(self._checked(name, (size,))).to(torch.long, copy=True)
+        return self._checked(name, (size,)).to(torch.long, copy=True)
 
     def note(self, treatment: str) -> None:
-        """Adds to the digest how the last tensor is held."""
-        self._hash.update(treatment.encode())
+        """Adds to the digest how tensors are held."""
+        if treatment:
+            self._digests[f"held as {treatment}"] = ""
 
-    def digest(self) -> str:
-        """Of all that has been read."""
-        return self._hash.hexdigest()
+    def digest(self, group: RankGroup | None = None) -> str:
+        """Of the whole of each tensor that a rank has read from, so the same for any group."""
+        digests: dict[str, str] = {}
+        for text in (group or RankGroup()).texts(json.dumps(self._digests)):
+            for name, digest in json.loads(text).items():
+                if digests.setdefault(name, digest) != digest:
+                    raise DraftmeshError(
+                        f"the ranks' copies of {self.model} differ in {name}; "
+                        "give all nodes the same files"
+                    )
+        return xxhash.xxh3_128_hexdigest(json.dumps(digests, sort_keys=True).encode())
 
     def identity(self) -> str:
         """Tells the model from others and from its fine-tunes, however it is sharded or loaded."""
@@ -106,6 +117,7 @@ class Weights:
             raise self._mismatch(f"{name} is missing")
         if (tensor := self.stored(name)).shape not in shapes:
             raise self._mismatch(f"{name} is {list(tensor.shape)}, not {list(shapes[0])}")
+        self._hash(name, [tensor])
         return tensor
 
     def _mismatch(self, problem: str) -> DraftmeshError:
@@ -114,17 +126,19 @@ class Weights:
             "download or copy the checkpoint again"
         )
 
-    def _hashed(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.contiguous()
-        self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return tensor
+    def _hash(self, name: str, pieces: Iterable[Tensor]) -> None:
+        if name not in self._digests:
+            digest = xxhash.xxh3_128()
+            for piece in pieces:
+                digest.update(piece.contiguous().flatten().view(torch.uint8).numpy().data)
+            self._digests[name] = digest.hexdigest()
 
 
 class HeldWeights(Weights):
     """Of tensors that are in memory."""
 
     def __init__(self, model: str, tensors: dict[str, Tensor]) -> None:
-        self.model, self._hash = model, xxhash.xxh3_128()
+        self.model, self._digests = model, {}
         self._index = self._tensors = tensors
 
     def stored(self, name: str) -> Tensor:
