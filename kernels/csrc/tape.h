@@ -6,6 +6,7 @@
 #include <typeindex>
 
 #include "checked_cache.h"
+#include "shared_memory.h"
 
 namespace draftmesh {
 namespace {
@@ -21,24 +22,48 @@ class Tape {
     }
 
     template <class... Args> void record(void (*kernel)(Args...), Args... args) {
-        calls.push_back([=](const Pass &pass) { kernel(pass.adapt(args)...); });
+        calls.push_back([=](Pass &pass) {
+            if (pass.rows) kernel(pass.adapt(args)...);
+        });
+    }
+
+    // For what no kernel does, such as a collective over the network. It gets the number of rows.
+    void record_python(nb::handle function) {
+        calls.push_back([=](Pass &pass) {
+            nb::gil_scoped_acquire locked;
+            function(pass.all_rows);
+        });
+    }
+
+    // Until `select_all`, calls see only the rows that have this key. Those must be consecutive.
+    void select(Array<const int32_t> keys, int32_t key) {
+        require(int64_t(keys.size()) == capacity, "each row needs one key");
+        calls.push_back([first = keys.data(), key](Pass &pass) {
+            pass.first_row = std::find(first, first + pass.all_rows, key) - first;
+            pass.rows = std::count(first, first + pass.all_rows, key);
+        });
+    }
+
+    void select_all() {
+        calls.push_back([](Pass &pass) { pass.first_row = 0, pass.rows = pass.all_rows; });
     }
 
     void play(const Parts &parts, int64_t rows) const {
         require(kinds_of(parts) == kinds, "the pass has other caches than the tape");
         require(0 <= rows && rows <= capacity, "the pass has more rows than the tape");
         nb::gil_scoped_release unlocked;
-        for (const auto &call : calls) call({traced, parts, rows, capacity});
+        Pass pass{traced, parts, capacity, rows, 0, rows};
+        for (const auto &call : calls) call(pass);
     }
 
   private:
     struct Pass {
         const Parts &traced, &parts;
-        int64_t rows, capacity;
+        int64_t capacity, all_rows, first_row, rows;
 
         template <class T> T adapt(T value) const { return value; }
         template <class T> RowsOf<T> adapt(RowsOf<T> all) const {
-            return {all.data, all.count / capacity * rows, all.width};
+            return {all[all.count / capacity * first_row], all.count / capacity * rows, all.width};
         }
         std::optional<Rows> adapt(std::optional<Rows> all) const { return all ? adapt(*all) : all; }
         template <std::derived_from<Prepared> T> const T *adapt(const T *part) const {
@@ -55,7 +80,7 @@ class Tape {
     int64_t capacity;
     Parts traced;
     std::vector<std::type_index> kinds;
-    std::vector<std::function<void(const Pass &)>> calls;
+    std::vector<std::function<void(Pass &)>> calls;
 };
 
 // Binds a kernel as `name(tape, *arguments)`, which runs it at once if there is no tape.
@@ -65,6 +90,25 @@ template <class... Args> void def_kernel(nb::module_ &m, const char *name, void 
         nb::gil_scoped_release unlocked;
         kernel(Argument<Args>::view(args)...);
     });
+}
+
+void subtract(RowsOf<const int32_t> x, int32_t amount, RowsOf<int32_t> y) {
+    require_shape(y, x.count, x.width, "y");
+    for (int64_t i = 0; i < x.count * x.width; i++) y.data[i] = int64_t(x.data[i]) - amount;
+}
+
+// Binds the tape, and what ranks record on it besides the kernels.
+inline void def_tape(nb::module_ &m) {
+    nb::class_<Tape>(m, "Tape")
+        .def(nb::init<int64_t, Tape::Parts>())
+        .def("record_python", &Tape::record_python)
+        .def("select", &Tape::select)
+        .def("select_all", &Tape::select_all)
+        .def("play", &Tape::play);
+    nb::class_<SharedMemory>(m, "SharedMemory").def(nb::init<SharedMemory::Bytes, int, int, double>());
+    def_kernel(m, "gather", &gather);
+    def_kernel(m, "merge", &merge);
+    def_kernel(m, "subtract", &subtract);
 }
 
 }  // namespace
