@@ -13,7 +13,7 @@ class RankGroup:
 
     parallelism: Parallelism = field(default_factory=Parallelism)
     rank: int = 0
-    # A GPU's default. Ranks split the inputs of a block's last matrix and add up their results,
+    # On GPUs, ranks split the inputs of a block's last matrix and add up their results,
     # which takes half the collectives, and gives one rank's results only to rounding.
     sums: bool = False
 
@@ -54,9 +54,6 @@ class RankGroup:
         distributed.all_gather(parts, padded)
         shares = [RankGroup(self.parallelism, rank).share(count) for rank in range(self.size)]
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
-
-    def greatest(self, value: float) -> float:
-        return max(map(float, self.texts(repr(value))))
 
     def texts(self, text: str) -> list[str]:
         """Every rank's. They cross as bytes, since torch's object collectives would unpickle."""
