@@ -37,7 +37,7 @@ NB_MODULE(_cpu, m) {
         .def("commit", &StateCache::commit);
     nb::class_<Recurrence, Prepared>(m, "Recurrence")
         .def(nb::init<StateCache &, Recurrence::Spans>(), nb::keep_alive<1, 2>());
-    nb::class_<Tape>(m, "Tape").def(nb::init<int64_t, Tape::Parts>()).def("play", &Tape::play);
+    def_tape(m);
 
     def_kernel(m, "linear", &checked_linear);
     def_kernel(m, "embed", &checked_embed);

@@ -61,7 +61,13 @@ class Recurrence(Prepared):
 
 class Tape:
     def __init__(self, capacity: int, traced: Sequence[Prepared], /) -> None: ...
+    def record_python(self, function: Callable[[int], None], /) -> None: ...
+    def select(self, keys: object, key: int, /) -> None: ...
+    def select_all(self) -> None: ...
     def play(self, parts: Sequence[Prepared], rows: int, /) -> None: ...
+
+class SharedMemory:
+    def __init__(self, memory: object, rank: int, ranks: int, timeout_s: float, /) -> None: ...
 
 # The kernels, for `tape.call`. Each takes a tape or None, then what its C++ function does.
 attend: Callable[..., None]
@@ -76,10 +82,12 @@ filter: Callable[..., None]
 gated_clamped: Callable[..., None]
 gated_gelu: Callable[..., None]
 gated_silu: Callable[..., None]
+gather: Callable[..., None]
 linear: Callable[..., None]
 load_latents: Callable[..., None]
 log: Callable[..., None]
 logprobs: Callable[..., None]
+merge: Callable[..., None]
 rms_norm: Callable[..., None]
 rope_and_store: Callable[..., None]
 rotate: Callable[..., None]
@@ -91,4 +99,5 @@ sigmoid_gate: Callable[..., None]
 sin: Callable[..., None]
 soft_cap: Callable[..., None]
 store_latents: Callable[..., None]
+subtract: Callable[..., None]
 weighted_sum: Callable[..., None]

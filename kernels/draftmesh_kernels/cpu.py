@@ -115,6 +115,7 @@ class CpuKernels(ReferenceKernels):
     """Only `merge`, which is for expanded MLA, is the reference's."""
 
     asynchronous = False
+    taped_rows = _MAX_TAPED_ROWS
 
     def __init__(self, instruction_set: str, threads: int, compress: bool = True) -> None:
         """`compress` holds bfloat16 in 12 bits where that is faster. It changes no result."""

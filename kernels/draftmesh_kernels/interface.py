@@ -248,6 +248,7 @@ class Kernels(Protocol):
     device: torch.device
     # Reading a result stalls a queue of work, so callers had better ask for all of them at once.
     asynchronous: bool
+    taped_rows: int  # `KVCache.run` plays a pass of up to this many from a tape, collectives too
 
     @property
     def arithmetic(self) -> str:

@@ -64,6 +64,7 @@ class ReferenceStack:
 class ReferenceKernels:
     name = "reference"
     asynchronous = True  # as it is on a GPU, so that the CPU's tests cover what callers do then
+    taped_rows = 0
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
