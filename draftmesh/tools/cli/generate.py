@@ -21,12 +21,10 @@ class GenerateOptions(DisplayOptions):
 
 def _digest(client: Client, prompt: Prompt, options: GenerateOptions, prediction: str) -> str:
     """The text alone would hide a difference that is too small to change a token."""
-    settings = options.sampling()
-    answer = join(
-        client.generate(
-            prompt, model=options.adapter, prediction=prediction, logprobs=0, **settings
-        )
+    responses = client.generate(
+        prompt, model=options.adapter, prediction=prediction, logprobs=0, **options.sampling()
     )
+    answer = join(responses)
     scored = zip(answer.token_ids, answer.logprobs, strict=True)
     packed = b"".join(struct.pack("<if", token, entry.logprob) for token, entry in scored)
     return hashlib.sha256(packed).hexdigest()[:32]

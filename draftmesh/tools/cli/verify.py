@@ -1,3 +1,4 @@
+import io
 import sys
 import time
 from collections.abc import Iterator
@@ -77,6 +78,8 @@ def _check(replayer: Replayer, exchange: Exchange) -> int | Mismatch:
 def run(options: VerifyOptions) -> None:
     batch = read_requests(Path(options.requests)) if options.requests else None
     exchanges, errors = read_log(Path(options.file), batch)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack an answer's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     tokens = differing = 0
     with (
         open_client(next(iter(options.api_key), None), options.ssl_ca_certs) as client,
