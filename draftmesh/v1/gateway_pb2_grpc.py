@@ -66,7 +66,7 @@ class GatewayServiceServicer:
 
     def Generate(self, request, context):
         """Streams an answer. Cancelling the call, or its deadline, stops the work.
-        A silent stream sends an empty response every few seconds, which belongs to no answer.
+        With the metadata x-draftmesh-keep-alive, a silence has empty responses, of no answer.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -33,7 +33,7 @@ class GatewayServiceStub:
     def __new__(cls, channel: _aio.Channel) -> GatewayServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
     """Streams an answer. Cancelling the call, or its deadline, stops the work.
-    A silent stream sends an empty response every few seconds, which belongs to no answer.
+    With the metadata x-draftmesh-keep-alive, a silence has empty responses, of no answer.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     Complete: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.CompleteResponse]
@@ -50,7 +50,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams an answer. Cancelling the call, or its deadline, stops the work.
-    A silent stream sends an empty response every few seconds, which belongs to no answer.
+    With the metadata x-draftmesh-keep-alive, a silence has empty responses, of no answer.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     Complete: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.CompleteResponse]  # type: ignore[assignment]
@@ -70,7 +70,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GenerateResponse], _abc.AsyncIterator[_gateway_pb2.GenerateResponse]]:
         """Streams an answer. Cancelling the call, or its deadline, stops the work.
-        A silent stream sends an empty response every few seconds, which belongs to no answer.
+        With the metadata x-draftmesh-keep-alive, a silence has empty responses, of no answer.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
