@@ -1,82 +1,184 @@
-"""A change to any bit of a logit or of a block must come with a new ARITHMETIC_VERSION."""
+"""Every back end gives the same bits, and a change to one needs a new ARITHMETIC_VERSION."""
 
-import hashlib
-import math
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import draftmesh_kernels
-from draftmesh.model.layers.cache import Kept
+from draftmesh.model.layers.rope import Rotations
+from draftmesh.model.spec import RopeSpec
 from draftmesh.model.weights.gguf_blocks import BLOCKS
 from draftmesh.model.weights.quantized import _grouped
-from draftmesh_kernels import Span
-from support.checkpoints import V3, edit_weights, write_checkpoint
-from support.families import QWEN3_5, QWEN3_NEXT
+from draftmesh_kernels import _cpu
+from support import digests
+from support.adapters import write_adapter
+from support.checkpoints import edit_weights, store_as_fp8, store_as_mxfp4, write_checkpoint
+from support.digests import PARTS, digest_of, invented, model_digest, part_digest
+from support.families import VARIANTS
 from support.formats import any_weight
-from support.models import load
+from support.gguf_files import write_gguf
+from support.models import BEST, load
+from support.quantized import store_quantized
 
-MOE = {"family": "Qwen3Moe", "num_experts": 6, "num_experts_per_tok": 2}
+BACK_ENDS = draftmesh_kernels.available()[:-1]
+BF16 = {"dtype": "bfloat16"}
+FP8_CACHE = BF16 | {"cache_dtype": "fp8"}
+
+
+def with_adapter(folder):
+    path = write_adapter(folder, folder / "adapter", r=3, use_rslora=True)
+    tensors = load_file(path := path / "adapter_model.safetensors")
+    save_file({name: invented(name, *t.shape) / 2048 for name, t in tensors.items()}, path)
+
+
+def as_gguf(folder):
+    def kind(name):
+        return "Q8_0" if "attn" in name else "Q4_0"
+
+    return write_gguf(folder, folder / "model.gguf", kind)
+
+
+def with_near_ties(folder):
+    def level(tensors):
+        for name in filter(re.compile("lm_head|mlp.gate.weight").search, tensors):
+            first = tensors[name][0].float()
+            tensors[name] = first + (invented(name, *tensors[name].shape) % 2) / (1 << 26)
+
+    edit_weights(folder, level)
+
+
+# A variant, how it is loaded, and how its files are rewritten.
 CASES = {
-    "dense": ({"attention_bias": True}, {}),
-    "bfloat16": ({"family": "Mistral", "sliding_window": 20}, {"dtype": "bfloat16"}),
-    "int8-fp8": ({}, {"dtype": "bfloat16", "quantization": "int8", "cache_dtype": "fp8"}),
-    "experts": (MOE | {"moe_intermediate_size": 24}, {"dtype": "bfloat16"}),
-    "mla": (V3, {"dtype": "bfloat16"}),
-    "int4": ({}, {"dtype": "bfloat16", "quantization": "int4"}),
-    "recurrent": (QWEN3_5, {"dtype": "bfloat16"}),
-    "recurrent-fused": (QWEN3_NEXT | {"mlp_only_layers": [0, 1, 2]}, {}),
+    "dense": ("llama-biases", {}),
+    "bfloat16": ("mistral-sliding", BF16),
+    "float16": ("llama-float16", BF16),
+    "int8-fp8": ("llama3-rope", FP8_CACHE | {"quantization": "int8"}),
+    "int4": ("llama-tied", BF16 | {"quantization": "int4"}),
+    "tree-across-256": ("qwen2-yarn", BF16 | {"prompt": 254}),
+    "adapter": ("llama", BF16, with_adapter),
+    "gguf": ("qwen3", BF16, as_gguf),
+    "awq": ("llama", BF16, lambda folder: store_quantized(folder, "awq")),
+    "experts": ("qwen3-moe", BF16),
+    "near-ties": ("qwen3-moe", {}, with_near_ties),
+    "multipliers": ("granite-moe", BF16),
+    "longrope": ("phi4-mini", BF16),
+    "whole-norms": ("olmo3", FP8_CACHE),
+    "soft-cap": ("gemma3", BF16),
+    "per-layer": ("gemma4", FP8_CACHE),
+    "sinks-mxfp4": ("gpt-oss", BF16, store_as_mxfp4),
+    "mla": ("deepseek-v3", BF16),
+    "mla-fp8": ("deepseek-v2-lite", FP8_CACHE, store_as_fp8),
+    "recurrent": ("qwen3.5", BF16),
+    "recurrent-experts": ("qwen3-next", {}),
 }
 # As AWQ, GPTQ and compressed-tensors give them: bits, the group's size, and whether inputs are
 # scattered among the groups.
 PACKED = {"awq": (4, 64, False), "gptq8": (8, 128, False), "reordered": (4, 80, True)}
-# For the portable and AVX2 kernels, which every x86-64 test machine has; the wider ones are
-# compiled from the same source. Add a version, and never edit one.
+FORMATS = [*BLOCKS, *PACKED, "fp8", "float16"]
+# Add a version, and never edit one.
 DIGESTS = {
     1: {
-        "dense": ["b837f4424085", "bc00be17e717"],
-        "bfloat16": ["71e56e801e17", "5e56e0b44d2e"],
-        "int8-fp8": ["61366c804a26", "568fe14b219a"],
-        "experts": ["5e71289f0dd6", "4b7aedeb4303"],
-        "mla": ["6fd0660fab2f", "7171b0c92cc0"],
-        "int4": ["da649a08f1e7", "b26a44a8a2e4"],
-        "recurrent": ["e0b25534ca3d", "75bb69976866"],
-        "recurrent-fused": ["01342f07b560", "13f227d3a330"],
-        "Q4_0": ["c877626ac30f", "f3ad5f9017ae"],
-        "Q4_1": ["6dd46592e32d", "e71fb04efa31"],
-        "Q5_0": ["6ee54bc2d366", "778fa702f8ed"],
-        "Q5_1": ["f871a6d293ba", "cca4bed457d2"],
-        "Q8_0": ["fd06bf7f1ba7", "e03ec1ed8577"],
-        "Q2_K": ["bc4663408bb3", "ae0a950ffa8c"],
-        "Q3_K": ["d66c0924d195", "9e375b831e4a"],
-        "Q4_K": ["6d2aefbd57c1", "ea677d9eea09"],
-        "Q5_K": ["4208a0071306", "7468bb365494"],
-        "Q6_K": ["c4d2f7139478", "467db35e2d34"],
-        "IQ4_NL": ["16ef5a3d708a", "48b25362c802"],
-        "IQ4_XS": ["066c77e6ac90", "251d1f68029c"],
-        "MXFP4": ["ea8f19eef09a", "b41d06368127"],
-        "awq": ["dfc5238a879f", "8d7dc22f0173"],
-        "gptq8": ["b23efb88efd2", "1a1593145143"],
-        "reordered": ["f3d9370b61d1", "1deb9312f961"],
-        "fp8": ["8dc44babd450", "805895a1842b"],
-        "float16": ["efc7652b1329", "c3ca1fd3f4d0"],
+        "dense": "1c38ec8d2846",
+        "bfloat16": "e0c2fdb6f0e6",
+        "float16": "3816c6ad144e",
+        "int8-fp8": "5f983249ed4e",
+        "int4": "a17ec19b1336",
+        "adapter": "de988187c49a",
+        "gguf": "772e8628602b",
+        "awq": "d64d8af93bf7",
+        "experts": "9b0b2d88b3f5",
+        "near-ties": "32f76cdc8b7b",
+        "multipliers": "bb3a340961bc",
+        "longrope": "caa58a26d5e6",
+        "whole-norms": "26cfc51f5574",
+        "soft-cap": "a9a4a06b0f38",
+        "per-layer": "76f38145e32e",
+        "sinks-mxfp4": "774f77f0d615",
+        "mla": "5357700593ba",
+        "mla-fp8": "f14337ab8918",
+        "recurrent": "b0b406a47c33",
+        "recurrent-experts": "eb4b1110f36f",
+        "Q4_0 products": "f3ad5f9017ae",
+        "Q4_1 products": "e71fb04efa31",
+        "Q5_0 products": "778fa702f8ed",
+        "Q5_1 products": "cca4bed457d2",
+        "Q8_0 products": "e03ec1ed8577",
+        "Q2_K products": "ae0a950ffa8c",
+        "Q3_K products": "9e375b831e4a",
+        "Q4_K products": "ea677d9eea09",
+        "Q5_K products": "7468bb365494",
+        "Q6_K products": "467db35e2d34",
+        "IQ4_NL products": "48b25362c802",
+        "IQ4_XS products": "251d1f68029c",
+        "MXFP4 products": "b41d06368127",
+        "awq products": "8d7dc22f0173",
+        "gptq8 products": "1a1593145143",
+        "reordered products": "1deb9312f961",
+        "fp8 products": "805895a1842b",
+        "float16 products": "c3ca1fd3f4d0",
+        "functions": "c83dd55d069d",
+        "ropes-at-100000": "53bc998ac317",
+        "near-ties-of-tokens": "09818d099193",
+        "near-ties-of-experts": "5bcb3b1f23ec",
     }
 }
+# What a processor without AVX would make of torch, MKL, numpy and glibc.
+OLD_PROCESSOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+    "NPY_DISABLE_CPU_FEATURES": " ".join(np.show_config("dicts")["SIMD Extensions"]["found"]),
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX512F,-AVX2,-AVX,-FMA,-FMA4",
+}
+ELSEWHERE = """
+import json, pathlib, sys, torch
+from support.digests import PARTS, model_digest, part_digest
+from support.models import BEST
+assert torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX")
+models = json.loads(sys.argv[1]).items()
+found = {case: model_digest(pathlib.Path(path), BEST, **its) for case, (path, its) in models}
+print(json.dumps([found, {name: part_digest(name, BEST) for name in PARTS}]))
+"""
+# Those of torch's operations on floats that round no more than once, by IEEE's rules.
+SINGLE_ROUNDINGS = re.compile(
+    "add|r?sub|mul|div|reciprocal|round|neg|abs|a?max|a?min|clamp|where|arange|to_copy|copy|clone|"
+    "cat|stack|repeat|index|index_put|index_select|constant_pad_nd|unsafe_view|fill|scalar_tensor|"
+    "(new_)?(empty|zeros|ones|full)(_like)?"
+)
 
 
-on_x86 = pytest.mark.skipif("avx2" not in draftmesh_kernels.available(), reason="x86-64's bits")
-
-
-def invented(name, *shape):
-    """Signed bytes that depend on no library's random numbers."""
-    data = hashlib.shake_128(name.encode()).digest(math.prod(shape))
-    return torch.from_numpy(np.frombuffer(data, np.int8).copy()).view(shape)
+def recorded(case):
+    return DIGESTS[draftmesh_kernels.ARITHMETIC_VERSION][case]
 
 
 def invent(tensors):
     for name, tensor in tensors.items():
         tensor.copy_(invented(name, *tensor.shape) / 512 + ("norm" in name))
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def write(case):
+        variant, _, *rewrites = CASES[case]
+        folder = write_checkpoint(tmp_path_factory.mktemp(case), **VARIANTS[variant])
+        edit_weights(folder, invent)
+        torch.manual_seed(0)  # for uniform numbers, which take no function but the generator
+        for rewrite in rewrites:
+            rewrite(folder)
+        return next(folder.glob("*.gguf"), folder)
+
+    return write
 
 
 def invented_matrix(kind, outputs, inputs):
@@ -96,46 +198,87 @@ def invented_matrix(kind, outputs, inputs):
     return weight
 
 
-def digest(folder, kernels, settings):
-    model = load(folder, kernels, **settings).model
-    memory = torch.zeros(4, model.passes.block_bytes(16), dtype=torch.uint8)
-    states = model.passes.state_memory(1)
-    cache, hashed = model.passes.cache(memory, 16, states), hashlib.sha256()
-    for span in (Span(range(4), 0, 40), Span(range(4), 40, 44, [-1, -1, 0])):
-        logits = model.logits(model.forward(range(span.start, span.end), [span], cache))
-        hashed.update(logits.numpy().tobytes() + memory.numpy().tobytes())
-        hashed.update(states.numpy().tobytes())
-    cache.keep([Kept(span, [0, 2])])  # replays the accepted path on the recurrent state
-    hashed.update(states.numpy().tobytes())
-    return hashed.hexdigest()[:12]
-
-
 def matrix_digest(weight, kernels):
-    matrix, hashed = draftmesh_kernels.load(kernels, threads=2).matrix(weight), hashlib.sha256()
-    for rows in (1, 13):
-        x = invented("inputs", rows, weight.inputs) / 61  # with all bits of a mantissa in use
-        hashed.update(matrix.linear(x).numpy().tobytes())
-    hashed.update(matrix.embed([0, len(weight) - 1]).numpy().tobytes())
-    return hashed.hexdigest()[:12]
+    matrix = draftmesh_kernels.load(kernels, threads=2).matrix(weight)
+    # With all bits of a mantissa in use.
+    products = [matrix.linear(invented("inputs", rows, weight.inputs) / 61) for rows in (1, 13)]
+    return digest_of([*products, matrix.embed([0, len(weight) - 1])])
 
 
-@on_x86
 @pytest.mark.parametrize("case", CASES)
-def test_logits_and_blocks_have_the_bits_of_their_version(case, tmp_path):
-    config, settings = CASES[case]
-    # With this base, rope's frequencies are powers of two, and so the same in any libm.
-    rope = {"rope_type": "default", "rope_theta": 65536.0}
-    edit_weights(write_checkpoint(tmp_path, **config, rope_parameters=rope), invent)
-    digests = [digest(tmp_path, kernels, settings) for kernels in ("portable", "avx2")]
-    assert digests == DIGESTS[draftmesh_kernels.ARITHMETIC_VERSION][case]
+def test_blocks_tokens_and_logprobs_have_the_bits_of_their_version(case, model_of):
+    found = {name: model_digest(model_of(case), name, **CASES[case][1]) for name in BACK_ENDS}
+    assert found == dict.fromkeys(BACK_ENDS, (recorded(case), found[BEST][1]))
 
 
-@on_x86
-@pytest.mark.parametrize("kind", [*BLOCKS, *PACKED, "fp8", "float16"])
+@pytest.mark.parametrize("kind", FORMATS)
 def test_each_formats_products_have_the_bits_of_their_version(kind):
     weight = invented_matrix(kind, 40, 768)
-    digests = [matrix_digest(weight, kernels) for kernels in ("portable", "avx2")]
-    assert digests == DIGESTS[draftmesh_kernels.ARITHMETIC_VERSION][kind]
+    found = {name: matrix_digest(weight, name) for name in BACK_ENDS}
+    assert found == dict.fromkeys(BACK_ENDS, recorded(f"{kind} products"))
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_the_scalar_parts_have_the_bits_of_their_version(part):
+    assert part_digest(part, BEST) == recorded(part)
+
+
+def test_other_code_paths_of_the_libraries_change_no_bit_and_no_fingerprint(model_of):
+    models = {case: (model_of(case), settings) for case, (_, settings, *_) in CASES.items()}
+    paths = os.pathsep.join([str(Path(digests.__file__).parents[1]), *sys.path])
+    output = subprocess.check_output(
+        [sys.executable, "-c", ELSEWHERE, json.dumps(models, default=str)],
+        env=os.environ | OLD_PROCESSOR | {"PYTHONPATH": paths},
+    )
+    here = {case: list(model_digest(path, BEST, **its)) for case, (path, its) in models.items()}
+    assert json.loads(output) == [here, {part: recorded(part) for part in PARTS}]
+
+
+def test_torch_computes_nothing_that_another_build_could_round_otherwise(model_of):
+    used = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            floats = any(torch.is_tensor(x) and x.is_floating_point() for x in tree_leaves(result))
+            powers_of_two = operation is torch.ops.aten.pow.Scalar and args[0] == 2
+            if floats and not (operation.is_view or powers_of_two):
+                used.add(operation.overloadpacket.__name__.strip("_"))
+            return result
+
+    models = {case: model_of(case) for case in CASES}
+    with Watch():
+        for case, path in models.items():
+            model_digest(path, BEST, **CASES[case][1])
+    assert "mul" in used
+    assert [name for name in used if not SINGLE_ROUNDINGS.fullmatch(name)] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbols")
+def test_the_kernels_call_no_function_of_libm_that_rounds_as_it_likes():
+    symbols = subprocess.check_output(["nm", "-D", "--undefined-only", _cpu.__file__], text=True)
+    assert "memcpy" in symbols
+    assert not re.findall(r" (?:exp|log|pow|sin|cos|tan|erf)(?:2|10|1p|m1|h|cos)?f?\b", symbols)
+
+
+@pytest.mark.parametrize("rope", digests.ROPES[:1] + [RopeSpec(64, 64), RopeSpec(96, 96)])
+def test_rope_at_position_100000_is_that_of_correctly_rounded_frequencies(rope):
+    exponents = (torch.arange(0, rope.size, 2) / rope.size).double()
+    angles = (100_000 * (1 / (rope.theta**exponents).float())).double()
+    ours = Rotations(rope, "cpu", 1 << 17)._page(100_000)[0]
+    assert torch.equal(ours, torch.cat([angles.cos(), angles.sin()]).float())
+
+
+def test_a_head_changes_the_blocks_and_not_the_answers(trained):
+    plain, drafted = load(trained), load(trained, drafter="mtp")
+    assert plain.fingerprint == drafted.fingerprint
+    assert plain.block_fingerprint != drafted.block_fingerprint
+
+
+def test_what_is_not_exact_has_a_fingerprint_of_its_own(model_of):
+    path = model_of("mla")
+    forms = [(BEST, "absorbed"), (BEST, "auto"), (BEST, "expanded"), ("reference", "absorbed")]
+    assert len({load(path, name, mla_prefill=form).fingerprint for name, form in forms}) == 4
 
 
 def test_another_version_gives_another_fingerprint(target, monkeypatch):
