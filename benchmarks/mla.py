@@ -1,9 +1,10 @@
-"""One MLA layer at DeepSeek-V2-Lite's sizes: a chunk's working memory, the cost of chunking, and
-decoding against transformers' layer."""
+"""One MLA layer at DeepSeek-V2-Lite's sizes: a chunk's working memory, the cost of chunking in
+both forms, and decoding against transformers' layer."""
 
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -34,12 +35,12 @@ def add_arguments(parser):
 
 
 class Layer:
-    def __init__(self, tokens):
+    def __init__(self, tokens, form):
         torch.manual_seed(0)
         self.theirs = theirs.DeepseekV2Attention(CONFIG, 0).bfloat16()
         config = parse_config(CONFIG.to_dict(), "the layer")
         kernels = draftmesh_kernels.load(draftmesh_kernels.available()[0], host.cores())
-        settings = Settings(kernels, "bfloat16", "bfloat16")
+        settings = Settings(kernels, "bfloat16", "bfloat16", mla_prefill=form)
         weights = HeldWeights("the layer", self.theirs.state_dict(prefix="self_attn."))
         spec = config.layers[0].attention
         place = CachePlace(spec.cache, 0)
@@ -66,10 +67,10 @@ def peak_rise(work):
 
 
 @torch.no_grad()
-def working_bytes(cached, piece_tokens):
+def working_bytes(cached, form, piece_tokens):
     """Of one chunk, in a process of its own."""
     latent.PIECE_TOKENS = piece_tokens
-    layer, x = Layer(cached + CHUNK), torch.randn(CHUNK, 2048)
+    layer, x = Layer(cached + CHUNK, form), torch.randn(CHUNK, 2048)
     attention = layer.latents.attention([Span(layer.blocks, 0, cached + 1)])
     attention.store_latents(0, torch.randn(cached + 1, 576))
     layer(x[:1], cached + CHUNK - 1)  # builds the rotary table
@@ -78,13 +79,17 @@ def working_bytes(cached, piece_tokens):
 
 def memory(plot):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the count
-    ways = {"in pieces": latent.PIECE_TOKENS, "the whole cache at once": max(CACHED)}
+    ways = {
+        "absorbed": ("absorbed", latent.PIECE_TOKENS),
+        "expanded in pieces": ("expanded", latent.PIECE_TOKENS),
+        "expanded all at once": ("expanded", max(CACHED)),
+    }
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         peaks = {
-            way: [pool.apply(working_bytes, (n, piece)) / 2**20 for n in CACHED]
-            for way, piece in ways.items()
+            way: [pool.apply(working_bytes, (n, *how)) / 2**20 for n in CACHED]
+            for way, how in ways.items()
         }
-    rows = ({"projecting": way} | dict(zip(CACHED, its, strict=True)) for way, its in peaks.items())
+    rows = ({"form": way} | dict(zip(CACHED, its, strict=True)) for way, its in peaks.items())
     show("A chunk's working memory in MiB, by cached tokens", rows)
     if plot:
         from matplotlib.figure import Figure
@@ -92,7 +97,7 @@ def memory(plot):
         figure = Figure((6, 3.4), layout="constrained")
         axes = figure.subplots()
         for way, mebibytes in peaks.items():
-            axes.plot(CACHED, mebibytes, marker="o", label=f"projecting {way}")
+            axes.plot(CACHED, mebibytes, marker="o", label=way)
         axes.set(xlabel="cached tokens", ylabel="peak working memory, MiB", ylim=0)
         axes.set_title(f"A chunk of {CHUNK:,} tokens through one MLA layer")
         axes.legend(frameon=False)
@@ -101,13 +106,18 @@ def memory(plot):
 
 @torch.no_grad()
 def speed():
-    layer, x = Layer(PROMPT + 1), torch.randn(PROMPT + 1, 2048).bfloat16().float()
+    layers = {form: Layer(PROMPT + 1, form) for form in ("absorbed", "expanded")}
+    layer, x = layers["absorbed"], torch.randn(PROMPT + 1, 2048).bfloat16().float()
 
-    def prefill(chunk):
+    def prefill(form, chunk):
         for at in range(0, PROMPT, chunk):
-            layer(x[at : min(PROMPT, at + chunk)], at)
+            layers[form](x[at : min(PROMPT, at + chunk)], at)
 
-    ways = {"whole": lambda: prefill(PROMPT), "in chunks": lambda: prefill(CHUNK)}
+    ways = {
+        f"{form}, {way}": partial(prefill, form, chunk)
+        for form in layers
+        for way, chunk in {"whole": PROMPT, "in chunks": CHUNK}.items()
+    }
     show_figures(f"A prompt of {PROMPT} tokens, in s", median_seconds(ways, 3))
 
     # Their cache is filled from ours, whose rotary keys have their pairs apart.
