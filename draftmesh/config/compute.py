@@ -33,7 +33,7 @@ Adapter = Annotated[
     LoraModule, spelt("NAME=PATH", "NAME=PATH, such as sql=./sql-adapter", _lora_module)
 ]
 Ranks = Annotated[int, between(1, 64)]
-_X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2"]
+_X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,8 @@ ANSWERS = {name: json.loads((at / "answers.json").read_text()) for name, at in F
 # Changed on purpose in 0.2.0: a drafter runs only for values that ask for one.
 CHANGED_VALUES = {"drafter.enabled": "auto", "drafter.ngram": "auto"}
 CHANGED_WORKLOADS = {"platform": ["gateway", "verifier"]}
+# So was this: --exact is on for a CPU and off for a GPU.
+CHANGED_FLAGS = {"exact": "None"}
 
 every_release = pytest.mark.parametrize("release", FOLDERS)
 
@@ -77,7 +79,8 @@ def test_the_error_class_is_exported():
 def test_commands_keep_their_flags_and_defaults(release):
     now = surface.flags()
     for command, flags in SURFACES[release]["flags"].items():
-        assert {name: now[command][name] for name in flags} == flags
+        then = {name: CHANGED_FLAGS.get(name, default) for name, default in flags.items()}
+        assert {name: now[command][name] for name in flags} == then
 
 
 @every_release
