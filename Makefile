@@ -29,7 +29,8 @@ demo: .venv/installed
 install: .venv/installed
 
 LONG_TESTS := tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
-	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py
+	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
+	tests/faults/test_unlike_verifiers.py
 
 # The tests start hundreds of processes, which must not each compile the source.
 test: .venv/installed-dev
