@@ -261,7 +261,7 @@ def test_the_kernels_call_no_function_of_libm_that_rounds_as_it_likes():
     assert not re.findall(r" (?:exp|log|pow|sin|cos|tan|erf)(?:2|10|1p|m1|h|cos)?f?\b", symbols)
 
 
-@pytest.mark.parametrize("rope", digests.ROPES[:1] + [RopeSpec(64, 64), RopeSpec(96, 96)])
+@pytest.mark.parametrize("rope", [digests.ROPES[0], RopeSpec(64, 64), RopeSpec(96, 96)])
 def test_rope_at_position_100000_is_that_of_correctly_rounded_frequencies(rope):
     exponents = (torch.arange(0, rope.size, 2) / rope.size).double()
     angles = (100_000 * (1 / (rope.theta**exponents).float())).double()
