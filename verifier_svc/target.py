@@ -190,4 +190,4 @@ class Target(LoadedModel):
     def wait_for_all_ranks(self) -> None:
         """Rank 0 may publish a block next, so every rank's writes must come first."""
         if self.group.size > 1:
-            self.group.sum(torch.zeros(1, device=self.kernels.device))
+            self.group.gather(torch.zeros(1, 1, device=self.kernels.device), self.group.size)

@@ -45,7 +45,9 @@ class DFlash:
             layer = Layer(block, number, load.within(f"layers.{number}"), either)
             self._layers.append((before, layer))
         self._output = DraftVocabulary(config, load, target) if config.draft_vocab_size else None
-        self.passes = Passes(block, load.settings, self.context_step)
+        # With data-parallel attention, each rank stores its own rows without the others.
+        storing = replace(load.settings, group=load.group.for_attention)
+        self.passes = Passes(block, storing, self.context_step)
         self._block_passes = Passes(block, load.settings, self.block_step)
 
     def store(self, features: Tensor, spans: Sequence[Span], cache: ModelCache) -> None:

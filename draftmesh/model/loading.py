@@ -25,7 +25,6 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.opening import head_weights, open_weights
-from draftmesh.model.weights.reader import Weights
 from draftmesh.model.weights.unused import require_head_used, require_model_used
 from draftmesh.runtime import host, process
 from draftmesh.runtime.devices import gpus
@@ -142,7 +141,7 @@ class LoadedModel:
             if head and its:
                 build = DFlash if head.config.dflash else HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
-                in_blocks += [head.config, self.head.passes.variant, _on_all_ranks(group, its)]
+                in_blocks += [head.config, self.head.passes.variant, its.digest(group)]
         if not probe_pass(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
                 f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
@@ -153,7 +152,7 @@ class LoadedModel:
         )
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
-        facts.append(_on_all_ranks(group, weights))
+        facts.append(weights.digest(group))
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
         self.fingerprint = _digest(facts)
@@ -163,7 +162,7 @@ class LoadedModel:
         held = held_modules(adapters)
         for adapter, read in zip(adapters, deltas, strict=True):
             ranks = [held[name].rank for name in adapter.modules]  # padding can reorder a sum
-            own = [adapter.name, adapter.modules, ranks, _on_all_ranks(group, read)]
+            own = [adapter.name, adapter.modules, ranks, read.digest(group)]
             self.adapters[adapter.name] = _digest([self.fingerprint, *own])
 
     def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
@@ -201,11 +200,6 @@ def _require_same_adapters(
         raise DraftmeshError(
             "the ranks have different adapters; give all the same --lora-modules, in one order"
         )
-
-
-def _on_all_ranks(group: RankGroup, weights: Weights) -> list[str]:
-    """The digests of what the ranks have read: just one, unless their files differ."""
-    return list(dict.fromkeys(group.texts(weights.digest())))
 
 
 def _digest(facts: list[object]) -> str:

@@ -2,19 +2,23 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, distributed
-from torch.nn import functional
 
 from draftmesh.runtime.parallelism import Parallelism
+from draftmesh_kernels.collectives import Collectives, TorchCollectives
 
 
 @dataclass(frozen=True)
 class RankGroup:
-    """One rank's place among those that compute a model. All make the same calls, in one order."""
+    """One rank's place among those that compute a model. All make the same calls, in one order.
+
+    Each value is computed whole by some rank and copied to the others, so it has one rank's bits.
+    """
 
     parallelism: Parallelism = field(default_factory=Parallelism)
     rank: int = 0
-    # On GPUs, ranks split the inputs of a block's last matrix and add up their results,
-    # which takes half the collectives, and gives one rank's results only to rounding.
+    collectives: Collectives = field(default_factory=TorchCollectives)
+    # GPUs instead split the inputs of a block's last matrix, and add up their results. That takes
+    # half the collectives, and gives one rank's results only to rounding.
     sums: bool = False
 
     @property
@@ -26,14 +30,33 @@ class RankGroup:
         """The ranks that share a layer's heads with this one."""
         return RankGroup() if self.parallelism.data_parallel else self
 
+    @property
+    def summing(self) -> "RankGroup":
+        """The ranks whose results of a block add up to the whole."""
+        return self if self.sums else RankGroup()
+
     def owns(self, rank: int) -> bool:
         """Whether this rank has a slice of the blocks in that rank's pool."""
         return rank == self.rank or not self.parallelism.data_parallel
 
+    def shares(self, count: int, each: int = 1) -> list[slice]:
+        """Each rank's part of `count` things of size `each`. With too few, ranks share one."""
+        firsts = [count * rank // self.size for rank in range(self.size)]
+        ends = zip(firsts, [*firsts[1:], count], strict=True)
+        return [slice(first * each, max(first + 1, end) * each) for first, end in ends]
+
     def share(self, count: int, each: int = 1) -> slice:
-        """This rank's part of `count` things of size `each`. With too few, ranks share one."""
-        first = count * self.rank // self.size
-        return slice(first * each, max(first + 1, count * (self.rank + 1) // self.size) * each)
+        return self.shares(count, each)[self.rank]
+
+    def gather(self, x: Tensor, count: int, each: int = 1) -> Tensor:
+        """Joins the ranks' shares of the columns."""
+        if self.size == 1:
+            return x
+        return self.collectives.gather(x, self.shares(count, each), self.rank)
+
+    def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
+        """Takes each row from the rank that has its key (int32) in `own`."""
+        return x if self.size == 1 else self.collectives.merge(x, keys, own)
 
     def once(self, term: Tensor | None) -> Tensor | None:
         """For a term that only one rank may add before `sum`."""
@@ -45,22 +68,14 @@ class RankGroup:
             distributed.all_reduce(x)
         return x
 
-    def gather(self, x: Tensor, count: int) -> Tensor:
-        """Joins the ranks' shares of `count` columns."""
-        if self.size == 1:
-            return x
-        padded = functional.pad(x, (0, -(-count // self.size) - x.shape[1]))
-        parts = [torch.empty_like(padded) for _ in range(self.size)]
-        distributed.all_gather(parts, padded)
-        shares = [RankGroup(self.parallelism, rank).share(count) for rank in range(self.size)]
-        return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
-
     def texts(self, text: str) -> list[str]:
         """Every rank's. They cross as bytes, since torch's object collectives would unpickle."""
         if self.size == 1:
             return [text]
-        data = torch.tensor(list(text.encode()), dtype=torch.uint8)
-        sizes = self.gather(torch.tensor([[len(data)]]), self.size)[0].tolist()
-        padded = functional.pad(data, (0, max(sizes) + 1 - len(data)))[None]
-        rows = self.gather(padded, self.size * padded.shape[1]).view(self.size, -1).tolist()
-        return [bytes(row[:size]).decode() for row, size in zip(rows, sizes, strict=True)]
+        data = bytearray(text.encode())
+        length = torch.tensor([[len(data)]], dtype=torch.int32).view(torch.float32)
+        lengths = self.gather(length, self.size).view(torch.int32)[0].tolist()
+        words = max(lengths) // 4 + 1
+        padded = torch.frombuffer(data.ljust(4 * words), dtype=torch.float32)[None]
+        rows = self.gather(padded, self.size, words).view(self.size, -1).numpy()
+        return [row.tobytes()[:size].decode() for row, size in zip(rows, lengths, strict=True)]

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from draftmesh.model.logarithm import log
+
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4, "fp8": 1}
 _ROUNDED_BYTES = {"int8": 1, "int4": 4.5 / 8}
 
@@ -84,8 +86,8 @@ class RopeSpec:
         if self.attention_factor:
             return self.attention_factor
         if self.kind == "longrope":
-            return math.sqrt(1 + math.log(max(self.factor, 1), max(self.original_length, 2)))
-        growth = 0.1 * math.log(max(self.factor, 1))
+            return math.sqrt(1 + log(max(self.factor, 1)) / log(max(self.original_length, 2)))
+        growth = 0.1 * log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
         return 1 + growth

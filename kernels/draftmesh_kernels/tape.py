@@ -1,7 +1,8 @@
 """Calls the C++ kernels, or records the calls, so that later passes run no Python between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any, cast
 
@@ -42,6 +43,10 @@ class Traced:
 
     def contiguous(self) -> "Traced":
         return self
+
+    def __sub__(self, amount: int) -> Tensor:
+        """Of int32 ids."""
+        return call(_cpu.subtract, self, amount, self.tape.empty(self.shape, torch.int32))
 
 
 class Tape:
@@ -87,3 +92,29 @@ def call(kernel: Callable[..., None], *arguments: Any) -> Tensor:
         calls = last.tape.calls
     kernel(calls, *[share(each) if isinstance(each, Tensor) else each for each in arguments])
     return cast(Tensor, last)
+
+
+def call_python(function: Callable[..., Tensor], shape: Sequence[int], *inputs: Any) -> Tensor:
+    """Runs a function of torch's, or has the tape run it. `shape` is its result's."""
+    if not isinstance(inputs[0], Traced):
+        return function(*inputs)
+    tape: Tape = inputs[0].tape
+    result = tape.empty(shape, torch.float32)
+    buffers, output = [x.tensor for x in inputs], result.tensor
+
+    def play(rows: int) -> None:
+        output[:rows] = function(*(buffer[:rows] for buffer in buffers))
+
+    tape.kept.append(play)
+    tape.calls.record_python(play)
+    return cast(Tensor, result)
+
+
+@contextmanager
+def taping_only(keys: Any, key: int) -> Iterator[None]:
+    """Kernels that are recorded meanwhile skip all rows but the consecutive ones with that key."""
+    if isinstance(keys, Traced):
+        keys.tape.calls.select(share(keys.tensor), key)
+    yield
+    if isinstance(keys, Traced):
+        keys.tape.calls.select_all()

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import torch
 from torch import Tensor, distributed
@@ -29,6 +29,7 @@ from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.telemetry import logs
 from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.nodes_pb2 import FollowRequest, FollowResponse, Join
+from draftmesh_kernels.collectives import SharedMemoryCollectives
 from verifier_svc.distributed import protocol
 from verifier_svc.distributed.channel import Channel, follow
 from verifier_svc.target import Target
@@ -37,8 +38,11 @@ _NOTICE_SECONDS = 2  # for a rank's death to be seen, once a collective has fail
 _PR_SET_PDEATHSIG = 1
 
 
-def _join(options: VerifierOptions, rank: int, store_at: int | str) -> RankGroup:
-    """torch's store is a file descriptor if all ranks are on this host, and else HOST:PORT."""
+def _join(options: VerifierOptions, rank: int, store_at: int | str, memory: int) -> RankGroup:
+    """torch's store is a file descriptor if all ranks are on this host, and else HOST:PORT.
+
+    `memory` is the descriptor of a file that this host's ranks share.
+    """
     size = options.tensor_parallel_size
     store: Any
     if isinstance(store_at, int):  # no other host is to connect
@@ -53,7 +57,16 @@ def _join(options: VerifierOptions, rank: int, store_at: int | str) -> RankGroup
     on_gpus = gpus(options.device, options.parallelism.local.ranks)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return RankGroup(options.parallelism, rank)
+    if on_gpus or options.nnodes > 1:
+        return RankGroup(options.parallelism, rank, sums=bool(on_gpus))
+    return RankGroup(options.parallelism, rank, SharedMemoryCollectives(memory, rank, size))
+
+
+def _memory_file() -> IO[bytes]:
+    """Not in /dev/shm, which the pools may fill."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("ranks"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def _execute(target: Target, call: bytes) -> None:
@@ -108,11 +121,13 @@ def loading(
 
     def watch(rank: int, child: subprocess.Popen[bytes], address: str) -> None:
         """Gives it its arguments, and waits. It may end before it has joined the channel."""
-        child.communicate(pickle.dumps((options, rank, address, store_at, os.getpid())))
+        arguments = (options, rank, address, store_at, memory, os.getpid())
+        child.communicate(pickle.dumps(arguments))
         ranks.children.lost(rank)
 
     with tempfile.TemporaryFile() as store, ExitStack() as children, ExitStack() as channel:
         store_at, numbers = store_address or store.fileno(), range(first + 1, first + count)
+        memory = children.enter_context(_memory_file()).fileno()
         try:
             with tempfile.TemporaryDirectory() as folder:  # private, and gone once all have joined
                 address = f"unix:{folder}/ranks"
@@ -121,7 +136,7 @@ def loading(
                     child = subprocess.Popen(
                         [sys.executable, "-P", "-m", __name__, f"rank-{rank}"],
                         stdin=subprocess.PIPE,
-                        pass_fds=[store.fileno()],
+                        pass_fds=[store.fileno(), memory],
                         start_new_session=True,
                     )
                     children.callback(child.wait)
@@ -129,7 +144,7 @@ def loading(
                     threading.Thread(target=watch, args=(rank, child, address), daemon=True).start()
                 for follower in ranks.children.followers.values():
                     follower.joined.wait()
-            group = _join(options, first, store_at)
+            group = _join(options, first, store_at, memory)
             ranks.target = Target(options, group, None if first else ranks.announce)
             yield ranks
         except (RuntimeError, OSError):
@@ -138,7 +153,7 @@ def loading(
 
 
 def _run_child(
-    options: VerifierOptions, rank: int, address: str, store_at: int | str, parent: int
+    options: VerifierOptions, rank: int, address: str, store_at: int | str, memory: int, parent: int
 ) -> NoReturn:
     # Die with the parent, whose lock protects the pool that this rank writes.
     if sys.platform == "linux":
@@ -149,7 +164,7 @@ def _run_child(
     process.exit_when_a_thread_dies()
     send, responses = follow(Network(), address, Join(rank=rank), lambda _: process.finish(1))
     try:
-        target = Target(options, _join(options, rank, store_at), None)
+        target = Target(options, _join(options, rank, store_at, memory), None)
         for response in responses:
             if response.slices:
                 target.map(pickle.loads(response.slices))

@@ -15,11 +15,12 @@ from draftmesh.model.spec import (
     LatentAttentionSpec,
     LinearSpec,
 )
-from draftmesh.model.weights.loader import Linear, Loader, Norm, Projection
+from draftmesh.model.weights.loader import GatheringLinear, Linear, Loader, Norm, Projection
+from draftmesh_kernels.tape import taping_only
 
 
 class SelfAttention(ABC):
-    _output: Linear
+    _output: Linear | GatheringLinear
 
     def __init__(
         self,
@@ -30,20 +31,28 @@ class SelfAttention(ABC):
         self._cache, self._index, self._width = place.group, place.index, spec.output.outputs
         self._kernels, self._group = load.kernels, load.group
         self._sharing = load.group.for_attention
+        self._summing = self._sharing.summing
 
     def __call__(self, x: Tensor, residual: Tensor | None, segments: list[Segment]) -> Tensor:
+        if (dp_ranks := segments[0].dp_ranks) is None:
+            return self._summing.sum(self._segments(x, self._summing.once(residual), segments))
+        rank = self._group.rank
+        with taping_only(dp_ranks, rank):
+            own = self._segments(x, residual, segments)
+        return self._group.merge(own, dp_ranks, range(rank, rank + 1))
+
+    def _segments(self, x: Tensor, residual: Tensor | None, segments: list[Segment]) -> Tensor:
         if len(segments) == 1:
-            return self._group.sum(self._segment(x, residual, segments[0]))
+            return self._segment(x, residual, segments[0])
         sizes = [segment.rows for segment in segments]
         residuals = [None] * len(sizes) if residual is None else torch.split(residual, sizes)
         results = map(self._segment, torch.split(x, sizes), residuals, segments)
-        return self._group.sum(torch.cat(list(results)))
+        return torch.cat(list(results))
 
     def _segment(self, x: Tensor, residual: Tensor | None, segment: Segment) -> Tensor:
         if not segment.attentions:
             return x.new_zeros(len(x), self._width)
-        mixed = self._attend(x, segment)
-        return self._output(mixed, self._sharing.once(residual), segment.adapters)
+        return self._output(self._attend(x, segment), residual, segment.adapters)
 
     @abstractmethod
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
@@ -58,9 +67,7 @@ class HeadNorm:
         by_head = norm.weight.view(-1, len(order))[:, order]
         self._cache_scale = scale_for(load, by_head.flatten(), None, ROTATED)
         self._ranks = load.group.for_attention if len(by_head) > 1 else None
-        own = by_head[self._ranks.share(heads)] if self._ranks else by_head
-        # Among the gathered shares, only this rank's own is kept, so it repeats its own weights.
-        self.weight = own.flatten().repeat(self._ranks.size) if self._ranks else own[0]
+        self._heads, self.weight = heads, by_head.flatten()
 
     def scale_for_cache(self) -> float:
         """Has its results fit an fp8 cache. Returns the factor."""
@@ -71,8 +78,10 @@ class HeadNorm:
         if not (ranks := self._ranks):
             heads = x.view(len(x), -1, self._size)
             return self._kernels.rms_norm(heads, self.weight, self._eps).view(len(x), -1)
-        normed = self._kernels.rms_norm(ranks.gather(x, len(self.weight)), self.weight, self._eps)
-        return self._kernels.split(normed, [x.shape[1]] * ranks.size)[ranks.rank]
+        whole, width = ranks.gather(x, self._heads, self._size), x.shape[1]
+        normed = self._kernels.rms_norm(whole, self.weight, self._eps)
+        shares = self._kernels.split(normed, [width] * (len(self.weight) // width))
+        return shares[ranks.share(self._heads, self._size).start // width]
 
 
 class _HeadsAttention(SelfAttention):
@@ -92,10 +101,7 @@ class _HeadsAttention(SelfAttention):
         self._sinks = None
         if spec.sinks:
             self._sinks = load.vector(spec.sinks, cache.heads)[self._sharing.share(cache.heads)]
-        columns = self._sharing.share(cache.heads, cache.head_dim)
-        self._output = load.linear(
-            load.projection(spec.output, columns=columns).taking(value_scale)
-        )
+        self._output = load.last_linear(spec.output, self._sharing, value_scale)
 
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
         attention, queries = segment.attentions[self._cache], self.store(x, segment)

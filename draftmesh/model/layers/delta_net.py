@@ -7,7 +7,7 @@ from draftmesh.model.layers.attention import SelfAttention
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.spec import CachePlace, DeltaNetSpec
 from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import DeltaNetWeights
+from draftmesh_kernels import DeltaNetWeights, elementary
 
 
 class DeltaNet(SelfAttention):
@@ -23,14 +23,14 @@ class DeltaNet(SelfAttention):
         convolved = [(spec.query, keys), (spec.key, keys), (spec.value, values)]
         parts = [*convolved, (spec.gate, values), (spec.beta, heads), (spec.step, heads)]
         self._input = load.linear(*(load.projection(*part) for part in parts))
-        self._output = load.linear(load.projection(spec.output, columns=values))
+        self._output = load.last_linear(spec.output, self._sharing)
 
         taps = load.vector(spec.convolution, state.channels, 1, state.conv_width)[:, 0]
         by_part = torch.split(taps, [matrix.outputs for matrix, _ in convolved])
         taps = torch.cat([its[own] for its, (_, own) in zip(by_part, convolved, strict=True)])
         self._weights = DeltaNetWeights(
             taps.T.flatten(),
-            load.vector(spec.log_rates, state.value_heads)[heads].double().exp().float(),
+            elementary.exp(load.vector(spec.log_rates, state.value_heads)[heads]).float(),
             load.vector(spec.step_bias, state.value_heads)[heads],
             load.norm(spec.norm).weight,
             spec.norm.eps,

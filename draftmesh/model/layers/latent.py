@@ -70,9 +70,7 @@ class LatentAttention(SelfAttention):
         self._absorb = _ByHead(load, keys, [d.rows(slice(nope_dim)).transposed() for d in deltas])
         values = load.stack(([w[nope_dim:]] for w in by_head), len(by_head))
         self._value_up = _ByHead(load, values, [d.rows(slice(nope_dim, None)) for d in deltas])
-        self._output = load.linear(
-            load.projection(spec.output, columns=share(heads, spec.value_dim))
-        )
+        self._output = load.last_linear(spec.output, self._sharing)
 
     def _for_rope(self, projection: Projection, size: int, factor: float) -> Projection:
         """Scales the rotary end of each head of `size`, and orders it as the kernels take it."""

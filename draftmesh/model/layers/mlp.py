@@ -1,5 +1,6 @@
 """A layer's second block."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -19,13 +20,14 @@ def gated(kernels: Kernels, activation: str | Clamped, x: Tensor) -> Tensor:
 class FeedForward(ABC):
     def __init__(self, load: Loader) -> None:
         self._kernels, self._group = load.kernels, load.group
+        self._summing = load.group.summing
 
     def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        return self._group.sum(self.term(x, self._group.once(residual), adapters))
+        return self._summing.sum(self.term(x, self._summing.once(residual), adapters))
 
     @abstractmethod
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        """This rank's term of the sum, the residual included."""
+        """The result, the residual included. Where ranks add theirs up, this one's term."""
 
 
 class Mlp(FeedForward):
@@ -33,7 +35,7 @@ class Mlp(FeedForward):
         super().__init__(load)
         self._activation, own = spec.activation, load.group.share(spec.gate.outputs)
         self._gate_up = load.linear(load.projection(spec.gate, own), load.projection(spec.up, own))
-        self._down = load.linear(load.projection(spec.down, columns=own))
+        self._down = load.last_linear(spec.down, load.group)
 
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
         inner = gated(self._kernels, self._activation, self._gate_up(x, adapters=adapters))
@@ -81,8 +83,7 @@ class Experts(FeedForward):
             if spec.router_bias
             else torch.zeros(spec.count, device=load.kernels.device)
         )
-        own = range(spec.count)[load.group.share(spec.count)]
-        self._first = own.start
+        self._own = own = range(spec.count)[load.group.share(spec.count)]
         scales = None
         if spec.expert_scales:
             scales = load.vector(spec.expert_scales, spec.count)[own.start : own.stop]
@@ -106,14 +107,17 @@ class Experts(FeedForward):
         kernels, top_k = self._kernels, self._routing.top_k
         logits = self._router.linear(for_router, self._logit_bias)
         experts, weights = kernels.route(logits, self._bias, self._routing)
-        which = experts - self._first if self._first else experts
+        which = experts - self._own.start if self._own.start else experts
         copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
         inner = gated(kernels, self._activation, self._gate_up(copies, which))
-        return kernels.weighted_sum(self._down(inner, which), weights, residual)
+        outputs = self._down(inner, which)
+        if not self._group.sums:  # every rank adds all of them, in the router's order
+            outputs = self._group.merge(outputs, experts, self._own)
+        return kernels.weighted_sum(outputs, weights, residual)
 
 
 class NormedExperts(Experts):
-    """A norm follows each of its two branches, so the ranks sum those apart."""
+    """A norm follows each of its two branches, so ranks that sum do so for each."""
 
     def __init__(self, spec: ExpertsSpec, norms: ExpertNorms, load: Loader) -> None:
         super().__init__(spec, load)
@@ -123,7 +127,7 @@ class NormedExperts(Experts):
         )
         size, eps = norms.before_routed.size, norms.before_routed.eps
         self._before_router = Norm(
-            load.kernels, load.vector(norms.router_scale, size) * size**-0.5, eps
+            load.kernels, load.vector(norms.router_scale, size) * (1 / math.sqrt(size)), eps
         )
 
     def __call__(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
@@ -131,7 +135,7 @@ class NormedExperts(Experts):
             shared = self._after_shared(self._shared(self._before_shared(x), None, adapters))
             residual = self._kernels.scale_add(shared, 1, residual)
         routed = self._routed(self._before_routed(x), self._before_router(x), None)
-        return self._kernels.scale_add(self._after_routed(self._group.sum(routed)), 1, residual)
+        return self._kernels.scale_add(self._after_routed(self._summing.sum(routed)), 1, residual)
 
 
 def experts(spec: ExpertsSpec, load: Loader) -> Experts:

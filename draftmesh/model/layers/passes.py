@@ -39,6 +39,8 @@ class Segment:
     adapters: Tensor | None = None  # [rows, 1]: the number of each row's adapter
     head_adapters: Tensor | None = None  # [rows, heads], for MLA: `adapter * heads + head`
     recurrence: Recurrence | None = None  # for the recurrent layers
+    # With data-parallel attention, int32 [rows of the whole pass, 1]: the rank that has each row.
+    dp_ranks: Tensor | None = None
 
 
 def adapters_of(segments: Sequence[Segment]) -> Tensor | None:
@@ -135,10 +137,16 @@ class Passes:
         self._example = self._example or [x[:1].clone() for x in inputs]
         group, segments = self._settings.group, []
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
-        if group.size == 1 and not any(map(self._expanded, spans)):
+        dp_ranks = None
+        if group.parallelism.data_parallel:
+            dp_ranks = self._by_row(spans, [span.rank for span in spans])
+        if self._replayable(spans, len(inputs[0])):
             # The first cache can replay the pass from a tape or a CUDA graph.
-            (first, own_spans), *paged = cache.spans_by_cache(spans)
-            others: Others = [*paged, (cache.states, spans)] if cache.states else paged
+            owned = [span for span in spans if group.owns(span.rank)]
+            (first, own_spans), *paged = cache.spans_by_cache(owned)
+            others: Others = [*paged, (cache.states, owned)] if cache.states else paged
+            if dp_ranks is not None:
+                inputs = (dp_ranks, *inputs)
             inputs = (*self._rotations_of(spans).values(), *inputs)
             if adapted:
                 inputs = (*inputs, *self._adapters_of(spans))
@@ -152,23 +160,35 @@ class Passes:
                 recurrence = cache.states.attention(its) if own and cache.states else None
                 expanded = (cache, its[0]) if alone else None
                 rotations = self._rotations_of(its)
-                adapters = self._adapters_of(its) if adapted else (None, None)
+                adapters: tuple[Tensor | None, Tensor | None] = (None, None)
+                if adapted:
+                    adapters = self._adapters_of(its)
                 segments.append(
-                    Segment(
-                        rows, rotations, attentions, expanded, adapters[0], adapters[1], recurrence
-                    )
+                    Segment(rows, rotations, attentions, expanded, *adapters, recurrence, dp_ranks)
                 )
         return self._layers(segments, *inputs)
+
+    def _replayable(self, spans: Sequence[Span], rows: int) -> bool:
+        """Of several ranks' passes, those that fit a tape and have this rank's rows together."""
+        group = self._settings.group
+        if any(map(self._expanded, spans)):
+            return False
+        if group.size == 1:
+            return True
+        own_runs = sum(own for own, _ in groupby(group.owns(span.rank) for span in spans))
+        return rows <= self._settings.kernels.taped_rows and own_runs <= 1 and not group.sums
 
     def _whole(
         self, *arguments: Any, adapters: tuple[Tensor | None, Tensor | None] = (None, None)
     ) -> Tensor:
-        """Takes each group's attention, any recurrence, the rotations, and the layers' inputs."""
+        """Takes the segment's attentions, recurrence, rotations and `dp_ranks`, then the inputs."""
         rest = iter(arguments)
         attentions: dict[CacheSpec | StateSpec, Attention] = {g: next(rest) for g in self._groups}
         recurrence = next(rest) if self._state_shapes else None
         rotations = {rope: next(rest) for rope in self._rotations}
-        segment = Segment(len(arguments[-1]), rotations, attentions, None, *adapters, recurrence)
+        dp_ranks = next(rest) if self._settings.group.parallelism.data_parallel else None
+        rows = len(arguments[-1])
+        segment = Segment(rows, rotations, attentions, None, *adapters, recurrence, dp_ranks)
         return self._layers([segment], *rest)
 
     def _whole_adapted(self, *arguments: Any) -> Tensor:
@@ -188,10 +208,16 @@ class Passes:
         return not span.parents and span.end - span.start >= self._least_expanded
 
     def _adapters_of(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
-        numbers = [[span.adapter] for span in spans for _ in range(span.start, span.end)]
         device, heads = self._settings.kernels.device, self._latent_heads
-        adapters = torch.tensor(numbers, dtype=torch.int32).to(device, non_blocking=True)
+        adapters = self._by_row(spans, [span.adapter for span in spans])
         return adapters, adapters * heads + torch.arange(heads, dtype=torch.int32, device=device)
+
+    def _by_row(self, spans: Sequence[Span], numbers: Sequence[int]) -> Tensor:
+        """From a number for each span to int32 `[rows, 1]`."""
+        pairs = zip(spans, numbers, strict=True)
+        rows = [[number] for span, number in pairs for _ in range(span.start, span.end)]
+        device = self._settings.kernels.device
+        return torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True)
 
     def _rotations_of(self, spans: Sequence[Span]) -> dict[RopeSpec, Tensor]:
         positions = [position for span in spans for position in span.positions()]

@@ -1,5 +1,6 @@
 """Per-layer embeddings: a token has a small one for each layer, which a gate lets in."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -21,9 +22,10 @@ class PerLayerInputs:
         """Returns `[rows, size]` for each layer."""
         kernels, spec, size = self._kernels, self._spec, self._spec.norm.size
         projected = self._projection(x, adapters=adapters)
-        projected = kernels.scale_add(projected, spec.projection.inputs**-0.5)
+        projected = kernels.scale_add(projected, 1 / math.sqrt(spec.projection.inputs))
         normed = self._norm(projected.view(len(x), -1, size)).view(len(x), -1)
-        both = kernels.scale_add(kernels.scale_add(looked_up, size**0.5, normed), 0.5**0.5)
+        both = kernels.scale_add(looked_up, math.sqrt(size), normed)
+        both = kernels.scale_add(both, math.sqrt(0.5))
         return kernels.split(both, [size] * (spec.table.inputs // size))
 
 

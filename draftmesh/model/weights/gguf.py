@@ -10,7 +10,7 @@ from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.gguf.header import Stored
 from draftmesh.model.weights.gguf_blocks import BLOCKS
 from draftmesh.model.weights.reader import ALL, Weights
-from draftmesh_kernels import Quantized, Weight
+from draftmesh_kernels import Quantized, Weight, elementary
 from draftmesh_kernels.formats import Floats, Grouped, as_floats
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -36,7 +36,7 @@ class GgufWeights(Weights):
         if source.rows:
             values = values[list(source.rows)]
         if source.negated_exp:
-            values = (-values).double().log().float()
+            values = elementary.log(-values).float()
         return (values - 1 if source.plus_one else values)[part]
 
     def matrix(

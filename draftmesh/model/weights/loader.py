@@ -60,6 +60,26 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class GatheringLinear:
+    """Gathers the ranks' shares of its inputs, computes `own` outputs, and gathers those."""
+
+    own: Linear
+    spec: LinearSpec
+    group: RankGroup
+    kernels: Kernels
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, adapters: Tensor | None = None
+    ) -> Tensor:
+        group, outputs = self.group, self.spec.outputs
+        if residual is not None:
+            sizes = [each.stop - each.start for each in group.shares(outputs)]
+            residual = self.kernels.split(residual, sizes)[group.rank]
+        y = self.own(group.gather(x, self.spec.inputs), residual, adapters)
+        return group.gather(y, outputs)
+
+
+@dataclass(frozen=True)
 class Projection:
     """A linear layer's weights, on the CPU, before the kernels take them."""
 
@@ -172,6 +192,16 @@ class Loader:
             return Linear(matrix, None, lora)
         biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
         return Linear(matrix, torch.cat(biases).to(self.kernels.device), lora)
+
+    def last_linear(
+        self, spec: LinearSpec, group: RankGroup, factor: float = 1
+    ) -> Linear | GatheringLinear:
+        """A block's last matrix. Each rank has a share of its inputs, multiplied by `factor`."""
+        if group.size == 1 or group.sums:
+            columns = group.share(spec.inputs)
+            return self.linear(self.projection(spec, columns=columns).taking(factor))
+        own = self.projection(spec, group.share(spec.outputs)).taking(factor)
+        return GatheringLinear(self.linear(own), spec, group, self.kernels)
 
     def lora(self, *parts: Sequence[Delta]) -> Lora | None:
         """None if no adapter changes any of the parts. Adapters are never quantised."""
