@@ -15,7 +15,7 @@ from draftmesh.model.ranks import RankGroup
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh_kernels import NO_ADAPTER, Span
 from support import dflash
-from support.adapters import write_adapter
+from support.adapters import LLAMA, write_adapter
 from support.checkpoints import V3, edit_weights, store_as_fp8, store_as_mxfp4, write_checkpoint
 from support.families import GEMMA4, GPT_OSS, QWEN3_NEXT, VARIANTS
 from support.gguf_files import write_gguf
@@ -97,10 +97,16 @@ def test_a_gguf_file_has_one_ranks_bits(tmp_path):
     assert_one_ranks_bits(lambda group: answers(load(path, group=group)), path)
 
 
-@pytest.mark.parametrize("config", [BIASED, MLA], ids=["dense", "mla"])
-def test_rows_with_and_without_adapters_have_one_ranks_bits(config, tmp_path):
+@pytest.mark.parametrize(
+    ("config", "modules"),
+    [(BIASED, LLAMA), (MLA, ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"])],
+    ids=["dense", "mla"],
+)
+def test_rows_with_and_without_adapters_have_one_ranks_bits(config, modules, tmp_path):
     folder = write_checkpoint(tmp_path / "model", **config)
-    adapters = [write_adapter(folder, tmp_path / f"adapter{n}", n) for n in range(2)]
+    adapters = [
+        write_adapter(folder, tmp_path / f"a{n}", n, target_modules=modules) for n in range(2)
+    ]
 
     def work(group):
         return answers(load(folder, adapters=adapters, group=group), (1, 0, NO_ADAPTER))
