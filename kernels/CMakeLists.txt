@@ -25,6 +25,7 @@ nanobind_add_module(_cpu NOMINSIZE
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 set(INSTRUCTION_SETS "" CACHE STRING "Builds only these and portable, which is quicker. By default, all")
+set(EMULATOR "" CACHE FILEPATH "For tests: a header that makes the sets above AVX2 of its instructions")
 
 function(add_instruction_set name)
   if(INSTRUCTION_SETS AND NOT name IN_LIST INSTRUCTION_SETS AND NOT name STREQUAL "portable")
@@ -33,22 +34,26 @@ function(add_instruction_set name)
   target_compile_definitions(_cpu PRIVATE BUILT_${name})
   add_library(${name} OBJECT csrc/isa.cpp csrc/isa_delta_net.cpp csrc/isa_linear.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
+  if(EMULATOR AND NOT name MATCHES "portable|avx2")
+    set(ARGN -mavx2 -mfma -mf16c -O1 -Wno-psabi -include ${EMULATOR} -DEMULATE_${name})
+  endif()
   # GCC 12 warns of its own AVX-512 intrinsics.
-  target_compile_options(${name} PRIVATE -Wall -Wno-maybe-uninitialized -Wno-uninitialized ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wno-uninitialized
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  target_compile_definitions(_cpu PRIVATE DRAFTMESH_X86)
+  target_compile_definitions(_cpu PRIVATE DRAFTMESH_X86 EMULATED=$<BOOL:${EMULATOR}>)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mfma)
   add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
   add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma)
   add_instruction_set(amx -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni
     -mfma -mamx-tile -mamx-bf16 -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_compile_definitions(_cpu PRIVATE DRAFTMESH_ARM)
   add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 

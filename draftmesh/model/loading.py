@@ -44,14 +44,17 @@ def _load_kernels(options: ComputeFlags, group: RankGroup, exact: bool) -> Kerne
             "version, or use --device cpu"
         )
     available = draftmesh_kernels.available() if gpu is None else ["cuda", "reference"]
-    name = available[0] if options.kernels == "auto" else options.kernels
-    if name not in available:
+    name = "cuda" if options.kernels == "auto" and gpu is not None else options.kernels
+    if name not in ("auto", *available):
         raise DraftmeshError(
             f"this {'processor' if gpu is None else 'GPU'} cannot run the {name} kernels; "
             f"set --kernels to one of auto, {', '.join(available)}"
         )
     threads = options.threads or max(1, host.cores() // local_ranks)
-    return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, exact)
+    try:
+        return draftmesh_kernels.load(name, threads, gpu, not options.enforce_eager, exact)
+    except draftmesh_kernels.SelfCheckError as error:
+        raise DraftmeshError(str(error)) from None
 
 
 def _is_exact(options: ComputeFlags, group: RankGroup) -> bool:

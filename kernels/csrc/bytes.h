@@ -55,7 +55,7 @@ constexpr int CODE_BIAS = 0;
 
 // A Dot adds to each lane of a count the exact products of four unsigned codes with four inputs,
 // for up to `quads_at_once` such quads. Its codes are one slice of the weights' bits.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 // Its sums have 16 bits, so codes of 8 bits go a nibble at a time.
 constexpr int slices_of(int bits) { return bits == 8 ? 2 : 1; }
 constexpr int quads_at_once(int bits) { return bits == 6 ? 2 : bits == 5 ? 4 : 8; }
@@ -92,6 +92,8 @@ struct Dot {
     INLINE void add(Words codes, Words inputs) {
 #if defined(__AVX512VNNI__)
         count = (Ints)_mm512_dpbusd_epi32((__m512i)count, (__m512i)codes, (__m512i)inputs);
+#elif defined(__AVXVNNI__)
+        count = (Ints)_mm256_dpbusd_avx_epi32((__m256i)count, (__m256i)codes, (__m256i)inputs);
 #elif defined(__ARM_FEATURE_DOTPROD)
         count = (Ints)vdotq_s32((int32x4_t)count, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)inputs);
 #else

@@ -60,16 +60,20 @@ struct PagedCache {
 };
 
 struct PagedAttention : Prepared {
-    using Spans = std::vector<std::tuple<Ids, int, int, Ids>>;  // blocks, start, end, parents
+    using Spans = std::vector<std::tuple<Ids, int, int, Ids, int>>;  // blocks, start, end, parents, dropped
 
     PagedAttention(const PagedCache &paged, Spans given)
-        : paged(paged), owned(std::move(given)) {
+        : paged(paged), owned(std::move(given)), depths(owned.size()) {
         const Cache &cache = paged.cache;
-        for (const auto &[blocks, start, end, parents] : owned) {
+        for (const auto &[blocks, start, end, parents, dropped] : owned) {
             require(cache.first_slot <= start && start < end, "a span needs first_slot <= start < end");
             require(int64_t(parents.size()) < end - cache.first_slot, "a tree needs a trunk");
-            for (int i = 0; i < int(parents.size()); i++)
-                require(-1 <= parents[i] && parents[i] < i, "a parent must precede its child");
+            require(0 <= dropped && dropped <= MAX_SLOTS, "dropped tokens out of range");
+            Ids &its = depths[spans.size()];
+            for (int parent : parents) {
+                require(-1 <= parent && parent < int(its.size()), "a parent must precede its child");
+                its.push_back(parent < 0 ? 0 : its[parent] + 1);
+            }
             paged.check(blocks, end);
             const int queries = (end - start) * (cache.heads / cache.kv_heads);
             const int64_t count = ceil_div(queries, paged.ops.tile_rows);
@@ -77,17 +81,18 @@ struct PagedAttention : Prepared {
                 const int first = queries * i / count;
                 tiles.push_back({int(spans.size()), first, int(queries * (i + 1) / count) - first});
             }
-            spans.push_back({blocks.data(), parents.data(), rows, start, end, end - int(parents.size())});
+            spans.push_back({blocks.data(), parents.data(), its.data(), rows, start, end, end - int(parents.size()), dropped});
             rows += end - start;
         }
     }
 
-    PagedAttention(const PagedAttention &) = delete;  // spans point into `owned`
+    PagedAttention(const PagedAttention &) = delete;  // spans point into the members
 
     Batch batch() const { return {spans.data(), tiles.data(), int(spans.size()), int(tiles.size())}; }
 
     const PagedCache &paged;
     Spans owned;
+    std::vector<Ids> depths;
     std::vector<Span> spans;
     std::vector<QueryTile> tiles;
     int rows = 0;

@@ -31,11 +31,10 @@ void checked_soft_cap(const Ops *ops, Rows x, float cap, Output y) {
     ops->soft_cap(x.data, x.count, x.width, cap, y.data);
 }
 
-void scale_add(Rows x, float factor, std::optional<Rows> residual, Output y) {
+void scale_add(const Ops *ops, Rows x, float factor, std::optional<Rows> residual, Output y) {
     require_shape(y, x.count, x.width, "y");
     if (residual) require_shape(*residual, x.count, x.width, "residual");
-    for (int64_t i = 0; i < x.count * x.width; i++)
-        y.data[i] = residual ? x.data[i] * factor + residual->data[i] : x.data[i] * factor;
+    ops->scale_add(x.data, x.count * x.width, factor, residual ? residual->data : nullptr, y.data);
 }
 
 // `count` columns of x from `from` on, to y's from `to` on.
@@ -56,33 +55,29 @@ void checked_rotate(Rows x, Rows rotations, Output y) {
 }
 
 // x has a row for each weight. They are added in order, and the residual last.
-void weighted_sum(Rows x, Rows weights, std::optional<Rows> residual, Output y) {
+void weighted_sum(const Ops *ops, Rows x, Rows weights, std::optional<Rows> residual, Output y) {
     require(weights.width > 0, "there must be weights");
     require_shape(x, weights.count * weights.width, y.width, "x");
     require_shape(y, weights.count, x.width, "y");
     if (residual) require_shape(*residual, y.count, y.width, "residual");
     parallel_for(y.count, [&](int64_t row) {
         float *sum = y[row];
-        for (int64_t k = 0; k < weights.width; k++) {
-            const float *term = x[row * weights.width + k], weight = weights[row][k];
-            for (int64_t i = 0; i < y.width; i++) sum[i] = k ? sum[i] + term[i] * weight : term[i] * weight;
-        }
+        for (int64_t k = 0; k < weights.width; k++)
+            ops->scale_add(x[row * weights.width + k], y.width, weights[row][k], k ? sum : nullptr, sum);
         for (int64_t i = 0; residual && i < y.width; i++) sum[i] += (*residual)[row][i];
     });
 }
 
 // Row i becomes `x[i] * scales[e] + biases[e]` for e = which[i], or zeros if there is no such expert.
-void scale_add_chosen(Rows x, RowsOf<const int32_t> which, Vector scales, std::optional<Vector> biases, Output y) {
+void scale_add_chosen(const Ops *ops, Rows x, RowsOf<const int32_t> which, Vector scales,
+                      std::optional<Vector> biases, Output y) {
     require_shape(x, which.count * which.width, y.width, "x");
     require_shape(y, x.count, x.width, "y");
     require(!biases || biases->size == scales.size * x.width, "biases must have a row for each scale");
     parallel_for(x.count, [&](int64_t row) {
         const int64_t expert = which.data[row];
         if (expert < 0 || expert >= scales.size) return void(memset(y[row], 0, y.width * sizeof(float)));
-        const float *in = x[row], *bias = biases ? biases->data + expert * x.width : nullptr;
-        const float scale = scales.data[expert];
-        float *out = y[row];
-        for (int64_t i = 0; i < x.width; i++) out[i] = bias ? in[i] * scale + bias[i] : in[i] * scale;
+        ops->scale_add(x[row], x.width, scales.data[expert], biases ? biases->data + expert * x.width : nullptr, y[row]);
     });
 }
 

@@ -1,14 +1,16 @@
 // The gated delta net of one instruction set; see isa.cpp. Every token goes through `advance`, in
 // prefill, in a tree and in a commit, so a state's bits depend only on the tokens before it.
 #include "delta_net.h"
+#include "elementary.h"
 #include "threads.h"
 #include "vec.h"
 
 namespace draftmesh {
 namespace {
 
-// A state's columns are independent. A strip of them stays in the L1 cache over a tile of rows.
-constexpr int STRIP_VECS = 4 / PARTS, STRIP = STRIP_VECS * LANES, TILE = 32;
+// A state's columns are independent. A strip of them has the same layout on every instruction set.
+// SIDE strips advance together, and stay in the L1 cache over a tile of rows.
+constexpr int STRIP_VECS = 2, STRIP = STRIP_VECS * LANES, SIDE = WIDTH == 16 ? 2 : 1, TILE = 32;
 constexpr float L2_EPS = 1e-6f;
 
 INLINE Vec sigmoid_times(Vec gate, Vec x) { return x / (splat(1) + exp(splat(0) - gate)); }
@@ -19,47 +21,52 @@ float sum_of_squares(const float *x, int size) {
         const Vec v = load(x + i, size - i);
         squares = fma(v, v, squares);
     }
-    return fold(squares, [](float a, float b) { return a + b; });
+    return total(squares);
 }
 
-// Calls body(first column, columns) for each strip. Only a whole one has more than LANES.
+// Calls body(first column, columns) for SIDE strips, for one, or for a last one of up to LANES.
 template <class Body> INLINE void for_strips(const StateShape &s, Body body) {
     for (int first = 0, count; first < s.value_dim; first += count) {
-        count = s.value_dim - first >= STRIP ? STRIP : lesser(LANES, s.value_dim - first);
+        const int left = s.value_dim - first;
+        count = left >= SIDE * STRIP ? SIDE * STRIP : left >= STRIP ? STRIP : lesser(LANES, left);
         body(first, count);
     }
 }
 
 // state = decay * state + key (beta * (value - decay * key . state)), and y = query . state.
+// Each strip has `count` columns.
 template <int VECS>
 INLINE void advance_columns(int key_dim, const float *query, const float *value, Vec decay, Vec beta, int count,
                             const float *from, float *to, float *y) {
     const float *key = query + key_dim;
+    const auto at = [&](int i, int v) { return (v / STRIP_VECS * int64_t(key_dim) + i) * count + v % STRIP_VECS * LANES; };
     Vec sums[VECS], deltas[VECS];
     UNROLLED for (int v = 0; v < VECS; v++) sums[v] = splat(0);
     for (int i = 0; i < key_dim; i++)
         UNROLLED for (int v = 0; v < VECS; v++)
-            sums[v] = fma(load(from + i * count + v * LANES, count), splat(key[i]), sums[v]);
+            sums[v] = fma(load(from + at(i, v), count), splat(key[i]), sums[v]);
     UNROLLED for (int v = 0; v < VECS; v++) {
-        deltas[v] = (load(value + v * LANES, count) - decay * sums[v]) * beta;
+        deltas[v] = fma(splat(0) - decay, sums[v], load(value + v * LANES, count)) * beta;
         sums[v] = splat(0);
     }
     for (int i = 0; i < key_dim; i++) {
         const Vec k = splat(key[i]), q = splat(query[i]);
+        Vec state[VECS];  // all are read first: strips lie a multiple of 4 KiB apart, so a store would stall the next load
+        UNROLLED for (int v = 0; v < VECS; v++) state[v] = fma(k, deltas[v], decay * load(from + at(i, v), count));
         UNROLLED for (int v = 0; v < VECS; v++) {
-            const Vec state = fma(k, deltas[v], decay * load(from + i * count + v * LANES, count));
-            store(to + i * count + v * LANES, state, count);
-            sums[v] = fma(state, q, sums[v]);
+            store(to + at(i, v), state[v], count);
+            sums[v] = fma(state[v], q, sums[v]);
         }
     }
     UNROLLED for (int v = 0; v < VECS; v++) store(y + v * LANES, sums[v], count);
 }
 
-// One token on the strip of `count` columns from `first` on. `to` may be `from`.
+// One token on the strips of `count` columns from `first` on. `to` may be `from`.
 void advance(const StateShape &s, const float *step, int first, int count, const float *from, float *to, float *y) {
     const float *values = step + 2 * s.key_dim;
     const Vec decay = splat(values[s.value_dim]), beta = splat(values[s.value_dim + 1]);
-    if (count == STRIP) advance_columns<STRIP_VECS>(s.key_dim, step, values + first, decay, beta, STRIP, from, to, y);
+    if (count == SIDE * STRIP) advance_columns<SIDE * STRIP_VECS>(s.key_dim, step, values + first, decay, beta, STRIP, from, to, y);
+    else if (count == STRIP) advance_columns<STRIP_VECS>(s.key_dim, step, values + first, decay, beta, STRIP, from, to, y);
     else advance_columns<1>(s.key_dim, step, values + first, decay, beta, count, from, to, y);
 }
 
@@ -122,12 +129,11 @@ struct HeadTask {
         convolve(row, 2 * keys + head * s.value_dim, s.value_dim, value);
         normalize(step, 1 / __builtin_sqrtf(s.key_dim));
         normalize(key, 1);
-        // In double, so that hosts with different math libraries round to the same float.
         const float *gates = input(row) + channels(s) + values_size(s) + head;
         const double a = gates[s.value_heads] + weights.step_bias[head];
-        const double exponent = -weights.rates[head] * (a > 30 ? a : __builtin_log1p(__builtin_exp(a)));
-        value[s.value_dim] = exponent < -64 ? 0 : __builtin_exp(exponent);
-        value[s.value_dim + 1] = 1 / (1 + __builtin_exp(-double(gates[0])));
+        const double exponent = -weights.rates[head] * (a > 30 ? a : elementary::log1p(elementary::exp(a)));
+        value[s.value_dim] = exponent < -64 ? 0 : elementary::exp(exponent);
+        value[s.value_dim + 1] = 1 / (1 + elementary::exp(-double(gates[0])));
     }
 
     // The RMS norm of a row's result, times SiLU of its gate.
@@ -158,7 +164,7 @@ struct HeadTask {
     }
 
     void speculate(const float *state) const {
-        const int64_t size = int64_t(s.key_dim) * STRIP;
+        const int64_t size = int64_t(s.key_dim) * SIDE * STRIP;
         float *buffers = static_cast<float *>(scratch(span.buffer_count * size * sizeof(float)));
         auto buffer = [&](int row) { return buffers + span.buffers[row - span.settled] * size; };
         auto step = [&](int row) {
@@ -204,7 +210,7 @@ void commit(const StateShape &s, const StatePath *paths, int count) {
         const int layer = index / s.value_heads % s.layers, head = index % s.value_heads;
         auto row_of = [&](int i) { return saved_row(s, path.saved, path.rows[i], layer); };
         for_strips(s, [&](int first, int columns) {
-            float *strip = state_of(s, path.slot, layer, head) + first * s.key_dim, unused[STRIP];
+            float *strip = state_of(s, path.slot, layer, head) + first * s.key_dim, unused[SIDE * STRIP];
             for (int i = 0; i < path.count; i++)
                 advance(s, row_of(i) + channels(s) + head * step_size(s), first, columns, strip, strip, unused);
         });

@@ -1,8 +1,9 @@
 // Attention in which many queries share each key: MLA's absorbed form over the pool, and its
 // expanded form over a piece. Each query has a lane of its own, and every sum runs in order, so
-// this is row-invariant in the way that attention.h is.
+// a node gets the bits that it would get as the end of a plain sequence.
 #pragma once
 
+#include "elementary.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -41,6 +42,14 @@ void accumulate(const float *x, int64_t row_step, int64_t depth_step, int rows, 
             UNROLLED for (int r = 0; r < ROWS; r++)
                 UNROLLED for (int v = 0; v < VECS; v++) store(out + (r * VECS + v) * LANES, held[r][v]);
         });
+}
+
+// One column of one query's weighted values, without the keys of weight 0: see attention.h's `repair`.
+template <class Tile> float mix_again(const Tile &tile, const float *weights, int stride, int column, float *room) {
+    float sum = 0;
+    for (int key = 0; key < tile.keys && sum == sum; key++, weights += stride)
+        if (*weights != 0) sum = fma(*weights, *tile.value_patch(key, 1, column, 1, room).data, sum);
+    return sum;
 }
 
 // A tile has `queries`, `keys`, `key_dim` and `value_dim`, and these:
@@ -104,7 +113,12 @@ template <int VECS, class Tile> void attend_in_lanes(const Tile &tile, float sca
         for (int q = 0; q < tile.queries; q++) {
             float *result = tile.result(q);
             const float total = totals[q];
-            for (int d = column; d < column + width; d++) result[d] = mixed[d * WIDE + q] / total;
+            // Adding 0 hides the sign of a zero, which a masked key can change.
+            for (int d = column; d < column + width; d++) result[d] = (mixed[d * WIDE + q] + 0.f) / total;
+            bool spoilt = false;
+            for (int d = column; d < column + width; d++) spoilt |= __builtin_isnan(result[d]);
+            for (int d = column; spoilt && total == total && d < column + width; d++)
+                if (__builtin_isnan(result[d])) result[d] = (mix_again(tile, scores + q, WIDE, d, room) + 0.f) / total;
         }
     });
     for (int q = 0; q < tile.queries; q++) tile.report(q, tops[q] * scale, totals[q]);
@@ -179,7 +193,7 @@ struct PieceTile {
     float *result(int q) const { return piece.y + index(q) * value_dim; }
     int last_seen(int q) const { return piece.causal ? first + q : keys; }
     bool sees(int, int) const { return false; }
-    void report(int q, float top, double total) const { piece.lse[index(q)] = top + __builtin_log(total); }
+    void report(int q, float top, double total) const { piece.lse[index(q)] = top + elementary::log(total); }
 
     template <class Body> void each(int64_t count, const Body &body) const {
         for (int64_t i = 0; i < count; i++) body(i);

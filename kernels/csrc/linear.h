@@ -16,12 +16,12 @@ constexpr int SWEEP_ROWS = 8 * TILE_ROWS;
 
 // The activation scale for one row: the smallest that cannot overflow an int32 sum.
 float activation_scale(const float *x, int64_t inputs) {
-    Vec tops = splat(1e-30f);
-    for (int64_t k = 0; k < inputs; k += LANES) {
-        const Vec v = load(x + k, inputs - k);
-        tops = max(tops, max(v, splat(0) - v));
+    uint32_t top = __builtin_bit_cast(uint32_t, 1e-30f);  // magnitudes have the order of their bits, and NaN comes last
+    for (int64_t k = 0; k < inputs; k++) {
+        const uint32_t size = __builtin_bit_cast(uint32_t, x[k]) & 0x7fffffff;
+        top = size > top ? size : top;
     }
-    return greatest(tops) / lesser(INT16_MAX, INT32_MAX / (128 * inputs));
+    return __builtin_bit_cast(float, top) / lesser(INT16_MAX, INT32_MAX / (128 * inputs));
 }
 
 // Writes x as one row of a tile of `count` rows, rounded to X. Returns its activation scale.
@@ -54,13 +54,8 @@ bool streams_past_cache() {
 #endif
 }
 
-// How many stretches of a panel are read side by side. On Zen 3, two are a fifth faster than one
-// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing, and neither do
-// other prefetch distances.
-template <class W> constexpr int STRETCHES = WIDTH == 8 && __is_same(W, bf16) ? 2 : 1;
-
-// Adds COUNT stretches of `pairs` pairs each, from pair `first` on. They are whole runs unless
-// there is only one.
+// Adds COUNT stretches of `pairs` pairs each, from pair `first` on. They take turns, and are
+// whole runs unless there is only one.
 template <int COUNT, bool READ_ONCE, int ROWS, class Reader, class X>
 INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const Reader &panel, const X *x, int64_t first,
                           int64_t pairs, Ahead ahead) {
@@ -68,15 +63,15 @@ INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const Reader &panel, co
     const int64_t length = pairs * Reader::PAIR_BYTES;
     const uintptr_t first_end = uintptr_t(panel.pairs) + first * Reader::PAIR_BYTES + length;
     x += first * 2 * ROWS;
-    for (int64_t left = pairs, pair = first; left > 0; left -= RUN / 2, x += ROWS * RUN) {
-        if (COUNT > 1 && ahead.start - first_end < RUN / 2 * Reader::PAIR_BYTES)
+    for (int64_t left = COUNT * pairs, pair = first; left > 0; left -= RUN / 2, x += ROWS * RUN) {
+        if (COUNT > 1 && ahead.start - first_end < RUN / 2 / COUNT * Reader::PAIR_BYTES)
             ahead.start += (COUNT - 1) * length;  // on to the next panel
         const X *end = x + (COUNT > 1 ? RUN : lesser(RUN, 2 * left));
-        _Pragma("GCC unroll 1") for (const X *at = x; at < end; at += 2, pair++, ahead.start += ahead.step)
+        _Pragma("GCC unroll 1") for (const X *at = x; at < end; at += 2 * COUNT, pair++, ahead.start += ahead.step)
             UNROLLED for (int s = 0; s < COUNT; s++) {
                 UNROLLED for (int line = 0; line < LINES; line++)
                     __builtin_prefetch((const void *)(ahead.start + s * length + 64 * line), 0, READ_ONCE ? 0 : 2);
-                panel.add(sums, pair + s * pairs, at + s * pairs * 2 * ROWS);
+                panel.add(sums, pair + s * pairs, at + 2 * s);
             }
     }
 }
@@ -88,7 +83,7 @@ __attribute__((noinline)) void multiply_tile(const Reader panel, const X *x, int
     Vec sums[ROWS][PANEL_VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = splat(0);
-    const int64_t done = COUNT > 1 ? pairs - pairs % (COUNT * RUN / 2) : 0;
+    const int64_t done = COUNT > 1 ? stretched_pairs(pairs) : 0;
     if constexpr (COUNT > 1) add_stretches<COUNT, READ_ONCE>(sums, panel, x, 0, done / COUNT, ahead);
     add_stretches<1, READ_ONCE>(sums, panel, x, done, pairs - done, ahead);
     UNROLLED for (int r = 0; r < ROWS; r++)
@@ -104,6 +99,23 @@ void multiply(int rows, const Reader &panel, const X *x, int64_t pairs, Ahead ah
         multiply_tile<ROWS, false>(panel, x, pairs, ahead, y);
     });
 }
+
+#if !defined(__AVX512BF16__)
+template <class Reader> void multiply(int rows, const Reader &panel, const WideBf16 *x, int64_t pairs, Ahead ahead, float *y) {
+    if (with_flushing([&] { multiply<Reader, WideBf16>(rows, panel, x, pairs, ahead, y); })) return;
+    if constexpr (WIDTH == 4)  // the wider sets always follow the rule, and have other layouts
+        for (int r = 0; r < rows; r++)
+            for (int n = 0; n < PANEL_WIDTH; n++) {
+                float sum = 0;
+                for (int64_t step = 0; step < 2 * pairs; step++) {
+                    const int64_t k = step ^ 1;
+                    const bf16 weight = reinterpret_cast<const bf16 *>(panel.pairs)[panel_index<bf16>(k, n, PANEL_WIDTH)];
+                    sum = flushing_fma(x[(k / RUN * rows + r) * RUN + k % RUN].value, widen(weight), sum);
+                }
+                y[r * PANEL_WIDTH + n] = sum;
+            }
+}
+#endif
 
 // The rows that one call of the inner loop multiplies with a panel.
 struct Tile {

@@ -17,7 +17,7 @@ NB_MODULE(_cpu, m) {
     m.def("supported", &supported, nb::rv_policy::reference);
     m.def("set_threads", &set_threads);
 
-    nb::class_<Ops>(m, "Ops").def_ro("name", &Ops::name);
+    nb::class_<Ops>(m, "Ops").def_ro("name", &Ops::name).def_ro("inexact", &Ops::inexact);
     nb::class_<PackedMatrix>(m, "PackedMatrix")
         .def_static("floats", &packed_floats)
         .def_static("int8", &packed_int8)

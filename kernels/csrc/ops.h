@@ -51,6 +51,7 @@ struct Matrix {
     const float *scales;  // int8: one for each output
     int scale_shift;      // fp8: 2^scale_shift inputs share a scale
     Grouping grouping;
+    bool two_stretches;  // see panels.h
 };
 
 // A linear layer's activations. Rows of y and of the residual are `stride` floats apart.
@@ -85,8 +86,8 @@ struct Cache {
 
 // One sequence's rows in a pass; see draftmesh_kernels.Span.
 struct Span {
-    const int32_t *blocks, *parents;
-    int first_row, start, end, trunk;
+    const int32_t *blocks, *parents, *depths;  // a node's depth is 0 if it follows the trunk
+    int first_row, start, end, trunk, dropped;
 };
 
 // Queries of one span that read a kv head together. Query q is row q / group, head q % group.
@@ -122,6 +123,7 @@ struct Ops {
     const char *name;
     int panel_width, tile_rows;
     bool reads_12_bits;  // whether bfloat16 weights are best held in 12 bits
+    bool reads_two_stretches;  // of a bfloat16 panel; see panels.h
     void (*linear)(const Groups &, const Product &);
     void (*attention)(const Cache &, const Batch &, int layer, float scale, int window, const float *sinks,
                       const float *queries, float *y);
@@ -133,10 +135,13 @@ struct Ops {
     void (*gated)(Activation, const float *x, int64_t rows, int64_t size, float *y);
     void (*gated_clamped)(const float *x, int64_t rows, int64_t size, float alpha, float limit, float *y);
     void (*soft_cap)(const float *x, int64_t rows, int64_t size, float cap, float *y);
+    // y = x * factor + addend, or the product if there is no addend. y may be either of them.
+    void (*scale_add)(const float *x, int64_t size, float factor, const float *addend, float *y);
     const DeltaNetOps *delta_net;
+    const Ops *inexact;  // a faster form that agrees only to rounding, if there is one
 };
 
-extern const Ops portable, avx2, avx512, avx512_vnni, avx512_bf16, amx, neon_dot;
+extern const Ops portable, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, amx, neon_dot;
 
 // The kernels that only move data or are scalar.
 void rotate(const float *x, const float *rotation, int size, float *y);
@@ -184,7 +189,7 @@ inline void narrow(float x, fp8 &to) {  // the same, and saturating
     // A float's last bit at 2^14 is worth 2^-9, the step of the subnormals.
     to.bits = size < 0x1p-6f ? __builtin_bit_cast(uint32_t, size + 0x1p14f)
                              : (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
-    to.bits |= __builtin_bit_cast(uint32_t, x) >> 24 & 0x80;
+    if (x == x) to.bits |= __builtin_bit_cast(uint32_t, x) >> 24 & 0x80;  // processors differ in a NaN's sign
 }
 
 // Where input k of output n lies in a panel. Inputs 2i and 2i + 1 share a lane, unless the type is

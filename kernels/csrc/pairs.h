@@ -8,6 +8,11 @@
 namespace draftmesh {
 namespace {
 
+// How many stretches of a panel are read side by side. On Zen 3, two are a fifth faster than one
+// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing, and neither do
+// other prefetch distances.
+template <class W> constexpr int STRETCHES = WIDTH == 8 && __is_same(W, bf16) ? 2 : 1;
+
 template <class W> struct Pairs {
     using Weight = W;
     static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(W);

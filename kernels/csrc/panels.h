@@ -34,6 +34,16 @@ inline int64_t plain_panel_bytes(const Matrix &m) {
     return scale_bytes(m) + round_up(m.inputs, 2) * m.width * size_of(m.dtype);
 }
 
+// In two stretches, a panel has its even pairs of inputs and then its odd ones, so that reading the
+// pairs in order makes two streams. Those after the first `stretched_pairs` lie in order.
+inline int64_t stretched_pairs(int64_t pairs) { return pairs - pairs % RUN; }
+
+// Where input k of output n lies in a plain panel.
+template <class T> inline int64_t weight_index(const Matrix &m, int64_t k, int64_t n) {
+    const int64_t stretched = m.two_stretches ? 2 * stretched_pairs(ceil_div(m.inputs, 2)) : 0;
+    return panel_index<T>(k < stretched ? (k & 2 ? stretched / 2 : 0) + (k >> 2) * 2 + (k & 1) : k, n, m.width);
+}
+
 // bfloat16 in 12 bits. A weight's high byte takes few values, so it is held as an index into the
 // panel's table. A pair of inputs with a byte outside the table is an exception, and is also held
 // as a plain panel has it. The matrix starts with a Header for each panel.

@@ -14,7 +14,7 @@ void rms_norm(const float *x, int64_t rows, int64_t size, const float *weight, f
             const Vec v = load(in + i, size - i);
             squares = fma(v, v, squares);
         }
-        const float mean = fold(squares, [](float a, float b) { return a + b; }) / size;
+        const float mean = total(squares) / size;
         const Vec scale = splat(1 / __builtin_sqrtf(mean + eps));
         for (int64_t i = 0; i < size; i += LANES)
             store(y + row * size + i, load(in + i, size - i) * scale * load(weight + i, size - i), size - i);
@@ -57,6 +57,13 @@ void soft_cap(const float *x, int64_t rows, int64_t size, float cap, float *y) {
             store(y + row * size + i, splat(cap) - splat(2 * cap) / (grown + splat(1)), size - i);
         }
     });
+}
+
+void scale_add(const float *x, int64_t size, float factor, const float *addend, float *y) {
+    for (int64_t i = 0; i < size; i += LANES) {
+        const Vec v = load(x + i, size - i);
+        store(y + i, addend ? fma(v, splat(factor), load(addend + i, size - i)) : v * splat(factor), size - i);
+    }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "threads.h"
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -121,6 +122,8 @@ Team *team = nullptr;  // never destroyed at exit, when a kernel may still be ru
 
 void set_threads(int count) {
     std::lock_guard lock(team_mutex);
+    // A library built with -ffast-math may have turned denormals off. New threads inherit this.
+    std::fesetenv(FE_DFL_ENV);
     delete team;
     team = nullptr;
     if (count > 1) team = new Team(count);

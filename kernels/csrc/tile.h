@@ -2,7 +2,7 @@
 // order, in a lane of its own, so it cannot depend on the tile's other rows: this is row invariance.
 #pragma once
 
-#include "vec.h"
+#include "flushing.h"
 
 namespace draftmesh {
 namespace {
@@ -78,6 +78,33 @@ INLINE void add_pair(Vec (&sums)[ROWS][VECS], const bf16 *pair, int64_t, const b
                 const Words w = read<Words>(pair + 2 * (v * LANES + i * WIDTH));
                 return dot_pairs(w, input, sums[r][v].part[i]);
             });
+    }
+}
+#else
+// A float that holds a bfloat16's value.
+struct WideBf16 {
+    float value;
+};
+
+INLINE void narrow(float x, WideBf16 &to) {
+    bf16 rounded;
+    narrow(x, rounded);
+    to.value = widen(rounded);
+}
+
+template <> struct InputFor<bf16> { using Type = WideBf16; };
+
+// The odd input first, as vdpbf16ps has it. It must run inside `with_flushing`.
+template <int STRIDE, int ROWS, int VECS>
+INLINE void add_pair(Vec (&sums)[ROWS][VECS], const bf16 *pair, int64_t width, const WideBf16 *x) {
+    UNROLLED for (int half = 1; half >= 0; half--) {
+        Vec w[VECS];
+        UNROLLED for (int v = 0; v < VECS; v++) w[v] = inputs_of(pair, half, v * LANES, width);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            const Vec input = splat(x[STRIDE * r + half].value);
+            UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = add_product(input, w[v], sums[r][v]);
+        }
+        asm("" : "+r"(pair));
     }
 }
 #endif

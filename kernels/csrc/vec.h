@@ -1,5 +1,5 @@
-// The thin vector type: 16 floats in one, two or four registers. Only this file, bytes.h and amx.h
-// know the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
+// The thin vector type: 16 floats in one, two or four registers. Only this file, bytes.h, flushing.h and
+// amx.h know the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
 #pragma once
 
 #include "ops.h"
@@ -40,6 +40,32 @@ template <class Register> INLINE Register read(const void *from) {
     return r;
 }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool HAS_FMA = true;
+#else
+constexpr bool HAS_FMA = false;
+
+typedef double Doubles __attribute__((vector_size(16)));
+typedef int64_t Longs __attribute__((vector_size(16)));
+
+// a + b, cut short and with its last bit set if that lost anything. It rounds to a float as the exact sum would.
+INLINE Doubles sum_rounded_to_odd(Doubles a, Doubles b) {
+    const Doubles sum = a + b, of_b = sum - a, error = (a - (sum - of_b)) + (b - of_b);
+    const Longs above = error < 0, inexact = above | (error > 0), too_large = (above ^ (sum < 0)) & inexact;
+    return (Doubles)(((Longs)sum + too_large) | (inexact & 1));
+}
+
+// Products of floats are exact as doubles.
+__attribute__((noinline, const)) Floats software_fma(Floats a, Floats b, Floats c) {
+    typedef double Wide __attribute__((vector_size(32)));
+    const Wide product = __builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide);
+    const Wide addend = __builtin_convertvector(c, Wide);
+    const Doubles low = sum_rounded_to_odd(Doubles{product[0], product[1]}, Doubles{addend[0], addend[1]});
+    const Doubles high = sum_rounded_to_odd(Doubles{product[2], product[3]}, Doubles{addend[2], addend[3]});
+    return __builtin_convertvector(Wide{low[0], low[1], high[0], high[1]}, Floats);
+}
+#endif
+
 INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, c);
@@ -48,7 +74,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #elif defined(__aarch64__)
     return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
-    return a * b + c;
+    return software_fma(a, b, c);
 #endif
 }
 
@@ -109,7 +135,7 @@ INLINE Floats read_widened(const int8_t *from) {
 INLINE Floats read_widened(const fp8 *from) { return widen_fp8(read_octets(from)); }
 
 #if defined(__AVX512BF16__)
-// sum + a.first * b.first + a.second * b.second, on lanes that hold two bf16 each.
+// sum + a.second * b.second + a.first * b.first, on lanes that hold two bf16 each.
 INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
@@ -124,6 +150,8 @@ INLINE Ints dot_pairs(const int8_t *w, const int16_t *x, Ints sum) {
     return (Ints)_mm512_dpwssd_epi32((__m512i)sum, _mm512_cvtepi8_epi16(read<__m256i>(w)), (__m512i)inputs);
 #elif defined(__AVX512F__)
     return sum + (Ints)_mm512_madd_epi16(_mm512_cvtepi8_epi16(read<__m256i>(w)), (__m512i)inputs);
+#elif defined(__AVXVNNI__)
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, _mm256_cvtepi8_epi16(read<__m128i>(w)), (__m256i)inputs);
 #elif defined(__AVX2__)
     return sum + (Ints)_mm256_madd_epi16(_mm256_cvtepi8_epi16(read<__m128i>(w)), (__m256i)inputs);
 #else
@@ -154,6 +182,9 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
     return each([&](int i) { return fma(a.part[i], b.part[i], c.part[i]); });
 }
 
+INLINE float fma(float a, float b, float c) { return fma(repeat(a), repeat(b), repeat(c))[0]; }
+
+// b, if either is NaN.
 INLINE Vec max(Vec a, Vec b) {
     return each([&](int i) { return a.part[i] > b.part[i] ? a.part[i] : b.part[i]; });
 }
@@ -184,12 +215,13 @@ INLINE void store(float *to, Vec v, int64_t count) {
 template <class Combine> INLINE float fold(Vec v, Combine combine) {
     float lanes[LANES];
     store(lanes, v);
-    for (int half = LANES / 2; half; half /= 2)
-        for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
     return lanes[0];
 }
 
 INLINE float greatest(Vec v) { return fold(v, [](float a, float b) { return a > b ? a : b; }); }
+INLINE float total(Vec v) { return fold(v, [](float a, float b) { return a + b; }); }
 
 constexpr float ROUNDER = 0x1.8p23f, MASKED = -__builtin_inff();
 

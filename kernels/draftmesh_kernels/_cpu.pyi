@@ -6,6 +6,7 @@ def set_threads(count: int, /) -> None: ...
 
 class Ops:
     name: str
+    inexact: Ops | None
 
 _Allocate = Callable[[int], object]
 
@@ -47,7 +48,10 @@ class Prepared: ...
 
 class PagedAttention(Prepared):
     def __init__(
-        self, cache: PagedCache, spans: Sequence[tuple[Sequence[int], int, int, Sequence[int]]], /
+        self,
+        cache: PagedCache,
+        spans: Sequence[tuple[Sequence[int], int, int, Sequence[int], int]],
+        /,
     ) -> None: ...
 
 class StateCache:

@@ -40,7 +40,7 @@ def instruction_sets() -> list[str]:
 class CpuAttention:
     def __init__(self, cache: "_cpu.PagedCache", spans: Sequence[Span], shape: CacheShape) -> None:
         self.prepared = _cpu.PagedAttention(
-            cache, [(span.blocks, span.start, span.end, span.parents) for span in spans]
+            cache, [(s.blocks, s.start, s.end, s.parents, s.dropped) for s in spans]
         )
         self._query_size = shape.heads * shape.head_dim
         self._result_size = shape.heads * shape.value_dim
@@ -117,17 +117,21 @@ class CpuKernels(ReferenceKernels):
     asynchronous = False
     taped_rows = _MAX_TAPED_ROWS
 
-    def __init__(self, instruction_set: str, threads: int, compress: bool = True) -> None:
+    def __init__(
+        self, instruction_set: str, threads: int, compress: bool = True, exact: bool = True
+    ) -> None:
         """`compress` holds bfloat16 in 12 bits where that is faster. It changes no result."""
         super().__init__()
         self.name = instruction_set
-        self._ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
+        ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
+        self._ops = ops if exact else ops.inexact or ops
+        self._exact = self._ops is ops
         self._packer = Packer(self._ops, compress)
         _cpu.set_threads(threads)
 
     @property
     def arithmetic(self) -> str:
-        return ONE_ARITHMETIC
+        return ONE_ARITHMETIC if self._exact else self.name
 
     def matrix(self, *parts: Weight) -> CpuMatrix:
         return CpuMatrix([self._packer.pack(part) for part in parts])
@@ -161,13 +165,14 @@ class CpuKernels(ReferenceKernels):
         return call(_cpu.soft_cap, self._ops, x, cap, result_of(x, *x.shape))
 
     def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return call(_cpu.scale_add, x, factor, residual, result_of(x, *x.shape))
+        return call(_cpu.scale_add, self._ops, x, factor, residual, result_of(x, *x.shape))
 
     def scale_add_chosen(
         self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
     ) -> Tensor:
         flat = None if biases is None else biases.view(-1)
-        return call(_cpu.scale_add_chosen, x, which, scales, flat, result_of(x, *x.shape))
+        y = result_of(x, *x.shape)
+        return call(_cpu.scale_add_chosen, self._ops, x, which, scales, flat, y)
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         return [
@@ -192,7 +197,8 @@ class CpuKernels(ReferenceKernels):
         return experts, weights
 
     def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-        return call(_cpu.weighted_sum, x, weights, residual, result_of(x, len(x), x.shape[-1]))
+        y = result_of(x, len(x), x.shape[-1])
+        return call(_cpu.weighted_sum, self._ops, x, weights, residual, y)
 
     def attend_piece(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
