@@ -10,10 +10,10 @@ from benchmarks.shared.passes import Passes
 from benchmarks.shared.read_rate import ReadRate
 from benchmarks.shared.tables import show, show_figures
 from benchmarks.shared.turns import timed
+from draftmesh.drafting.cost_model import CostModel
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
-from verifier_svc.cost_model import CostModel
 
 CONTEXT, TURNS, ROWS = 64, 5, (1, 2, 3, 4, 6, 8, 12)
 
