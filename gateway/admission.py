@@ -32,7 +32,7 @@ class _Shares:
     def load(self, tenant: str) -> int:
         """Stays below a limit while the total does, or the tenant is below its equal share.
 
-        So one tenant can use the whole limit, and all together at most twice as much.
+        So one tenant can use the whole limit, and all together about twice as much.
         """
         return min(self.total, self._by_tenant[tenant] * self._tenants)
 

@@ -155,13 +155,11 @@ def test_dropped_streams_give_their_memory_back(server):
 def test_a_cancelled_stream_loses_no_event_to_a_slow_reader(server):
     body = {"input": "Hi", "text": LARGE, "stream": True, "ignore_eos": True}
     client = openai.OpenAI(base_url=f"{server.local.url}/v1", api_key="a")
-    with (
-        frozen(server),
-        client.responses.with_streaming_response.create(model="", extra_body=body) as reply,
-    ):
+    with client.responses.with_streaming_response.create(model="", extra_body=body) as reply:
         parts = reply.iter_bytes()
         data = next(parts)
         id_ = data.split(b'"id":"')[1].split(b'"')[0].decode()
+        post(server, "a", "/v1/completions", {"prompt": "Hi"})  # by then it has tokens to send
         assert client.responses.cancel(id_).status == "cancelled"
         lines = (data + b"".join(parts)).splitlines()
     events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
