@@ -35,6 +35,7 @@ LOOKING_AHEAD = (
     "{% for b in messages[loop.index:] %}{% if b.role == 'assistant' and 'tool_calls' not in b %}"
     "{% set found.answer = true %}{% endif %}{% endfor %}{% endif %}{% endfor %}"
 )
+HARMONY_MARKERS = ("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|call|>")
 # Each row is a mesh: its kind, and its cases by what must become of them.
 MESHES = [
     ("fast", {SERVED: cases.TO_SERVE, REFUSED: cases.TO_REFUSE}),
@@ -58,7 +59,10 @@ def serving(kind, options):
         if kind == "self":  # its drafting takes time only with real weights
             model, flags = options.tokenizer, {"drafter": "self"}
         elif kind == "harmony" or not model:
-            model = write_fast_model(folder, options.tokenizer, max_position_embeddings=65_536)
+            markers = HARMONY_MARKERS if kind == "harmony" else ()
+            model = write_fast_model(
+                folder, options.tokenizer, markers, max_position_embeddings=65_536
+            )
             own = Path(folder, "chat_template.jinja").read_text()
             template = LOOKING_AHEAD + HARMONY_TEMPLATE if kind == "harmony" else QUADRATIC + own
             flags = {"chat_template": template}

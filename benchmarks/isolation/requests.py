@@ -138,8 +138,8 @@ def in_time(send_one, mesh):
     """For a request that the gateway may serve or refuse."""
     started = time.perf_counter()
     result = send_one(mesh)
-    if result in (REFUSED, BUSY) and time.perf_counter() - started > MAX_REFUSAL_SECONDS:
-        return "refused late"
+    if result in (REFUSED, BUSY) and (took := time.perf_counter() - started) > MAX_REFUSAL_SECONDS:
+        return f"refused after {took:.1f} s"
     return EITHER if result in (SERVED, REFUSED, BUSY) else result
 
 
