@@ -7,7 +7,6 @@ from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import Update
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
-from verifier_svc.speculation.round import Entry
 
 _MAX_SOURCES = 16  # caps label cardinality, since drafters choose the names
 _sources: set[str] = set()
@@ -57,11 +56,9 @@ def _label(source: str) -> str:
     return source if source in _sources else "other"
 
 
-def record_sources(entries: list[Entry]) -> None:
-    for entry in entries:
-        for name, (saved_ns, spent_ns) in entry.by_name().items():
-            _SAVED.labels(_label(name)).inc(saved_ns / 1e9)
-            _SPENT.labels(_label(name)).inc(max(0, spent_ns) / 1e9)
+def record_source(name: str, saved_ns: float, spent_ns: float) -> None:
+    _SAVED.labels(_label(name)).inc(saved_ns / 1e9)
+    _SPENT.labels(_label(name)).inc(max(0, spent_ns) / 1e9)
 
 
 def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int) -> None:

@@ -139,8 +139,9 @@ class Speculator:
     ) -> None:
         """Books what the step's drafts have saved and cost, and tells proposers the new tokens."""
         chunks = [output.chunk for output in outputs]
-        entries = self.policy.record_step(chunks, timings, pending_prefills, self._rounds)
-        telemetry.record_sources(entries)
+        for entry in self.policy.record_step(chunks, timings, pending_prefills, self._rounds):
+            for name, (saved_ns, spent_ns) in entry.by_name().items():
+                telemetry.record_source(name, saved_ns, spent_ns)
         for output in outputs:
             sequence, sources = output.sequence, self._sources[output.sequence]
             if sequence in updates and (round_ := self._rounds.get(sequence)):
