@@ -14,6 +14,7 @@ from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 
 DEFAULT_TARGET = "127.0.0.1:50051"
+KEEP_ALIVE = "x-draftmesh-keep-alive"  # metadata that asks for an empty response in each silence
 
 # Text to continue, token ids, or chat messages such as {"role": "user", "content": "Hi"}.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -86,8 +87,9 @@ def _channel(library: Any, target: str, tls: Tls) -> Any:
     return library.secure_channel(target, credentials, client_options(target))
 
 
-def _authorization(api_key: str | None) -> Metadata:
-    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+def _metadata(api_key: str | None) -> Metadata:
+    authorization = [("authorization", f"Bearer {api_key}")] if api_key else []
+    return (KEEP_ALIVE, "1"), *authorization
 
 
 class Client:
@@ -96,7 +98,7 @@ class Client:
     ) -> None:
         self._channel = cast(grpc.Channel, _channel(grpc, target, tls))
         self._stub = GatewayServiceStub(self._channel)
-        self._metadata = _authorization(api_key)
+        self._metadata = _metadata(api_key)
 
     def generate(
         self,
@@ -158,7 +160,7 @@ class AsyncClient:
     ) -> None:
         self._channel = cast(grpc.aio.Channel, _channel(grpc.aio, target, tls))
         self._stub = GatewayServiceStub(self._channel)
-        self._metadata = _authorization(api_key)
+        self._metadata = _metadata(api_key)
 
     async def generate(
         self,

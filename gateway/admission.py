@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from draftmesh.config.options import GatewayOptions
-from gateway.errors import Overloaded, SlowClient
+from gateway.errors import Overloaded, slow_client
 from gateway.routing import Relay
 from gateway.telemetry import Call
 from gateway.tenants import Tenants
@@ -52,7 +52,7 @@ class AdmissionControl:
     def __init__(self, options: GatewayOptions, relay: Relay) -> None:
         self.tenants = Tenants(options.api_key, options.share_cache_between_keys)
         self.uploads = Uploads()
-        self._client_seconds = options.client_timeout
+        self.client_seconds = options.client_timeout
         self._model = options.served_model_name or options.model
         self._relay = relay
         self._requests = _Shares(self.tenants.count)
@@ -106,11 +106,10 @@ class AdmissionControl:
 
     async def wait_for_client(self, transfer: Awaitable[Result]) -> Result:
         try:
-            async with asyncio.timeout(seconds := self._client_seconds):
+            async with asyncio.timeout(self.client_seconds):
                 return await transfer
         except TimeoutError:
-            problem = f"the client held up the request for {seconds:g} s (--client-timeout)"
-            raise SlowClient(problem) from None
+            raise slow_client(self.client_seconds) from None
 
     def _discard(self, size: int) -> None:
         """A traceback can keep a request in a cycle, and Python collects by count, not by size."""

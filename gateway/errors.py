@@ -80,6 +80,10 @@ def no_verifier() -> Unavailable:
     return Unavailable("no verifier is ready; try again")
 
 
+def slow_client(seconds: float) -> SlowClient:
+    return SlowClient(f"the client held up the request for {seconds:g} s (--client-timeout)")
+
+
 def invalid(field: str, problem: object) -> InvalidRequest:
     return InvalidRequest(f"{field}: {problem}", field)
 

@@ -3,14 +3,14 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from draftmesh.v1.verifier_pb2 import Update
 from gateway.answer import Answer
-from gateway.errors import RequestError
+from gateway.errors import RequestError, slow_client
 from gateway.prompt_scores import PromptScores
 from gateway.request.job import Job
 from gateway.routing import Relay
@@ -45,13 +45,13 @@ class Responses:
     def __init__(self, relay: Relay, jobs: list[Job], call: Call) -> None:
         self.fingerprint = relay.fingerprint(jobs[0].opening.adapter)
         self.scores_prompt = jobs[0].opening.sampling.HasField("prompt_logprobs")
+        self.ended = False  # the last response has been taken
         self._relay = relay
         self._jobs = jobs
         self._call = call
         self._steps = Steps()
         self._answers: dict[int, Answer] = {}  # the unfinished ones, by sequence id
-        self._keep_alive_due = math.inf
-        self._waking = asyncio.create_task(self._wake_in_silences())
+        self._keep_alive_due = self._write_due = math.inf
 
     async def open(self, token_bytes: TokenBytes) -> None:
         """Starts the answers, numbered through."""
@@ -67,7 +67,6 @@ class Responses:
         counter.answers = len(answers)
 
     def close(self) -> None:
-        self._waking.cancel()
         for sequence_id in self._answers:
             self._relay.close(sequence_id)
 
@@ -81,32 +80,45 @@ class Responses:
     async def stream(
         self,
         translate: Callable[[GenerateResponse], Sequence[Message]],
-        keep_alive: Callable[[], Message],
+        keep_alive: Callable[[], Message] | None,
+        write: Callable[[Message], Awaitable[None]],
+        client_seconds: float,
         has_long_start: bool,
-    ) -> AsyncIterator[Message]:
-        """An API's messages, with a keep-alive in each silence, whatever its cause.
+    ) -> None:
+        """Writes an API's messages, with a keep-alive in each silence, whatever its cause.
 
         With `has_long_start`, an answer's first response is translated off the event loop.
         """
         self._keep_alive_due = time.monotonic() + _KEEP_ALIVE_SECONDS
-        async for response in self._take():
-            if response is None:
-                messages: Sequence[Message] = []
-            elif has_long_start and response.HasField("seed"):
-                messages = await asyncio.to_thread(translate, response)
-            else:
-                messages = translate(response)
-            if not messages and time.monotonic() > self._keep_alive_due:
-                messages = [keep_alive()]
-            for message in messages:
-                yield message
-                self._keep_alive_due = time.monotonic() + _KEEP_ALIVE_SECONDS
+        watching = asyncio.create_task(self._watch(limit := asyncio.timeout(None)))
+        try:
+            async with limit:
+                async for response in self._take():
+                    if response is None:
+                        messages: Sequence[Message] = []
+                    elif has_long_start and response.HasField("seed"):
+                        messages = await asyncio.to_thread(translate, response)
+                    else:
+                        messages = translate(response)
+                    if not messages and keep_alive and time.monotonic() > self._keep_alive_due:
+                        messages = [keep_alive()]
+                    for message in messages:
+                        self._write_due = time.monotonic() + client_seconds
+                        await write(message)
+                        self._write_due = math.inf
+                        self._keep_alive_due = time.monotonic() + _KEEP_ALIVE_SECONDS
+        except TimeoutError:
+            raise slow_client(client_seconds) from None
+        finally:
+            watching.cancel()
 
-    async def _wake_in_silences(self) -> None:
-        while True:
-            await asyncio.sleep(1)
+    async def _watch(self, limit: asyncio.Timeout) -> None:
+        """Notices a silence or a stalled write. A timer for each write would slow every token."""
+        while (left := self._write_due - time.monotonic()) > 0:
             if time.monotonic() > self._keep_alive_due:
                 self._steps.put(_NO_STEP)
+            await asyncio.sleep(min(1, left))
+        limit.reschedule(0)
 
     async def _take(self) -> AsyncIterator[GenerateResponse | None]:
         """Gives None when it has woken and there is no response."""
@@ -124,6 +136,7 @@ class Responses:
                     response.system_fingerprint = self.fingerprint
                 unfinished -= bool(response.finish_reason)
                 if not unfinished:
+                    self.ended = True
                     response.usage.CopyFrom(self._call.counter.usage())
                 yield response
                 await turn.share()

@@ -54,7 +54,9 @@ _HELP = {
     "steps": "Passes that gave an answer a token, summed over answers.",
     "failovers": "Times that an answer went on after its verifier was lost.",
 }
-_TOTALS = {name: metrics.counter(f"draftmesh_{name}_total", text) for name, text in _HELP.items()}
+_TOTALS = {name: {(): 0} for name in _HELP}  # plain numbers, since two grow with every message
+for _name, _help in _HELP.items():
+    metrics.watch(f"draftmesh_{_name}_total", _help, [], _TOTALS[_name].copy)
 
 
 def _outcome(error: BaseException | None) -> str:
@@ -133,7 +135,7 @@ class Call:
 
     def _count(self, **totals: int) -> None:
         for name, total in totals.items():
-            _TOTALS[name].inc(total - self._counted[name])
+            _TOTALS[name][()] += total - self._counted[name]
             self._counted[name] = total
 
     def _end_span(self, error_type: str) -> None:

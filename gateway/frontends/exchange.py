@@ -236,18 +236,18 @@ class Exchange:
         return bytes(data)
 
     async def _stream(self, writer: Writer, responses: Responses) -> None:
-        ended = False
-
         def translate(response: GenerateResponse) -> list[bytes]:
-            nonlocal ended
-            ended, events = response.HasField("usage"), writer.events(response)
-            return [events] if events else []
+            return [events] if (events := writer.events(response)) else []
+
+        def write(events: bytes) -> Awaitable[None]:
+            return self._write(events, more=not responses.ended)
 
         await self._start(_EVENT_HEADERS)
-        self._streaming, timed = writer, self._frontend.admission.wait_for_client
-        await timed(self._write(writer.first_events(), more=True))
-        async for events in responses.stream(translate, writer.keep_alive, writer.has_long_start):
-            await timed(self._write(events, more=not ended))
+        self._streaming, admission = writer, self._frontend.admission
+        await admission.wait_for_client(write(writer.first_events()))
+        await responses.stream(
+            translate, writer.keep_alive, write, admission.client_seconds, writer.has_long_start
+        )
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         if self._ignored:

@@ -229,28 +229,35 @@ def test_a_stream_without_tokens_is_kept_alive_in_a_way_that_its_sdk_takes(serve
             while data.count(keep_alive) < count:
                 data += client.recv(1 << 16) or pytest.fail("the stream ended")
 
+    def start_calls(metadata):
+        ours = GenerateRequest(prompt="Hi", sampling={"max_tokens": 1})
+        theirs = vllm.GenerateRequest(text="Hi", sampling_params={"max_tokens": 1})
+        calls = [
+            GatewayServiceStub(channel).Generate(ours, metadata=metadata),
+            VllmEngineStub(channel).Generate(theirs, metadata=metadata),
+        ]
+        for call in calls:
+            assert dict(call.initial_metadata())["system-fingerprint"]
+        return calls
+
     with ThreadPoolExecutor(7) as threads, grpc.insecure_channel(server.address) as channel:
         with frozen(server):
             answers = [threads.submit(each) for each in (chat, response, message, native)]
             info = partial(VllmEngineStub(channel).GetServerInfo, metadata=bearer("a"))
             eventually(lambda: info(vllm.GetServerInfoRequest()).active_requests == 4)
-            calls = [
-                GatewayServiceStub(channel).Generate(
-                    GenerateRequest(prompt="Hi"), metadata=bearer("a")
-                ),
-                VllmEngineStub(channel).Generate(
-                    vllm.GenerateRequest(text="Hi"), metadata=bearer("a")
-                ),
-            ]
+            asking = [*bearer("a"), ("x-draftmesh-keep-alive", "1")]
+            unasked, unasked_vllm = start_calls(bearer("a"))
+            calls = start_calls(asking)
             waits = [
                 threads.submit(raw, "/v1/chat/completions", "messages", b":\n\n", 1),
                 threads.submit(raw, "/v1/messages", "messages", b"event: ping", 1),
                 threads.submit(raw, "/v1/responses", "input", b"event: response.in_progress", 2),
             ]
             for call in calls:
-                assert dict(call.initial_metadata())["system-fingerprint"]
                 assert not next(call).ListFields()
                 call.cancel()
             for wait in waits:
                 wait.result()
         assert {answer.result() for answer in answers} == {native()}
+        assert [each.HasField("seed") for each in unasked] == [True]
+        assert [each.HasField("complete") for each in unasked_vllm] == [True]

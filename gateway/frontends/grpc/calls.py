@@ -1,7 +1,7 @@
 """One gRPC call, for both protocols: reads its request, has it prepared, sends the answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from draftmesh.client import KEEP_ALIVE
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, InvalidRequest, RequestError
@@ -92,18 +93,23 @@ class Calls:
         kind: type[Message],
         context: Any,
     ) -> None:
-        """Its keep-alive is an empty message, since proxies time a stream by data, not pings."""
-        metadata = [("system-fingerprint", responses.fingerprint)]
-        await self.send(context.send_initial_metadata(metadata))
-        async for message in responses.stream(translate, kind, responses.scores_prompt):
-            await self.send(context.write(message))
+        """Writing, not yielding, lets a cancelled call stop its work at once.
 
-    async def send(self, writing: Awaitable[None]) -> None:
-        """Writing, not yielding, lets a cancelled call stop its work at once."""
+        The server pings every connection. Proxies time a stream by its messages, but a program
+        that does not expect an empty one would take it for an answer's first, so it must ask.
+        """
+        keep_alive = kind if KEEP_ALIVE in dict(context.invocation_metadata()) else None
+        metadata = [("system-fingerprint", responses.fingerprint)]
+        seconds, has_long_start = self.admission.client_seconds, responses.scores_prompt
         try:
-            await self.admission.wait_for_client(writing)
+            await self.admission.wait_for_client(context.send_initial_metadata(metadata))
+            await responses.stream(translate, keep_alive, context.write, seconds, has_long_start)
         except grpc.aio.InternalError:  # before the cancel has reached us
             raise ClientGone("the client went away") from None
+
+    async def send(self, messages: Iterable[Message], context: Any) -> None:
+        for message in messages:
+            await self.admission.wait_for_client(context.write(message))
 
     def tenant(self, context: Any) -> str:
         return self.admission.tenants.identify(dict(context.invocation_metadata()))
@@ -123,7 +129,7 @@ def _handler(work: Callable[[Any], Any], method: MethodDescriptor) -> Any:
     async def handle(requests: Any, context: Any) -> Any:
         try:
             return await work(context)
-        except ClientGone:
+        except (ClientGone, grpc.aio.InternalError):
             raise asyncio.CancelledError from None
         except RequestError as error:
             await abort(context, error)

@@ -53,8 +53,7 @@ class Methods:
                 finally:
                     del self._running[responses]
         except _Aborted:
-            for message in writer.aborted():
-                await self._calls.send(context.write(message))
+            await self._calls.send(writer.aborted(), context)
 
     async def Abort(self, context: Any) -> vllm.AbortResponse:
         """Only of the same tenant's requests."""
@@ -121,5 +120,4 @@ class Methods:
         starts = range(0, len(data), _CHUNK_BYTES)
         chunks = [GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
         chunks[-1].sha256 = sha256(data).hexdigest()
-        for chunk in chunks:
-            await self._calls.send(context.write(chunk))
+        await self._calls.send(chunks, context)
