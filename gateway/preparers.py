@@ -34,7 +34,8 @@ _Outcome = tuple[Result | RequestError, float]  # with the CPU seconds that it t
 
 _SMALL_BYTES, _LARGE_BYTES = 32 << 10, 512 << 10
 # Of CPU, for one task. The last is a backstop, as the limits refuse a costly request sooner.
-_QUICK_SECONDS, _COSTLY_SECONDS, _MAX_SECONDS = 0.05, 0.4, 60
+_QUICK_SECONDS, _MAX_SECONDS = 0.05, 60
+_MAX_WASTED_SECONDS = 0.2  # of CPU for each of a tenant's places, while one of its requests waits
 
 
 class _Died(RequestError):
@@ -44,13 +45,13 @@ class _Died(RequestError):
 class _Share(asyncio.Semaphore):
     """A tenant's places in one queue."""
 
-    costly_refusals = 0
+    wasted_seconds = 0.0  # of CPU, on requests that were refused
 
     def leave(self, done: asyncio.Future[_Outcome[Any]]) -> None:
         self.release()
         if not done.exception():
             outcome, seconds = done.result()
-            self.costly_refusals += isinstance(outcome, RequestError) and seconds > _COSTLY_SECONDS
+            self.wasted_seconds += seconds if isinstance(outcome, RequestError) else 0
 
 
 class _Queue:
@@ -63,10 +64,10 @@ class _Queue:
 
     async def run(self, tenant: str, call: Callable[[], _Outcome[Result]]) -> Result:
         share = self._shares.setdefault(tenant, _Share(self._places))
-        refusals = share.costly_refusals
+        max_wasted = share.wasted_seconds + _MAX_WASTED_SECONDS * self._places
         await share.acquire()
         # Or the last of many such requests would wait for all the others, only to be refused.
-        if share.costly_refusals > refusals:
+        if share.wasted_seconds > max_wasted:
             share.release()
             raise Overloaded("it waited behind requests that were too costly to prepare; try again")
         running = asyncio.wrap_future(self._threads.submit(call))

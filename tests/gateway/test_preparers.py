@@ -102,6 +102,17 @@ def test_a_costly_refusal_turns_away_what_its_tenant_has_waiting(preparers, tmp_
     in_loop(test())
 
 
+def test_cheaper_refusals_add_up(preparers, tmp_path):
+    async def test():
+        (tmp_path / "gate").touch()
+        task = partial(blocked, tmp_path, cpu_seconds=0.25, refuse=True)
+        runs = [preparers.run(task, MEDIUM) for _ in range(8)]
+        kinds = [*map(type, await asyncio.gather(*runs, return_exceptions=True))]
+        assert (kinds[:2], kinds[3:]) == ([InvalidRequest] * 2, [Overloaded] * 5)
+
+    in_loop(test())
+
+
 def test_a_death_fails_only_its_request_and_no_process_is_left(preparers, tmp_path):
     async def test():
         other = asyncio.create_task(preparers.run(partial(blocked, tmp_path), MEDIUM))
