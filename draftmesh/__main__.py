@@ -1,3 +1,12 @@
-from draftmesh.tools.cli.main import main
+import signal
 
-main()
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C in these imports prints a traceback
+    from draftmesh.tools.cli import main as cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """`draftmesh.serve`: a mesh that belongs to a Python program."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,9 +13,15 @@ from draftmesh.tools.launcher import LocalClient, LocalMesh
 
 
 @contextmanager
-def serving(model: str, flags: dict[str, Any]) -> Iterator[LocalClient]:
+def serve(model: str | os.PathLike[str], **flags: Any) -> Iterator[LocalClient]:
+    """Runs a mesh for the length of a `with` block, and gives its client.
+
+    The keywords are the flags of `draftmesh serve`; a list repeats one. Ports are free ones, unless
+    given. The client also has the mesh's gRPC `address` and HTTP `url`.
+    """
     refuse_misspelt_variables("serve")
-    options = read_options(ServeOptions, {"model": model, "port": 0, "http_port": 0} | flags)
+    given = {"model": os.fspath(model), "port": 0, "http_port": 0} | flags
+    options = read_options(ServeOptions, given)
     with ExitStack() as stack:
         try:
             mesh = stack.enter_context(LocalMesh(options))

@@ -26,7 +26,7 @@ def python():
     """Each exported name; for a function or a method, with its parameters."""
     found = {}
     for module in map(importlib.import_module, MODULES):
-        for name, value in vars(module).items():
+        for name, value in inspect.getmembers(module):
             if name.startswith("_") or inspect.ismodule(value):
                 continue
             path = f"{module.__name__}.{name}"

@@ -1,20 +1,15 @@
 """Signals and dying threads end a process once, with its cleanup and without a traceback."""
 
 import itertools
+import signal
 import subprocess
 import sys
-from pathlib import Path
 from textwrap import dedent, indent
 
 import pytest
 
-import draftmesh
-
-# The package's own __init__ is skipped, since it takes ten times as long as such a test.
 PROGRAM = """
-import os, signal, sys, threading, time, types
-sys.modules["draftmesh"] = types.ModuleType("draftmesh")
-sys.modules["draftmesh"].__path__ = [{package!r}]
+import os, signal, sys, threading, time
 from draftmesh.runtime import process
 
 def together(*names):
@@ -35,8 +30,7 @@ SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def ending(body):
-    package = str(Path(draftmesh.__file__).parent)
-    program = PROGRAM.format(package=package, body=indent(dedent(body), "    "))
+    program = PROGRAM.format(body=indent(dedent(body), "    "))
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     return done.returncode, done.stdout, done.stderr
 
@@ -87,6 +81,20 @@ def test_a_signal_does_not_unwind_an_import():
             except BaseException:
                 os.abort()
     """) == (0, "", "")
+
+
+def test_ctrl_c_in_the_commands_first_imports_prints_nothing():
+    program = dedent("""
+        import runpy, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "grpc":
+                signal.raise_signal(signal.SIGINT)
+        sys.addaudithook(interrupt)
+        runpy.run_module("draftmesh", run_name="__main__")
+    """)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
 def test_a_thread_that_dies_ends_the_process_and_says_why():
