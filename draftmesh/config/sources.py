@@ -1,8 +1,10 @@
 """Fills options from the command line or keywords, a YAML file and the environment."""
 
+import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,15 +42,22 @@ def read_options(kind: type[Options], values: Mapping[str, object]) -> Options:
     return kind(**parsed)
 
 
-def child_environment(options: object) -> dict[str, str]:
-    """Hands options over by the environment, which other users cannot read, unlike arguments."""
+def hand_over(options: object) -> tuple[dict[str, str], bytes]:
+    """A child's environment, and the first line of its standard input, which has its options.
+
+    Arguments would show secrets to other users, and a variable holds 128 KiB at most.
+    """
     others = {name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
-    return others | {_HAND_OVER: msgspec.json.encode(options, enc_hook=str).decode()}
+    return others | {_HAND_OVER: "1"}, msgspec.json.encode(options, enc_hook=str) + b"\n"
 
 
 def handed_over(kind: type[Options]) -> Options | None:
-    text = os.environ.pop(_HAND_OVER, None)
-    return msgspec.json.decode(text, type=kind) if text else None
+    if not os.environ.pop(_HAND_OVER, None):
+        return None
+    line = io.FileIO(sys.stdin.fileno(), closefd=False).readline()  # leaves what follows unread
+    if not line.endswith(b"\n"):  # the supervisor has died
+        sys.exit()
+    return msgspec.json.decode(line, type=kind)
 
 
 def unrecognized(words: Iterable[str]) -> str:

@@ -1,8 +1,5 @@
-import os
-
 import pytest
 
-from draftmesh.config.sources import child_environment
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.runtime import host
@@ -36,7 +33,7 @@ def test_an_empty_key_does_not_pass_for_none(monkeypatch):
         serve()
 
 
-def test_options_survive_the_hand_over_to_a_child(monkeypatch):
+def test_options_survive_the_hand_over_to_a_child(as_a_child_gets):
     options = parse(
         [
             "serve",
@@ -49,8 +46,7 @@ def test_options_survive_the_hand_over_to_a_child(monkeypatch):
             "-odd name",
         ]
     )[1]
-    monkeypatch.setattr(os, "environ", child_environment(options))
-    assert parse(["serve"])[1] == options
+    assert as_a_child_gets(options) == options
 
 
 @pytest.mark.parametrize(

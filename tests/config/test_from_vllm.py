@@ -1,11 +1,9 @@
 """vLLM's flags work or say what to use; and flags can come from YAML."""
 
-import os
 import shlex
 
 import pytest
 
-from draftmesh.config.sources import child_environment
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.cli.main import parse
 
@@ -79,12 +77,11 @@ def test_a_flag_that_we_lack_names_its_remedy(line, remedy):
         serve(line)
 
 
-def test_a_commands_own_flags_and_words_are_left_alone(monkeypatch):
+def test_a_commands_own_flags_and_words_are_left_alone(as_a_child_gets):
     options = parse(["generate", "--seed", "3", "--model", "m", "--", "--max_tokens"])[1]
     assert (options.seed, options.model, options.prompt) == (3, "m", "--max_tokens")
     several = serve("m --served-model-name a b c")
-    monkeypatch.setattr(os, "environ", child_environment(several))
-    assert parse(["serve"])[1] == several
+    assert as_a_child_gets(several) == several
 
 
 def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftmesh.config.options import ServiceOptions
-from draftmesh.config.sources import child_environment
+from draftmesh.config.sources import hand_over
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
 from draftmesh.runtime.transport.health import LIVENESS, is_serving
@@ -101,13 +101,18 @@ class Supervisor:
     def _spawn(self, service: Service) -> None:
         # -P: a folder named `gateway` in the user's directory must not be imported.
         command = [sys.executable, "-P", "-m", "draftmesh", service.command]
+        environment, options = hand_over(service.options)
         self.starting.add(service.name)
-        self.processes[service.name] = subprocess.Popen(
+        self.processes[service.name] = child = subprocess.Popen(
             command,
-            env=child_environment(service.options),
+            env=environment,
             stdin=subprocess.PIPE,  # closes when we die, however we do
             start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
         )
+        assert child.stdin
+        with suppress(BrokenPipeError):  # it has ended, which its status shows
+            child.stdin.write(options)
+            child.stdin.flush()
 
     def _require_running(self) -> None:
         for name, child in self.processes.items():
