@@ -54,7 +54,10 @@ spec:
 {{- $account := dict "serviceAccountName" $name "automountServiceAccountToken" true -}}
 metadata: {{- include "draftmesh.podMetadata" (list $ "pins") | nindent 2 }}
 spec:
-  {{- include "draftmesh.podBasics" (list $ $gateway) | fromYaml | merge $account | toYaml | nindent 2 }}
+  {{- $spec := include "draftmesh.podBasics" (list $ $gateway) | fromYaml | merge $account }}
+  {{- /* Gateways that wait for this pod may be on every node already. */}}
+  {{- with $spec.affinity }}{{ $_ := unset . "podAntiAffinity" }}{{ end }}
+  {{- toYaml $spec | nindent 2 }}
   restartPolicy: OnFailure
   containers:
     - name: pin

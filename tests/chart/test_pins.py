@@ -45,6 +45,22 @@ def test_each_name_gets_the_commit_of_its_own_branch():
         }
 
 
+def test_the_job_may_share_a_node_with_the_gateways_that_wait_for_it():
+    def required(rule):
+        return {"requiredDuringSchedulingIgnoredDuringExecution": rule}
+
+    gateways = {"matchLabels": {"app.kubernetes.io/component": "gateway"}}
+    apart = required([{"labelSelector": gateways, "topologyKey": "kubernetes.io/hostname"}])
+    pool = required(
+        {"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "Exists"}]}]}
+    )
+    affinity = {"nodeAffinity": pool, "podAntiAffinity": apart}
+    objects = render(model={"name": "org/big"}, gateway={"podSpec": {"affinity": affinity}})
+    [job] = objects["Job"].values()
+    assert job["spec"]["template"]["spec"]["affinity"] == {"nodeAffinity": pool}
+    assert pods(objects)["gateway"]["affinity"] == affinity
+
+
 def test_paths_and_commits_need_no_job():
     adapters = {"a": "/models/a@b", "b": "models/b", "c": f"org/c@{COMMIT}"}
     objects = render(
