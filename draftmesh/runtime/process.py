@@ -22,6 +22,7 @@ exit_hooks: list[Callable[[], None]] = []  # called by `finish`, in place of ate
 _INTERRUPTED = 130
 _watcher: threading.Thread | None = None
 _importing = False
+_must_complete = False
 _ending: int | None = None  # the exit status, once a signal or `finish` has chosen it
 
 
@@ -65,7 +66,7 @@ def exit_on_signals() -> None:
     def unwind(number: int, frame: object) -> None:
         global _ending
         if _ending is None:  # not SIG_IGN, with which Python reports a signal that is pending
-            _ending = _INTERRUPTED if number == signal.SIGINT else 0
+            _ending = 128 + number if number == signal.SIGINT or _must_complete else 0
             (finish if _importing else sys.exit)(_ending)
 
     def swallowed(error: "sys.UnraisableHookArgs") -> None:
@@ -78,6 +79,12 @@ def exit_on_signals() -> None:
     signal.signal(signal.SIGTERM, unwind)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
         signal.signal(signal.SIGHUP, unwind)
+
+
+def fail_on_signals() -> None:
+    """SIGTERM is how a server ends. For a command with an end, status 0 would say it got there."""
+    global _must_complete
+    _must_complete = True
 
 
 def exit_when_a_thread_dies() -> None:

@@ -55,6 +55,11 @@ def test_signals_that_are_pending_together(drains):
     """) == (130, "", "")
 
 
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGHUP", 129)])
+def test_a_command_that_is_cut_short_has_not_succeeded(name, status):
+    assert ending(f'process.fail_on_signals(); together("{name}")') == (status, "", "")
+
+
 def test_a_signal_in_a_finalizer_is_not_lost():
     assert ending("""
         class Garbage:
