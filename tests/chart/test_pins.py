@@ -58,7 +58,7 @@ def test_the_job_may_share_a_node_with_the_gateways_that_wait_for_it():
     objects = render(model={"name": "org/big"}, gateway={"podSpec": {"affinity": affinity}})
     [job] = objects["Job"].values()
     assert job["spec"]["template"]["spec"]["affinity"] == {"nodeAffinity": pool}
-    assert pods(objects)["gateway"]["affinity"] == affinity
+    assert pods(objects)["gateway"]["spec"]["affinity"] == affinity
 
 
 def test_paths_and_commits_need_no_job():
