@@ -97,10 +97,10 @@ class Transfers:
         self, lent: pb.DescribeLeaseResponse, lease: Lease, pool: Pool
     ) -> Memory[Any] | None:
         """The lender's memory, or None to read it by gRPC."""
+        if self._transport == "grpc":
+            return None
         try:
-            return (
-                None if self._transport == "grpc" else self._neighbours.map(lent, lease.pool, pool)
-            )
+            return self._neighbours.map(lent, lease.pool, pool)
         except OutOfReach as error:
             if self._transport == "ipc":
                 raise ValueError(

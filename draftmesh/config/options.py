@@ -3,18 +3,17 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from draftmesh.config.compute import ComputeFlags, LoraModule, ModelFlags, StepFlags
 from draftmesh.config.drafting import DraftFlags, RoundFlags
 from draftmesh.config.flags import REQUIRED, flag
-from draftmesh.config.front import FrontFlags, RelayFlags, ToolCallParser
+from draftmesh.config.front import FrontFlags, RelayFlags
 from draftmesh.config.pools import Pool, PoolFlags, PoolSize
 from draftmesh.config.values import Address, Device, Folder, Seconds, Size, between, spelt
 
 __all__ = ["ComputeFlags", "LoraModule", "PoolSize"]
 
-TOOL_CALL_PARSERS = get_args(ToolCallParser)
 TARGET_POOL, DRAFT_POOL = "target", "draft"
 _VERIFIER, _DRAFTER, _KVCACHE = "127.0.0.1:50052", "127.0.0.1:50053", "127.0.0.1:50054"
 

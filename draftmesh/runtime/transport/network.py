@@ -16,8 +16,7 @@ _NAMED = [("grpc.ssl_target_name_override", PEER_NAME)]
 class Network:
     """Mutual TLS over TCP, given certificates. Unix sockets rely on folder permissions."""
 
-    def __init__(self, tls_dir: str | None = None, frames: bool = False) -> None:
-        self.frames = frames  # a gateway's streams to its workers bypass gRPC
+    def __init__(self, tls_dir: str | None = None) -> None:
         self._dialing: grpc.ChannelCredentials | None = None
         self._listening: grpc.ServerCredentials | None = None
         if tls_dir:

@@ -24,22 +24,19 @@ def plan_pools(
     adapter_weights: int = 0,
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
-    replicas, parallelism, device_map = (
-        options.verifiers + options.prefill,
-        options.parallelism,
-        map_devices(options),
-    )
+    parallelism, device_map = options.parallelism, map_devices(options)
+    replicas = len(device_map.verifiers)
     adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
     each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
     each += parallelism.pools * target.config.state_bytes()  # further ones come out of the spare
     copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
     on_verifiers = replicas * each + copies * target.config.weight_bytes(options.dtype, "int4")
     weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
-    weights += (
-        draft.config.weight_bytes(options.dtype) if draft and device_map.draft == "cpu" else 0
-    )
+    if draft and device_map.draft == "cpu":
+        weights += draft.config.weight_bytes(options.dtype)
     processes = (replicas * parallelism.local.ranks + 1) * _PROCESS_BYTES
     spare = free_memory - weights - processes
+    default_bytes = min(spare // 2, free_shm * 9 // 10)  # of all pools in host memory
 
     def bytes_of(parallelism: Parallelism, config: ModelConfig, head: HeadConfig | None) -> int:
         return sharding.block_bytes(
@@ -47,10 +44,8 @@ def plan_pools(
             sharding.regions(parallelism, config, head, options.cache_dtype, options.block_size),
         )
 
-    block_bytes = dict.fromkeys(
-        target_pools(parallelism.local.pools),
-        bytes_of(parallelism, target.config, head) // parallelism.parts,
-    )
+    whole = bytes_of(parallelism, target.config, head)
+    block_bytes = dict.fromkeys(target_pools(parallelism.local.pools), whole // parallelism.parts)
     if draft:
         block_bytes[DRAFT_POOL] = parallelism.pools * bytes_of(Parallelism(), draft.config, None)
     both = sum(block_bytes.values())
@@ -62,7 +57,6 @@ def plan_pools(
         )
 
     chunk = step_rows(options.max_num_batched_tokens, device_map.on_gpus)
-    whole = bytes_of(parallelism, target.config, head)
     groups = sharding.groups(parallelism, target.config, whole, options.block_size, chunk)
     blocks_for = groups.blocks_needed
 
@@ -75,16 +69,13 @@ def plan_pools(
             )
         pools = [PoolSize(name, None) for name in block_bytes]
         if draft and device_map.draft == "cpu":  # a GPU target pool's size is not known yet
-            blocks = min(spare // 2, free_shm * 9 // 10) // block_bytes[DRAFT_POOL]
+            blocks = default_bytes // block_bytes[DRAFT_POOL]
             pools[-1] = PoolSize(DRAFT_POOL, max(1, blocks) * block_bytes[DRAFT_POOL])
         return tuple(pools)
     if options.kv_cache_memory_bytes is None:
         least = blocks_for(options.max_model_len or min(context, _LEAST_DEFAULT_TOKENS))
         most = options.max_num_seqs * blocks_for(context)
-        blocks = max(
-            least,
-            min(most, min(spare // 2, free_shm * 9 // 10) // total_bytes(options, pools_of(1))),
-        )
+        blocks = max(least, min(most, default_bytes // total_bytes(options, pools_of(1))))
     else:
         least = blocks_for(options.max_model_len or 2)
         blocks = options.kv_cache_memory_bytes // both

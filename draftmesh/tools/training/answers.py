@@ -99,6 +99,10 @@ class _Running:
     choices: list[list[int]] = field(default_factory=list)
     logits: list[list[float]] = field(default_factory=list)
 
+    def answer(self) -> Answer:
+        tokens, choices, logits = map(torch.tensor, (self.tokens, self.choices, self.logits))
+        return Answer(tokens, torch.cat(self.features), choices, logits)
+
 
 def _answer(
     model: Decoder, prompts: dict[int, list[int]], ends: set[int], max_tokens: int
@@ -135,12 +139,4 @@ def _answer(
             run.logits.append(values)
             if ids[0] in ends or len(run.choices) == max_tokens:
                 del running[slot]
-                yield (
-                    run.number,
-                    Answer(
-                        torch.tensor(run.tokens),
-                        torch.cat(run.features),
-                        torch.tensor(run.choices),
-                        torch.tensor(run.logits),
-                    ),
-                )
+                yield run.number, run.answer()

@@ -129,12 +129,8 @@ class Trainer:
         total = torch.zeros((), device=self._device)
         with torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
             for depth, (rows, normed) in enumerate(self._guesses.sampled(batch, rng)):
-                guessed = (
-                    (normed @ output.T)
-                    .float()
-                    .log_softmax(1)
-                    .gather(1, columns[rows].to(self._device))
-                )
+                logprobs = (normed @ output.T).float().log_softmax(1)
+                guessed = logprobs.gather(1, columns[rows].to(self._device))
                 surprise = -(guessed * chances[rows].to(self._device)).sum(1).mean()
                 distance = (normed - wanted[rows]).square().sum(1).mean() / spread
                 total = total + _DEEPER_WEIGHT**depth * (surprise + distance)

@@ -3,12 +3,13 @@
 import json
 import random
 import re
+from typing import get_args
 
 import jsonschema
 import pytest
 
 from draftmesh import join
-from draftmesh.config.options import TOOL_CALL_PARSERS
+from draftmesh.config.front import ToolCallParser
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway import chat_formats
@@ -71,7 +72,7 @@ def markup_for(name, **fields):
 
 
 def test_the_flag_and_these_tests_cover_the_table():
-    assert {name for name, _, _ in chat_formats.FORMATS} == set(TOOL_CALL_PARSERS)
+    assert {name for name, _, _ in chat_formats.FORMATS} == set(get_args(ToolCallParser))
     tested = {getattr(chat_formats, name) for name in [*TEMPLATES, "HARMONY"]}  # in its own file
     assert {chat_format for _, _, chat_format in chat_formats.FORMATS} == tested
 
