@@ -22,7 +22,7 @@ SERVICES = ["drafter", "gateway", "kvcache", "verifier"]
 @contextmanager
 def serving(target, shm):
     (shm / "draftmesh.0123abcd").mkdir()  # as a mesh leaves it when all its processes are killed
-    with started("serve", target, f"--shm-dir={shm}") as serve:
+    with started("serve", target, "--drafter=ngram", f"--shm-dir={shm}") as serve:
         line = serve.stderr.readline()
         serve.address, serve.url = re.search(r" on (\S+) \(gRPC\) and (\S+),", line).groups()
         assert line.endswith(f" {urlopen(serve.url).url}\n") and line.endswith("/dashboard\n")
@@ -66,7 +66,7 @@ def test_serve_runs_four_processes_for_generate_and_bench_until_ctrl_c(target, t
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_during_start_leaves_nothing(target, tmp_path, number):
-    with started("serve", target, f"--shm-dir={tmp_path}") as serve:
+    with started("serve", target, "--drafter=ngram", f"--shm-dir={tmp_path}") as serve:
         eventually(lambda: len(marked(serve.mark)) == 5)
         serve.send_signal(number)
         assert serve.stderr.read() == ""
@@ -92,7 +92,7 @@ def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch, 
         return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", interrupted)
-    options = ServeOptions(model=str(target), port=0, http_port=0)
+    options = ServeOptions(model=str(target), port=0, http_port=0, drafter=("ngram",))
     with pytest.raises(KeyboardInterrupt), LocalMesh(options):
         pass
     assert [child.returncode is not None for child in children] == [True] * len(SERVICES)
