@@ -93,6 +93,8 @@ def _run() -> None:
             process.exit_with_supervisor(settings.run_dir)
         Network(settings.mesh_tls_dir)  # refuses bad files before a model is loaded
         export.start(name)
+    elif name != "serve":
+        process.fail_on_signals()
     with process.importing():
         module = importlib.import_module(_COMMANDS[name].module)
     module.run(settings)
