@@ -6,7 +6,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Self
 
 from draftmesh.runtime.telemetry import metrics, traces
@@ -54,7 +53,8 @@ _HELP = {
     "steps": "Passes that gave an answer a token, summed over answers.",
     "failovers": "Times that an answer went on after its verifier was lost.",
 }
-_TOTALS = {name: {(): 0} for name in _HELP}  # plain numbers, since two grow with every message
+# Plain numbers, since two grow with every message.
+_TOTALS: dict[str, dict[tuple[str, ...], int]] = {name: {(): 0} for name in _HELP}
 for _name, _help in _HELP.items():
     metrics.watch(f"draftmesh_{_name}_total", _help, [], _TOTALS[_name].copy)
 
@@ -108,9 +108,7 @@ class Call:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         now, outcome, counter = time.monotonic_ns(), _outcome(error), self.counter
         seconds, error_type = (now - self._started) / 1e9, outcome if error else ""
         OUTCOMES[outcome].inc()

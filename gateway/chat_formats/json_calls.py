@@ -88,12 +88,9 @@ def _loads(text: str) -> object:
 
 def _sees_another_key(cursor: Cursor) -> Reading[bool]:
     """Reads a comma if a key follows it. Another comma is the one between two calls."""
-    start = cursor.at
-    if (yield from cursor.accept(', "')):
+    if sees := (yield from cursor.accept(', "')):
         cursor.at -= 1
-        return True
-    cursor.at = start
-    return False
+    return sees
 
 
 def _key(cursor: Cursor) -> Reading[str]:

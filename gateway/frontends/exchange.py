@@ -175,14 +175,12 @@ class Exchange:
 
     async def reply(self, pieces: Iterable[bytes]) -> None:
         """Sends a JSON body."""
-        rest = iter(pieces)
-        part, more = await asyncio.to_thread(_next_part, rest)
-        await self._start(
-            _JSON_HEADERS + ([] if more else [(b"content-length", b"%d" % len(part))])
-        )
-        await self._write_counted(part, more)
+        rest, more = iter(pieces), True
         while more:
             part, more = await asyncio.to_thread(_next_part, rest)
+            if not self.started:
+                length = [] if more else [(b"content-length", b"%d" % len(part))]
+                await self._start(_JSON_HEADERS + length)
             await self._write_counted(part, more)
 
     @asynccontextmanager

@@ -26,6 +26,29 @@ def _few_biases(value: Any) -> Any:
     return value
 
 
+def output_format(kind: str, schema: Json | None, field: str) -> pb.StructuredOutput | None:
+    """An API's own way to ask for JSON. `field` is where it has the schema."""
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return pb.StructuredOutput(json_object=True)
+    if schema is None:
+        raise invalid(field, "is required for this type")
+    return pb.StructuredOutput(json_schema=json_text(schema))
+
+
+class Function(Shape):
+    name: str
+    description: str = ""
+    parameters: Json = {}
+    strict: bool = False
+
+    def native(self) -> pb.Tool:
+        tool = pb.Tool(name=self.name, description=self.description, strict=self.strict)
+        tool.parameters = json_text(self.parameters)
+        return tool
+
+
 class StructuredOutputs(Shape):
     unsupported: ClassVar = {
         "disable_additional_properties": False,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
-from gateway.errors import ContextLengthExceeded, InvalidRequest, invalid
+from gateway.errors import InvalidRequest, invalid, too_long
 from gateway.request.chat import Chat, ChatRequest
 from gateway.request.control_tokens import ControlTokens
 from gateway.request.tools import callable_tools, parameters
@@ -49,10 +49,8 @@ class Prompts:
             self._control_tokens = ControlTokens(self._tokenizer, chat)
 
     def read(self, request: GenerateRequest) -> Prompt:
-        if (
-            request.HasField("prompt") + bool(request.prompt_token_ids) + bool(request.messages)
-            != 1
-        ):
+        forms = request.HasField("prompt"), request.prompt_token_ids, request.messages
+        if sum(map(bool, forms)) != 1:
             raise InvalidRequest("give exactly one of prompt, prompt_token_ids and messages")
         tools = callable_tools(request)
         if request.messages:
@@ -98,10 +96,7 @@ class Prompts:
 
     def _require_short(self, text: str) -> None:
         if len(text) > self.max_characters:
-            raise ContextLengthExceeded(
-                f"the prompt is too long: it has over {self.max_characters} characters; shorten it",
-                "prompt",
-            )
+            raise too_long(f"it has over {self.max_characters} characters")
 
     def _refuse_hopeless(self, request: GenerateRequest, text: str) -> None:
         """A megabyte takes a second, so a long text is counted only until it overflows."""
@@ -113,11 +108,8 @@ class Prompts:
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(self.encode(text[start : start + _SLICE_CHARACTERS], False)) - _CUT_TOKENS
             if count > self._max_length:
-                raise ContextLengthExceeded(
-                    f"the prompt is too long: it has over {self._max_length} tokens, which is all "
-                    "that the model's context holds; shorten it",
-                    "prompt",
-                )
+                limit = f"{self._max_length} tokens, which is all that the model's context holds"
+                raise too_long(f"it has over {limit}")
 
     def _require_chat(self) -> Chat:
         if self._chat is None:

@@ -59,15 +59,7 @@ def _conversation(body: schema.MessagesBody) -> Json:
     last = messages[-1]
     return {
         "messages": messages,
-        "tools": [
-            pb.Tool(
-                name=tool.name,
-                description=tool.description,
-                parameters=json_text(tool.input_schema),
-                strict=tool.strict,
-            )
-            for tool in body.tools
-        ],
+        "tools": [tool.native() for tool in body.tools],
         "chat_template_kwargs": json_text(variables),
         "reasoning_effort": body.output_config.effort,
         "continue_final_message": last.role == "assistant" and not last.tool_calls,
@@ -75,14 +67,12 @@ def _conversation(body: schema.MessagesBody) -> Json:
 
 
 def generate_request(body: schema.MessagesBody) -> tuple[list[pb.GenerateRequest], Wanted]:
-    choice, wanted_format = body.tool_choice, body.output_config.format or body.output_format
+    choice, shape = body.tool_choice, body.output_config.format or body.output_format
     if choice.type == "tool" and not choice.name:
         raise invalid("tool_choice", "must name a tool")
     only_one = choice.disable_parallel_tool_use
     request = body.native(
-        pb.StructuredOutput(json_schema=json_text(wanted_format.schema_))
-        if wanted_format
-        else None,
+        pb.StructuredOutput(json_schema=json_text(shape.schema_)) if shape else None,
         {},
         tool_choice=_CHOICES[choice.type],
         required_tool=choice.name if choice.type == "tool" else "",

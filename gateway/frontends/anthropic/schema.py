@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from gateway.frontends.bodies import Json, Many, Shape, not_text, only_types, text_of
-from gateway.frontends.options import Options
+from gateway.frontends.options import Function, Options
 from gateway.request.limits import MAX_MESSAGES, MAX_TOOLS
 
 _MEDIA = ("image", "document", "container_upload")
@@ -63,12 +63,9 @@ class Message(Shape):
     content: Annotated[Many[Block], BeforeValidator(_blocks)]
 
 
-class Tool(Shape):
+class Tool(Function):
     type: Literal["custom"] = "custom"
-    name: str
-    description: str = ""
-    input_schema: Json = {}
-    strict: bool = False
+    parameters: Json = Field({}, alias="input_schema")
 
 
 class ToolChoice(Shape):

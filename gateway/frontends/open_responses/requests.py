@@ -12,7 +12,7 @@ from gateway.errors import NotFound, RequestError, UnknownResponse, invalid, too
 from gateway.frontends.bodies import Json
 from gateway.frontends.open_responses import schema, tools
 from gateway.frontends.open_responses.store import Stored, response_of
-from gateway.frontends.options import json_text
+from gateway.frontends.options import json_text, output_format
 from gateway.frontends.turns import Turns
 
 _MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
@@ -103,16 +103,6 @@ def _cache_salt(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> str
     return next(filter(None, [body.cache_salt, *(stored[id_].cache_salt for id_ in ids)]), "")
 
 
-def _format(wanted: schema.Format) -> pb.StructuredOutput | None:
-    if wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return pb.StructuredOutput(json_object=True)
-    if wanted.schema_ is None:
-        raise invalid("text.format.schema", "is required for this type")
-    return pb.StructuredOutput(json_schema=json_text(wanted.schema_))
-
-
 def _echoed_tool(tool: schema.Tool | schema.Namespace) -> Json:
     if isinstance(tool, schema.Namespace):
         return tool.model_dump(exclude={"tools"}) | {"tools": [*map(_echoed_tool, tool.tools)]}
@@ -162,7 +152,7 @@ def generate_request(
     logprobs = "message.output_text.logprobs" in body.include or bool(body.top_logprobs)
     variables = body.chat_template_kwargs
     request = body.native(
-        _format(body.text.format),
+        output_format(body.text.format.type, body.text.format.schema_, "text.format.schema"),
         {"logprobs": body.top_logprobs if logprobs else None},
         messages=system + conversation,
         tools=[function for function, _ in functions],

@@ -7,25 +7,15 @@ from gateway.errors import invalid
 from gateway.frontends.bodies import Json
 from gateway.frontends.openai import schema
 from gateway.frontends.openai.responses import Wanted
-from gateway.frontends.options import json_text
+from gateway.frontends.options import json_text, output_format
 
 _MAX_COPIED_BYTES = 32 << 20
-
-
-def _format(wanted: schema.ResponseFormat | None) -> pb.StructuredOutput | None:
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return pb.StructuredOutput(json_object=True)
-    if wanted.json_schema is None:
-        raise invalid("response_format.json_schema", "is required for this type")
-    return pb.StructuredOutput(json_schema=json_text(wanted.json_schema.schema_))
 
 
 def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
     return Wanted(
         stream=body.stream,
-        usage=bool(body.stream and body.stream_options and body.stream_options.include_usage),
+        usage=body.stream and body.stream_options.include_usage,
         token_ids=body.return_token_ids,
         sources=body.stream and body.return_sources,
         prompt_logprobs=body.prompt_logprobs is not None,
@@ -34,13 +24,13 @@ def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
 
 
 def _generate(body: schema.GenerateBody, sampling: Json, **fields: Any) -> pb.GenerateRequest:
-    streaming = body.stream_options if body.stream else None
+    kind, given = body.response_format.type, body.response_format.json_schema
     return body.native(
-        _format(body.response_format),
+        output_format(kind, given.schema_ if given else None, "response_format.json_schema"),
         {"n": body.n, "prompt_logprobs": body.prompt_logprobs} | sampling,
         prediction=body.prediction.content if body.prediction else "",
         return_sources=body.return_sources,
-        return_running_usage=bool(streaming and streaming.continuous_usage_stats),
+        return_running_usage=body.stream and body.stream_options.continuous_usage_stats,
         **fields,
     )
 
@@ -64,19 +54,11 @@ def _message(message: schema.Message) -> pb.ChatMessage:
 def _conversation(body: schema.Conversation) -> Json:
     if body.tools and body.functions:
         raise invalid("functions", "give it or tools, not both")
-    tools = [
-        pb.Tool(
-            name=f.name,
-            description=f.description,
-            parameters=json_text(f.parameters),
-            strict=f.strict,
-        )
-        for f in body.functions or [tool.function for tool in body.tools]
-    ]
+    functions = body.functions or [tool.function for tool in body.tools]
     kwargs = body.chat_template_kwargs
     return {
         "messages": [*map(_message, body.messages)],
-        "tools": tools,
+        "tools": [function.native() for function in functions],
         "chat_template_kwargs": json_text(kwargs) if kwargs else None,
         "add_generation_prompt": body.add_generation_prompt,
         "continue_final_message": body.continue_final_message,

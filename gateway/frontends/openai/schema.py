@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from gateway.frontends.bodies import Body, Int32, Json, Many, Shape, text_of
-from gateway.frontends.options import Options
+from gateway.frontends.options import Function, Options
 from gateway.request.limits import MAX_ANSWERS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
@@ -48,20 +48,11 @@ class Message(Shape):
         parts = data.get("content") if isinstance(data, dict) else None
         if not isinstance(parts, list) or not any(map(_is_thinking, parts)):
             return data
-        thoughts = [
-            {"type": "text", "text": p.get("thinking")} for p in filter(_is_thinking, parts)
-        ]
-        for thought in thoughts:  # Mistral's clients nest text parts in it
-            thought["text"] = text_of(thought["text"], "text")
+        # Mistral's clients nest text parts in a thinking part.
+        texts = [text_of(part.get("thinking"), "text") for part in filter(_is_thinking, parts)]
+        thoughts = [{"type": "text", "text": text} for text in texts]
         content = [part for part in parts if not _is_thinking(part)]
         return data | {"content": content, "reasoning": text_of(thoughts, "text")}
-
-
-class Function(Shape):
-    name: str
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
 
 
 class Tool(Shape):
@@ -108,8 +99,8 @@ class StreamOptions(Shape):
 class GenerateBody(Options):
     n: Int32 | None = None
     prompt_logprobs: Int32 | None = None
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions = StreamOptions.model_construct()
+    response_format: ResponseFormat = ResponseFormat.model_construct(type="text")
     prediction: Prediction | None = None
     return_token_ids: bool = False
     return_sources: bool = False
