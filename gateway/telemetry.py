@@ -6,7 +6,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Self
 
 from draftmesh.runtime.telemetry import metrics, traces
@@ -54,7 +53,10 @@ _HELP = {
     "steps": "Passes that gave an answer a token, summed over answers.",
     "failovers": "Times that an answer went on after its verifier was lost.",
 }
-_TOTALS = {name: metrics.counter(f"draftmesh_{name}_total", text) for name, text in _HELP.items()}
+# Plain numbers, since two grow with every message.
+_TOTALS: dict[str, dict[tuple[str, ...], int]] = {name: {(): 0} for name in _HELP}
+for _name, _help in _HELP.items():
+    metrics.watch(f"draftmesh_{_name}_total", _help, [], _TOTALS[_name].copy)
 
 
 def _outcome(error: BaseException | None) -> str:
@@ -106,9 +108,7 @@ class Call:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         now, outcome, counter = time.monotonic_ns(), _outcome(error), self.counter
         seconds, error_type = (now - self._started) / 1e9, outcome if error else ""
         OUTCOMES[outcome].inc()
@@ -133,7 +133,7 @@ class Call:
 
     def _count(self, **totals: int) -> None:
         for name, total in totals.items():
-            _TOTALS[name].inc(total - self._counted[name])
+            _TOTALS[name][()] += total - self._counted[name]
             self._counted[name] = total
 
     def _end_span(self, error_type: str) -> None:
