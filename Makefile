@@ -18,8 +18,8 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
-	test-adapters test-dflash test-families test-nodes test-speculators test-gguf test-arm models bench accuracy accuracy-heads chaos \
-	isolation lint stubs check-stubs always
+	test-adapters test-dflash test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
+	models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" \
@@ -92,16 +92,24 @@ test-gguf: .venv/installed-dev
 	$(PIP) sentencepiece
 	$(BIN)/pytest tests/model/test_gguf_converter.py
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -DDRAFTMESH_ARM -Ikernels/csrc
-test-arm:
-	rm -rf build/arm && mkdir -p build/arm
-	for unit in kernels/csrc/isa*.cpp; do out=build/arm/$$(basename $$unit .cpp); \
-		$(ARM_CXX) -DISA=portable -c $$unit -o $$out-portable.o && \
-		$(ARM_CXX) -DISA=neon_dot -march=armv8.2-a+dotprod -c $$unit -o $$out-neon_dot.o || exit; done
-	$(ARM_CXX) -static tests/kernels/arm/check.cpp build/arm/*.o -o build/arm/check \
-		$(addprefix kernels/csrc/,pack.cpp pack_grouped.cpp processor.cpp threads.cpp)
-	qemu-aarch64 -cpu max build/arm/check
+# The recorded digests on other builds of the kernels. Each needs Debian's cmake and ninja-build.
+DIGEST_TESTS := tests/kernels/test_back_ends.py tests/model/test_arithmetic.py
+build/%/python: .venv/installed-dev always
+	$(PIP) nanobind
+	tests/kernels/other_build.sh $*
+
+# Needs Debian's clang.
+test-clang: build/clang/python
+	$< -m pytest $(DIGEST_TESTS)
+
+# AVX-VNNI, AVX-512 and AMX on a processor with AVX2. Needs Debian's clang and libsimde-dev.
+test-emulated: build/emulated/python
+	$< -m pytest $(DIGEST_TESTS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba for Arm's Python.
+test-arm: build/arm/python
+	$< -m pytest --confcutdir=tests/kernels tests/kernels/test_back_ends.py
+	$(BIN)/pytest tests/kernels/test_arm.py
 
 # Three published models against transformers and the promise. Needs 16 GB of memory.
 models: .venv/installed-dev

@@ -126,6 +126,7 @@ __attribute__((noinline)) inline __m256i dot_shorts(__m256i sum, __m256i a, __m2
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
+#undef _mm512_madd_epi16
 #undef _mm512_dpbf16_ps
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
@@ -140,6 +141,7 @@ __attribute__((noinline)) inline __m256i dot_shorts(__m256i sum, __m256i a, __m2
 #define _mm512_cvtepu8_epi32 emulated::widened<uint8_t>
 #define _mm512_cvtepu16_epi32 emulated::widened<uint16_t>
 #define _mm512_cvtph_ps emulated::from_halves
+#define _mm512_madd_epi16 simde_mm512_madd_epi16  // its alias has too many arguments
 #define _mm512_dpbf16_ps emulated::dot_bf16
 #define _mm512_dpbusd_epi32 emulated::dot_bytes
 #define _mm512_dpwssd_epi32 emulated::dot_shorts

@@ -16,7 +16,7 @@ arm)
   [ -d "$out/packages" ] || "$native" -c 'import sys, tomllib
 print(*(d for d in tomllib.load(sys.stdin.buffer)["project"]["dependencies"] if "torch" not in d), sep="\n")' < pyproject.toml |
     .venv/bin/pip install -q --target "$out/packages" --only-binary=:all: --python-version 3.11 \
-      --platform=manylinux{2014,_2_2{4,6,7,8},_2_34}_aarch64 -r /dev/stdin torch==2.10.0
+      --platform=manylinux{2014,_2_{17..36}}_aarch64 -r /dev/stdin torch==2.10.0
   options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
     "-DPython_INCLUDE_DIR=$out/prefix/include/python3.11")
   python="qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $out/prefix/bin/python3.11"
