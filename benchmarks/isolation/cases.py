@@ -121,7 +121,10 @@ TO_REFUSE = {
     "prompt_logprobs, 8,000 tokens": lambda: complete(prompt=ids(8000), **SCORES),
 }
 WITH_SELF = {
-    "n 63 with 64 draft tokens": lambda: chat(n=63, draft_tokens=64, max_tokens=72, ignore_eos=True)
+    f"n {n} with 64 draft tokens": partial(
+        chat, n=n, draft_tokens=64, max_tokens=72, ignore_eos=True
+    )
+    for n in (4, 16, 32, 63)
 }
 WITH_HARMONY = {"beside 8 long Harmony chats": lambda: requests.beside_long_chats(8, 434_000)}
 BACKGROUND = {"200 background responses": lambda: requests.in_background(200, stream=False)}

@@ -92,8 +92,9 @@ def test_tenants_share_the_rows_that_requests_insist_on(timeout):
     if timeout == "none":
         assert nodes == [64] * 16 and policy.drafting_ns() is None
     else:
-        assert cost.ns(16 + sum(nodes)) <= 2.1 * cost.ns(16) >= policy.drafting_ns()
-        assert nodes[0] >= sum(nodes[1:]) >= len(many)
+        assert cost.ns(16 + sum(nodes)) <= 1.5 * cost.ns(16)
+        assert policy.drafting_ns() <= 2.1 * cost.ns(16)
+        assert nodes[0] >= 8 and nodes[1:] == [0] * len(many)  # theirs is under a row each
 
 
 def test_the_cost_follows_the_measurements():

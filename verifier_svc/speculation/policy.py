@@ -24,7 +24,8 @@ _MIN_TIMEOUT_NS = 25_000_000
 _MEMORY = 0.98  # decay per step of the moving estimates
 _BATCH_DISCOUNT = 0.75  # of a saving: the batch still runs for the other requests
 _MAX_STEPS = 3  # a step with prefill may take this many decoding steps' time
-_MAX_STEPS_WITH_DRAFTS = 2  # and one with the drafts that requests insist on; drafting, as long
+_MAX_STEPS_WITH_DRAFTS = 1.5  # and one with the drafts that requests insist on
+_MAX_STEPS_OF_DRAFTING = 2  # and the verifier's own proposers before it
 _LEAST_EXTRA_ROWS = 16
 
 
@@ -104,7 +105,7 @@ class DraftPolicy:
 
     def drafting_ns(self) -> float | None:
         """How long the verifier's own proposers may take for a step, all sequences together."""
-        return self._step_ns(_MAX_STEPS_WITH_DRAFTS) if self._protects_streams() else None
+        return self._step_ns(_MAX_STEPS_OF_DRAFTING) if self._protects_streams() else None
 
     def record_step(
         self,
@@ -152,10 +153,10 @@ class DraftPolicy:
     def _protects_streams(self) -> bool:
         return self._batch > 1 and self._timeout != "none"
 
-    def _step_ns(self, decoding_steps: int) -> float:
+    def _step_ns(self, decoding_steps: float) -> float:
         return max(_MIN_TIMEOUT_NS, decoding_steps * self._decoding_cost.ns(self._decoding))
 
-    def _extra_rows(self, decoding_steps: int) -> int:
+    def _extra_rows(self, decoding_steps: float) -> int:
         rows = self._cost.rows_within(self._step_ns(decoding_steps))
         return max(_LEAST_EXTRA_ROWS, rows - self._decoding)
 
@@ -164,7 +165,7 @@ class DraftPolicy:
         if not self._protects_streams():
             return room
         sharers = max(1, len(self._tenants) * self._tenants[sequence.tenant])
-        return max(1, self._extra_rows(_MAX_STEPS_WITH_DRAFTS) // sharers)
+        return self._extra_rows(_MAX_STEPS_WITH_DRAFTS) // sharers
 
     def _credit(
         self, chunk: Chunk, round_: Round, row_ns: float, nets: dict[Account, float]
