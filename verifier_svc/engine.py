@@ -19,7 +19,8 @@ from verifier_svc.runner import Output, Runner
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
-from verifier_svc.speculation.speculator import DrafterSource, Speculator
+from verifier_svc.speculation.drafter import GatewayDrafter
+from verifier_svc.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Engine:
         self._liveness = liveness
         self._handoffs = Handoffs([scheduler.pool for scheduler in schedulers], inbox.wake)
         self._sessions: dict[Gateway, Session] = defaultdict(make_session)
-        self._drafters: dict[Gateway, DrafterSource] = defaultdict(speculator.new_drafter)
+        self._drafters: dict[Gateway, GatewayDrafter] = defaultdict(speculator.new_drafter)
         self._owners: dict[Sequence, Gateway] = {}
         self._last_step = time.monotonic()
 

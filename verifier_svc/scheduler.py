@@ -137,7 +137,7 @@ class Scheduler:
         Returns how many slots follow the sequence's tokens.
         """
         self.pool.grow(sequence.table, len(sequence.tokens) + guesses)
-        return self.pool.slots(sequence.table) - len(sequence.tokens)
+        return sequence.table.num_slots - len(sequence.tokens)
 
     def _keep_running(self) -> bool:
         """Allocates a slot for every known token, preempting the last in priority if needed."""
@@ -196,10 +196,10 @@ def _share_drafts(rows: int, decoding: list[Sequence]) -> dict[Sequence, int]:
     if sum(shares.values()) > rows:
         tenants: dict[str, dict[Sequence, int]] = defaultdict(dict)
         for sequence, nodes in shares.items():
-            tenants[sequence.request.cache_salt][sequence] = nodes
-        demands = {salt: sum(drafts.values()) for salt, drafts in tenants.items()}
-        for salt, tenant_rows in _fair_shares(rows, demands).items():
-            shares |= _fair_shares(tenant_rows, tenants[salt])
+            tenants[sequence.tenant][sequence] = nodes
+        demands = {tenant: sum(drafts.values()) for tenant, drafts in tenants.items()}
+        for tenant, tenant_rows in _fair_shares(rows, demands).items():
+            shares |= _fair_shares(tenant_rows, tenants[tenant])
     return shares
 
 

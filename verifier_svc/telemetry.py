@@ -1,7 +1,12 @@
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
+import prometheus_client as prometheus
+
+from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import Update
@@ -56,9 +61,19 @@ def _label(source: str) -> str:
     return source if source in _sources else "other"
 
 
-def record_source(name: str, saved_ns: float, spent_ns: float) -> None:
-    _SAVED.labels(_label(name)).inc(saved_ns / 1e9)
-    _SPENT.labels(_label(name)).inc(max(0, spent_ns) / 1e9)
+@cache
+def _drafted(label: str, depth: int) -> prometheus.Counter:
+    _ACCEPTED.labels(label, depth)  # creates the series, so that a rate of 0 shows
+    return _DRAFTED.labels(label, depth)
+
+
+def record_offer(name: str, tree: Tree, new: list[int], saved_ns: float, spent_ns: float) -> None:
+    """Shares the gain among the nodes' sources by accepted nodes, and the cost by all."""
+    sources = tree.sources or [name]
+    hits = [sources[node] for node in tree.path(new)] or sources
+    for source, count in Counter(sources).items():
+        _SAVED.labels(_label(source)).inc(saved_ns / 1e9 * hits.count(source) / len(hits))
+        _SPENT.labels(_label(source)).inc(max(0, spent_ns) / 1e9 * count / len(sources))
 
 
 def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int) -> None:
@@ -68,10 +83,8 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
         sequence, tree, trace = chunk.sequence, chunk.tree, chunk.sequence.trace
         update = updates.get(sequence)
         accepted = update.accepted_sources if update and tree else ()
-        for node, depth in enumerate(tree.depths()):
-            labels = (_label(tree.sources[node]), depth)
-            _DRAFTED.labels(*labels).inc()
-            _ACCEPTED.labels(*labels)  # creates the series, so that a rate of 0 shows
+        for source, depth in zip(tree.sources, tree.depths(), strict=True):
+            _drafted(_label(source), depth).inc()
         for depth, source in enumerate(accepted, 1):
             _ACCEPTED.labels(_label(source), depth).inc()
         if sequence.started_ns == start:

@@ -2,11 +2,13 @@
 
 import logging
 import operator
+import os
 import time
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from draftmesh.config.options import InnerOptions
+from draftmesh.config.values import with_home
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposer import Ask, Sequence, TreeProposer
 from draftmesh.drafting.tree import MAX_SOURCE_CHARACTERS, Tree
@@ -69,5 +71,6 @@ def serve_drafter(
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise ValueError(f"source must have {MAX_SOURCE_CHARACTERS} characters at most")
     engine = Engine([FunctionProposer(propose, source)], _ANY_VOCABULARY)
-    options = InnerOptions(listen=address, mesh_tls_dir=mesh_tls_dir)
+    folder = mesh_tls_dir and os.path.expanduser(mesh_tls_dir)  # noqa: PTH111
+    options = InnerOptions(listen=with_home(address), mesh_tls_dir=folder)
     engine.serve(Hello(protocol_version=PROTOCOL_VERSION), options)

@@ -39,8 +39,8 @@ def grow(guessers: Sequence[Guesser], budget: Budget, stop_tokens: Collection[in
     tree = Tree()
     candidates: list[tuple[float, int, Path, float, str]] = []  # by minus their path probability
     node, path_prob, path = ROOT, 1.0, Path()
-    while len(tree) < budget.tokens:
-        least = price(budget, len(tree))
+    for size in range(budget.tokens):
+        least = price(budget, size)
         if path_prob >= least and not (path and path[-1] in stop_tokens):
             for token, (acceptance, source) in merge_guesses(guessers, path).items():
                 if path_prob * acceptance >= least:

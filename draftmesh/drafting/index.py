@@ -12,6 +12,17 @@ def spell(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
 
 
+def match_ends(text: str, tail: str, sizes: Iterable[int]) -> dict[int, int]:
+    """By size, shortest first: where the last n-gram of `tail` was last followed in `text`."""
+    ends, end = {}, len(text) - 1
+    for size in sizes:
+        # A longer match is a shorter one too, so all these searches pass over the text once.
+        if size > len(tail) or (start := text.rfind(tail[-size:], 0, end)) < 0:
+            break
+        end = ends[size] = start + size
+    return ends
+
+
 class NgramIndex:
     """A sequence's own text is searched as it is, so a long prompt costs nothing to index.
 
@@ -31,34 +42,25 @@ class NgramIndex:
 
     def add(self, scope: int, tail: str, token: int) -> None:
         """Records that `token` has followed `tail`."""
-        for size in self.sizes:
-            if size <= len(tail):
-                key = (scope, tail[-size:])
-                known = self._table.get(key) or ""
-                ordered = chr(token) + known if self._prefer_newest else known + chr(token)
-                self._table.put(key, "".join(dict.fromkeys(ordered))[: self.kept])
+        new = chr(token)
+        for key in [(scope, tail[-size:]) for size in self.sizes if size <= len(tail)]:
+            followers = new  # one string for all sizes, which saves memory
+            if known := self._table.get(key):
+                ordered = new + known if self._prefer_newest else known + new
+                followers = "".join(dict.fromkeys(ordered))[: self.kept]
+            self._table.put(key, followers)
 
-    def in_others(self, scope: int, tail: str) -> Iterator[tuple[int, Iterator[int]]]:
-        """Each size at which `tail` ends in a known n-gram, and its continuations, best first."""
-        for size in self.sizes:
-            if size <= len(tail) and (known := self._table.get((scope, tail[-size:]))):
-                yield size, map(ord, known)
+    def in_others(self, scope: int, tail: str) -> dict[int, str]:
+        """By the size of each known n-gram that ends `tail`: its continuations, best first."""
+        return {
+            size: known
+            for size in self.sizes
+            if size <= len(tail) and (known := self._table.get((scope, tail[-size:])))
+        }
 
-    def in_text(
-        self, text: str, tail: str, sizes: Sequence[int]
-    ) -> Iterator[tuple[int, Iterator[int]]]:
-        """As `in_others`, with a continuation for each place where the n-gram occurs in `text`."""
-        end = len(text) - 1
-        for size in sizes:
-            # A longer match is a shorter one too, so all these searches pass over the text once.
-            if size > len(tail) or (start := text.rfind(tail[-size:], 0, end)) < 0:
-                return
-            end = start + size
-            yield size, self._continuations(text, tail[-size:], end)
-
-    def _continuations(self, text: str, ngram: str, end: int) -> Iterator[int]:
-        """Of the n-gram's occurrences in `text[:end]`."""
+    def in_text(self, text: str, ngram: str, end: int) -> Iterator[str]:
+        """What follows each of the n-gram's occurrences in `text[:end]`, best first."""
         start, search = 0, text.rfind if self._prefer_newest else text.find
         while (found := search(ngram, start, end)) >= 0:
-            yield ord(text[found + len(ngram)])
+            yield text[found + len(ngram)]
             start, end = (0, found + len(ngram) - 1) if self._prefer_newest else (found + 1, end)

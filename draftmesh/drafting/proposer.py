@@ -79,7 +79,7 @@ class Ask(Generic[S]):
 
     sequence: S
     budget: Budget
-    proposers: list[Proposer[S]]
+    proposers: abc.Collection[Proposer[S]]
     prefill_ns: int | None = None  # see Draft.prefill_ns; a proposer that must prefill sets it
 
     def guessers(self, without: Proposer[S] | None = None) -> list[Guesser]:
@@ -107,9 +107,6 @@ class TreeProposer(Proposer[S]):
 
     def set_tree(self, sequence: S, tree: Tree) -> None:
         self._guessers[sequence] = guesser_of(tree)
-
-    def drafts_for(self, sequence: S) -> bool:
-        return sequence in self._guessers
 
     def guess(self, sequence: S, path: Path) -> abc.Sequence[Guess]:
         guesser = self._guessers.get(sequence)

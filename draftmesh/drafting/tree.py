@@ -1,5 +1,6 @@
 """Draft trees: what drafters propose and the verifier walks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from draftmesh.v1.common_pb2 import Draft
@@ -28,10 +29,10 @@ class Tree:
         self.parents.append(parent)
         self.acceptance.append(acceptance)
         self.sources.append(source)
-        return len(self) - 1
+        return len(self.tokens) - 1
 
     def child(self, parent: int, token: int) -> int | None:
-        for node in range(parent + 1, len(self)):
+        for node in range(parent + 1, len(self.tokens)):
             if self.parents[node] == parent and self.tokens[node] == token:
                 return node
         return None
@@ -54,14 +55,9 @@ class Tree:
 
     def below(self, tokens: list[int]) -> "Tree":
         """The subtree under the path of these tokens. It is empty if they leave the tree."""
-        tree, path = Tree(), self.path(tokens)
-        renamed = {[ROOT, *path][-1]: ROOT} if len(path) == len(tokens) else {}
-        for node, parent in enumerate(self.parents):
-            if parent in renamed:
-                renamed[node] = tree.add(
-                    renamed[parent], self.tokens[node], self.acceptance[node], self.sources[node]
-                )
-        return tree
+        if len(path := self.path(tokens)) < len(tokens):
+            return Tree()
+        return self._subtree([ROOT, *path][-1], range(len(self)))
 
     def path_probs(self) -> list[float]:
         """Each node's probability of being accepted together with all its ancestors."""
@@ -81,14 +77,15 @@ class Tree:
         if len(self) <= count:
             return self
         path_probs = self.path_probs()
-        tree, renamed = Tree(), {ROOT: ROOT}
-        for node in sorted(range(len(self)), key=lambda node: -path_probs[node])[:count]:
-            renamed[node] = tree.add(
-                renamed[self.parents[node]],
-                self.tokens[node],
-                self.acceptance[node],
-                self.sources[node],
-            )
+        return self._subtree(ROOT, sorted(range(len(self)), key=lambda n: -path_probs[n])[:count])
+
+    def _subtree(self, root: int, nodes: Iterable[int]) -> "Tree":
+        """Those of the nodes that lie below `root`, in their order."""
+        tree, renamed = Tree(), {root: ROOT}
+        for node in nodes:
+            if (parent := renamed.get(self.parents[node])) is not None:
+                guess = (self.tokens[node], self.acceptance[node], self.sources[node])
+                renamed[node] = tree.add(parent, *guess)
         return tree
 
     def to_draft(self, sequence_id: int, length: int) -> Draft:

@@ -108,10 +108,6 @@ class Coordinator:
             self._extend(table, lacking, blocks)
         return True
 
-    def slots(self, table: BlockTable) -> int:
-        """How many leading slots a pass may use."""
-        return table.num_slots
-
     def plan_snapshots(self, table: BlockTable, end: int) -> None:
         """Fills `table.due`, for a step that may commit up to `end` tokens."""
         if self._recurrent:

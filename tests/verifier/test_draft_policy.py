@@ -97,6 +97,24 @@ def test_tenants_share_the_rows_that_requests_insist_on(timeout):
         assert nodes[0] >= 8 and nodes[1:] == [0] * len(many)  # theirs is under a row each
 
 
+def test_prompts_that_are_about_to_join_come_before_the_rows_that_requests_insist_on():
+    cost, sequence = CostModel(1e6, 5e6), Sequence(opening([1], draft_tokens=64))
+    policy, scheduler = DraftPolicy(None, "auto", cost), Scheduler(local_pool(64, 16), 64, 256)
+    scheduler.add(sequence)
+    chunks, nodes = scheduler.plan(), []
+    for joining in (1, 10, 40):
+        policy.record_step(chunks, Timings(execute_ns=int(cost.ns(1))), joining)
+        nodes.append(policy.budget(sequence).tokens)
+    assert nodes == [15, 6, 0]
+
+
+@pytest.mark.parametrize(("step_ms", "with_prefill_ms"), [(20, 60), (100, 180), (400, 600)])
+def test_the_longer_a_decoding_step_the_less_prefill_may_stretch_it(step_ms, with_prefill_ms):
+    cost = CostModel(step_ms * 1e6, 1e5)
+    rows = 1 + DraftPolicy(None, "auto", cost).prefill_rows()
+    assert cost.ns(rows) / 1e6 == pytest.approx(with_prefill_ms, rel=0.01)
+
+
 def test_the_cost_follows_the_measurements():
     truth, estimate, rng = CostModel(200e6, 25e6), CostModel(60e6, 90e6), random.Random(0)
     for _ in range(1000):

@@ -36,7 +36,7 @@ class Asked(Session):
 
     def stop_waiting(self):
         self.speculator.await_drafts(lambda timeout: None)
-        return self.drafter.proposer.misses
+        return self.drafter.misses
 
 
 @pytest.fixture

@@ -8,18 +8,16 @@ from torch import Tensor
 
 from draftmesh.drafting.expansions import Expansions
 from draftmesh.drafting.grower import Guesser
-from draftmesh.drafting.model_proposer import Batch, ModelProposer, top_choices
+from draftmesh.drafting.model_proposer import Batch, top_choices
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.tree import Choices, Path
 from draftmesh.model.dflash import DFlash
 from draftmesh.sampling.sampler import Sampler
 from draftmesh_kernels import Span
-from verifier_svc.proposers import Context
+from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.runner import Output
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks
-
-_COST_SHARE = 0.001  # of the target's pass: a node needs no pass, only its sampling
 
 
 class DFlashModel(Companion):
@@ -56,19 +54,10 @@ class _ByDepth(Expansions[Sequence]):
         return self.shared_choices[len(path)] if self.shared_choices else self.choices.get(path)
 
 
-class DFlashProposer(ModelProposer[Sequence]):
+class DFlashProposer(CompanionProposer[DFlashModel]):
     name, companion = "dflash", DFlashModel
     expansions_class = _ByDepth
-
-    def __init__(self, context: Context) -> None:
-        target, cost = context.target, context.cost.scaled(_COST_SHARE, _COST_SHARE)
-        super().__init__(target.kernels, context.runner.samplers, cost)
-        self._model = cast(DFlashModel, target.companions[DFlashModel.__name__])
-        self._context = context
-
-    @classmethod
-    def create(cls, context: Context) -> list["DFlashProposer"]:
-        return [cls(context)]
+    cost_shares = (0.001, 0.001)  # a node needs no pass, only its sampling
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
         """Adds the committed positions to the head's cache, which lies in the target's blocks."""
@@ -114,10 +103,6 @@ class DFlashProposer(ModelProposer[Sequence]):
         if rows <= spec.first_guess:
             return None
         return Span(sequence.table.blocks, anchor, anchor + rows, rank=sequence.dp_rank)
-
-    def _reserve(self, sequence: Sequence, nodes: int) -> int:
-        self._expansions[sequence].clear()
-        return self._context.reserve(sequence, nodes) if sequence.is_decoding else -1
 
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         return torch.stack(

@@ -3,24 +3,22 @@
 A head's keys and values lie in the target's blocks, so it follows every step, asked or not.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
-from draftmesh.drafting.model_proposer import Batch, ModelProposer
+from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.tree import Path
 from draftmesh.model.heads import Head
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc.proposers import Context
+from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.runner import Output
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks
 
 PoolBlock = tuple[int, int]  # a pool's rank, and one of its blocks
-COST_SHARE = 0.05  # of the target's pass, until a head's own cost is learnt
 
 
 class HeadModel(Companion):
@@ -70,20 +68,14 @@ class HeadModel(Companion):
         return self.head.logits(states)
 
 
-class HeadProposer(ModelProposer[Sequence]):
-    companion = HeadModel
+class HeadProposer(CompanionProposer[HeadModel]):
+    companion, cost_shares = HeadModel, (0.05, 0.05)
     stages_guesses = False  # a node's input is the head's state after its parent
 
     def __init__(self, context: Context) -> None:
-        target, cost = context.target, context.cost.scaled(COST_SHARE, COST_SHARE)
-        super().__init__(target.kernels, context.runner.samplers, cost)
-        self._model = cast(HeadModel, target.companions[HeadModel.__name__])
-        self.name, self._context = self._model.head.config.kind, context
+        super().__init__(context)
+        self.name = self._model.head.config.kind
         self._states: dict[Sequence, dict[Path, Tensor]] = {}  # after each computed node
-
-    @classmethod
-    def create(cls, context: Context) -> list["HeadProposer"]:
-        return [cls(context)]
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
         """Runs the head over the newly committed tokens, which writes their keys and values.
@@ -125,9 +117,7 @@ class HeadProposer(ModelProposer[Sequence]):
         self._states.pop(sequence, None)
 
     def _reserve(self, sequence: Sequence, nodes: int) -> int:
-        self._expansions[sequence].clear()
-        ready = sequence in self._states and sequence.is_decoding
-        return self._context.reserve(sequence, nodes) if ready else -1
+        return super()._reserve(sequence, nodes) if sequence in self._states else -1
 
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         rows = [(self._states[each.sequence], path) for each in batch for path in batch[each]]

@@ -6,23 +6,22 @@ the slots that the verifying pass is about to overwrite.
 
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import cast
 
 from torch import Tensor
 
-from draftmesh.drafting.model_proposer import Batch, ModelProposer
+from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.loading import probe_pass, rounded_copy
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 from verifier_svc.proposers import Context
+from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks, span_of
 
 log = logging.getLogger(__name__)
 
-_READ_SHARE = 0.4  # 4.5 bits a weight for 12, or for 16
 _IDLE_ROUNDS = 100  # with no pass, after which the copy's learnt cost is no longer believed
 
 
@@ -55,37 +54,28 @@ class Copy(Companion):
         return model.logits(take(hidden, rows))
 
 
-class SelfProposer(ModelProposer[Sequence]):
+class SelfProposer(CompanionProposer[Copy]):
     name, companion = "self", Copy
+    cost_shares = (0.4, 1)  # it reads 4.5 bits a weight for 12, or for 16
     first_choice = 0.9
     always_computes_root = False
 
     def __init__(self, context: Context) -> None:
-        target, cost = context.target, context.cost
-        super().__init__(target.kernels, context.runner.samplers, cost.scaled(_READ_SHARE))
-        self.recomputes_nodes = target.recurrent  # such a layer keeps nothing of a pass's nodes
-        self._copy, self._context = cast(Copy, target.companions[Copy.__name__]), context
+        super().__init__(context)
+        # A recurrent layer keeps nothing of a pass's nodes.
+        self.recomputes_nodes = context.target.recurrent
         self._idle_rounds = 0
 
-    @classmethod
-    def create(cls, context: Context) -> list["SelfProposer"]:
-        return [cls(context)]
-
     def drafts_for(self, sequence: Sequence) -> bool:
-        return self._copy.is_ready() and super().drafts_for(sequence)
+        return self._model.is_ready() and super().drafts_for(sequence)
 
     def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
         self._idle_rounds += 1
         if self._idle_rounds % _IDLE_ROUNDS == 0:  # only a pass can show that it is fast again
-            prior = self._context.cost.scaled(_READ_SHARE)
+            prior = self._context.cost.scaled(*self.cost_shares)
             self._cost = min(self._cost, prior, key=lambda cost: cost.ns(1))
-        for ask in asks:  # a step that left the sequence out may have taken its nodes' slots
-            self._expansions[ask.sequence].clear()
         if self._run_passes(self._begin_rounds(asks), deadline):
             self._idle_rounds = 0
-
-    def _reserve(self, sequence: Sequence, nodes: int) -> int:
-        return self._context.reserve(sequence, nodes) if sequence.is_decoding else -1
 
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         tokens: list[int] = []
@@ -99,4 +89,4 @@ class SelfProposer(ModelProposer[Sequence]):
             spans.append(span_of(sequence, end - len(new), end, expansions.parents))
             tokens += new
             wanted += range(len(tokens) - len(paths), len(tokens))
-        return self._copy.logits(tokens, spans, wanted)
+        return self._model.logits(tokens, spans, wanted)

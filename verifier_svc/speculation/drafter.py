@@ -3,6 +3,7 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.limits import MAX_DRAFT_TOKENS
 from draftmesh.v1.common_pb2 import Draft
 from verifier_svc.sequence import Sequence
+from verifier_svc.speculation.accounts import Account
 
 _MAX_MISSES = 2
 
@@ -15,11 +16,19 @@ def tree_of(draft: Draft, sequence: Sequence, vocab_size: int) -> Tree:
     return tree.below(sequence.tokens[draft.length :])
 
 
+class HandedOver(TreeProposer[Sequence]):
+    """What a prefill node has drafted for a sequence's first step here."""
+
+    def drafts_for(self, sequence: Sequence) -> bool:
+        return sequence in self._guessers
+
+
 class GatewayDrafter(TreeProposer[Sequence]):
     """The drafter service behind one gateway, with all its proposers."""
 
-    def __init__(self) -> None:
+    def __init__(self, account: Account) -> None:
         super().__init__("drafter")
+        self.account = account
         self.misses = 0  # deadlines in a row
         self._paused: dict[Sequence, int] = {}  # until they have this length
 

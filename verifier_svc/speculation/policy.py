@@ -6,16 +6,17 @@ how many rows prefill may take from the streams. It has no tensors and no clock.
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise, takewhile
 
 from draftmesh.drafting.budget import is_priced
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.v1.common_pb2 import Budget, Timings
+from verifier_svc import telemetry
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
 from verifier_svc.speculation.accounts import PRIOR_SAVING, Account
-from verifier_svc.speculation.round import Entry, Round
+from verifier_svc.speculation.round import Round
 
 _MAX_AUTO_TOKENS = 23
 _AUTO_BRANCHES = 4
@@ -25,7 +26,8 @@ _MEMORY = 0.98  # decay per step of the moving estimates
 _BATCH_DISCOUNT = 0.75  # of a saving: the batch still runs for the other requests
 _MAX_STEPS = 3  # a step with prefill may take this many decoding steps' time
 _MAX_STEPS_WITH_DRAFTS = 1.5  # and one with the drafts that requests insist on
-_MAX_STEPS_OF_DRAFTING = 2  # and the verifier's own proposers before it
+_MAX_GAP_NS = 180_000_000  # past this, prefill too takes only as much as those drafts
+_MAX_STEPS_OF_DRAFTING = 2  # for the verifier's own proposers, before a step
 _LEAST_EXTRA_ROWS = 16
 
 
@@ -93,7 +95,8 @@ class DraftPolicy:
 
     def prefill_rows(self) -> int:
         """The most that a step may add to its decoding sequences."""
-        return self._extra_rows(_MAX_STEPS)
+        gap_ns = max(_MAX_GAP_NS, self._step_ns(_MAX_STEPS_WITH_DRAFTS))
+        return self._extra_rows(min(gap_ns, self._step_ns(_MAX_STEPS)))
 
     def timeout_ns(self) -> int | None:
         """How long a step waits for the drafter."""
@@ -113,7 +116,7 @@ class DraftPolicy:
         timings: Timings,
         pending_prefills: int,
         rounds: Mapping[Sequence, Round] = {},
-    ) -> list[Entry]:
+    ) -> None:
         """Updates the estimates. Call after verification, and before the next rounds begin."""
         rows = sum(chunk.rows for chunk in chunks)
         self._cost.record(rows, timings.execute_ns)
@@ -124,12 +127,14 @@ class DraftPolicy:
         nodes = sum(len(chunk.tree) for chunk in sampled)
         row_ns = (self._cost.ns(rows) - self._cost.ns(rows - nodes)) / max(1, nodes)
         nets: dict[Account, float] = defaultdict(float)
-        entries = [entry for each in drafted for entry in self._credit(*each, row_ns, nets)]
+        for chunk, round_ in drafted:
+            if round_.offers:
+                self._credit(chunk, round_, row_ns, nets)
         for account, net_ns in nets.items():
             account.book(net_ns, self._deadline_ns, self._now_ns)
         if only_decodes := all(chunk.end - chunk.start == 1 for chunk in chunks):
             self._decoding_cost = copy.copy(self._cost)
-        if only_decodes and sum(is_priced(each.ask.budget) for _, each in drafted) == len(chunks):
+        if only_decodes and sum(is_priced(each.budget) for _, each in drafted) == len(chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in sampled)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
             self._plain_ns = _MEMORY * self._plain_ns + plain_ns
@@ -140,7 +145,6 @@ class DraftPolicy:
         self._tenants = Counter(c.sequence.tenant for c in sampled if not c.sequence.ended)
         # Count pending prefills, so that the budget suits the batch that is about to form.
         self._price(max(1, self._tenants.total() + pending_prefills))
-        return entries
 
     def _price(self, batch: int) -> None:
         cost, self._batch, self._decoding = self._cost.ns, batch, max(1, self._tenants.total())
@@ -156,31 +160,31 @@ class DraftPolicy:
     def _step_ns(self, decoding_steps: float) -> float:
         return max(_MIN_TIMEOUT_NS, decoding_steps * self._decoding_cost.ns(self._decoding))
 
-    def _extra_rows(self, decoding_steps: float) -> int:
-        rows = self._cost.rows_within(self._step_ns(decoding_steps))
-        return max(_LEAST_EXTRA_ROWS, rows - self._decoding)
+    def _extra_rows(self, step_ns: float) -> int:
+        return max(_LEAST_EXTRA_ROWS, self._cost.rows_within(step_ns) - self._decoding)
 
     def _fair_share(self, sequence: Sequence, room: int) -> int:
         """The nodes that a request may insist on: tenants share a step's spare rows equally."""
         if not self._protects_streams():
             return room
-        sharers = max(1, len(self._tenants) * self._tenants[sequence.tenant])
-        return self._extra_rows(_MAX_STEPS_WITH_DRAFTS) // sharers
+        joining = self._batch - self._decoding
+        spare = max(0, self._extra_rows(self._step_ns(_MAX_STEPS_WITH_DRAFTS)) - joining)
+        return spare // max(1, len(self._tenants) * self._tenants[sequence.tenant])
 
     def _credit(
         self, chunk: Chunk, round_: Round, row_ns: float, nets: dict[Account, float]
-    ) -> Iterator[Entry]:
+    ) -> None:
         """Adds what each proposer has gained for the chunk to `nets`."""
         new = chunk.sequence.tokens[chunk.end :]
-        for source, (tokens, rows) in round_.contributions(chunk.tree, new).items():
-            offer, account = round_.offers[source], source.account
+        for proposer, (tokens, rows) in round_.contributions(chunk.tree, new).items():
+            offer = round_.offers[proposer]
             saved_ns = max(0, tokens) * self._token_ns
             spent_ns = max(0, -tokens) * self._token_ns + rows * row_ns + offer.ns
-            yield Entry(source.proposer.name, offer.tree, new, saved_ns, spent_ns)
-            if not is_priced(round_.ask.budget):
+            telemetry.record_offer(proposer.name, offer.tree, new, saved_ns, spent_ns)
+            if not is_priced(round_.budget):
                 continue
             if offer.declines_prefill:  # raise the estimate, so that long prompts are tried again
-                account.record_saving(PRIOR_SAVING, 1)
+                offer.account.record_saving(PRIOR_SAVING, 1)
                 continue
             # A prefill was priced when it was allowed, and says nothing of the rounds to come.
             saved_ns *= 1 if self._decoding == 1 else _BATCH_DISCOUNT
@@ -188,5 +192,5 @@ class DraftPolicy:
             if offer.late:  # also if no one waited
                 net_ns = min(net_ns, saved_ns - self._deadline_ns / self._decoding)
             if offer.prefill_ns is None:
-                account.record_saving(net_ns / self._token_ns, len(new))
-            nets[account] += net_ns
+                offer.account.record_saving(net_ns / self._token_ns, len(new))
+            nets[offer.account] += net_ns

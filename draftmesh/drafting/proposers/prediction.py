@@ -33,10 +33,15 @@ class _Alignment:
 
     def _search(self) -> None:
         """Moves the cursor to the tail's longest match: the nearest ahead, or else behind."""
+        # A longer match is a shorter one too, so each search goes on from where the last ended.
+        ahead = behind = self._trusted
         for size in range(1, len(self._tail) + 1):
             ngram = self._tail[-size:]
-            start = self.expected.find(ngram, max(0, self._trusted - size))
-            if start < 0 and (start := self.expected.rfind(ngram, 0, self._trusted)) < 0:
+            if (start := self.expected.find(ngram, max(0, ahead - size))) >= 0:
+                ahead = start + size
+            elif (start := self.expected.rfind(ngram, 0, behind)) >= 0:
+                ahead, behind = len(self.expected), start + size
+            else:
                 return
             self.cursor, self.run = start + size, size
 
@@ -66,7 +71,7 @@ class PredictionProposer(Proposer[Sequence]):
             return []
         # The longer the answer has kept to the prediction, the likelier it is to go on.
         acceptance = 1 - 1 / (1 + (alignment.run + len(path)) ** 1.5)
-        return [(ord(ahead[-1]), max(0.2, min(0.995, acceptance)), self.name)]
+        return [(ord(ahead[-1]), max(0.2, min(0.998, acceptance)), self.name)]
 
     def close(self, sequence: Sequence) -> None:
         self._alignments.pop(sequence, None)

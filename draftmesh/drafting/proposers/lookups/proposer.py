@@ -24,12 +24,13 @@ TopTokens = Callable[[list[Any], int], list[list[Choices]]]
 @dataclass
 class _State:
     ranker: Ranker
-    text: str
+    text: str = ""  # as of the last round that asked
     # Of this round:
     common: Evidence = field(default_factory=list)
     guessed: dict[Path, tuple[Evidence, list[Guess]]] = field(default_factory=dict)
-    # The text's end before its latest step, if it was asked in that step.
-    verified_tail: str | None = None
+
+    def tail(self, path: Path) -> str:
+        return self.text[-MAX_MATCH:] + spell(path)
 
 
 class Lookups(Proposer[Sequence]):
@@ -50,18 +51,21 @@ class Lookups(Proposer[Sequence]):
     def open(self, sequence: Sequence) -> None:
         sampled = bool(sequence.request.sampling.temperature)
         ranker = self._rankers.get_or_create((sequence.tenant, sampled), Ranker)
-        self._states[sequence] = _State(ranker, spell(sequence.tokens))
+        self._states[sequence] = _State(ranker)
 
     def guess(self, sequence: Sequence, path: Path) -> list[Guess]:
         state, scope = self._states[sequence], sequence.text_scope
+        if not state.guessed:
+            state.text += spell(sequence.tokens[len(state.text) :])
+            state.common = self._recycle.common(scope) if self._recycle else []
         if path not in state.guessed:
-            tail = state.text[-MAX_MATCH:] + spell(path)
+            tail = state.tail(path)
             evidence = self._suffix.evidence(scope, state.text, tail) if self._suffix else []
             matched = {token for token, _, _ in evidence}
             if self._recycle:
-                state.common = state.common or self._recycle.common(scope)
                 evidence += self._recycle.evidence(scope, tail) + state.common
-            evidence += _noise(sequence, evidence, len(path))
+            if evidence and sequence.request.sampling.temperature:
+                evidence += _noise(sequence, evidence, len(path))
             guesses = [
                 (token, probability, Suffix.name if token in matched else Recycle.name)
                 for token, probability in state.ranker.probabilities(evidence).items()
@@ -69,41 +73,37 @@ class Lookups(Proposer[Sequence]):
             state.guessed[path] = (evidence, guesses)
         return state.guessed[path][1]
 
-    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
+    def observe(self, outputs: list[Any], asks: list[Ask[Sequence]]) -> None:
         """It learns only from rounds that asked it, so it costs nothing when it is left out."""
-        state = self._states[sequence]
-        if state.guessed:
-            state.verified_tail = tail = state.text[-MAX_MATCH:]
+        outputs = [o for o in outputs if self._states[o.sequence].guessed and o.new_tokens]
+        if self._recycle and outputs:
+            self._remember(self._recycle, outputs)
+        for output in outputs:
+            state, new_tokens = self._states[output.sequence], output.new_tokens
             for depth, token in enumerate(new_tokens):
                 if guessed := state.guessed.get(path := tuple(new_tokens[:depth])):
                     state.ranker.learn(guessed[0], token)
                 if self._suffix:
-                    self._suffix.index.add(sequence.text_scope, tail + spell(path), token)
-        state.text += spell(new_tokens)
-        state.common, state.guessed = [], {}
-
-    def observe(self, outputs: list[Any], asks: list[Ask[Sequence]]) -> None:
-        outputs = [each for each in outputs if self._states[each.sequence].verified_tail]
-        if not (self._recycle and outputs):
-            return
-        for output, rows in zip(outputs, self._top_tokens(outputs, RUNNERS_UP), strict=True):
-            state, scope = self._states[output.sequence], output.sequence.text_scope
-            self._recycle.count(scope, output.new_tokens)
-            accepted = {ROOT, *output.path}
-            for (node, path), row in zip(output.chunk.tree.paths().items(), rows, strict=True):
-                tail = f"{state.verified_tail}{spell(path)}"
-                self._recycle.remember(scope, tail, *row, node in accepted)
-            state.verified_tail = None
+                    self._suffix.index.add(output.sequence.text_scope, state.tail(path), token)
+            state.guessed = {}
 
     def close(self, sequence: Sequence) -> None:
         del self._states[sequence]
+
+    def _remember(self, recycle: Recycle, outputs: list[Any]) -> None:
+        # Prompt rows are not recycled: they would add 3 to 6% to the tokens a step, and their
+        # logits cost the prefill as much.
+        for output, rows in zip(outputs, self._top_tokens(outputs, RUNNERS_UP), strict=True):
+            state, scope = self._states[output.sequence], output.sequence.text_scope
+            recycle.count(scope, output.new_tokens)
+            accepted = {ROOT, *output.path}
+            for (node, path), row in zip(output.chunk.tree.paths().items(), rows, strict=True):
+                recycle.remember(scope, state.tail(path), *row, node in accepted)
 
 
 def _noise(sequence: Sequence, evidence: Evidence, depth: int) -> Evidence:
     """The verifier's own noise at that position makes some candidates likelier."""
     request, tokens = sequence.request, list({token for token, _, _ in evidence})
-    if not (strength := min(1, request.sampling.temperature)) or not tokens:
-        return []
     key = noise_key(request.sampling.seed, request.choice, len(sequence.tokens) + depth)
-    values = strength * (gumbel_of(key, tokens) - _MEAN_NOISE)
+    values = min(1, request.sampling.temperature) * (gumbel_of(key, tokens) - _MEAN_NOISE)
     return [(t, "noise", value) for t, value in zip(tokens, values.tolist(), strict=True)]

@@ -1,7 +1,6 @@
 """Turns the lookups' evidence into each token's probability of being the next."""
 
 import math
-from collections import defaultdict
 
 Evidence = list[tuple[int, str, float]]  # a token, a feature that speaks for it, and its value
 
@@ -25,7 +24,7 @@ class Ranker:
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
         weights = self._weights
-        scores: dict[int, float] = defaultdict(lambda: weights["bias"])
+        scores = {token: weights["bias"] for token, _, _ in evidence}
         for token, feature, value in evidence:
             scores[token] += weights[feature] * value
         top = max([0, *scores.values()])

@@ -9,7 +9,7 @@ from draftmesh.drafting.proposers.lookups.ranker import Evidence
 
 RUNNERS_UP = 6
 _FEATURES = {size: (f"ranked {size}", f"share {size}") for size in (1, 2)}
-_MAX_ENTRIES = 50_000  # for each size; about 25 MB in all when full
+_MAX_ENTRIES = 50_000  # for each size; about 30 MB in all when full
 _COMMON, _COUNTED = 4, 256
 
 

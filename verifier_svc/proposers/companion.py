@@ -1,0 +1,30 @@
+from typing import Generic, Self, TypeVar, cast
+
+from draftmesh.drafting.model_proposer import ModelProposer
+from verifier_svc.proposers import Context
+from verifier_svc.sequence import Sequence
+from verifier_svc.target import Companion
+
+Model = TypeVar("Model", bound=Companion)
+
+
+class CompanionProposer(ModelProposer[Sequence], Generic[Model]):
+    """Drives a model beside the target. Its nodes take the slots after the sequence's tokens."""
+
+    companion: type[Model]
+    cost_shares: tuple[float, float]  # see `CostModel.scaled`; until its own cost is learnt
+
+    def __init__(self, context: Context) -> None:
+        target, cost = context.target, context.cost.scaled(*self.cost_shares)
+        super().__init__(target.kernels, context.runner.samplers, cost)
+        self._model = cast(Model, target.companions[self.companion.__name__])
+        self._context = context
+
+    @classmethod
+    def create(cls, context: Context) -> list[Self]:
+        return [cls(context)]
+
+    def _reserve(self, sequence: Sequence, nodes: int) -> int:
+        # A step that left the sequence out may have taken its nodes' slots.
+        self._expansions[sequence].clear()
+        return self._context.reserve(sequence, nodes) if sequence.is_decoding else -1
