@@ -55,7 +55,7 @@ class RankGroup:
         return self.collectives.gather(x, self.shares(count, each), self.rank)
 
     def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
-        """Takes each row from the rank that has its key (int32) in `own`."""
+        """Takes each row from the rank that has its key (int32) in `own`. It may overwrite x."""
         return x if self.size == 1 else self.collectives.merge(x, keys, own)
 
     def once(self, term: Tensor | None) -> Tensor | None:

@@ -28,6 +28,7 @@ class SharedMemory {
     }
 
     // Fills y. This rank gives x as its columns from `first` on, in the rows for which `gives(row)`.
+    // x may be y itself.
     template <class Gives> void exchange(Rows x, int64_t first, Gives gives, Output y) {
         for (int64_t start = 0, size = y.count * y.width; start < size; start += capacity) {
             // Two buffers need one wait each: nobody returns to this one before all have read it.
@@ -45,7 +46,8 @@ class SharedMemory {
                     memcpy(buffer + (from - start), x[row] + (from - at - first), (to - from) * sizeof(float));
             });
             wait_for_all();
-            copy_rows([&](int64_t, int64_t at) {
+            copy_rows([&](int64_t row, int64_t at) {
+                if (x.data == y.data && gives(row)) return;
                 const int64_t from = std::max(start, at), to = std::min(end, at + y.width);
                 memcpy(y.data + from, buffer + (from - start), (to - from) * sizeof(float));
             });
@@ -88,11 +90,11 @@ void gather(SharedMemory *shared, Rows x, int64_t first, Output y) {
     shared->exchange(x, first, [](int64_t) { return true; }, y);
 }
 
-// x has the rows of y whose keys are in [first, end), and the other ranks have the rest.
-void merge(SharedMemory *shared, Rows x, RowsOf<const int32_t> keys, int32_t first, int32_t end, Output y) {
-    require_shape(x, keys.count * keys.width, y.width, "x");
-    require_shape(y, x.count, x.width, "y");
-    shared->exchange(x, 0, [&](int64_t row) { return first <= keys.data[row] && keys.data[row] < end; }, y);
+// y has the rows whose keys are in [first, end), and gets the rest from the other ranks.
+void merge(SharedMemory *shared, RowsOf<const int32_t> keys, int32_t first, int32_t end, Output y) {
+    require_shape(y, keys.count * keys.width, y.width, "y");
+    const auto owns = [&](int64_t row) { return first <= keys.data[row] && keys.data[row] < end; };
+    shared->exchange({y.data, y.count, y.width}, 0, owns, y);
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ class Collectives(Protocol):
         """x is the result's columns `shares[rank]`. Shares are in order, and may repeat."""
 
     def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
-        """x has the result's rows whose `keys` (int32) are in `own`. Each row has one owner."""
+        """x has the result's rows whose `keys` (int32) are in `own`. It may be overwritten."""
 
 
 class TorchCollectives:
@@ -65,5 +65,4 @@ class SharedMemoryCollectives:
         return call(_cpu.gather, self._shared, x.contiguous(), shares[rank].start, y)
 
     def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
-        y = result_of(x, *x.shape)
-        return call(_cpu.merge, self._shared, x.contiguous(), keys, own.start, own.stop, y)
+        return call(_cpu.merge, self._shared, keys, own.start, own.stop, x.contiguous())
