@@ -1,6 +1,7 @@
 """Any number of ranks gives one rank's bits. These are threads; tests/verifier runs real ones."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from support.models import head_logits, load, logits_of
 from support.quantized import store_quantized
 from support.ranks import on_ranks
 
+RELEASED = Path(__file__).parent.parent / "released" / "stored"
 # Two, three and four ranks all divide these.
 HEADS = {"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": 12}
 BIASED = HEADS | {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}
@@ -120,10 +122,15 @@ def test_heads_have_one_ranks_bits(trained, target, tmp_path):
     def mtp(group):
         return bits(head_logits(load(trained, drafter="mtp", group=group), tokens, [5, 6]))
 
+    def eagle3(group):
+        loaded = load(RELEASED / "model", drafter=f"eagle3:{RELEASED / 'eagle3'}", group=group)
+        return bits(head_logits(loaded, tokens, [5, 6]))
+
     def block(group):
         return bits(dflash.block_logits(load(target, drafter=drafter, group=group), tokens))
 
     assert_one_ranks_bits(mtp, trained)
+    assert_one_ranks_bits(eagle3, RELEASED / "model")
     assert_one_ranks_bits(block, target)
 
 

@@ -1,4 +1,4 @@
-"""Verifiers of several ranks, on Gloo."""
+"""Verifiers of several ranks, each a process."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +23,7 @@ FIXED = ["--draft-tokens=3", "--draft-timeout=none"]
 ALL_LOGITS = ["--logprobs-mode=raw_logits", "--max-logprobs=-1", "--dtype=float32"]
 
 
-def assert_logits_match(mesh, folder, prompt):
+def assert_logits_match(mesh, folder, prompt, exact=True):
     """With those of one rank and of transformers. Returns the answer."""
     answer = mesh.ask(
         prompt, temperature=0.7, seed=1, max_tokens=24, ignore_eos=True, logprobs=VOCAB_SIZE
@@ -33,8 +33,10 @@ def assert_logits_match(mesh, folder, prompt):
         row[entry.top_token_ids[:]] = torch.tensor(entry.top_logprobs)
     tokens = prompt + answer.token_ids[:-1]
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for logits in (logits_of(load(folder).model, tokens), oracle(torch.tensor([tokens])).logits[0]):
+    one_rank = logits_of(load(folder).model, tokens)
+    for logits in (one_rank, oracle(torch.tensor([tokens])).logits[0]):
         assert_close(actual, logits[-24:].detach(), atol=1e-4, rtol=0)
+    assert not exact or torch.equal(actual, one_rank[-24:])
     return answer
 
 
@@ -82,7 +84,7 @@ def test_a_deepseek_on_two_ranks_with_mtp_and_a_hand_off(trained):
         "--max-num-batched-tokens=30",
     ]
     with start_mesh(trained, *TWO, *FIXED, *ALL_LOGITS, *split) as mesh:
-        answer = assert_logits_match(mesh, trained, prompt_of(trained, 70))
+        answer = assert_logits_match(mesh, trained, prompt_of(trained, 70), exact=False)
     assert answer.usage.handoffs.moved_blocks == {"ipc": 4}
     assert answer.speculation.accepted_by_source["mtp"] > 12
 
