@@ -52,7 +52,7 @@ def ask(client, salt, **more):
 @pytest.mark.parametrize(
     ("lost_flag", "successor_flag"),
     [
-        pytest.param(BEST, PLAIN, id="back ends", marks=two_back_ends),
+        pytest.param(BEST, PLAIN, id="back_ends", marks=two_back_ends),
         pytest.param("--tensor-parallel-size=1", "--tensor-parallel-size=2", id="ranks"),
         pytest.param(HEAD, "--drafter=suffix", id="head"),
     ],
