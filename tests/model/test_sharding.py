@@ -34,3 +34,15 @@ def test_each_rank_reads_only_its_share(model, request):
     assert all(
         whole / 2 <= values_read(RankGroup(Parallelism(2), rank)) < 0.55 * whole for rank in (0, 1)
     )
+
+
+def test_a_rank_loads_without_the_others(target):
+    """`self` loads its copy in a thread, while passes use the collectives."""
+    checkpoint, group = Checkpoint(str(target)), RankGroup(Parallelism(2), 1, collectives=None)
+
+    def scales(group):
+        settings = Settings(ReferenceKernels(), "float32", "fp8", group=group)
+        model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
+        return [layer._attention.scales for layer in model._layers]
+
+    assert scales(group) == scales(RankGroup())

@@ -134,13 +134,13 @@ class GroupedAttention(_HeadsAttention):
                 self._norms.append(HeadNorm(load.norm(each), load, heads, order))
             key_scale = self._norms[1].scale_for_cache()
         else:
-            key = key.times(key_scale := scale_for(load, norm, key, ROTATED))
+            key = key.times(key_scale := scale_for(load, norm, spec.key, ROTATED))
         if eps := spec.value_norm_eps:
             plain = Norm(load.kernels, torch.ones(cache.head_dim, device=load.kernels.device), eps)
             self._norms.append(HeadNorm(plain, load, cache.kv_heads, order))
             value_scale = self._norms[2].scale_for_cache()
         else:
-            value = value.times(value_scale := scale_for(load, norm, value))
+            value = value.times(value_scale := scale_for(load, norm, spec.value))
         self._qkv = load.linear(query, key, value)
         self._load_output(load, key_scale, value_scale)
 

@@ -10,26 +10,34 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh.model.weights.loader import Loader, Projection
+from draftmesh.model.spec import LinearSpec
+from draftmesh.model.weights.loader import Loader
+from draftmesh.model.weights.reader import ALL
 from draftmesh_kernels import FP8_MAX
 
 ROTATED = 2.0  # how much rope, with YaRN's magnitude, can enlarge an element
 
 
 def scale_for(
-    load: Loader, norm: Tensor | None, projection: Projection | None, gain: float = 1
+    load: Loader,
+    norm: Tensor | None,
+    matrix: LinearSpec | None,
+    gain: float = 1,
+    outputs: slice = ALL,
 ) -> float:
-    """For the output of an RMS norm, or of a projection that follows it.
+    """For the output of an RMS norm, or those outputs of a matrix that follows it.
 
     With no norm, as before OLMo's values, the weights give no bound, and the scale is 1.
     """
     if load.settings.cache_dtype != "fp8" or norm is None:
         return 1.0
     norm = norm.cpu()
+    # Each rank reads all heads. It cannot ask the others, as `self` loads while passes run.
+    projection = matrix and load.projection(matrix, outputs)
     rows = norm[:, None] if projection is None else projection.weight.float() * norm
-    bound = math.sqrt(len(norm) * _greatest(load, _squared_lengths(rows)))
+    bound = math.sqrt(len(norm) * float(_squared_lengths(rows).max()))
     if projection and projection.bias is not None:
-        bound += _greatest(load, projection.bias.abs())
+        bound += float(projection.bias.abs().max())
     if not 0 < bound < math.inf:
         return 1.0
     return math.ldexp(0.5, math.frexp(FP8_MAX / (gain * bound))[1])
@@ -42,8 +50,3 @@ def _squared_lengths(rows: Tensor) -> Tensor:
         first, second = (functional.pad(sums, (0, 1)) if width % 2 else sums).chunk(2, 1)
         sums = first + second
     return sums
-
-
-def _greatest(load: Loader, values: Tensor) -> float:
-    """Of all ranks' heads, so that each rank has the scale that a single one would."""
-    return max(map(float, load.group.for_attention.texts(repr(float(values.max())))))

@@ -45,8 +45,7 @@ class LatentAttention(SelfAttention):
         key_dim, pair_dim = spec.nope_dim + spec.rope.size, spec.nope_dim + spec.value_dim
 
         key = load.projection(spec.kv_down)
-        rope_key = key.reordered(torch.arange(rank, len(key.weight)))
-        rope_scale = scale_for(load, norm, rope_key, ROTATED)
+        rope_scale = scale_for(load, norm, spec.kv_down, ROTATED, outputs=slice(rank, None))
         key = self._for_rope(key, len(key.weight), rope_scale)
         query = load.projection(spec.query, share(heads, key_dim))
         query = self._for_rope(query, key_dim, 1 / rope_scale)
