@@ -5,8 +5,6 @@ import itertools
 import statistics
 from collections import defaultdict
 
-from verifier_svc.cost_model import CostModel
-
 from benchmarks import ROOT
 from benchmarks.shared.passes import Passes
 from benchmarks.shared.read_rate import ReadRate
