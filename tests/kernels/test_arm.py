@@ -4,8 +4,8 @@ import json
 import subprocess
 
 import pytest
-from model.test_arithmetic import CASES, model_of, recorded  # noqa: F401
 
+from model.test_arithmetic import CASES, model_of, recorded  # noqa: F401
 from support.digests import PARTS, model_digest
 from support.models import BEST
 
