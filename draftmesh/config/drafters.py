@@ -27,17 +27,16 @@ class Method:
 
 
 _SHARED, _ON_TARGET = "draftmesh.drafting.proposers", "verifier_svc.proposers"
-# A service's proposers run in this order, so the cheap ones can draft for the later ones.
 METHODS = {
-    "suffix": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
-    "recycle": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    "ngram": Method(Service.DRAFTER, f"{_SHARED}.ngram:NgramProposer"),
+    "model": Method(Service.DRAFTER, f"{_SHARED}.draft_model.proposer:DraftModel", ":MODEL"),
     "mtp": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", "[:DIR]"),
     "eagle3": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", ":MODEL"),
     "dflash": Method(Service.VERIFIER, f"{_ON_TARGET}.dflash:DFlashProposer", ":MODEL"),
-    "self": Method(Service.VERIFIER, f"{_ON_TARGET}.self_copy:SelfProposer"),
-    "ngram": Method(Service.DRAFTER, f"{_SHARED}.ngram:NgramProposer"),
     "grpc": Method(Service.DRAFTER, f"{_SHARED}.remote:RemoteProposer", ":HOST:PORT"),
-    "model": Method(Service.DRAFTER, f"{_SHARED}.draft_model.proposer:DraftModel", ":MODEL"),
+    "suffix": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    "recycle": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    "self": Method(Service.VERIFIER, f"{_ON_TARGET}.self_copy:SelfProposer"),
 }
 SPELLINGS = ", ".join([NONE, *(name + method.argument for name, method in METHODS.items())])
 
@@ -92,9 +91,11 @@ class Drafters:
         return [each.argument for each in self if each.method == method]
 
     def methods_in(self, service: Service) -> list[Method]:
-        """In the table's order. Two names for one proposer count once."""
+        """Two names for one proposer count once."""
         chosen = (row for name, row in METHODS.items() if name in self and row.service == service)
         return list(dict.fromkeys(chosen))
 
     def proposer_classes(self, service: Service) -> list[Any]:
-        return [resolve_name(method.proposer) for method in self.methods_in(service)]
+        """In the order to ask them: models last, so that the others can draft for them."""
+        classes = [resolve_name(method.proposer) for method in self.methods_in(service)]
+        return sorted(classes, key=lambda each: each.runs_model)

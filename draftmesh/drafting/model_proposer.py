@@ -34,6 +34,7 @@ class ModelProposer(Proposer[S], ABC):
     The round's other proposers draft for the model, so one pass can confirm a chain of guesses.
     """
 
+    runs_model = True
     expansions_class: type[Expansions[S]] = Expansions
     first_choice = 0.7  # how often its top choice is accepted, until that is learnt
     stages_guesses = True  # it can compute any proposer's guess, together with its parent

@@ -35,7 +35,8 @@ class Proposer(Generic[S]):
     """Guesses what follows a sequence. Only `guess` has no default."""
 
     name: str  # for metrics
-    # A lookup runs no model. It is believed last, and others earn only what they add to it.
+    runs_model = False
+    # A lookup is nearly free. It is believed last, and others earn only what they add to it.
     is_lookup = False
     # Its guesses come with the request, so its record on one says nothing of another.
     is_per_request = False
