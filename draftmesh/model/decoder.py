@@ -29,7 +29,7 @@ class TokenMatrix:
             return self._matrix.embed(tokens)
         own = self._own
         x = self._matrix.embed([token - own.start if token in own else 0 for token in tokens])
-        return self._group.merge(x, indices(tokens, x.device).int(), own)
+        return self._group.merge(x, indices(tokens, x.device).int(), self._tokens)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._group.gather(self._matrix.linear(x), self._tokens)

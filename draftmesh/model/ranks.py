@@ -54,9 +54,14 @@ class RankGroup:
             return x
         return self.collectives.gather(x, self.shares(count, each), self.rank)
 
-    def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
-        """Takes each row from the rank that has its key (int32) in `own`. It may overwrite x."""
-        return x if self.size == 1 else self.collectives.merge(x, keys, own)
+    def merge(self, x: Tensor, keys: Tensor, count: int) -> Tensor:
+        """Takes each row from the rank whose share of `count` has its key. It may overwrite x."""
+        if self.size == 1:
+            return x
+        if not self.sums:
+            return self.collectives.merge(x, keys, self.shares(count), self.rank)
+        own = self.share(count)
+        return self.sum(x * ((keys >= own.start) & (keys < own.stop)).view(-1, 1))
 
     def once(self, term: Tensor | None) -> Tensor | None:
         """For a term that only one rank may add before `sum`."""

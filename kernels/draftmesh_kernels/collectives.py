@@ -22,8 +22,8 @@ class Collectives(Protocol):
     def gather(self, x: Tensor, shares: Sequence[slice], rank: int) -> Tensor:
         """x is the result's columns `shares[rank]`. Shares are in order, and may repeat."""
 
-    def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
-        """x has the result's rows whose `keys` (int32) are in `own`. It may be overwritten."""
+    def merge(self, x: Tensor, keys: Tensor, shares: Sequence[slice], rank: int) -> Tensor:
+        """x has the result's rows whose `keys` (int32) are in its share. It may be overwritten."""
 
 
 class TorchCollectives:
@@ -41,12 +41,22 @@ class TorchCollectives:
 
         return call_python(run, (len(x), shares[-1].stop), x)
 
-    def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
+    def merge(self, x: Tensor, keys: Tensor, shares: Sequence[slice], rank: int) -> Tensor:
+        """For CPUs, since counting each rank's rows would wait for a GPU."""
+
         def run(x: Tensor, keys: Tensor) -> Tensor:
-            owned = ((keys >= own.start) & (keys < own.stop)).view(*x.shape[:-1], 1)
-            bits = x.view(torch.int32) * owned  # a sum of floats would lose the sign of -0
-            distributed.all_reduce(bits)
-            return bits.view(torch.float32)
+            rows, keys = x.view(-1, x.shape[-1]), keys.flatten()
+            places = [((keys >= s.start) & (keys < s.stop)).nonzero()[:, 0] for s in shares]
+            own = rows.index_select(0, places[rank])
+            others = [other for other in range(len(shares)) if other != rank]
+            parts = {n: rows.new_empty(len(places[n]), rows.shape[1]) for n in others}
+            transfers = [distributed.irecv(part, n) for n, part in parts.items() if len(part)]
+            transfers += [distributed.isend(own, other) for other in others if len(own)]
+            for transfer in filter(None, transfers):
+                transfer.wait()
+            for other, part in parts.items():
+                rows.index_copy_(0, places[other], part)
+            return x
 
         return call_python(run, x.shape, x, keys)
 
@@ -64,5 +74,6 @@ class SharedMemoryCollectives:
         y = result_of(x, len(x), shares[-1].stop)
         return call(_cpu.gather, self._shared, x.contiguous(), shares[rank].start, y)
 
-    def merge(self, x: Tensor, keys: Tensor, own: range) -> Tensor:
+    def merge(self, x: Tensor, keys: Tensor, shares: Sequence[slice], rank: int) -> Tensor:
+        own = shares[rank]
         return call(_cpu.merge, self._shared, keys, own.start, own.stop, x.contiguous())

@@ -23,7 +23,7 @@ def test_gather_and_merge_change_no_bit(shape, shared_memory):
     def work(group):
         x, own = whole.view(torch.float32), range(6)[group.share(6)]
         given = x.where(((keys >= own.start) & (keys < own.stop))[:, None], torch.nan)
-        return group.gather(x[:, group.share(shape[1])], shape[1]), group.merge(given, keys, own)
+        return group.gather(x[:, group.share(shape[1])], shape[1]), group.merge(given, keys, 6)
 
     for results in on_ranks(work, 3, shared_memory=shared_memory):
         assert all(torch.equal(each.view(torch.int32), whole) for each in results)

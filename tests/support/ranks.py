@@ -4,6 +4,9 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import permutations
+from queue import SimpleQueue
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -19,6 +22,7 @@ TIMEOUT_SECONDS = 30
 def _torch_distributed(ranks, local):
     """Stands in for Gloo, which has one rank a process."""
     barrier, given = threading.Barrier(ranks, timeout=TIMEOUT_SECONDS), {}
+    sent = {pair: SimpleQueue() for pair in permutations(range(ranks), 2)}
 
     def all_gather(parts, x):
         given[local.rank] = x
@@ -31,7 +35,15 @@ def _torch_distributed(ranks, local):
         all_gather(parts := [torch.empty_like(x) for _ in range(ranks)], x)
         x.copy_(sum(parts))
 
-    with patch.multiple(torch.distributed, all_gather=all_gather, all_reduce=all_reduce):
+    def isend(x, to):
+        sent[local.rank, to].put(x)
+
+    def irecv(x, source):
+        queue = sent[source, local.rank]
+        return SimpleNamespace(wait=lambda: x.copy_(queue.get(timeout=TIMEOUT_SECONDS)))
+
+    calls = {each.__name__: each for each in (all_gather, all_reduce, isend, irecv)}
+    with patch.multiple(torch.distributed, **calls):
         yield
 
 

@@ -36,10 +36,9 @@ class SelfAttention(ABC):
     def __call__(self, x: Tensor, residual: Tensor | None, segments: list[Segment]) -> Tensor:
         if (dp_ranks := segments[0].dp_ranks) is None:
             return self._summing.sum(self._segments(x, self._summing.once(residual), segments))
-        rank = self._group.rank
-        with taping_only(dp_ranks, rank):
+        with taping_only(dp_ranks, self._group.rank):
             own = self._segments(x, residual, segments)
-        return self._group.merge(own, dp_ranks, range(rank, rank + 1))
+        return self._group.merge(own, dp_ranks, self._group.size)
 
     def _segments(self, x: Tensor, residual: Tensor | None, segments: list[Segment]) -> Tensor:
         if len(segments) == 1:
@@ -81,7 +80,8 @@ class HeadNorm:
         whole, width = ranks.gather(x, self._heads, self._size), x.shape[1]
         normed = self._kernels.rms_norm(whole, self.weight, self._eps)
         shares = self._kernels.split(normed, [width] * (len(self.weight) // width))
-        return shares[ranks.share(self._heads, self._size).start // width]
+        first: int = ranks.share(self._heads, self._size).start
+        return shares[first // width]
 
 
 class _HeadsAttention(SelfAttention):

@@ -33,7 +33,7 @@ def scale_for(
         return 1.0
     norm = norm.cpu()
     # Each rank reads all heads. It cannot ask the others, as `self` loads while passes run.
-    projection = matrix and load.projection(matrix, outputs)
+    projection = load.projection(matrix, outputs) if matrix else None
     rows = norm[:, None] if projection is None else projection.weight.float() * norm
     bound = math.sqrt(len(norm) * float(_squared_lengths(rows).max()))
     if projection and projection.bias is not None:

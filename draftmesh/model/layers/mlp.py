@@ -83,7 +83,8 @@ class Experts(FeedForward):
             if spec.router_bias
             else torch.zeros(spec.count, device=load.kernels.device)
         )
-        self._own = own = range(spec.count)[load.group.share(spec.count)]
+        own = range(spec.count)[load.group.share(spec.count)]
+        self._first, self._count = own.start, spec.count
         scales = None
         if spec.expert_scales:
             scales = load.vector(spec.expert_scales, spec.count)[own.start : own.stop]
@@ -107,12 +108,12 @@ class Experts(FeedForward):
         kernels, top_k = self._kernels, self._routing.top_k
         logits = self._router.linear(for_router, self._logit_bias)
         experts, weights = kernels.route(logits, self._bias, self._routing)
-        which = experts - self._own.start if self._own.start else experts
+        which = experts - self._first if self._first else experts
         copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
         inner = gated(kernels, self._activation, self._gate_up(copies, which))
         outputs = self._down(inner, which)
         if not self._group.sums:  # every rank adds all of them, in the router's order
-            outputs = self._group.merge(outputs, experts, self._own)
+            outputs = self._group.merge(outputs, experts, self._count)
         return kernels.weighted_sum(outputs, weights, residual)
 
 
