@@ -54,7 +54,8 @@ def test_scratch_caches_are_freed_before_the_pool_is_mapped(target, alive, monke
     target.pass_ns(1)
     target.warm_up(3, 1, 4)
     assert not alive
-    assert not target.copy_ready() or target._copy.result().progress
+    copy = target.companions.get("Copy")
+    assert not copy or copy._loading.result().progress
 
     memory = torch.zeros(2, target.block_bytes, dtype=torch.uint8, device=device)
     monkeypatch.setattr("verifier_svc.target.map_slice", lambda _: memory)
