@@ -15,6 +15,8 @@ from support.commands import free_address
 
 CHOICE = {"text": "naïve\u2028", "finish_reason": "stop"}
 GOOD = {"request": {"prompt": "Hi"}, "response": {"choices": [CHOICE]}}
+CHAT = {"messages": [{"role": "user", "content": "Is it safe?"}]}
+SHOWN, HIDDEN = {"message": {"content": "It is safe"}}, {"delta": {"content": " only if cooked."}}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -39,6 +41,10 @@ def test_a_log_from_windows_is_read(tmp_path, encoding):
         (GOOD | {"response": None}, "null"),
         (GOOD | {"response": {"choices": [{"text": 7}]}}, r"choices\[0\].text"),
         (GOOD | {"response": {"choices": [CHOICE, CHOICE]}}, "the same index"),
+        (GOOD | {"response": {"choices": [CHOICE | HIDDEN]}}, "has 'delta'"),
+        ({"request": CHAT, "response": {"choices": [SHOWN | HIDDEN]}}, "has 'delta'"),
+        ({"request": CHAT, "response": {"choices": [SHOWN | CHOICE]}}, "has 'text'"),
+        ({"request": CHAT, "response": [{"choices": [SHOWN | HIDDEN]}]}, "has 'message'"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -54,6 +60,12 @@ def test_a_log_without_answers_proves_nothing(tmp_path, text):
     (tmp_path / "log").write_text(text)
     with pytest.raises(DraftmeshError, match="has no answers"):
         read_log(tmp_path / "log", None)
+
+
+def test_a_batchs_result_cannot_bring_a_request_of_its_own(tmp_path):
+    (tmp_path / "log").write_text(json.dumps(GOOD))
+    with pytest.raises(DraftmeshError, match="must have a custom_id"):
+        read_log(tmp_path / "log", {})
 
 
 def test_a_mesh_that_is_away_is_an_error_and_no_difference(tmp_path):
@@ -86,6 +98,16 @@ def test_a_withdrawn_call_is_in_the_stream_only(finish_reason):
     assert stream.difference(whole).startswith("token 2 differs in tool_calls[1]")
     stream.drop_withdrawn_calls()
     assert stream.difference(whole) is None
+
+
+def test_calls_are_compared_in_the_order_that_a_client_sees():
+    def with_calls(place, *calls):
+        return joined({"token_ids": [1], place: {"tool_calls": calls}, "finish_reason": "stop"})
+
+    ours = with_calls("delta", call("[1]", index=0), call("[2]", index=1))
+    assert ours.difference(with_calls("message", call("[1]", index=0), call("[2]"))) is None
+    assert ours.difference(with_calls("delta", call("[1]", index=1), call("[2]", index=0)))
+    assert ours.difference(with_calls("message", call("[2]", index=1), call("[1]", index=0)))
 
 
 def test_text_that_was_held_back_names_all_its_tokens():

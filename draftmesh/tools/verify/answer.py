@@ -80,7 +80,8 @@ class Answer:
             if items:
                 self._fields[name].extend(items, unshown if name in _TEXTS else last)
         for message in filter(None, (choice.message, choice.delta)):
-            calls = [(call.index, call.function) for call in message.tool_calls or ()]
+            is_delta = message is choice.delta  # a client takes a whole message's calls as listed
+            calls = [(c.index if is_delta else None, c.function) for c in message.tool_calls or ()]
             calls += [(0, message.function_call)] if message.function_call else []
             for index, function in calls:
                 call = self._calls[len(self._calls) if index is None else index]
@@ -147,7 +148,7 @@ class Answer:
 
     def _all_fields(self) -> dict[str, _Field]:
         fields = dict(self._fields)
-        for number, call in enumerate(self._calls.values()):
+        for number, (_, call) in enumerate(sorted(self._calls.items())):
             fields[f"tool_calls[{number}].name"] = call.name
             fields[f"tool_calls[{number}].arguments"] = call.arguments
         return fields

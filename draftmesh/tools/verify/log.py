@@ -12,7 +12,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text
 from draftmesh.tools.batch.files import BatchRequest
 from draftmesh.tools.verify.answer import Answer
-from draftmesh.tools.verify.replies import Reply, Seed, Usage
+from draftmesh.tools.verify.replies import Choice, PromptFields, Reply, Seed, Usage
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 _RANDOM_SEED = -1
@@ -57,7 +57,7 @@ def read_log(path: Path, batch: dict[str, BatchRequest] | None) -> tuple[list[Ex
 
 def _pair(record: object, batch: dict[str, BatchRequest] | None) -> tuple[Any, Any]:
     match record:
-        case {"request": request, "response": response}:
+        case {"request": request, "response": response} if batch is None:
             return json.loads(request) if isinstance(request, str) else request, response
         case {"custom_id": str(custom_id), "response": {"body": response}}:
             if batch is None:
@@ -65,7 +65,7 @@ def _pair(record: object, batch: dict[str, BatchRequest] | None) -> tuple[Any, A
             if custom_id not in batch:
                 raise ValueError("--requests has no line with its custom_id")
             return batch[custom_id].body, response
-    raise ValueError("it must have a request and a response")
+    raise ValueError(f"it must have a {'request' if batch is None else 'custom_id'} and a response")
 
 
 def _decoded(response: str) -> Any:
@@ -87,6 +87,17 @@ def _bodies(request: Any) -> tuple[str, list[dict[str, Any]]]:
     raise ValueError("its request must have messages or a prompt")
 
 
+def _check_places(choice: Choice, route: str, streamed: bool) -> None:
+    """Part of an answer could otherwise be hidden where no client looks for it."""
+    if route == COMPLETIONS:
+        foreign = ["message", "delta"]
+    else:
+        foreign = ["text", "message" if streamed else "delta", *PromptFields.__struct_fields__]
+    for name in foreign:
+        if getattr(choice, name):
+            raise ValueError(f"a choice has {name!r}, which its kind of response never has")
+
+
 def _exchange(line: int, request: Any, response: Any) -> Exchange | None:
     response = _decoded(response) if isinstance(response, str) else response
     streamed = isinstance(response, list)
@@ -97,12 +108,13 @@ def _exchange(line: int, request: Any, response: Any) -> Exchange | None:
         if any(reply.error for reply in replies):
             return None
         raise ValueError(f"its response has no choices, as /v1{CHAT} and /v1{COMPLETIONS} give")
+    route, bodies = _bodies(request)
     answers: dict[int, Answer] = defaultdict(Answer)
     for choice, reply in choices:
         if choice.index in answers and not streamed:
             raise ValueError("two of its choices have the same index")
+        _check_places(choice, route, streamed)
         answers[choice.index].add(choice, reply)
-    route, bodies = _bodies(request)
     settings = msgspec.convert(bodies[0], _Settings, strict=False)
     # In a stream, the usage beside a choice is only that of its answer so far.
     totals = [reply.usage for reply in replies if not (streamed and reply.choices)]
