@@ -52,7 +52,7 @@ def _products(kernels: Kernels, draw: Inputs, weight: Weight) -> Iterator[Tensor
 
 def _floats(dtype: torch.dtype, kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
     weight = draw.floats(draw.size(33), draw.size(71)).to(dtype)
-    weight[0, 0] = 1e-39  # a denormal, and in 12 bits an exception
+    weight[0, 0] = 1e-39  # a denormal
     yield from _products(kernels, draw, weight)
 
 
