@@ -147,6 +147,17 @@ def test_settings_that_change_nothing():
         "norm_topk_prob": True,
     }
     assert parse_config(plain | others, "model") == parse_config(plain, "model")
+    window = {"sliding_window": 16, "use_sliding_window": False}
+    assert parse_config(plain | window, "model") == parse_config(plain, "model")
+
+
+def test_dual_chunk_attention_ends_the_context_where_it_would_begin():
+    plain = SIZES | {"model_type": "qwen2", "max_position_embeddings": 262144}
+    chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    config = parse_config(
+        plain | {"max_position_embeddings": 1010000, "dual_chunk_attention_config": chunks}, "model"
+    )
+    assert config.max_length == 262144
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -161,6 +161,7 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
     if not any(isinstance(each.mlp, ExpertsSpec) for each in layers):
         fields.read.update(_ROUTING)
     window = fields.values.get("sliding_window")
-    if isinstance(window, int) and window >= config.max_length:
+    switched_off = fields.values.get("use_sliding_window") is False
+    if switched_off or (isinstance(window, int) and window >= config.max_length):
         fields.read.add("sliding_window")  # it hides nothing
     return replace(config, **changes)

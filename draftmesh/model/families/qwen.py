@@ -1,5 +1,7 @@
 """Qwen2, with biased queries, keys and values; Qwen3, which normalises each head instead."""
 
+from dataclasses import replace
+
 from draftmesh.model.families import common
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, LayerSpec, ModelConfig
@@ -12,7 +14,10 @@ def qwen2(fields: Fields) -> ModelConfig:
             fields, common.without_output_bias(attention), common.mlp(fields)
         )
 
-    return common.decoder(fields, layer)
+    config = common.decoder(fields, layer)
+    # Qwen2.5-1M's dual chunk attention is plain attention up to the size of a chunk.
+    chunk = fields.within("dual_chunk_attention_config").size("chunk_size", config.max_length)
+    return replace(config, max_length=min(config.max_length, chunk))
 
 
 def qwen3(fields: Fields) -> ModelConfig:
