@@ -103,10 +103,12 @@ def run(options: VerifierOptions) -> None:
                 "lower that, or give the cache more memory"
             )
         log.info("the context is %d tokens", max_length)
+        reports_logits = options.logprobs_mode == "raw_logits"
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
             vocabulary_fingerprint=vocabulary_fingerprint,
-            model_fingerprint=target.fingerprint,
+            # Replicas that report other kinds of logprobs must not share an answer either.
+            model_fingerprint=target.fingerprint + "-logits" * reports_logits,
             block_fingerprint=target.block_fingerprint,
             max_model_len=max_length,
             block_size=options.block_size,
@@ -127,7 +129,7 @@ def run(options: VerifierOptions) -> None:
             for each in services
         ]
         telemetry.watch(schedulers)
-        runner = Runner(target, samplers, options.logprobs_mode == "raw_logits")
+        runner = Runner(target, samplers, reports_logits)
 
         def reserve(sequence: Sequence, nodes: int) -> int:
             return schedulers[sequence.dp_rank].reserve(sequence, nodes)

@@ -54,6 +54,7 @@ def expected(target):
     with start_mesh(target, *ALL_LOGITS, "--drafter=none", "--threads=1") as mesh:
         answers = alone(mesh)
         assert batched(mesh) == answers
+        assert mesh.client.model_info().fingerprint.endswith("-logits")
     assert total(answers, "drafted") == 0
     assert len({token for answer in answers for token in answer.token_ids}) > 100
     assert all(len(answer.logprobs) == len(answer.token_ids) for answer in answers)
