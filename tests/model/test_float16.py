@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import draftmesh_kernels
 from draftmesh.config.options import ComputeFlags
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.loading import LoadedModel, settings_for
@@ -13,13 +14,19 @@ from support import dflash
 from support.checkpoints import V3, VOCAB_SIZE, edit_weights, write_checkpoint
 from support.families import GPT_OSS, VARIANTS
 from support.gguf_files import write_gguf
-from support.models import load, logits_of
+from support.models import BEST, load, logits_of
 from support.quantized import store_quantized
 
 TOKENS = list(range(3, 40))
 FAMILIES = {"llama": {}, "mla": V3, "gpt-oss": GPT_OSS} | {
     name: VARIANTS[name] for name in ("granite-moe", "qwen3-next")
 }
+
+
+@pytest.fixture(autouse=True)
+def self_checked():
+    """A back end's first load packs the matrices of its self-check too."""
+    draftmesh_kernels.load(BEST, threads=2)
 
 
 def halves(folder, **settings):
@@ -55,19 +62,33 @@ def test_the_float_layers_of_a_quantised_checkpoint(tmp_path):
     assert_unrounded(tmp_path)
 
 
-def test_a_file_of_both_types(tmp_path):
+def test_a_file_of_both_types(tmp_path, monkeypatch):
+    """A bfloat16 matrix rounds its inputs, so this compares the weights and not the logits."""
+
     def mix(tensors):
         tensors |= {name: t.bfloat16() for name, t in tensors.items() if "k_proj" in name}
 
+    def held(dtype):
+        def copying(own, weight):  # the loader uses its buffers again
+            copies.append(weight.float().flatten().clone())
+            return pack(own, weight)
+
+        copies = []
+        monkeypatch.setattr(Packer, "pack", copying)
+        load(tmp_path, dtype=dtype)
+        return torch.cat(copies)
+
     edit_weights(halves(tmp_path), mix)
-    assert_unrounded(tmp_path)
+    pack = Packer.pack
+    assert torch.equal(held("bfloat16"), held("float32"))
 
 
 def test_an_fp8_caches_scales_round_no_weight(tmp_path):
     assert_unrounded(halves(tmp_path), "fp8")
 
 
-def test_a_head(target, tmp_path):
+def test_a_head(tmp_path, tmp_path_factory):
+    target = halves(tmp_path_factory.mktemp("target"))
     edit_weights(dflash.write_head(tmp_path), lambda ts: ts.update({n: ts[n].half() for n in ts}))
     drafter = f"dflash:{tmp_path}"
     kept, widened = (
