@@ -24,6 +24,7 @@ def command():
     time.sleep(30)
     print("went on")
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 process.run(command)
 """
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
