@@ -82,8 +82,9 @@ def expected(target):
     [
         (
             "--drafter=self --drafter=suffix --drafter=recycle --max-num-batched-tokens=24",
-            {"self", "suffix", "recycle", "prediction"},
+            {"self", "suffix", "prediction"},
         ),
+        ("--drafter=recycle", {"recycle", "prediction"}),
         (
             "--drafter=model:{draft} --drafter=ngram --kv-cache-memory-bytes=128KiB",
             {"model", "ngram", "prediction"},
@@ -102,9 +103,10 @@ def test_speculation_in_a_mixed_batch_changes_nothing(target, draft, expected, f
     with start_mesh(target, "--draft-timeout=none", *flags.format(draft=draft).split()) as mesh:
         actual = ask_all(mesh, requests, streams=7)
     assert actual == expected
-    assert {
-        source for answers in actual for source in answers[0].speculation.accepted_by_source
-    } == sources
+    found = {source for answers in actual for source in answers[0].speculation.accepted_by_source}
+    if "self" in sources:  # it guesses nearly all that recycle does, and gets the credit
+        found.discard("recycle")
+    assert found == sources
 
 
 def test_the_target_as_its_own_drafter_is_accepted_under_every_option(mesh, expected):
