@@ -1,6 +1,8 @@
 import hashlib
 import struct
 
+RANDOM_SEED = -1  # asks for a new seed, as in vLLM and llama.cpp
+
 
 def _hash(seed: int, choice: int, position: int) -> int:
     digest = hashlib.blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()

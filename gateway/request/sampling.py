@@ -6,13 +6,13 @@ from typing import Any
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.limits import check_sampling
+from draftmesh.sampling.noise import RANDOM_SEED
 from draftmesh.v1.common_pb2 import Sampling
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import ContextLengthExceeded, invalid, too_long
 
 _CONFIG = "generation_config.json"
 _FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 _SUPPRESSED = -100  # the bias of a token that the model must not write; a request can override it
 
 
@@ -40,11 +40,11 @@ class SamplingRules:
     def resolve(self, given: Sampling, room: int, has_grammar: bool) -> Sampling:
         """`room` is what the prompt leaves of the context."""
         check_sampling(given, self._vocabulary.size, self._max_logprobs)
-        sampling = Sampling(seed=_RANDOM_SEED)
+        sampling = Sampling(seed=RANDOM_SEED)
         sampling.MergeFrom(self._defaults)
         sampling.max_tokens = max(given.min_tokens, self._defaults.max_tokens or room)
         sampling.MergeFrom(given)
-        if sampling.seed == _RANDOM_SEED:
+        if sampling.seed == RANDOM_SEED:
             sampling.seed = secrets.randbits(53)  # it survives a client that reads it as a double
         sampling.max_tokens = min(sampling.max_tokens, room)
         if sampling.min_tokens > sampling.max_tokens:

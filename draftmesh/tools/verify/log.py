@@ -10,12 +10,12 @@ import msgspec
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text
+from draftmesh.sampling.noise import RANDOM_SEED
 from draftmesh.tools.batch.files import BatchRequest
 from draftmesh.tools.verify.answer import Answer
 from draftmesh.tools.verify.replies import Choice, PromptFields, Reply, Seed, Usage
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-_RANDOM_SEED = -1
 
 
 class _Settings(msgspec.Struct):
@@ -124,7 +124,7 @@ def _exchange(line: int, request: Any, response: Any) -> Exchange | None:
         bodies=bodies,
         model=settings.model,
         n=settings.n or 1,
-        seed=None if settings.seed == _RANDOM_SEED else settings.seed,
+        seed=None if settings.seed == RANDOM_SEED else settings.seed,
         streamed=streamed,
         answers=dict(answers),
         fingerprints={reply.system_fingerprint for reply in replies if reply.system_fingerprint},
