@@ -114,9 +114,8 @@ def _catch_signals() -> asyncio.Event:
             process.finish(0)
         terminated.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves SIGHUP
-            loop.add_signal_handler(number, handle, number)
+    for number in process.ending_signals():
+        loop.add_signal_handler(number, handle, number)
     return terminated
 
 

@@ -138,7 +138,7 @@ class _ForkServer(ForkingMixIn, UnixStreamServer):
 
 def _serve_forks(gateway: socket.socket, state: State) -> NoReturn:
     try:
-        for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for ignored in process.ending_signals():
             signal.signal(ignored, signal.SIG_IGN)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork
         gc.freeze()  # or a collection would write to, and so copy, the pages that they all share

@@ -60,6 +60,13 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+def ending_signals() -> list[signal.Signals]:
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+        signals.append(signal.SIGHUP)
+    return signals
+
+
 def exit_on_signals() -> None:
     """Makes SIGINT, SIGTERM and SIGHUP unwind the main thread, once, so that cleanup runs whole."""
 
@@ -75,10 +82,8 @@ def exit_on_signals() -> None:
         sys.__unraisablehook__(error)
 
     sys.unraisablehook = swallowed
-    signal.signal(signal.SIGINT, unwind)
-    signal.signal(signal.SIGTERM, unwind)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
-        signal.signal(signal.SIGHUP, unwind)
+    for number in ending_signals():
+        signal.signal(number, unwind)
 
 
 def fail_on_signals() -> None:
