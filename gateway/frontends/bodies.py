@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from gateway.errors import InvalidRequest, invalid
 from gateway.request.models import Models
@@ -124,24 +124,8 @@ class Body(Shape):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def not_text(kind: object) -> ValueError:
-    return ValueError(
-        f"only text parts are supported, not {str(kind)[:40]}: this server takes no images, "
-        "audio or files, even for a model that could; leave the part out"
-    )
-
-
-def text_of(content: Any, *kinds: str) -> Any:
-    """A content's text, if it is a list of parts of these types."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in kinds or not isinstance(text := part.get("text", part.get(kind)), str):
-            raise not_text(kind)
-        texts.append(text)
-    return "\n".join(texts)
+def json_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json(value).decode()
 
 
 def _brackets(text: bytes) -> int:

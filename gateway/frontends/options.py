@@ -3,17 +3,12 @@
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
-from pydantic_core import to_json
 
 from draftmesh.runtime.limits import MAX_BIASES
 from draftmesh.v1 import gateway_pb2 as pb
 from draftmesh.v1.common_pb2 import Sampling
 from gateway.errors import invalid
-from gateway.frontends.bodies import Body, Int32, Int64, Json, Many, Shape
-
-
-def json_text(value: str | Json) -> str:
-    return value if isinstance(value, str) else to_json(value).decode()
+from gateway.frontends.bodies import Body, Int32, Int64, Json, Many, Shape, json_text
 
 
 def _listed(value: Any) -> Any:

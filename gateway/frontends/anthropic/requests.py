@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import invalid
 from gateway.frontends.anthropic import schema, signatures
-from gateway.frontends.bodies import Json
-from gateway.frontends.options import json_text
+from gateway.frontends.bodies import Json, json_text
+from gateway.frontends.content import Part
 from gateway.frontends.turns import Turns
 
 # Claude Code's first system block. It differs between requests, so it would defeat the cache.
@@ -24,30 +24,37 @@ class Wanted:
     max_tokens: int | None
 
 
+def _result(block: schema.ToolResult) -> list[Part]:
+    if not block.is_error:
+        return block.content
+    first, *rest = block.content or [""]
+    return [f"Error: {first}", *rest] if isinstance(first, str) else ["Error:", first, *rest]
+
+
 def _add_message(turns: Turns, message: schema.Message) -> None:
     """A user's texts follow the message's tool results, which must come right after the calls."""
-    texts = []
+    content: list[Part] = []
     for block in message.content:
-        if isinstance(block, schema.Text):
-            texts.append(block.text)
+        if isinstance(block, schema.Parts):
+            content += block.content
         elif message.role != ("user" if isinstance(block, schema.ToolResult) else "assistant"):
             raise invalid("messages", f"a {block.type} block cannot have the role {message.role}")
         elif isinstance(block, schema.ToolResult):
-            turns.result(block.tool_use_id, "Error: " * block.is_error + block.content)
+            turns.result(block.tool_use_id, _result(block))
         elif isinstance(block, schema.ToolUse):
             turns.call(block.id, block.name, json_text(block.input))
         else:
             turns.reasoning(block.thinking or signatures.hidden_in(block.signature))
-    if texts or not message.content:
-        turns.text(message.role, "\n".join(texts))
+    if content or not message.content:
+        turns.content(message.role, content)
 
 
 def _conversation(body: schema.MessagesBody) -> Json:
     turns = Turns()
     # Only the header's line goes, since a proxy may have joined the blocks.
-    system = [_BILLING_HEADER.sub("", block.text) for block in body.system]
+    system = [_BILLING_HEADER.sub("", part) for part in body.system if isinstance(part, str)]
     if any(system):
-        turns.text("system", "\n".join(filter(None, system)))
+        turns.content("system", [*filter(None, system)])
     for message in body.messages:
         _add_message(turns, message)
     if not (messages := turns.messages()):

@@ -4,35 +4,30 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gateway.frontends.bodies import Json, Many, Shape, not_text, only_types, text_of
+from gateway.frontends.bodies import Json, Many, Shape, only_types
+from gateway.frontends.content import Content
 from gateway.frontends.options import Function, Options
 from gateway.request.limits import MAX_MESSAGES, MAX_TOOLS
 
-_MEDIA = ("image", "document", "container_upload")
+_STRUCTURE = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 def _blocks(content: Any) -> Any:
-    for block in content if isinstance(content, list) else ():
-        if isinstance(block, dict) and block.get("type") in _MEDIA:
-            raise not_text(block["type"])
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    """Each block that is not reasoning, a call or a result is content."""
+    blocks = [content] if isinstance(content, str) else content
+    if not isinstance(blocks, list):
+        return content
+    return [
+        block
+        if isinstance(block, dict) and block.get("type") in _STRUCTURE
+        else {"type": "content", "content": block}
+        for block in blocks
+    ]
 
 
-def _result_text(content: Any) -> Any:
-    """A client's own tool search answers with references, which are read as the tools' names."""
-    if isinstance(content, list):
-        content = [
-            {"type": "text", "text": part.get("tool_name")}
-            if isinstance(part, dict) and part.get("type") == "tool_reference"
-            else part
-            for part in content
-        ]
-    return text_of(content, "text")
-
-
-class Text(Shape):
-    type: Literal["text"]
-    text: str
+class Parts(Shape):
+    type: Literal["content"]
+    content: Content = []
 
 
 class Thinking(Shape):
@@ -51,11 +46,11 @@ class ToolUse(Shape):
 class ToolResult(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[str, BeforeValidator(_result_text)] = ""
+    content: Content = []
     is_error: bool = False
 
 
-Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[Parts | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
 
 
 class Message(Shape):
@@ -93,7 +88,7 @@ class MessagesBody(Options):
     unsupported: ClassVar = Options.unsupported | {"thread": None}
 
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: Annotated[Many[Text], BeforeValidator(_blocks)] = []
+    system: Content = []
     tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS), only_types("tools", "custom")] = []
     tool_choice: ToolChoice = ToolChoice.model_construct()
     thinking: ThinkingConfig | None = None

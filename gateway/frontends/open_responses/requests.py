@@ -9,10 +9,10 @@ from pydantic_core import to_json
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import NotFound, RequestError, UnknownResponse, invalid, too_long
-from gateway.frontends.bodies import Json
+from gateway.frontends.bodies import Json, json_text
 from gateway.frontends.open_responses import schema, tools
 from gateway.frontends.open_responses.store import Stored, response_of
-from gateway.frontends.options import json_text, output_format
+from gateway.frontends.options import output_format
 from gateway.frontends.turns import Turns
 
 _MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
@@ -84,9 +84,10 @@ def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> l
             raise invalid("previous_response_id", "that response is still in progress")
         earlier.ParseFromString(stored[previous].conversation)
     turns = Turns(earlier.messages)
-    for item in _items(body, {id_: each["output"] for id_, each in responses.items()}):
+    outputs = {id_: each["output"] for id_, each in responses.items()}
+    for index, item in enumerate(_items(body, outputs)):
         if isinstance(item, schema.Message):
-            turns.text(item.role, item.content)
+            turns.content(item.role, item.content, f"input.{index}.message.content")
         elif isinstance(item, schema.Reasoning):
             turns.reasoning(item.content or item.summary)
         elif isinstance(item, schema.Call):

@@ -4,13 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gateway.frontends.bodies import Int32, Json, Many, Shape, only_types, text_of
+from gateway.frontends.bodies import Int32, Json, Many, Shape, only_types
+from gateway.frontends.content import Content, Text
 from gateway.frontends.options import Options
 from gateway.request.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 _MAX_ITEMS = MAX_MESSAGES + MAX_TOOL_CALLS
-_TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-Text = Annotated[str, BeforeValidator(lambda content: text_of(content, *_TEXT_PARTS))]
 Name = Annotated[str, Field(max_length=128)]
 Label = Annotated[str, Field(max_length=512)]
 
@@ -23,7 +22,7 @@ class _Item(Shape):
 class Message(_Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
+    content: Content = []
     phase: str = ""
 
 
@@ -45,7 +44,7 @@ class Call(_Item):
 class CallOutput(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Text = ""
+    output: Content = []
 
 
 class Reference(Shape):

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from draftmesh.v1 import gateway_pb2 as pb
-from gateway.frontends.bodies import Json
+from gateway.frontends.bodies import Json, json_text
 from gateway.frontends.open_responses import schema
-from gateway.frontends.options import json_text
 
 _ONE_TEXT = {
     "type": "object",

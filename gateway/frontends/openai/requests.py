@@ -4,10 +4,11 @@ from typing import Any
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import invalid
-from gateway.frontends.bodies import Json
+from gateway.frontends.bodies import Json, json_text
 from gateway.frontends.openai import schema
 from gateway.frontends.openai.responses import Wanted
-from gateway.frontends.options import json_text, output_format
+from gateway.frontends.options import output_format
+from gateway.frontends.turns import Turns
 
 _MAX_COPIED_BYTES = 32 << 20
 
@@ -40,7 +41,6 @@ def _message(message: schema.Message) -> pb.ChatMessage:
     calls += [("", message.function_call)] if message.function_call else []
     return pb.ChatMessage(
         role="tool" if message.role == "function" else message.role,
-        content=message.content or message.refusal,
         name=message.name,
         reasoning=message.reasoning or message.reasoning_content,
         tool_call_id=message.tool_call_id,
@@ -55,9 +55,11 @@ def _conversation(body: schema.Conversation) -> Json:
     if body.tools and body.functions:
         raise invalid("functions", "give it or tools, not both")
     functions = body.functions or [tool.function for tool in body.tools]
-    kwargs = body.chat_template_kwargs
+    kwargs, turns = body.chat_template_kwargs, Turns()
+    for message in body.messages:
+        turns.add(_message(message), message.content if any(message.content) else [message.refusal])
     return {
-        "messages": [*map(_message, body.messages)],
+        "messages": turns.messages(),
         "tools": [function.native() for function in functions],
         "chat_template_kwargs": json_text(kwargs) if kwargs else None,
         "add_generation_prompt": body.add_generation_prompt,

@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gateway.frontends.bodies import Body, Int32, Json, Many, Shape, text_of
+from gateway.frontends.bodies import Body, Int32, Json, Many, Shape
+from gateway.frontends.content import Content, Text
 from gateway.frontends.options import Function, Options
 from gateway.request.limits import MAX_ANSWERS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
-Text = Annotated[str, BeforeValidator(lambda content: text_of(content, "text", "refusal"))]
 
 
 class FunctionCall(Shape):
@@ -33,10 +33,10 @@ class Message(Shape):
 
     role: str
     type: Literal["text", "message"] = "text"  # lm-evaluation-harness adds it
-    content: Text = ""
+    content: Content = []
     name: str = ""
     refusal: str = ""
-    reasoning: str = ""
+    reasoning: Text = ""
     reasoning_content: str = ""
     tool_calls: Annotated[Many[ToolCall], Field(max_length=MAX_TOOL_CALLS)] = []
     tool_call_id: str = ""
@@ -48,11 +48,8 @@ class Message(Shape):
         parts = data.get("content") if isinstance(data, dict) else None
         if not isinstance(parts, list) or not any(map(_is_thinking, parts)):
             return data
-        # Mistral's clients nest text parts in a thinking part.
-        texts = [text_of(part.get("thinking"), "text") for part in filter(_is_thinking, parts)]
-        thoughts = [{"type": "text", "text": text} for text in texts]
         content = [part for part in parts if not _is_thinking(part)]
-        return data | {"content": content, "reasoning": text_of(thoughts, "text")}
+        return data | {"content": content, "reasoning": [*filter(_is_thinking, parts)]}
 
 
 class Tool(Shape):

@@ -263,7 +263,7 @@ def test_a_malformed_call_that_turns_into_reasoning_is_not_handed_over(target, a
     assert parts == ('{"city": Oslo}', "", "")
 
 
-def test_images_audio_and_files_are_refused_by_name(api):
+def test_what_the_model_cannot_read_is_a_note_unless_it_is_the_first_question(api):
     called = {
         "choices": [
             {
@@ -278,6 +278,13 @@ def test_images_audio_and_files_are_refused_by_name(api):
     }
     for kind in api.media:
         parts = [{"type": "text", "text": "Look."}, {"type": kind}]
-        for turns in ([ASK | {"content": parts}], [ASK, *api.replayed(called, parts)]):
-            with pytest.raises(InvalidRequest, match=f"not {kind}: this server takes no images"):
-                translate(api, turns)
+        with pytest.raises(InvalidRequest, match=f"can read text, but not {kind}"):
+            translate(api, [ASK | {"content": parts}])
+        noted = f"Look.\n[{kind} left out: this model cannot read it]"
+        for turns, index in [
+            ([ASK, *api.replayed(called, parts)], -1),
+            ([ASK, *api.replayed(called, "Done."), ASK | {"content": parts}], -1),
+            ([ASK | {"content": parts}, ASK], 0),
+        ]:
+            [request], _ = translate(api, turns)
+            assert request.messages[index].content == noted

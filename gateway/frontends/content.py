@@ -1,0 +1,84 @@
+"""Reads the content of a turn or of a tool's result, in any of the chat APIs' spellings."""
+
+from base64 import b64decode
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from gateway.frontends.bodies import Json, ignore, json_text
+
+_MAX_KIND_CHARACTERS = 40
+# Parts whose text is not under "text", and where it is.
+_TEXT_FIELDS = {
+    "refusal": ("refusal",),
+    "thinking": ("thinking",),
+    "compaction": ("content",),
+    "tool_reference": ("tool_name", "name"),
+    "search_result": ("title", "source", "content"),
+}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A part that is not text, such as audio or a PDF file."""
+
+    kind: str  # its type in the API
+
+    @property
+    def note(self) -> str:
+        """What the model gets in its place."""
+        return f"[{self.kind} left out: this model cannot read it]"
+
+
+Part = str | Unreadable
+
+
+def _parts(content: Any) -> list[Part]:
+    if isinstance(content, list):
+        return [*chain.from_iterable(map(_parts, content))]
+    if isinstance(content, dict) and isinstance(kind := content.get("type"), str):
+        return _typed_parts(kind, content)
+    # Some clients do not serialize a tool's result.
+    return [] if content is None else [json_text(content)]
+
+
+def _typed_parts(kind: str, part: Json) -> list[Part]:
+    if isinstance(text := part.get("text"), str):
+        return [text]
+    if kind in _TEXT_FIELDS:
+        return _parts([part.get(name) for name in _TEXT_FIELDS[kind]])
+    if (document := _text_document(kind, part)) is not None:
+        return _parts(document)
+    ignore(f"content.{kind}")
+    return [Unreadable(kind[:_MAX_KIND_CHARACTERS])]
+
+
+def _text_document(kind: str, part: Json) -> list[Any] | None:
+    """The name and content of an attached file, if it is text."""
+    source, file = part.get("source"), part.get("file", part)
+    if kind == "document" and isinstance(source, dict):
+        if source.get("type") in ("text", "content"):
+            return [
+                part.get("title"),
+                part.get("context"),
+                source.get("data", source.get("content")),
+            ]
+    elif kind in ("file", "input_file") and isinstance(file, dict):
+        header, _, data = str(file.get("file_data")).partition(";base64,")
+        if header.startswith(("data:text/", "data:application/json")):
+            try:
+                return [file.get("filename"), b64decode(data).decode(errors="replace")]
+            except ValueError:
+                return None
+    return None
+
+
+def text_of(parts: list[Part]) -> str:
+    """Only the text, for a place where a note would be taken for the model's own words."""
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+Content = Annotated[list[Part], PlainValidator(_parts)]
+Text = Annotated[str, PlainValidator(lambda content: text_of(_parts(content)))]
