@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from functools import partial
 
@@ -23,10 +24,15 @@ def die(state, data):
     os._exit(1)
 
 
+def seconds_left():
+    return signal.getitimer(signal.ITIMER_PROF)[0]
+
+
 def blocked(folder, state, data, cpu_seconds=0, refuse=False):
     """Computes, notes that it has started, and waits for the gate."""
-    until = time.process_time() + cpu_seconds
-    while time.process_time() < until:
+    # The limit's timer is charged a tick at a time, so under load it can lag the process's clock.
+    until, until_left = time.process_time() + cpu_seconds, seconds_left() - cpu_seconds
+    while time.process_time() < until or (cpu_seconds and seconds_left() > until_left):
         pass
     (folder / f"started-{os.getpid()}").touch()
     while not (folder / "gate").exists():
