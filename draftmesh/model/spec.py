@@ -72,6 +72,17 @@ class RopeSpec:
     # LongRoPE
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    # M-RoPE: how many pairs turn by a token's time, by its row in an image, and by its column.
+    sections: tuple[int, ...] = ()
+    sections_alternate: bool = False  # pairs take the axes in turn, and not in three runs
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """For each pair that turns: 0 for time, 1 for rows and 2 for columns."""
+        pairs, sections = range(self.size // 2), self.sections
+        if self.sections_alternate:
+            return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
+        return tuple(sum(pair >= end for end in accumulate(sections)) for pair in pairs)
 
     @property
     def paired(self) -> int:

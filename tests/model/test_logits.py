@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import draftmesh_kernels
 from draftmesh.model.checkpoint import Checkpoint
@@ -20,6 +20,7 @@ from support.checkpoints import (
     VOCAB_SIZE,
     edit_json,
     edit_weights,
+    read_oracle,
     store_as_fp8,
     store_as_mxfp4,
     write_checkpoint,
@@ -39,8 +40,7 @@ def our_logits(model, tokens, kernels, dtype, **settings):
 
 @torch.no_grad()
 def their_logits(model, tokens):
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    return oracle(torch.tensor([tokens])).logits[0]
+    return read_oracle(model)(torch.tensor([tokens])).logits[0]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

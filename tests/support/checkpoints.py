@@ -100,6 +100,15 @@ def write_checkpoint(
     return folder
 
 
+def read_oracle(folder):
+    """transformers' model, in float32. Some wrappers have no class for their text model alone."""
+    causal = type(transformers.AutoConfig.from_pretrained(folder)) in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(folder, dtype=torch.float32)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

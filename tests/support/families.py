@@ -114,6 +114,8 @@ GATED_EXPERTS = {
 QWEN3_5_MOE = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3_5MoeText"}
 QWEN3_NEXT = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3Next", "mlp_only_layers": [0]}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+QWEN3_VL_VISION = QWEN_VISION | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [4, 2, 2]}
 VARIANTS = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True},
@@ -136,6 +138,13 @@ VARIANTS = {
     },
     "qwen3-moe": MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]},
     "qwen3-moe-every-other": MOE | {"decoder_sparse_step": 2, "attention_bias": True},
+    "qwen2.5-vl": {"family": "Qwen2_5_VLText", "rope_parameters": MROPE}
+    | {"wrapper": {"family": "Qwen2_5_VL", "vision_config": QWEN_VISION | {"out_hidden_size": 64}}},
+    "qwen3-vl": {"family": "Qwen3VLText", "head_dim": 16, "rope_parameters": MROPE}
+    | {"wrapper": {"family": "Qwen3VL", "vision_config": QWEN3_VL_VISION}},
+    "qwen3-vl-moe": MOE
+    | {"family": "Qwen3VLMoeText", "rope_parameters": MROPE, "moe_intermediate_size": 32}
+    | {"wrapper": {"family": "Qwen3VLMoe", "vision_config": QWEN3_VL_VISION}},
     "qwen3.5-multimodal": QWEN3_5
     | {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 3, "attention_bias": True}
     | {"wrapper": {"family": "Qwen3_5", "vision_config": QWEN_VISION}},

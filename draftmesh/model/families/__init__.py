@@ -18,6 +18,7 @@ from draftmesh.model.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen_vl,
     smollm3,
 )
 from draftmesh.model.families.fields import Fields
@@ -42,11 +43,14 @@ FAMILIES: dict[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
     "olmo3": ("Olmo3ForCausalLM", olmo.olmo3),
     "phi3": ("Phi3ForCausalLM", phi3.phi3),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen2_5_vl_text": ("Qwen2_5_VLTextModel", qwen_vl.qwen2_5),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.moe),
     "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.dense),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
     "qwen3_next": ("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
+    "qwen3_vl_moe_text": ("Qwen3VLMoeTextModel", qwen_vl.qwen3_moe),
+    "qwen3_vl_text": ("Qwen3VLTextModel", qwen_vl.qwen3),
     "smollm3": ("SmolLM3ForCausalLM", smollm3.smollm3),
 }
 

@@ -10,8 +10,12 @@ WRAPPERS = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
 }
 # Where the wrapper gives one of these, it holds for the text model too.
 _INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
@@ -26,7 +30,7 @@ def text_config(raw: dict[str, Any], model: str) -> dict[str, Any]:
     for model_type, (architecture, text_type) in WRAPPERS.items():
         if fields.architecture() in (model_type, architecture):
             inherited = {key: raw[key] for key in _INHERITED if raw.get(key) is not None}
-            text: dict[str, Any] = fields.get("text_config", dict, {})
+            text: dict[str, Any] = fields.get("text_config", dict, raw)  # Qwen2-VL's is flat
             return text | inherited | {"model_type": text_type, "architectures": []}
     return raw
 

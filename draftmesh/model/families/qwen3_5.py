@@ -28,14 +28,15 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_MROPE = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
 
 
 def dense(fields: Fields) -> ModelConfig:
-    return _decoder(fields, lambda _: common.mlp(fields))
+    return _decoder(fields.with_defaults(**_MROPE), lambda _: common.mlp(fields))
 
 
 def moe(fields: Fields) -> ModelConfig:
-    return _decoder(fields, lambda _: _experts(fields, normalize=True))
+    return _decoder(fields.with_defaults(**_MROPE), lambda _: _experts(fields, normalize=True))
 
 
 def qwen3_next(fields: Fields) -> ModelConfig:
@@ -87,7 +88,6 @@ def _norm(fields: Fields, name: str, size: int | None = None) -> NormSpec:
 
 
 def _attention(fields: Fields) -> AttentionSpec:
-    """Text has one position on all of M-RoPE's axes, which makes it plain rope."""
     size, bias = common.head_dim(fields), fields.flag("attention_bias")
     norms = tuple(_norm(fields, f"self_attn.{name}_norm", size) for name in "qk")
     spec = common.attention(fields, bias, None, read_rope(fields, size, True), qk_norms=norms)

@@ -18,6 +18,8 @@ _REQUIRED = {
 }
 _OPTIONAL = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
 _ORIGINAL = "original_max_position_embeddings"
+_OUTER = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_ALIASES = {"mrope": "default"}
 # These count as read whatever the type is, since transformers too passes over other types' keys.
 _KEYS = ("rope_type", "type", *_REQUIRED["llama3"], *_OPTIONAL, "short_factor", "long_factor")
 
@@ -27,11 +29,12 @@ def read_rope(
 ) -> RopeSpec:
     """`partial` is for families that follow `partial_rotary_factor`; `aliases` rename types."""
     # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
-    values = {key: fields.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    values = {key: fields.values.get(key) for key in _OUTER}
     values |= fields.get("rope_parameters", dict, {})
     scaling = fields.get("rope_scaling", dict, {})
     kind = str((scaling or values).get("rope_type") or (scaling or values).get("type") or "default")
-    kind, rope = (aliases or {}).get(kind, kind), replace(fields, values=values | scaling)
+    kind = {**_ALIASES, **(aliases or {})}.get(kind, kind)
+    rope = replace(fields, values=values | scaling)
     rope.read.update(_KEYS)
     share = rope.number("partial_rotary_factor", 1)
     size = int(head_dim * share)
@@ -57,6 +60,8 @@ def read_rope(
         truncate=rope.flag("truncate", True),
     )
     spec = replace(spec, **{key: rope.number(key) for key in given})  # type: ignore[arg-type]
+    if sections := rope.integers("mrope_section"):
+        spec = _with_sections(spec, sections, rope)
     if kind == "yarn" and not spec.attention_factor:
         spec = _times_attn_factor(spec, rope.number("attn_factor", 1))
     if kind != "longrope":
@@ -66,6 +71,14 @@ def read_rope(
         raise fields.invalid(f"rope type longrope needs {size // 2} short and long factors")
     factor = rope.number("factor", length / spec.original_length)
     return replace(spec, factor=factor, short_factor=short, long_factor=long)
+
+
+def _with_sections(spec: RopeSpec, sections: tuple[int, ...], rope: Fields) -> RopeSpec:
+    """GGUF files have a fourth section, which is empty."""
+    alternate, pairs = rope.flag("mrope_interleaved"), spec.size // 2
+    if len(sections) < 3 or any(sections[3:]) or not (alternate or sum(sections) == pairs):
+        raise rope.invalid(f"mrope_section must share {pairs} pairs among three axes")
+    return replace(spec, sections=sections[:3], sections_alternate=alternate)
 
 
 def _times_attn_factor(spec: RopeSpec, factor: float) -> RopeSpec:

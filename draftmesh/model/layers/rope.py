@@ -26,6 +26,7 @@ class Rotations:
             kept = _share_kept(rope, frequencies := 1.0 / periods)
             self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
         self._magnitude, self._unturned = rope.magnitude, (rope.head_dim - rope.size) // 2
+        self._axes = torch.tensor([*rope.axes, *[0] * self._unturned] * 2, device=device)
         self._table = torch.empty(0, rope.head_dim, device=device)
 
     def at(self, positions: Sequence[int]) -> Tensor:
@@ -34,6 +35,11 @@ class Rotations:
             pages = map(self._page, range(len(self._table), last * 5 // 4 + 1, _PAGE))
             self._table = torch.cat([self._table, *pages])
         return take(self._table, positions)
+
+    def on_axes(self, time: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Tensor:
+        """As `at`, for M-RoPE. Text has one position on all axes, which makes it plain rope."""
+        in_image = torch.where(self._axes == 1, self.at(rows), self.at(columns))
+        return torch.where(self._axes == 0, self.at(time), in_image)
 
     def _page(self, start: int) -> Tensor:
         angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies)

@@ -74,6 +74,9 @@ class Weights:
         name, (outputs, inputs) = f"{stack}.{'_'.join(parts)}_proj", shape
         count, first = max((*self.shape(name)[:1], int(number) + 1)), parts.index(part) * outputs
         own = slice(int(number), int(number) + 1), slice(first, first + outputs)
+        gate_up, down = (self.shape(f"{stack}.{each}_proj") for each in ("gate_up", "down"))
+        if gate_up[2:] == tuple(2 * size for size in down[1:2]):  # Qwen3-VL's lie transposed
+            return self.read(name, (count, inputs, len(parts) * outputs), own[0], ALL, own[1])[0].T
         return self.read(name, (count, len(parts) * outputs, inputs), *own)[0]
 
     def integers(self, name: str, size: int) -> Tensor:

@@ -37,6 +37,7 @@ KEYS = {
     "residual_multiplier": ".residual_scale",
     "logits_scaling": ".logit_scale",
     "final_logit_softcapping": ".final_logit_softcapping",
+    "mrope_section": ".rope.dimension_sections",
     "no_rope_layers": ".attention.rope_pattern",
 }
 _PER_LAYER_KEYS = ("intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -127,6 +128,10 @@ def _qwen3_moe(header: Header, config: Config) -> Config:
         "norm_topk_prob": header.get(".expert_weights_norm", True),
         "mlp_only_layers": [n for n in layers if f"blk.{n}.ffn_down.weight" in header.tensors],
     }
+
+
+def _qwen3_vl_moe(header: Header, config: Config) -> Config:
+    return _qwen3_moe(header, config) | {"model_type": "qwen3_vl_moe_text"}
 
 
 def _partial_rope(header: Header, config: Config) -> Config:
@@ -271,10 +276,13 @@ _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
     "olmo2": _olmo,
     "phi3": _phi3,
     "qwen2": "qwen2",
+    "qwen2vl": "qwen2_5_vl_text",
     "qwen3": "qwen3",
     "qwen35": partial(_qwen_hybrid, "qwen3_5_text"),
     "qwen35moe": partial(_qwen_hybrid, "qwen3_5_moe_text"),
     "qwen3moe": _qwen3_moe,
     "qwen3next": partial(_qwen_hybrid, "qwen3_next"),
+    "qwen3vl": "qwen3_vl_text",
+    "qwen3vlmoe": _qwen3_vl_moe,
     "smollm3": "smollm3",
 }

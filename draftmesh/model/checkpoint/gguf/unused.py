@@ -17,7 +17,7 @@ _HARMLESS = {
         r"\.(vocab_size|expert_shared_feed_forward_length|full_attention_interval|ssm\..*)"
         r"|\.attention\.(value_length(_swa)?|recurrent_layers)"
     ),
-    "it is for images or audio": r"\.((vision|audio)\..*|.*deepstack.*|rope\.dimension_sections)",
+    "it is for images or audio": r"\.((vision|audio)\..*|.*deepstack.*)",
     "it is for embeddings": r"\.pooling_type",
     "llama.cpp reads it for no architecture of ours": (
         r"\.(use_parallel_residual|tensor_data_layout|attention\.layer_norm_epsilon)"
