@@ -135,12 +135,12 @@ class Client:
         request = pb.TokenizeRequest(**_fields(prompt, options))
         return list(self._stub.Tokenize(request, metadata=self._metadata).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(token_ids=token_ids)
+    def detokenize(self, token_ids: Sequence[int], model: str = "") -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
         return self._stub.Detokenize(request, metadata=self._metadata).text
 
-    def model_info(self) -> pb.GetModelInfoResponse:
-        return self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._metadata)
+    def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
+        return self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -197,12 +197,13 @@ class AsyncClient:
         request = pb.TokenizeRequest(**_fields(prompt, options))
         return list((await self._stub.Tokenize(request, metadata=self._metadata)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(token_ids=token_ids)
+    async def detokenize(self, token_ids: Sequence[int], model: str = "") -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
         return (await self._stub.Detokenize(request, metadata=self._metadata)).text
 
-    async def model_info(self) -> pb.GetModelInfoResponse:
-        return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._metadata)
+    async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
+        request = pb.GetModelInfoRequest(model=model)
+        return await self._stub.GetModelInfo(request, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close()

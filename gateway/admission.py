@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from draftmesh.config.options import GatewayOptions
 from gateway.errors import Overloaded, slow_client
+from gateway.model_table import ModelTable, ServedModel
 from gateway.routing import Relay
 from gateway.telemetry import Call
 from gateway.tenants import Tenants
 from gateway.uploads import Charge, Uploads
 
 Result = TypeVar("Result")
-_MAX_KEPT_BYTES = 256 << 20  # by all running requests
+_MAX_KEPT_BYTES = 256 << 20  # by a model's running requests
 _SMALL_BYTES = 128 << 10  # a request that keeps less is bounded by the queue alone
 _MAX_GARBAGE_BYTES = 32 << 20
 
@@ -48,32 +49,52 @@ class _Shares:
         return amount
 
 
+class _Queue:
+    """What the open calls hold of one model, so that its load keeps no one from another."""
+
+    def __init__(self, relay: Relay, tenants: int) -> None:
+        self.relay = relay
+        self.requests = _Shares(tenants)
+        self.answers = _Shares(tenants)
+        self.kept_bytes = _Shares(tenants)
+
+    def has_room(self, tenant: str) -> bool:
+        return self.relay.has_room(self.requests.load(tenant))
+
+    def release(self, call: Call) -> int:
+        """Returns the bytes that the call kept."""
+        self.requests.release(call)
+        self.answers.release(call)
+        return self.kept_bytes.release(call)
+
+
+def _queue_full() -> Overloaded:
+    return Overloaded("the queue is full (--max-num-queued-seqs); try again in a second")
+
+
 class AdmissionControl:
-    def __init__(self, options: GatewayOptions, relay: Relay) -> None:
+    def __init__(self, options: GatewayOptions, table: ModelTable) -> None:
         self.tenants = Tenants(options.api_key, options.share_cache_between_keys)
         self.uploads = Uploads()
         self.client_seconds = options.client_timeout
-        self._model = options.served_model_name or options.model
-        self._relay = relay
-        self._requests = _Shares(self.tenants.count)
-        self._answers = _Shares(self.tenants.count)
-        self._kept_bytes = _Shares(self.tenants.count)
+        self._default_model = table.default.name
+        self._queues = {model: _Queue(model.relay, self.tenants.count) for model in table}
+        self._places: dict[Call, list[_Queue]] = {}  # the queues in which each has a place
         self._garbage_bytes = 0
 
     @property
     def open_requests(self) -> int:
-        return self._requests.total
+        return len(self._places)
 
     @contextmanager
     def call(self, operation: str, headers: Mapping[str, str], id_: str) -> Iterator[Call]:
         """Spans a request, from its headers to its reply's last byte."""
-        with Call(operation, self._model, headers, id_, self.tenants.identify(headers)) as call:
+        tenant = self.tenants.identify(headers)
+        with Call(operation, self._default_model, headers, id_, tenant) as call:
             try:
                 yield call
             finally:
-                self._requests.release(call)
-                self._answers.release(call)
-                self._discard(self._kept_bytes.release(call))
+                self._discard(sum(queue.release(call) for queue in self._places.pop(call, ())))
 
     @asynccontextmanager
     async def receiving(
@@ -82,22 +103,32 @@ class AdmissionControl:
         """Reads a request, and counts its memory while the block runs.
 
         It gets its place in the queue only once it is whole, so stalled uploads keep no one out.
+        Until it has been parsed, it has one with every model that has room.
         """
-        self._relay.require_room(self._requests.load(call.tenant))
+        self._queues_with_room(call.tenant)
         async with self.uploads.holding(call.tenant) as charge:
             data = await self.wait_for_client(read(charge))
             self._discard(len(data))
-            self._relay.require_room(self._requests.load(call.tenant))
-            self._requests.add(call, 1)
+            self._places[call] = self._queues_with_room(call.tenant)
+            for queue in self._places[call]:
+                queue.requests.add(call, 1)
             yield data
 
-    def start(self, call: Call, answers: int, kept_bytes: int) -> None:
-        """Lets a prepared request run, if there is room for it in the queue and in memory."""
-        self._relay.require_room(min(self._relay.load, self._answers.load(call.tenant)))
-        if kept_bytes > _SMALL_BYTES and self._kept_bytes.load(call.tenant) >= _MAX_KEPT_BYTES:
+    def start(self, call: Call, model: ServedModel, answers: int, kept_bytes: int) -> None:
+        """Lets a prepared request run, if its model has room for it in the queue and in memory."""
+        call.set_model(model.name)
+        queue, relay = self._queues[model], model.relay
+        if queue not in self._places[call]:
+            raise _queue_full()
+        for other in self._places[call]:
+            if other is not queue:
+                other.release(call)
+        if not relay.has_room(min(relay.load, queue.answers.load(call.tenant))):
+            raise _queue_full()
+        if kept_bytes > _SMALL_BYTES and queue.kept_bytes.load(call.tenant) >= _MAX_KEPT_BYTES:
             raise Overloaded("too many large requests are running; try again")
-        self._answers.add(call, answers)
-        self._kept_bytes.add(call, kept_bytes)
+        queue.answers.add(call, answers)
+        queue.kept_bytes.add(call, kept_bytes)
 
     async def transfer(self, tenant: str, move: Callable[[Charge], Awaitable[Result]]) -> Result:
         """Reads or writes a body in bounded time and memory. It takes no place in the queue."""
@@ -110,6 +141,11 @@ class AdmissionControl:
                 return await transfer
         except TimeoutError:
             raise slow_client(self.client_seconds) from None
+
+    def _queues_with_room(self, tenant: str) -> list[_Queue]:
+        if queues := [queue for queue in self._queues.values() if queue.has_room(tenant)]:
+            return queues
+        raise _queue_full()
 
     def _discard(self, size: int) -> None:
         """A traceback can keep a request in a cycle, and Python collects by count, not by size."""

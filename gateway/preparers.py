@@ -8,6 +8,7 @@ import asyncio
 import gc
 import logging
 import os
+import pickle
 import queue
 import signal
 import socket
@@ -93,6 +94,12 @@ class Preparers(Generic[State]):
 
     async def run(self, task: Task[State, Result], data: bytes, tenant: str = "") -> Result:
         """Calls `task(state, data)` in a preparer, perhaps twice. It and its result must pickle."""
+        return (await self.run_sized(task, data, tenant))[0]
+
+    async def run_sized(
+        self, task: Task[State, Result], data: bytes, tenant: str
+    ) -> tuple[Result, int]:
+        """As `run`, with the bytes of the pickled result."""
         call = partial(self._call, task, data)
         if len(data) <= _SMALL_BYTES:
             with suppress(_Died):  # size does not tell cost, so one that takes long starts again
@@ -100,19 +107,21 @@ class Preparers(Generic[State]):
         waiting = self._large if len(data) > _LARGE_BYTES else self._slow
         return await waiting.run(tenant, partial(call, _MAX_SECONDS))
 
-    def _call(self, task: Task[State, Result], data: bytes, max_seconds: float) -> _Outcome[Result]:
+    def _call(
+        self, task: Task[State, Result], data: bytes, max_seconds: float
+    ) -> _Outcome[tuple[Result, int]]:
         preparer = self._take()
         try:
             preparer.send((task, max_seconds))
             preparer.send_bytes(data)
-            outcome, seconds = preparer.recv()
+            outcome, seconds = pickle.loads(pickled := preparer.recv_bytes())
         except (EOFError, OSError):
             return _Died("the process that prepared this request died; try again"), 0
         if len(data) > _LARGE_BYTES:
             preparer.close()  # it exits, which gives its memory back
         else:
             self._idle.put(preparer)
-        return outcome, seconds
+        return outcome if isinstance(outcome, RequestError) else (outcome, len(pickled)), seconds
 
     def _take(self) -> Connection:
         with suppress(queue.Empty):

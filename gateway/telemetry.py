@@ -90,9 +90,11 @@ class Call:
 
     def set_operation(self, operation: str) -> None:
         """For a frontend that knows it only once the request is parsed."""
-        self._labels = (operation, *self._labels[1:])
-        if self._span:
-            self._span.update_name(f"{operation} {self._labels[1]}")
+        self._label(operation, self._labels[1])
+
+    def set_model(self, model: str) -> None:
+        """Until the request is parsed, it counts as the default model's."""
+        self._label(self._labels[0], model)
 
     def tokenized(self, started: int) -> None:
         metrics.REQUEST_STAGES.labels("tokenize").observe((time.monotonic_ns() - started) / 1e9)
@@ -130,6 +132,11 @@ class Call:
         log.log(level, "request", extra=about(self.id, self.traceparent, **fields))
         if self._span:
             self._end_span(error_type)
+
+    def _label(self, operation: str, model: str) -> None:
+        self._labels = (operation, model, self._labels[2])
+        if self._span:
+            self._span.update_name(f"{operation} {model}")
 
     def _count(self, **totals: int) -> None:
         for name, total in totals.items():

@@ -51,9 +51,25 @@ ApiKey = Annotated[str, spelt("KEY", _A_KEY, _api_key)]
 
 @dataclass(frozen=True, kw_only=True)
 class FrontFlags:
+    """For all of a gateway's models together."""
+
     host: str = flag("127.0.0.1", "where the gateway listens")
     port: Port = flag(50051, "the gateway's gRPC port")
     http_port: Port = flag(8000, "the gateway's HTTP port")
+    api_key: tuple[ApiKey, ...] = flag((), "clients must send it as a bearer token", secret=True)
+    share_cache_between_keys: bool = flag(
+        False, "all API keys are one tenant, and share cached prompts and what drafts from answers"
+    )
+    ssl_certfile: File | None = flag(None, "serve TLS with this PEM chain")
+    ssl_keyfile: File | None = flag(None, "its key (default: in the same file)")
+    client_timeout: Seconds = flag(60, "how long a client may take to send, or to read")
+    allowed_origins: tuple[Origins, ...] = flag((), "its web pages may call the HTTP API (CORS)")
+    strict_fields: bool = flag(False, "refuse a request that has unknown fields")
+    responses_store_bytes: Size = flag(128 << 20, "memory for what /v1/responses stores")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFlags:
     chat_template: Template | None = flag(None, "your own Jinja file, or its text")
     tool_call_parser: Literal["auto", ToolCallParser] = flag(
         "auto", "how the model writes tool calls; auto goes by the chat template"
@@ -65,23 +81,13 @@ class FrontFlags:
     served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
     served_model_alias: tuple[str, ...] = flag((), "another name that requests may give")
     max_logprobs: Annotated[int, between(-1)] = flag(20, "most alternatives a token; -1 for any")
-    api_key: tuple[ApiKey, ...] = flag((), "clients must send it as a bearer token", secret=True)
-    share_cache_between_keys: bool = flag(
-        False, "all API keys are one tenant, and share cached prompts and what drafts from answers"
-    )
-    ssl_certfile: File | None = flag(None, "serve TLS with this PEM chain")
-    ssl_keyfile: File | None = flag(None, "its key (default: in the same file)")
-    max_num_queued_seqs: Annotated[int, between(0)] = flag(
-        1024, "most answers that wait for a verifier; more are refused"
-    )
-    client_timeout: Seconds = flag(60, "how long a client may take to send, or to read")
-    allowed_origins: tuple[Origins, ...] = flag((), "its web pages may call the HTTP API (CORS)")
-    strict_fields: bool = flag(False, "refuse a request that has unknown fields")
-    responses_store_bytes: Size = flag(128 << 20, "memory for what /v1/responses stores")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RelayFlags:
+    max_num_queued_seqs: Annotated[int, between(0)] = flag(
+        1024, "most answers that wait for a verifier; more are refused"
+    )
     enable_prefix_caching: bool = flag(True, "reuse blocks between requests")
     min_prefill_tokens: Count = flag(64, "a prompt with fewer uncached tokens skips prefill nodes")
     heartbeat_timeout: Seconds = flag(5, "silence after which a worker counts as lost")

@@ -3,12 +3,12 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from draftmesh.config.compute import ComputeFlags, LoraModule, ModelFlags, StepFlags
 from draftmesh.config.drafting import DraftFlags, RoundFlags
 from draftmesh.config.flags import REQUIRED, flag
-from draftmesh.config.front import FrontFlags, RelayFlags
+from draftmesh.config.front import FrontFlags, RelayFlags, TextFlags
 from draftmesh.config.pools import Pool, PoolFlags, PoolSize
 from draftmesh.config.values import Address, Device, Folder, Seconds, Size, between, spelt
 
@@ -67,7 +67,23 @@ class InnerOptions(ServiceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewayOptions(ServiceOptions, RelayFlags, FrontFlags, ModelFlags):
+class ServedFlags(RelayFlags, TextFlags, FrontFlags, ModelFlags):
+    """Of a command that takes several models. These are the first one's, and all the mesh's."""
+
+    further_models: tuple[Any, ...] = ()  # each one's options, of the same class
+
+    @property
+    def models(self) -> tuple[Self, ...]:
+        return (self, *self.further_models)
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return (self.served_model_name or self.model, *self.served_model_alias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayOptions(ServiceOptions, ServedFlags):
+    further_models: tuple["GatewayOptions", ...] = ()  # typed, for `serve` to hand them over
     verifier_address: tuple[Address, ...] = flag(
         (_VERIFIER,), "a decoding verifier, or dns:NAME:PORT for all of a name"
     )
@@ -107,7 +123,7 @@ class KVCacheOptions(InnerOptions, PoolFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(
-    PeerFlags, PoolFlags, DraftFlags, RoundFlags, StepFlags, ComputeFlags, RelayFlags, FrontFlags
+    PeerFlags, PoolFlags, DraftFlags, RoundFlags, StepFlags, ComputeFlags, ServedFlags
 ):
     verifiers: Annotated[int, between(1, 64)] = flag(1, "decoding verifiers")
     draft_device: Device | None = flag(None, "the draft model's (default: --device)")

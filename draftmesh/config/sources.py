@@ -6,19 +6,22 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
 
-from draftmesh.config import from_vllm
+from draftmesh.config import from_vllm, several_models
 from draftmesh.config.flags import REQUIRED, Flag, Options, dashed, flags_of
 from draftmesh.config.from_vllm import Given
+from draftmesh.config.options import ServedFlags
 from draftmesh.config.variables import ENV_PREFIX, variable, variable_name
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text
 
+Served = TypeVar("Served", bound=ServedFlags)
 _HAND_OVER = ENV_PREFIX + "FROM_SUPERVISOR"
 
 
@@ -30,7 +33,38 @@ def read_options(kind: type[Options], values: Mapping[str, object]) -> Options:
     given = _from_mapping(values, flags)
     if path:
         given = _from_file(Path(os.path.expanduser(str(path))), flags) | given
-    parsed = {}
+    if issubclass(kind, ServedFlags):
+        return _with_models(kind, given)
+    return _parse(kind, given)
+
+
+def _with_models(kind: type[Served], given: Given) -> Served:
+    """Each model has the flags of its entry, and else those given for all."""
+    flags = flags_of(kind)
+    entries = [_entry(str(each), flags) for each in given.get("model", ())]
+    if len(entries) > 1:
+        several_models.require_shareable(n for n in flags if n in given or variable(n))
+    first, *further = models = [_parse(kind, given | entry) for entry in entries or [{}]]
+    several_models.require_distinct(models)
+    return replace(first, further_models=tuple(further))
+
+
+def _entry(text: str, flags: Mapping[str, Flag]) -> Given:
+    """A model's name, or its flags as a JSON object, which is what `_text` makes of a mapping."""
+    if not text.startswith("{"):
+        return {"model": [text]}
+    try:
+        entry = _from_mapping(json.loads(text), flags)
+    except ValueError:
+        raise DraftmeshError("a MODEL that starts with { must be a JSON object of flags") from None
+    if len(entry.get("model", ())) != 1:
+        raise DraftmeshError("each entry under `models:` needs one `model`, its name or folder")
+    several_models.require_own(entry)
+    return entry
+
+
+def _parse(kind: type[Options], given: Given) -> Options:
+    flags, parsed = flags_of(kind), {}
     for name, flag in flags.items():
         written = given.get(name) or _from_variable(name, flag)
         if written:
@@ -80,6 +114,10 @@ def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Gi
         name = str(key).replace("-", "_")
         if name.startswith("no_") and value is True:
             name, value = name.removeprefix("no_"), False
+        if name == "models" and "served_model_name" in flags:
+            if values.get("model") is not None:
+                raise DraftmeshError("both `model` and `models` are set; list all under `models`")
+            name = "model"
         if present := [_text(item) for item in _items(value) if item is not None]:
             given[name] = present
     given = from_vllm.translate(given, flags)

@@ -27,8 +27,9 @@ from draftmesh.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, Overloaded, RequestError, SlowClient, TooLarge, fields_named
 from gateway.frontends.bodies import AnyBody, Json, Parser
-from gateway.generator import Generator
-from gateway.request.job import Job, Jobs
+from gateway.generator import Generator, Texts
+from gateway.model_table import ServedModel
+from gateway.request.job import Job
 from gateway.responses import Responses
 from gateway.telemetry import Call
 from gateway.uploads import Charge
@@ -110,10 +111,10 @@ class Frontend:
 
 
 def _run_parsed(
-    parse: Parse[AnyBody], task: Callable[[Jobs, AnyBody], object], jobs: Jobs, data: bytes
+    parse: Parse[AnyBody], task: Callable[[Texts, AnyBody], object], texts: Texts, data: bytes
 ) -> tuple[bytes, list[str]]:
     body, ignored = parse(data)
-    return to_json(task(jobs, body)), ignored
+    return to_json(task(texts, body)), ignored
 
 
 def _translate_parsed(
@@ -135,6 +136,8 @@ def _next_part(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
 
 
 class Exchange:
+    model: ServedModel  # that the request names, once it has been prepared
+
     def __init__(self, frontend: Frontend, request: Request, send: Send, call: Call) -> None:
         self.request = request
         self.call = call
@@ -147,19 +150,18 @@ class Exchange:
         self._complete = False
         self._streaming: Writer | None = None
 
-    async def run(self, shape: type[AnyBody], task: Callable[[Jobs, AnyBody], object]) -> None:
+    async def run(self, shape: type[AnyBody], task: Callable[[Texts, AnyBody], object]) -> None:
         """Has a preparer parse the body and call `task`, and replies with the result."""
-        preparers = self._frontend.generator.preparers
         async with self.receiving():
             work = partial(_run_parsed, self._parse(shape), task)
-            result, self._ignored = await preparers.run(work, self._data, self.call.tenant)
+            result, self._ignored = await self._frontend.generator.run(work, self._data, self.call)
         await self.reply([result])
 
     async def prepare(
         self, shape: type[AnyBody], translate: Translate[AnyBody, Result]
     ) -> tuple[list[Job], Result]:
         """Gives the jobs, and what `translate` keeps. Call it within `receiving`."""
-        jobs, (kept, self._ignored) = await self._frontend.generator.prepare(
+        self.model, jobs, (kept, self._ignored) = await self._frontend.generator.prepare(
             partial(_translate_parsed, self._parse(shape), translate), self._data, self.call
         )
         return jobs, kept
@@ -185,7 +187,7 @@ class Exchange:
 
     @asynccontextmanager
     async def answering(self, jobs: list[Job], writer: Writer) -> AsyncIterator[Responses]:
-        async with self._frontend.generator.answering(jobs, self.call) as responses:
+        async with self.model.answering(jobs, self.call) as responses:
             writer.head["system_fingerprint"] = responses.fingerprint
             yield responses
 
@@ -214,7 +216,7 @@ class Exchange:
                 await self._write_counted(self._streaming.error_events(error), more=False)
 
     def _parse(self, shape: type[AnyBody]) -> Parse[AnyBody]:
-        parser = Parser(self._frontend.generator.models(), self._frontend.strict_fields)
+        parser = Parser(self._frontend.generator.table.names(), self._frontend.strict_fields)
         return partial(parser.parse, shape)
 
     async def _read(self, charge: Charge) -> bytes:

@@ -4,22 +4,20 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.telemetry import metrics
 from draftmesh.runtime.transport import streams
 from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Update, VerifyResponse
-from gateway.errors import Overloaded, RequestError, Unavailable, no_verifier
+from gateway.errors import RequestError, Unavailable, no_verifier
 from gateway.routing.drafter_link import DrafterLink
 from gateway.routing.fingerprints import Fingerprints
-from gateway.routing.link import Link
 from gateway.routing.placement import Placement
 from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence, opening_with
@@ -57,7 +55,7 @@ class Relay:
     @property
     def ready(self) -> bool:
         """Whether a verifier can take new answers."""
-        return bool(self._fingerprints.verifiers())
+        return bool(self._fingerprints.verifiers)
 
     @property
     def load(self) -> int:
@@ -67,48 +65,31 @@ class Relay:
     @property
     def slots(self) -> int:
         """The sequences that the ready verifiers can run at a time."""
-        return sum(link.peer_hello.max_num_seqs for link in self._fingerprints.verifiers())
+        return sum(link.peer_hello.max_num_seqs for link in self._fingerprints.verifiers)
+
+    @property
+    def excluded(self) -> Mapping[object, list[str]]:
+        """The replicas that differ, each with the adapters in which it does, or just BASE."""
+        return self._fingerprints.excluded
 
     async def run(self) -> None:
         network = Network(self._options.mesh_tls_dir)
         connect = partial(streams.connect, network, self._options.run_dir)
         await asyncio.gather(self._keep_time(), *(g.run(connect) for g in self.groups.values()))
 
-    def watch_replicas(self) -> None:
-        """Registers their metrics."""
-
-        def watch(name: str, help: str, counts: Callable[[Link[Any, Any]], bool]) -> None:
-            def read() -> dict[tuple[str, ...], float]:
-                links = {role: list(group.links.values()) for role, group in self.groups.items()}
-                return {(role,): sum(map(counts, links[role])) for role in links}
-
-            metrics.watch(name, help, ["role"], read)
-
-        watch(
-            "draftmesh_ready_replicas",
-            "Workers that this gateway can use.",
-            lambda link: link.ready and BASE not in self._fingerprints.excluded.get(link, ()),
-        )
-        watch(
-            "draftmesh_excluded_replicas",
-            "Workers whose model, adapter or blocks have another fingerprint than those served.",
-            lambda link: link in self._fingerprints.excluded,
-        )
-
-    def require_room(self, load: int) -> None:
-        if load >= max(1, self.slots + self._options.max_num_queued_seqs):
-            raise Overloaded("the queue is full (--max-num-queued-seqs); try again in a second")
+    def has_room(self, load: int) -> bool:
+        return load < max(1, self.slots + self._options.max_num_queued_seqs)
 
     def verifier_hello(self) -> Hello:
         """The handshake of the ready verifier with the shortest context."""
-        hellos = [link.peer_hello for link in self._fingerprints.verifiers()]
+        hellos = [link.peer_hello for link in self._fingerprints.verifiers]
         if not hellos:
             raise no_verifier()
         return min(hellos, key=lambda hello: hello.max_model_len)
 
     def adapters(self) -> dict[str, str]:
         """Those that some ready verifier has, with their fingerprints."""
-        return {name: each for name, each in self._fingerprints.available().items() if name != BASE}
+        return {name: each for name, each in self._fingerprints.available.items() if name != BASE}
 
     def adapter_names(self) -> tuple[str, ...]:
         """A verifier that is down counts, so that its adapters are unavailable and not unknown."""
@@ -130,13 +111,12 @@ class Relay:
         return self._fingerprints.for_answer(adapter)
 
     def open(
-        self, request: Open, prefix: bytes, steps: Steps, usage: Usage, fingerprint: str = ""
+        self, request: Open, prefix: bytes, steps: Steps, usage: Usage, fingerprint: str
     ) -> list[int]:
         """Starts a prompt's `n` answers, and returns their sequences' ids.
 
         A request of several prompts gives each the same `fingerprint`, in case of an upgrade.
         """
-        fingerprint = fingerprint or self.fingerprint(request.adapter)
         length = len(request.prompt_token_ids) + request.sampling.max_tokens
 
         def can_take(link: VerifierLink) -> bool:

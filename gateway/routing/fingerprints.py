@@ -27,7 +27,8 @@ class Fingerprints:
     def __init__(
         self, decoders: Replicas[VerifierLink], prefills: Replicas[VerifierLink], fixed_model: bool
     ) -> None:
-        # The replicas that differ, each with the adapters in which it does, or just BASE.
+        self.verifiers: list[VerifierLink] = []  # the ready decoders that have the served model
+        self.available: dict[str, str] = {}  # the served fingerprints that those have, by adapter
         self.excluded: dict[object, list[str]] = {}
         self._decoders = decoders
         self._prefills = prefills
@@ -39,17 +40,8 @@ class Fingerprints:
     def has_model(self, link: VerifierLink) -> bool:
         return link.peer_hello.model_fingerprint == self._served.get(BASE)
 
-    def verifiers(self) -> list[VerifierLink]:
-        """The ready decoders that have the served model."""
-        return list(filter(self.has_model, self._decoders.ready()))
-
-    def available(self) -> dict[str, str]:
-        """The served fingerprints that some ready decoder has, by adapter name."""
-        offered = (named for link in self.verifiers() for named in link.fingerprints.items())
-        return dict(sorted(self._served.items() & offered))
-
     def for_answer(self, adapter: str) -> str:
-        if (fingerprint := self.available().get(adapter)) is None:
+        if (fingerprint := self.available.get(adapter)) is None:
             raise no_verifier()
         self._has_answered = True
         return fingerprint
@@ -73,9 +65,11 @@ class Fingerprints:
         if not (self._has_answered or self._decoders.in_service):
             self._served = {}  # so that gateways agree, whichever replica each reaches first
         self._choose(BASE, ready)
-        verifiers = self.verifiers()
+        self.verifiers = verifiers = list(filter(self.has_model, ready))
         for adapter in {name for link in verifiers for name in link.peer_hello.adapters}:
             self._choose(adapter, verifiers)
+        offered = (named for link in verifiers for named in link.fingerprints.items())
+        self.available = dict(sorted(self._served.items() & offered))
         self._report(ready + self._prefills.ready())
 
     def _choose(self, name: str, links: list[VerifierLink]) -> None:
@@ -121,7 +115,7 @@ class Fingerprints:
         self.excluded = excluded
 
     def _unpaired_prefills(self) -> set[VerifierLink]:
-        decoders = self.verifiers()
+        decoders = self.verifiers
         prefills = self._prefills.ready() if decoders else []
         return {link for link in prefills if not any(map(link.shares_blocks_with, decoders))}
 

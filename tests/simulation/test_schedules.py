@@ -24,7 +24,9 @@ class Request:
         self.opening, self.relay, self.usage = opening(prompt, 0, **settings), relay, Usage()
         self.tokens, self.scores = defaultdict(list), defaultdict(list)
         self.accepted, self.error, self.cancelled = 0, None, False
-        self.ids = relay.open(self.opening, bytes(prompt[:4]), self, self.usage)
+        self.ids = relay.open(
+            self.opening, bytes(prompt[:4]), self, self.usage, relay.fingerprint("")
+        )
 
     def put(self, step):
         if isinstance(step, RequestError):

@@ -11,6 +11,11 @@ LIVENESS = "liveness"
 _Status = health_pb2.HealthCheckResponse
 
 
+def of_model(name: str) -> str:
+    """The health-check service name for one of a gateway's models."""
+    return f"model/{name}"
+
+
 class Health(health_pb2_grpc.HealthServicer):
     def __init__(
         self,

@@ -32,7 +32,8 @@ def collect(
     parser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
     several = _has_its_positional(flags, words)
     for name, flag in flags.items():
-        _add(parser, name, flag, several and name in from_vllm.SEVERAL_WORDS)
+        takes_several = several and name in from_vllm.SEVERAL_WORDS
+        _add(parser, name, flag, _takes_models(flags, words) if flag.positional else takes_several)
     _add_vllms(parser, flags)
     given, unknown = parser.parse_known_args(words + arguments[end:])
     if "api_key" in given:  # a stray word may be a further key
@@ -49,12 +50,19 @@ def _has_its_positional(flags: Mapping[str, Flag], words: list[str]) -> bool:
     return not positional or named or (bool(words) and not words[0].startswith("-"))
 
 
+def _takes_models(flags: Mapping[str, Flag], words: list[str]) -> bool:
+    """Not after a flag that may have several words: a further key must not be taken for a model."""
+    lists = tuple(map(dashed, from_vllm.SEVERAL_WORDS))
+    unclear = any(word in lists for word in words) and words[0].startswith("-")
+    return "served_model_name" in flags and not unclear
+
+
 def _add(parser: Parser, name: str, flag: Flag, several: bool) -> None:
     help = flag.help + ("; repeatable" if flag.repeatable else "")
     if flag.default and flag.default is not REQUIRED:
         help += f" (default: {flag.default[0] if flag.repeatable else flag.default})"
     if flag.positional:
-        parser.add_argument(name, nargs="?", metavar=flag.label, help=help)
+        parser.add_argument(name, nargs="*" if several else "?", metavar=flag.label, help=help)
     elif flag.type is bool:
         parser.add_argument(flag.label, action=argparse.BooleanOptionalAction, help=help)
     else:

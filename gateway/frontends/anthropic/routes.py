@@ -1,5 +1,3 @@
-from functools import partial
-
 from starlette.routing import Route
 
 from gateway.frontends.anthropic import requests
@@ -7,8 +5,7 @@ from gateway.frontends.anthropic.schema import MessagesBody
 from gateway.frontends.anthropic.writer import MessageWriter
 from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Exchange, Frontend
-from gateway.generator import Generator
-from gateway.request.job import Jobs
+from gateway.generator import Texts
 from gateway.telemetry import CHAT, TOKENIZE
 
 _FIELDS = {
@@ -18,14 +15,14 @@ _FIELDS = {
 }
 
 
-def _count(jobs: Jobs, body: MessagesBody) -> Json:
-    return {"input_tokens": len(jobs.tokenize(requests.tokenize_request(body)))}
+def _count(texts: Texts, body: MessagesBody) -> Json:
+    return {"input_tokens": len(texts[body.model].tokenize(requests.tokenize_request(body)))}
 
 
-async def _create(generator: Generator, exchange: Exchange) -> None:
+async def _create(exchange: Exchange) -> None:
     async with exchange.receiving():
         jobs, wanted = await exchange.prepare(MessagesBody, requests.generate_request)
-    await exchange.answer(jobs, MessageWriter(wanted, generator.name_for(jobs)))
+    await exchange.answer(jobs, MessageWriter(wanted, exchange.model.name_for(jobs)))
 
 
 async def _count_tokens(exchange: Exchange) -> None:
@@ -34,6 +31,6 @@ async def _count_tokens(exchange: Exchange) -> None:
 
 def make_routes(frontend: Frontend) -> list[Route]:
     return [
-        frontend.route("POST", "/v1/messages", CHAT, partial(_create, frontend.generator), _FIELDS),
+        frontend.route("POST", "/v1/messages", CHAT, _create, _FIELDS),
         frontend.route("POST", "/v1/messages/count_tokens", TOKENIZE, _count_tokens, _FIELDS),
     ]

@@ -1,6 +1,6 @@
 """The gRPC server: our protocol and vLLM's, with the key, health and reflection."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -9,14 +9,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftmesh.runtime.transport import SERVER_OPTIONS
-from draftmesh.runtime.transport.health import LIVENESS
+from draftmesh.runtime.transport.health import LIVENESS, of_model
 from draftmesh.runtime.transport.network import add_port
 from gateway.admission import AdmissionControl
 from gateway.errors import RequestError, Unauthenticated
 from gateway.frontends.grpc import native, vllm
 from gateway.frontends.grpc.calls import MAX_REQUEST_BYTES, Calls, abort, handlers
 from gateway.generator import Generator
-from gateway.routing import Relay
 from gateway.telemetry import OUTCOMES
 from gateway.tenants import Tenants
 
@@ -49,28 +48,32 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 
 
 class Health:
-    """Whether a request would be served, as all frontends report it."""
+    """Whether a request would be served, as all frontends report it.
+
+    The gateway serves while any model does, so that one's failure takes no other out of service.
+    """
 
     def __init__(self) -> None:
-        self.serving = False
+        self.models: dict[str, bool] = {}  # whether each serves, by its name
         self.servicer = health.aio.HealthServicer()
 
-    async def set(self, serving: bool) -> None:
-        self.serving = serving
-        await self.servicer.set(LIVENESS, _Status.SERVING)
-        for service in ("", *_SERVICES):
+    @property
+    def serving(self) -> bool:
+        return any(self.models.values())
+
+    async def set(self, models: Mapping[str, bool]) -> None:
+        self.models |= models
+        services = {LIVENESS: True} | dict.fromkeys(("", *_SERVICES), self.serving)
+        services |= {of_model(name): serving for name, serving in models.items()}
+        for service, serving in services.items():
             await self.servicer.set(service, _Status.SERVING if serving else _Status.NOT_SERVING)
 
 
 def make_services(
-    generator: Generator,
-    admission: AdmissionControl,
-    relay: Relay,
-    status: Health,
-    chat_template: str | None,
+    generator: Generator, admission: AdmissionControl, status: Health
 ) -> list[grpc.GenericRpcHandler]:
     calls = Calls(generator, admission)
-    as_vllm = vllm.Methods(calls, relay, lambda: status.serving, chat_template)
+    as_vllm = vllm.Methods(calls, lambda: status.models[generator.table.default.name])
     return [handlers(native.SERVICE, native.Methods(calls)), handlers(vllm.SERVICE, as_vllm)]
 
 

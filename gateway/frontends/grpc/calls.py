@@ -16,9 +16,9 @@ from draftmesh.client import KEEP_ALIVE
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, InvalidRequest, RequestError
-from gateway.generator import Generator, Translate
-from gateway.preparers import Task
-from gateway.request.job import Job, Jobs
+from gateway.generator import Generator, Task, Translate
+from gateway.model_table import ServedModel
+from gateway.request.job import Job
 from gateway.responses import Responses
 from gateway.telemetry import COMPLETION, TOKENIZE, Call, request_id
 from gateway.uploads import Charge
@@ -66,18 +66,18 @@ class Calls:
     @asynccontextmanager
     async def prepared(
         self, translate: Translate[Result], context: Any
-    ) -> AsyncIterator[tuple[list[Job], Result, Call]]:
+    ) -> AsyncIterator[tuple[ServedModel, list[Job], Result, Call]]:
         """Spans a call that generates."""
         with self._call(COMPLETION, context) as call:
             async with self.admission.receiving(call, partial(_read, context)) as data:
-                jobs, kept = await self.generator.prepare(translate, data, call)
+                model, jobs, kept = await self.generator.prepare(translate, data, call)
             del data
-            yield jobs, kept, call
+            yield model, jobs, kept, call
 
-    async def run(self, task: Task[Jobs, Result], context: Any) -> Result:
+    async def run(self, task: Task[Result], context: Any) -> Result:
         with self._call(TOKENIZE, context) as call:
             async with self.admission.receiving(call, partial(_read, context)) as data:
-                return await self.generator.preparers.run(task, data, call.tenant)
+                return await self.generator.run(task, data, call)
 
     async def read_small(self, kind: type[Request], context: Any) -> Request:
         """For a call that must get through when the queue is full."""

@@ -11,7 +11,9 @@ from draftmesh.v1.common_pb2 import Logprobs, Open
 from gateway.answer import whole_answers
 from gateway.errors import invalid
 from gateway.frontends.grpc.calls import Calls, parse
-from gateway.request.job import Job, Jobs
+from gateway.generator import Texts
+from gateway.model_table import ServedModel
+from gateway.request.job import Job
 from gateway.telemetry import CHAT, COMPLETION, Call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
@@ -23,12 +25,14 @@ def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
     return [request], CHAT if request.messages else COMPLETION
 
 
-def _tokenize(jobs: Jobs, data: bytes) -> pb.TokenizeResponse:
-    return pb.TokenizeResponse(token_ids=jobs.tokenize(parse(pb.TokenizeRequest, data)))
+def _tokenize(texts: Texts, data: bytes) -> pb.TokenizeResponse:
+    request = parse(pb.TokenizeRequest, data)
+    return pb.TokenizeResponse(token_ids=texts[request.model].tokenize(request))
 
 
-def _detokenize(jobs: Jobs, data: bytes) -> pb.DetokenizeResponse:
-    return pb.DetokenizeResponse(text=jobs.detokenize(parse(pb.DetokenizeRequest, data).token_ids))
+def _detokenize(texts: Texts, data: bytes) -> pb.DetokenizeResponse:
+    request = parse(pb.DetokenizeRequest, data)
+    return pb.DetokenizeResponse(text=texts[request.model].detokenize(request.token_ids))
 
 
 def _require_one_message(opening: Open) -> None:
@@ -45,25 +49,51 @@ def _require_one_message(opening: Open) -> None:
         )
 
 
+def _completed(
+    model: ServedModel, job: Job, responses: list[pb.GenerateResponse]
+) -> pb.CompleteResponse:
+    completed = pb.CompleteResponse(usage=responses[-1].usage)
+    responses[-1].ClearField("usage")
+    for answer in whole_answers(responses):
+        completed.answers.extend(_with_token_texts(model, job, answer))
+    return completed
+
+
+def _with_token_texts(
+    model: ServedModel, job: Job, response: pb.GenerateResponse
+) -> list[pb.GenerateResponse]:
+    if response.logprobs:
+        _add_texts(model, response.token_ids, response.logprobs)
+    if response.prompt_logprobs:
+        _add_texts(model, job.opening.prompt_token_ids[1:], response.prompt_logprobs)
+    return [response]
+
+
+def _add_texts(model: ServedModel, tokens: Iterable[int], entries: Iterable[Logprobs]) -> None:
+    text = model.token_bytes.text
+    for entry, token in zip(entries, tokens, strict=False):
+        entry.token = text(token)
+        entry.top_tokens.extend(map(text, entry.top_token_ids))
+
+
 class Methods:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._generator = calls.generator
 
     async def Generate(self, context: Any) -> None:
         async with (
-            self._prepared(context) as (job, call),
-            self._generator.answering([job], call) as responses,
+            self._prepared(context) as (model, job, call),
+            model.answering([job], call) as responses,
         ):
-            translate = partial(self._with_token_texts, job)
+            translate = partial(_with_token_texts, model, job)
             await self._calls.stream(responses, translate, pb.GenerateResponse, context)
 
     async def Complete(self, context: Any) -> pb.CompleteResponse:
-        async with self._prepared(context) as (job, call):
+        async with self._prepared(context) as (model, job, call):
             _require_one_message(job.opening)
-            async with self._generator.answering([job], call) as responses:
+            async with model.answering([job], call) as responses:
                 pieces = [each async for each in responses]
-            return await asyncio.to_thread(self._completed, job, pieces)
+            return await asyncio.to_thread(_completed, model, job, pieces)
 
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         return await self._calls.run(_tokenize, context)
@@ -72,32 +102,12 @@ class Methods:
         return await self._calls.run(_detokenize, context)
 
     async def GetModelInfo(self, context: Any) -> pb.GetModelInfoResponse:
-        return self._generator.model_info()
+        request = await self._calls.read_small(pb.GetModelInfoRequest, context)
+        return self._calls.generator.model_info(request.model)
 
     @asynccontextmanager
-    async def _prepared(self, context: Any) -> AsyncIterator[tuple[Job, Call]]:
-        async with self._calls.prepared(_generate_request, context) as ([job], operation, call):
+    async def _prepared(self, context: Any) -> AsyncIterator[tuple[ServedModel, Job, Call]]:
+        prepared = self._calls.prepared(_generate_request, context)
+        async with prepared as (model, [job], operation, call):
             call.set_operation(operation)
-            yield job, call
-
-    def _completed(self, job: Job, responses: list[pb.GenerateResponse]) -> pb.CompleteResponse:
-        completed = pb.CompleteResponse(usage=responses[-1].usage)
-        responses[-1].ClearField("usage")
-        for answer in whole_answers(responses):
-            completed.answers.extend(self._with_token_texts(job, answer))
-        return completed
-
-    def _with_token_texts(
-        self, job: Job, response: pb.GenerateResponse
-    ) -> list[pb.GenerateResponse]:
-        if response.logprobs:
-            self._add_texts(response.token_ids, response.logprobs)
-        if response.prompt_logprobs:
-            self._add_texts(job.opening.prompt_token_ids[1:], response.prompt_logprobs)
-        return [response]
-
-    def _add_texts(self, tokens: Iterable[int], entries: Iterable[Logprobs]) -> None:
-        text = self._generator.token_bytes.text
-        for entry, token in zip(entries, tokens, strict=False):
-            entry.token = text(token)
-            entry.top_tokens.extend(map(text, entry.top_token_ids))
+            yield model, job, call

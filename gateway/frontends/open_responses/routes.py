@@ -73,7 +73,6 @@ async def _deliver(
 
 class _Routes:
     def __init__(self, frontend: Frontend, store_bytes: int) -> None:
-        self._generator = frontend.generator
         self._uploads = frontend.admission.uploads
         share = store_bytes // frontend.admission.tenants.count
         self._stores = defaultdict[str, Store](partial(Store, share))
@@ -82,8 +81,8 @@ class _Routes:
         store = self._stores[exchange.call.tenant]
         async with exchange.receiving():
             jobs, wanted = await self._prepare(exchange, store)
-        model = self._generator.name_for(jobs)
-        writer = ResponseWriter(wanted, jobs[0].opening.sampling, self._generator, model)
+        model = exchange.model.name_for(jobs)
+        writer = ResponseWriter(wanted, jobs[0].opening.sampling, exchange.model, model)
         async with exchange.answering(jobs, writer) as responses:
             with store.running(writer.id, writer.snapshot, wanted.store) as running:
                 work = _deliver(exchange, writer, wanted.background, responses)

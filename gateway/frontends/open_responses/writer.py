@@ -15,7 +15,7 @@ from gateway.frontends.open_responses import store
 from gateway.frontends.open_responses.requests import Wanted
 from gateway.frontends.openai import logprobs
 from gateway.frontends.openai.errors import error_body
-from gateway.generator import Generator
+from gateway.model_table import ServedModel
 
 _PARTS = {"reasoning": "reasoning_text", "text": "output_text"}
 
@@ -44,13 +44,11 @@ def _custom_input(arguments: str, cut: bool) -> str:
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(
-        self, wanted: Wanted, sampling: Sampling, generator: Generator, model: str
-    ) -> None:
+    def __init__(self, wanted: Wanted, sampling: Sampling, served: ServedModel, model: str) -> None:
         super().__init__(wanted.stream)
         self.id = store.new_id()
         self._wanted = wanted
-        self._spell = generator.token_bytes
+        self._spell = served.token_bytes
         self._sequence_number = 0
         self._output: list[Json] = []
         self._unplaced: list[tuple[int, Logprobs]] = []  # tokens whose text has not come yet

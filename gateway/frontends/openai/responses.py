@@ -16,7 +16,7 @@ from gateway.frontends.exchange import Writer
 from gateway.frontends.openai import logprobs
 from gateway.frontends.openai.echo import prompt_text
 from gateway.frontends.openai.errors import error_body
-from gateway.generator import Generator
+from gateway.model_table import ServedModel
 from gateway.request.job import Job
 from gateway.text.detokenizer import Detokenizer
 
@@ -84,14 +84,14 @@ def _usage(usage: Usage) -> Json:
 class _ChoicesWriter(Writer):
     _prompt_in_choice = False  # where the fields about the prompt go; otherwise beside the choices
 
-    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, head: Json) -> None:
+    def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, head: Json) -> None:
         self.streams = wanted.stream
         self.has_long_start = wanted.prompt_logprobs or wanted.token_ids or bool(wanted.prompts)
         self._wanted = wanted
         self._jobs = jobs
         self._n = jobs[0].opening.sampling.n
-        self._spell = generator.token_bytes
-        self.head = head | {"created": int(time.time()), "model": generator.name_for(jobs)}
+        self._spell = model.token_bytes
+        self.head = head | {"created": int(time.time()), "model": model.name_for(jobs)}
         if wanted.usage:
             self.head["usage"] = None
 
@@ -151,9 +151,9 @@ class _ChoicesWriter(Writer):
 
 
 class ChatWriter(_ChoicesWriter):
-    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, id_: str) -> None:
+    def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, id_: str) -> None:
         kind = "chat.completion.chunk" if wanted.stream else "chat.completion"
-        super().__init__(wanted, jobs, generator, {"id": f"chatcmpl-{id_}", "object": kind})
+        super().__init__(wanted, jobs, model, {"id": f"chatcmpl-{id_}", "object": kind})
 
     def _content(self, response: GenerateResponse, first: bool) -> Json:
         message: Json = {"role": "assistant", "content": ""} if first else {}
@@ -187,11 +187,9 @@ class ChatWriter(_ChoicesWriter):
 class CompletionWriter(_ChoicesWriter):
     _prompt_in_choice = True
 
-    def __init__(self, wanted: Wanted, jobs: list[Job], generator: Generator, id_: str) -> None:
-        super().__init__(
-            wanted, jobs, generator, {"id": f"cmpl-{id_}", "object": "text_completion"}
-        )
-        self._tokenizer = generator.vocabulary.tokenizer
+    def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, id_: str) -> None:
+        super().__init__(wanted, jobs, model, {"id": f"cmpl-{id_}", "object": "text_completion"})
+        self._tokenizer = model.vocabulary.tokenizer
         self._prompt_texts: dict[int, tuple[str, list[int]]] = {}  # by prompt
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # by answer; characters so far
 

@@ -32,7 +32,7 @@ def test_an_answer_goes_only_to_verifiers_with_its_version_of_the_adapter():
 
     def ask(adapter, prefix):
         request = Open(prompt_token_ids=[1], sampling=Sampling(n=1, max_tokens=4), adapter=adapter)
-        relay.open(request, prefix, SimpleQueue(), Usage())
+        relay.open(request, prefix, SimpleQueue(), Usage(), relay.fingerprint(adapter))
 
     connect(first, a="old")
     connect(second, b="other")

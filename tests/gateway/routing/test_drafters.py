@@ -32,6 +32,6 @@ def test_a_sequence_goes_only_to_a_drafter_that_has_greeted(greeted, no_drafter,
         drafter.received(ProposeResponse(hello=hello))
     sampling = Sampling(n=1, max_tokens=4)
     request = Open(prompt_token_ids=[1], sampling=sampling)
-    relay.open(request, b"", SimpleQueue(), Usage())
+    relay.open(request, b"", SimpleQueue(), Usage(), relay.fingerprint(""))
     assert verifier.next_request().opens[0].no_drafter == no_drafter
     assert [bool(relay.drafters.links[each].next_request()) for each in addresses] == told

@@ -13,6 +13,7 @@ from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyResponse
 from gateway.errors import Unavailable
 from gateway.routing import Relay
+from gateway.routing.replica_metrics import watch_replicas
 
 TIMEOUT = 3  # shorter than the heartbeats', which these verifiers do not keep up
 
@@ -24,7 +25,7 @@ class Mesh:
         self.relay = Relay(Hello(protocol_version=PROTOCOL_VERSION), options)
         self.links = self.relay.decoders.links | self.relay.prefills.links
         monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
-        self.relay.watch_replicas()
+        watch_replicas({"toy": self.relay})
 
     def start(self, name, fingerprint, blocks="", **adapters):
         hello = Hello(protocol_version=PROTOCOL_VERSION, max_model_len=64, max_num_seqs=64)
@@ -40,9 +41,10 @@ class Mesh:
     def end(self, name):
         self.links[f"{name}:1"].disconnected()
 
-    def open(self, adapter="", prefix=b"", *fingerprint):
+    def open(self, adapter="", prefix=b"", fingerprint=""):
         request = Open(prompt_token_ids=[1], sampling=Sampling(n=1, max_tokens=4), adapter=adapter)
-        return self.relay.open(request, prefix, SimpleQueue(), Usage(), *fingerprint)[0]
+        fingerprint = fingerprint or self.relay.fingerprint(adapter)
+        return self.relay.open(request, prefix, SimpleQueue(), Usage(), fingerprint)[0]
 
     def holders(self):
         return {address[0] for address, link in self.links.items() if link.sequences}
@@ -56,7 +58,9 @@ class Mesh:
         return holders
 
     def count(self, kind, role="verifier"):
-        return metrics.REGISTRY.get_sample_value(f"draftmesh_{kind}_replicas", {"role": role})
+        return metrics.REGISTRY.get_sample_value(
+            f"draftmesh_{kind}_replicas", {"model": "toy", "role": role}
+        )
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from gateway.frontends.grpc.calls import Calls
 from gateway.frontends.grpc.vllm import requests, tokenizer
 from gateway.frontends.grpc.vllm.responses import Writer
 from gateway.responses import Responses
-from gateway.routing import Relay
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 _CHUNK_BYTES = 1 << 20
@@ -27,22 +26,21 @@ class _Aborted(ClientGone):
 
 
 class Methods:
-    def __init__(
-        self, calls: Calls, relay: Relay, is_serving: Callable[[], bool], chat_template: str | None
-    ) -> None:
+    """For the default model, since this protocol's requests name none."""
+
+    def __init__(self, calls: Calls, is_serving: Callable[[], bool]) -> None:
         self._is_serving = is_serving
         self._calls = calls
-        self._generator = calls.generator
-        self._relay = relay
-        self._chat_template = chat_template
+        self._model = calls.generator.table.default
+        self._relay = self._model.relay
         self._started = time.monotonic()
         self._running: dict[Responses, tuple[str, str]] = {}  # each one's tenant and request id
 
     async def Generate(self, context: Any) -> None:
         try:
             async with (
-                self._calls.prepared(requests.translate, context) as ([job], wanted, call),
-                self._generator.answering([job], call) as responses,
+                self._calls.prepared(requests.translate, context) as (_, [job], wanted, call),
+                self._model.answering([job], call) as responses,
             ):
                 writer = Writer(job, wanted.stream, call.counter)
                 self._running[responses] = call.tenant, wanted.request_id
@@ -71,7 +69,7 @@ class Methods:
         )
 
     async def GetModelInfo(self, context: Any) -> vllm.GetModelInfoResponse:
-        info, vocabulary = self._generator.model_info(), self._generator.vocabulary
+        info, vocabulary = self._calls.generator.model_info(), self._model.vocabulary
 
         def token_id(name: str) -> int:
             return vocabulary.tokenizer.token_to_id(vocabulary.named_tokens.get(name, "")) or 0
@@ -116,7 +114,7 @@ class Methods:
         )
 
     async def GetTokenizer(self, context: Any) -> None:
-        data = await self._calls.run(partial(tokenizer.bundle, self._chat_template), context)
+        data = await self._calls.run(partial(tokenizer.bundle, self._model.chat_template), context)
         starts = range(0, len(data), _CHUNK_BYTES)
         chunks = [GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
         chunks[-1].sha256 = sha256(data).hexdigest()

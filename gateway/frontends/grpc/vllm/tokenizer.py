@@ -4,12 +4,12 @@ import io
 import json
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from gateway.request.job import Jobs
+from gateway.generator import Texts
 
 
-def bundle(chat_template: str | None, jobs: Jobs, _request: bytes) -> bytes:
+def bundle(chat_template: str | None, texts: Texts, _request: bytes) -> bytes:
     """Written from what the gateway uses, so that --chat-template holds. Runs in a preparer."""
-    vocabulary = jobs.vocabulary
+    vocabulary = texts[""].vocabulary
     settings = vocabulary.named_tokens | ({"chat_template": chat_template} if chat_template else {})
     files = {
         "tokenizer.json": vocabulary.tokenizer.to_str(),

@@ -1,0 +1,76 @@
+"""The models that a gateway serves, each with its text handling, replicas and one fingerprint."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing
+
+from draftmesh.config.options import GatewayOptions
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.token_bytes import TokenBytes
+from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.runtime.transport import PROTOCOL_VERSION
+from draftmesh.v1.common_pb2 import Hello
+from gateway.chat_formats.markup import MARKERS
+from gateway.request.chat import Chat
+from gateway.request.job import Job, Jobs
+from gateway.request.models import Models
+from gateway.request.prompts import Prompts
+from gateway.request.sampling import SamplingRules
+from gateway.responses import Responses
+from gateway.routing import Relay
+from gateway.telemetry import Call
+
+
+class ServedModel:
+    def __init__(self, options: GatewayOptions) -> None:
+        checkpoint = Checkpoint(options.model, options.revision)
+        self.name, *self.aliases = options.served_names
+        self.vocabulary = vocabulary = Vocabulary(checkpoint)
+        self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
+        templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
+        self.chat_template = templates[0].source if templates else None
+        chat = templates and Chat(*templates, options.tool_call_parser, options.reasoning_parser)
+        self.jobs = Jobs(
+            vocabulary,
+            Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
+            SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
+        )
+        hello = Hello(
+            protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
+        )
+        self.relay = Relay(hello, options)
+
+    def name_for(self, jobs: list[Job]) -> str:
+        """The model that a reply names."""
+        return jobs[0].opening.adapter or self.name
+
+    @asynccontextmanager
+    async def answering(self, jobs: list[Job], call: Call) -> AsyncIterator[Responses]:
+        """Starts the jobs' answers. Leaving the block stops the work."""
+        with closing(Responses(self.relay, jobs, call)) as responses:
+            await responses.open(self.token_bytes)
+            yield responses
+
+
+class ModelTable:
+    def __init__(self, models: Sequence[ServedModel]) -> None:
+        self.default = models[0]
+        self._by_name = {model.name: model for model in models}
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._by_name.values())
+
+    def __getitem__(self, name: str) -> ServedModel:
+        """By any name that a request may give. Raises UnknownModel."""
+        return self._by_name.get(name) or self._by_name[self.names().model_of(name)]
+
+    def names(self) -> Models:
+        """As they are now: adapters come and go with the verifiers that have them."""
+        owners = {name: model.name for model in self for name in (model.name, *model.aliases)}
+        base = tuple(owners)
+        for model in self:
+            for adapter in model.relay.adapter_names():
+                owners.setdefault(adapter, model.name)
+        ready = (model for model in self if model.relay.ready)
+        contexts = {model.name: model.relay.verifier_hello().max_model_len for model in ready}
+        return Models(base, tuple(owners)[len(base) :], owners, contexts)
