@@ -1,5 +1,6 @@
 // The Python bindings.
 #include "checked_cache.h"
+#include "checked_encoder.h"
 #include "checked_matrices.h"
 #include "checked_rows.h"
 #include "checked_states.h"
@@ -50,6 +51,11 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "delta_net", &checked_delta_net);
     def_kernel(m, "sigmoid_gate", &checked_sigmoid_gate);
     def_kernel(m, "rms_norm", &checked_rms_norm);
+    def_kernel(m, "layer_norm", &checked_layer_norm);
+    def_kernel(m, "attend_all", &checked_attend_all);
+    def_kernel(m, "gelu_erf", &checked_activate<Ungated::gelu_erf>);
+    def_kernel(m, "gelu_tanh", &checked_activate<Ungated::gelu_tanh>);
+    def_kernel(m, "tanh", &checked_activate<Ungated::tanh>);
     def_kernel(m, "soft_cap", &checked_soft_cap);
     def_kernel(m, "rotate", &checked_rotate);
     def_kernel(m, "route", &checked_route);

@@ -117,6 +117,7 @@ struct Routing {
 };
 
 struct DeltaNetOps;  // see delta_net.h
+struct EncoderOps;   // see encoder.h
 
 // The kernels that are compiled once for each instruction set. Activations are float32.
 struct Ops {
@@ -138,6 +139,7 @@ struct Ops {
     // y = x * factor + addend, or the product if there is no addend. y may be either of them.
     void (*scale_add)(const float *x, int64_t size, float factor, const float *addend, float *y);
     const DeltaNetOps *delta_net;
+    const EncoderOps *encoder;
     const Ops *inexact;  // a faster form that agrees only to rounding, if there is one
 };
 

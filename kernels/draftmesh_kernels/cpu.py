@@ -148,6 +148,12 @@ class CpuKernels(ReferenceKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return call(_cpu.rms_norm, self._ops, x, weight, eps, result_of(x, *x.shape))
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return call(_cpu.layer_norm, self._ops, x, weight, bias, eps, result_of(x, *x.shape))
+
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        return call(getattr(_cpu, kind), self._ops, x, result_of(x, *x.shape))
+
     def gated_silu(self, x: Tensor) -> Tensor:
         return call(_cpu.gated_silu, self._ops, x, result_of(x, *x.shape[:-1], x.shape[-1] // 2))
 
@@ -209,6 +215,18 @@ class CpuKernels(ReferenceKernels):
         by_head = [each.transpose(0, 1).contiguous() for each in (keys, values)]
         call(_cpu.attend_piece, self._ops, queries.contiguous(), *by_head, scale, causal, y, lse)
         return y, lse
+
+    def attend_all(
+        self,
+        qkv: Tensor,
+        lengths: Sequence[int],
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        rows: range,
+    ) -> Tensor:
+        y = torch.empty(len(rows), qkv.shape[1] // (heads + 2 * kv_heads) * heads)
+        return call(_cpu.attend_all, self._ops, qkv, lengths, heads, kv_heads, scale, rows.start, y)
 
     def filter(self, logits: Tensor, filters: Mapping[int, Filter]) -> None:
         call(_cpu.filter, [*filters], [*filters.values()], logits)

@@ -269,6 +269,12 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension."""
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Over the last dimension."""
+
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        """`kind` is gelu_erf, gelu_tanh or tanh."""
+
     def gated_silu(self, x: Tensor) -> Tensor:
         """`silu(gate) * up`, where x is `[rows, (gate, up)]`."""
 
@@ -313,6 +319,20 @@ class Kernels(Protocol):
         """Attention outside the pool, on `[tokens, heads, size]`; values may have their own size.
 
         With `causal`, query i sees keys 0 to i. No keys give zeros, and a log-sum-exp of -inf.
+        """
+
+    def attend_all(
+        self,
+        qkv: Tensor,
+        lengths: Sequence[int],
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        rows: range,
+    ) -> Tensor:
+        """An encoder's attention, for those rows: each sees all of its own sequence.
+
+        qkv is as in `Attention.rope_and_store`, and has sequences of those lengths, end to end.
         """
 
     def merge(self, first: Partial, second: Partial) -> Partial:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from draftmesh_kernels.reference_cache import ReferenceCache, rotate
 from draftmesh_kernels.reference_states import ReferenceStates
 
 _FILTERED_ROWS = 4  # at a time, so that their float64 copies stay in the cache
+_QUERIES = 256  # of an encoder at a time, which bounds the memory of their scores
 
 
 def _ranked(x: Tensor) -> Tensor:
@@ -87,6 +89,14 @@ class ReferenceKernels:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        if kind == "tanh":
+            return x.tanh()
+        return functional.gelu(x, approximate={"gelu_erf": "none", "gelu_tanh": "tanh"}[kind])
 
     def gated_silu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1)
@@ -158,6 +168,30 @@ class ReferenceKernels:
             later = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
             scores = scores.masked_fill(later, -torch.inf)
         return torch.einsum("hqk,khd->qhd", scores.softmax(2), values), scores.logsumexp(2).T
+
+    def attend_all(
+        self,
+        qkv: Tensor,
+        lengths: Sequence[int],
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        rows: range,
+    ) -> Tensor:
+        """A sequence alone decides the shapes of its products, so on a GPU its bits too."""
+        by_head, results = qkv.view(len(qkv), heads + 2 * kv_heads, -1).transpose(0, 1), []
+        for length, end in zip(lengths, accumulate(lengths), strict=True):
+            queries, *both = torch.split(by_head, [heads, kv_heads, kv_heads])
+            for first in range(end - length, min(end, rows.stop), _QUERIES):
+                if (last := min(end, first + _QUERIES)) <= rows.start:
+                    continue
+                keys, values = (
+                    each[:, end - length : end].repeat_interleave(heads // kv_heads, 0)
+                    for each in both
+                )
+                mixed = ((queries[:, first:last] * scale) @ keys.mT).softmax(2) @ values
+                results.append(mixed[:, max(0, rows.start - first) : rows.stop - first])
+        return torch.cat(results, 1).transpose(0, 1).flatten(1)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         total = torch.logaddexp(first[1], second[1])

@@ -142,6 +142,17 @@ def _rows(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
     yield kernels.weighted_sum(chosen, weights, draw.floats(3, 7))
 
 
+def _encoder(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
+    """The second sequence has two segments."""
+    size, lengths = draw.size(19), [draw.size(7), 256 + draw.size(5)]
+    x = draw.floats(3, size)
+    yield kernels.layer_norm(x, draw.floats(size), draw.floats(size), 1e-5)
+    for kind in ("gelu_erf", "gelu_tanh", "tanh"):
+        yield kernels.activate(x * 3, kind)
+    qkv = draw.floats(sum(lengths), 4 * size)
+    yield kernels.attend_all(qkv, lengths, 2, 1, 0.2, range(1, lengths[0] + draw.size(9)))
+
+
 Case = Callable[[Kernels, Inputs], Iterable[Tensor]]
 
 # Each case and its digest. They change only with ARITHMETIC_VERSION.
@@ -156,6 +167,7 @@ CASES: dict[str, tuple[Case, str]] = {
     "bfloat16 attention": (partial(_attention, torch.bfloat16), "acb051717b8a"),
     "fp8 attention": (partial(_attention, torch.float8_e4m3fn), "f57570d222b5"),
     "recurrent layers": (_recurrence, "fd4097d61fb4"),
+    "encoders": (_encoder, "898c72918ecc"),
     "norms, activations and experts": (_rows, "dbf9a217906b"),
 }
 

@@ -30,6 +30,7 @@ DIGESTS = {
     "bfloat16 attention": "484188ad585a",
     "fp8 attention": "62b820f00738",
     "recurrent layers": "6245d31adc39",
+    "encoders": "b773eadd08b0",
     "norms, activations and experts": "95ac31020718",
 }
 

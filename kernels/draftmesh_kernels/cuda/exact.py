@@ -42,6 +42,11 @@ class ExactKernels(CudaKernels):
             )
         return y
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        rows = x.reshape(-1, len(weight))
+        centred = rows - self.row_sums(rows) / len(weight)
+        return (self.rms_norm(centred, weight, eps) + bias).view(x.shape)
+
     def row_sums(self, x: Tensor) -> Tensor:
         y, size = x.new_empty(len(x), 1), x.shape[1]
         with torch.cuda.device(x.get_device()):
