@@ -1,11 +1,14 @@
 """Hugging Face checkpoints and GGUF files, read without torch."""
 
+from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
-from draftmesh.model.checkpoint.tensors import has_tensor, index_tensors
+from draftmesh.model.checkpoint.tensors import index_tensors, stored_names
+from draftmesh.model.checkpoint.unused import model_names, unaccounted, unused
 from draftmesh.model.families import parse_config
 from draftmesh.model.families.multimodal import text_config
 
@@ -25,10 +28,10 @@ _SMALL_FILES = (
 class Checkpoint:
     """Opening one reads its config. Its other files are downloaded when they are first needed."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, files: Files | None = None) -> None:
         self.name = model
         model, revision = split_revision(model, revision)
-        self.files = GgufFiles(model, revision) if names_gguf(model) else Files(model, revision)
+        self.files = files or (GgufFiles if names_gguf(model) else Files)(model, revision)
         self.text_config = text_config(self.files.json("config.json"), model)
         self.config = parse_config(self.text_config, model, self.files.stored_keys)
 
@@ -40,12 +43,28 @@ class Checkpoint:
         """Fetches every file that a service reads, so that `location` serves without the Hub."""
         for name in _SMALL_FILES:
             self.files.find(name)
-        if not isinstance(self.files, GgufFiles):
+        self.require_known_tensors()
+        if isinstance(self.files, GgufFiles):
+            self.files.download()
+        else:
             index_tensors(self.files)
 
-    def has_tensor(self, name: str) -> bool:
+    @cached_property
+    def tensor_names(self) -> Collection[str]:
+        """From headers or an index alone."""
         files = self.files
-        return name in files.sources if isinstance(files, GgufFiles) else has_tensor(files, name)
+        return files.sources if isinstance(files, GgufFiles) else stored_names(files)
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.tensor_names
+
+    def require_known_tensors(self) -> None:
+        """Downloads no weights. So biases pass, since one of zeros would be harmless."""
+        names, storage = self.tensor_names, self.config.storage
+        used = model_names(self.config, names)
+        others = unused(names, used, storage.method if storage else "")
+        if name := min((each for each in others if not each.endswith(".bias")), default=None):
+            raise unaccounted(self.name, name)
 
     def require_context(self, max_model_len: int | None) -> None:
         if max_model_len and max_model_len > self.config.max_length:

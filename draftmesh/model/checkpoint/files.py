@@ -65,23 +65,23 @@ class Files:
     stored_keys: Mapping[str, str] | None = None  # where config.json's keys are called otherwise
 
     def __init__(self, model: str, revision: str | None) -> None:
-        model, self._revision = split_revision(model, revision)
+        model, self.revision = split_revision(model, revision)
         self.model = model
         path = Path(os.path.expanduser(model))
-        self._on_hub = not os.path.isdir(path)
+        self.on_hub = not os.path.isdir(path)
         if os.path.isfile(path):
             raise DraftmeshError(
                 f"{model} is a file; give the checkpoint's folder, or a .gguf file"
             )
-        if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1):
+        if self.on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise DraftmeshError(f"there is no folder {model}; check the path")
         self.folder = path.absolute()
         config = self.find(self.config_name)
         if config is None:
             raise self.wrong_format(self.config_name)
         self.folder = config.parent
-        if self._on_hub:
-            self._revision = self.folder.name  # the commit, so that all files are of one version
+        if self.on_hub:
+            self.revision = self.folder.name  # the commit, so that all files are of one version
         if self.config_name != ADAPTER_CONFIG and self.find(ADAPTER_CONFIG):
             raise _is_adapter(model)
 
@@ -90,17 +90,20 @@ class Files:
         """What opens these files with no Hub, once they are downloaded."""
         return self.folder
 
+    @property
+    def awaits_weights(self) -> bool:
+        """Whether they are on the Hub, and none of them is here yet."""
+        suffixes = (path.suffix for path in self.folder.glob("*"))
+        return self.on_hub and not {".safetensors", ".bin"}.intersection(suffixes)
+
     def path_of(self, name: str) -> Path:
         """The file to blame for what is read under that name."""
         return self.folder / name
 
     def find(self, name: str) -> Path | None:
-        if self._on_hub:
+        if self.on_hub:
             # The weights come last, so with them here no other file is merely yet to come.
-            complete = any(
-                path.suffix in (".safetensors", ".bin") for path in self.folder.glob("*")
-            )
-            return _download(self.model, self._revision, name, complete)
+            return _download(self.model, self.revision, name, complete=not self.awaits_weights)
         path = self.folder / name
         try:
             path.open().close()
@@ -120,9 +123,9 @@ class Files:
         try:
             value = {} if text is None else json.loads(text)
         except ValueError as error:
-            raise damaged(self.folder / name, error) from None
+            raise damaged(self.path_of(name), error) from None
         if not isinstance(value, dict):
-            raise damaged(self.folder / name, "not a JSON object")
+            raise damaged(self.path_of(name), "not a JSON object")
         return value
 
     def wrong_format(self, missing: str) -> DraftmeshError:
@@ -143,12 +146,12 @@ class Files:
         )
 
     def _names(self) -> list[str]:
-        if not self._on_hub:
+        if not self.on_hub:
             return [path.name for path in self.folder.iterdir()]
         from huggingface_hub import list_repo_files
 
         try:
-            return list_repo_files(self.model, revision=self._revision)
+            return list_repo_files(self.model, revision=self.revision)
         except Exception:  # the list only improves an error message
             return []
 

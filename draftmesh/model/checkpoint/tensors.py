@@ -1,5 +1,7 @@
 """Finds a checkpoint's tensors and checks their files' headers."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,10 +9,12 @@ from safetensors import SafetensorError, safe_open
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, damaged, refuse_lfs_pointer
+from draftmesh.model.checkpoint.remote import Remote
 from draftmesh.model.families.multimodal import text_name
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_MOST_HEADER_BYTES = 100_000_000  # the format's limit
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,28 @@ def tensors_in(path: Path) -> dict[str, TensorInfo]:
     return tensors
 
 
+def stored_names(files: Files) -> set[str]:
+    """As `index_tensors` has them, but with no weights downloaded."""
+    names: Iterable[str] = _remote_names(files) if files.awaits_weights else ()
+    if files.on_hub and not names and not (files.folder / _SINGLE).exists():
+        shards = files.json(_INDEX).get("weight_map")
+        names = shards if isinstance(shards, dict) else ()
+    return set(map(text_name, names) if names else index_tensors(files))
+
+
 def has_tensor(files: Files, name: str) -> bool:
-    """Downloads no weights if there is an index."""
-    shards = files.json(_INDEX).get("weight_map")
-    return name in map(text_name, shards if isinstance(shards, dict) else index_tensors(files))
+    return name in stored_names(files)
+
+
+def _remote_names(files: Files) -> set[str]:
+    """None unless the Hub has the weights in one file, with a sound header."""
+    remote = Remote(files.model, files.revision, _SINGLE)
+    size = int.from_bytes(remote.read(0, 8), "little")
+    try:
+        header = json.loads(remote.read(8, size)) if 0 < size <= _MOST_HEADER_BYTES else {}
+        return header.keys() - {"__metadata__"}
+    except (ValueError, AttributeError):
+        return set()
 
 
 def _weight_files(files: Files) -> list[Path]:

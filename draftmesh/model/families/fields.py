@@ -16,7 +16,8 @@ class Fields:
 
     def invalid(self, problem: str) -> DraftmeshError:
         return DraftmeshError(
-            f"the config.json of {self.model} is damaged ({problem}); correct or download it again"
+            f"{self.model} has a config that cannot be run ({problem}); "
+            "correct it if it was edited, or use another model"
         )
 
     def unsupported(self, key: str, value: object) -> DraftmeshError:

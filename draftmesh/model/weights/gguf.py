@@ -20,6 +20,7 @@ class GgufWeights(Weights):
     original = False
 
     def __init__(self, files: GgufFiles) -> None:
+        files.download()
         self.model, self._digests = files.model, {}
         self._index = self._sources = files.sources
 

@@ -21,9 +21,6 @@ def interleaves_experts(files: Files) -> bool:
 class InterleavedWeights(Weights):
     """Gives each expert's matrices and biases under names of their own. MXFP4 stays narrow."""
 
-    def read_as(self, name: str) -> str:
-        return super().read_as(re.sub(r"(?<=_proj)_(bias|blocks|scales)$", "", name))
-
     def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
         if not (expert := EXPERT.fullmatch(name.removesuffix(".bias"))):
             return super().read(name, shape, *part)

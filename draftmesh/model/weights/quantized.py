@@ -10,13 +10,6 @@ from draftmesh_kernels import Quantized, Weight
 from draftmesh_kernels.formats import RUN, BitField, BlockFp8, Grouped
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word each of its eight outputs has
-# The tensors that stand for a layer's weight, by the method.
-_PARTS = {
-    "awq": ("qweight", "qzeros", "scales"),
-    "compressed-tensors": ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
-    "fp8": ("weight_scale_inv",),
-    **dict.fromkeys(("gptq", "gptq_v2"), ("qweight", "qzeros", "scales", "g_idx")),
-}
 
 
 class QuantizedWeights(Weights):
@@ -25,11 +18,7 @@ class QuantizedWeights(Weights):
     def __init__(self, files: Files, storage: Storage) -> None:
         super().__init__(files)
         self._storage, self.original = storage, storage.method == "fp8"
-
-    def read_as(self, name: str) -> str:
-        layer, _, part = name.rpartition(".")
-        narrow = part in _PARTS.get(self._storage.method, ())
-        return f"{layer}.weight" if narrow else super().read_as(name)
+        self.method = storage.method
 
     def matrix(
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL

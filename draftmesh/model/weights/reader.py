@@ -26,6 +26,7 @@ class Weights:
 
     # False for a converted copy, whose `identity` is not that of the model that it stands for.
     original = True
+    method = ""  # as in `Storage`, for safetensors files with narrow matrices
 
     def __init__(self, files: Files) -> None:
         self.model, self._digests = files.model, dict[str, str]()
@@ -37,10 +38,6 @@ class Weights:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._index)
-
-    def read_as(self, name: str) -> str:
-        """The weight or bias that a stored tensor is a part of. For a stack, its first expert's."""
-        return re.sub(r"(?<=\.experts\.)(?:gate_)?(up|down)_proj$", r"0.\1_proj.weight", name)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.stored(name).shape) if name in self else ()
@@ -126,7 +123,7 @@ class Weights:
     def _mismatch(self, problem: str) -> DraftmeshError:
         return DraftmeshError(
             f"the weights of {self.model} do not match its config ({problem}); "
-            "download or copy the checkpoint again"
+            "correct the config if it was edited, or use another model"
         )
 
     def _hash(self, name: str, pieces: Iterable[Tensor]) -> None:

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf import config, tokenizer
-from draftmesh.model.checkpoint.gguf.header import Header
-from draftmesh.model.checkpoint.gguf.locate import locate, names_gguf
+from draftmesh.model.checkpoint.gguf.header import Header, unusable
+from draftmesh.model.checkpoint.gguf.locate import locate, names_gguf, preview
 from draftmesh.model.checkpoint.gguf.names import Source, sources
 
 __all__ = ["GgufFiles", "names_gguf"]
@@ -26,13 +26,20 @@ class GgufFiles(Files):
     """Everything comes from the file's own metadata, and nothing from the files beside it."""
 
     def __init__(self, model: str, revision: str | None) -> None:
-        self.model, self._paths = model, locate(model, revision)
-        self._header = Header(self._paths)
+        self.model, self.revision, self._remote = model, revision, preview(model, revision)
+        self._paths = list(self._remote) or locate(model, revision)
+        self._header = Header(self._paths, self._remote)
         self.stored_keys = {ours: self._header.architecture + k for ours, k in config.KEYS.items()}
 
     @property
     def location(self) -> Path:
         return self._paths[0]
+
+    def download(self) -> None:
+        """Until then, only the header of a file on the Hub has been read."""
+        if self._remote:
+            locate(self.model, self.revision)
+            self._remote.clear()
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -52,4 +59,4 @@ class GgufFiles(Files):
         try:
             return _WRITERS[name](self._header) if name in _WRITERS else {}
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-            raise damaged(self.location, f"its metadata makes no sense: {error}") from None
+            raise unusable(self.location, f"its metadata makes no sense: {error}") from None

@@ -1,10 +1,12 @@
 """A GGUF file's metadata, and where its tensors lie."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import gguf
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import damaged, refuse_lfs_pointer
+from draftmesh.model.checkpoint.remote import Remote
 from draftmesh.runtime.textfile import unreadable
 
 TYPES = (
@@ -22,6 +25,12 @@ TYPES = (
 )
 _LENGTH = struct.Struct("<Q")
 _REQUIRED = object()
+_FIRST_BYTES, _MOST_HEADER_BYTES = 4 << 20, 128 << 20  # a vocabulary takes a few megabytes
+# What the package's reader raises.
+_CUT_SHORT, _WRONG = (
+    (IndexError, OverflowError, struct.error),
+    (ValueError, KeyError, RecursionError),
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,11 @@ class _Reader(gguf.GGUFReader):
 
 
 class Header:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], remote: Mapping[Path, tuple[Remote, int]] | None = None
+    ) -> None:
+        """`remote` has the parts that are not downloaded yet, with their sizes."""
+        self._remote = remote or {}
         self.path, self.tensors, self._asked = paths[0], dict[str, Stored](), set[str]()
         self._fields = [self._read(path) for path in paths][0]  # noqa: RUF015 - each adds tensors
         if (parts := self.get("split.count", 1) or 1) != len(paths):
@@ -101,7 +114,7 @@ class Header:
         self._asked.add(key)
         if (field := self._fields.get(key)) is None:
             if default is _REQUIRED:
-                raise damaged(self.path, f"it has no {key}")
+                raise unusable(self.path, f"it has no {key}")
             return default
         try:
             if field.types == [GGUFValueType.ARRAY, GGUFValueType.STRING]:
@@ -116,26 +129,52 @@ class Header:
     def floats(self, name: str) -> list[float]:
         """A small float32 tensor."""
         if (stored := self.tensors[name]).type != "F32":
-            raise damaged(stored.path, f"{name} is {stored.type}, not F32")
+            raise unusable(stored.path, f"{name} is {stored.type}, not F32")
+        if stored.path in self._remote:
+            data = self._remote[stored.path][0].read(stored.offset, stored.row_bytes)
+            return list(np.frombuffer(data, "<f4").tolist())
         return list(
             np.fromfile(stored.path, "<f4", stored.shape[-1], offset=stored.offset).tolist()
         )
 
     def _read(self, path: Path) -> dict[str, gguf.ReaderField]:
         try:
-            refuse_lfs_pointer(path)
-            reader = _Reader(path)
+            if path in self._remote:
+                remote, size = self._remote[path]
+                reader = _read_start(remote, size)
+            else:
+                refuse_lfs_pointer(path)
+                reader, size = _Reader(path), path.stat().st_size
         except OSError as error:
             raise unreadable(path, error) from None
-        except (IndexError, OverflowError, struct.error):
+        except _CUT_SHORT:
             raise damaged(path, "it is cut short, within its header") from None
-        except (ValueError, KeyError, RecursionError) as error:
+        except _WRONG as error:
             raise damaged(path, f"its GGUF header is cut short or wrong: {error}") from None
         for field in reader.tensor_fields:
             stored = self.tensors[field.name] = _stored(path, int(reader.data_offset), field)
-            if stored.offset + stored.rows * stored.row_bytes > len(reader.data):
+            if stored.offset + stored.rows * stored.row_bytes > size:
                 raise damaged(path, f"it is cut short: the tensor {field.name} is not all there")
         return reader.fields
+
+
+def unusable(path: Path, problem: str) -> DraftmeshError:
+    """For a file that is whole, so that another download would not help."""
+    return DraftmeshError(f"{path} cannot be run ({problem}); use another file of the model")
+
+
+def _read_start(remote: Remote, size: int) -> _Reader:
+    """Fetches more and more of a file, until its whole header is there."""
+    count = _FIRST_BYTES
+    with NamedTemporaryFile(buffering=0) as start:
+        while True:
+            start.write(remote.read(start.tell(), count - start.tell()))
+            if count >= min(size, _MOST_HEADER_BYTES):
+                return _Reader(start.name)
+            with suppress(*_CUT_SHORT, *_WRONG):
+                if (reader := _Reader(start.name)).data_offset < count:
+                    return reader
+            count *= 2
 
 
 def _stored(path: Path, start: int, field: gguf.ReaderField) -> Stored:

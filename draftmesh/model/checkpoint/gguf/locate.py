@@ -3,11 +3,14 @@
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113 - pathlib raises for an unknown user or a closed folder
 import os
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import GGUF_COMPANIONS, hub_errors, is_gguf_companion
+from draftmesh.model.checkpoint.remote import Remote
 
 _TAGGED = re.compile(r"(.+):([\w.-]+)")
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -46,32 +49,76 @@ def _parts(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in numbers]
 
 
-def _by_tag(name: str, tag: str, revision: str | None) -> Path:
+def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
+    """If a file has yet to be downloaded: where each part will be, where it is, and its size."""
+    tagged = _TAGGED.fullmatch(model)
+    if not tagged or os.path.exists(os.path.expanduser(model)) or not _on_hub(tagged[1]):
+        return {}
+    from huggingface_hub import errors
+
+    name, tag = tagged.groups()
+    with hub_errors(name, revision, f"{tag} file"):
+        try:
+            listed = _snapshot(name, tag, revision, dry_run=True)
+        except errors.DryRunError:  # `locate` turns to the cache, or says why it cannot
+            return {}
+    files = {Path(each.local_path): each for each in listed}
+    paths = _parts(_only(name, tag, files))
+    if all(map(os.path.isfile, paths)) or not files.keys() >= set(paths):
+        return {}
+    return {
+        path: (Remote(name, files[path].commit_hash, files[path].filename), files[path].file_size)
+        for path in paths
+    }
+
+
+def _on_hub(name: str) -> bool:
+    return not (os.path.isdir(os.path.expanduser(name)) or name.startswith((".", "/", "~")))
+
+
+def _any_case(text: str) -> str:
+    return "".join(f"[{char.lower()}{char.upper()}]" for char in text)
+
+
+def _patterns(tag: str) -> list[str]:
     """The tag is the end of a file's name, in any case."""
-    tag = re.sub(r"\.gguf$", "", tag, flags=re.IGNORECASE)
-    ending, suffix = (
-        "".join(f"[{char.lower()}{char.upper()}]" for char in text) for text in (tag, "gguf")
-    )
-    patterns = [
-        f"{start}{ending}{part}.{suffix}"
+    ending = _any_case(re.sub(r"\.gguf$", "", tag, flags=re.IGNORECASE))
+    return [
+        f"{start}{ending}{part}.{_any_case('gguf')}"
         for start in ("", "*[-._/]")
         for part in ("", "-?????-of-?????")
     ]
-    folder = Path(os.path.expanduser(name)).absolute()
-    if not os.path.isdir(folder):
-        if name.startswith((".", "/", "~")):
-            raise DraftmeshError(f"there is no folder {name}; check the path")
-        from huggingface_hub import snapshot_download
 
+
+def _snapshot(name: str, tag: str, revision: str | None, dry_run: bool = False) -> Any:
+    from huggingface_hub import snapshot_download
+
+    wanted = {"allow_patterns": _patterns(tag), "ignore_patterns": GGUF_COMPANIONS}
+    return snapshot_download(name, revision=revision, dry_run=dry_run, **wanted)  # type: ignore[call-overload]
+
+
+def _by_tag(name: str, tag: str, revision: str | None) -> Path:
+    folder = Path(os.path.expanduser(name)).absolute()
+    if _on_hub(name):
         with hub_errors(name, revision, f"{tag} file"):
-            wanted = {"allow_patterns": patterns, "ignore_patterns": GGUF_COMPANIONS}
-            folder = Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
+            folder = Path(_snapshot(name, tag, revision))
+    elif not os.path.isdir(folder):
+        raise DraftmeshError(f"there is no folder {name}; check the path")
+    matching = (
+        path
+        for path in folder.rglob(f"*.{_any_case('gguf')}")
+        if any(fnmatchcase(str(path.relative_to(folder)), each) for each in _patterns(tag))
+    )
+    return _only(name, tag, matching)
+
+
+def _only(name: str, tag: str, paths: Iterable[Path]) -> Path:
+    """The first part of the one model among them."""
     found = {
         _parts(path)[0]
-        for path in folder.rglob(f"*.{suffix}")
+        for path in paths
         if not is_gguf_companion(path.name)
         and not path.name.startswith("._")  # macOS leaves one beside each file on some drives
-        and any(fnmatchcase(str(path.relative_to(folder)), each) for each in patterns)
     }
     if not found:
         raise DraftmeshError(
