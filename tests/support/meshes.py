@@ -136,7 +136,8 @@ def _plan_on_tcp(*arguments):
 @contextmanager
 def start_mesh(model, *flags, transport="frames"):
     """Takes the flags of `serve`. Checks at the end that every block has come back."""
-    _, options = parse(["serve", str(model), "--port=0", "--http-port=0", *map(str, flags)])
+    models = model if isinstance(model, list) else [str(model)]
+    _, options = parse(["serve", *models, "--port=0", "--http-port=0", *map(str, flags)])
     plan = {"frames": plan_services, "grpc": _plan_on_tcp}[transport]
     with ExitStack() as stack:
         with mock.patch.object(launcher, "plan_services", plan):

@@ -11,11 +11,15 @@ def _news(options: ServeOptions, mesh: LocalMesh) -> list[str]:
     if options.node_rank:
         return [f"node {options.node_rank} is ready; requests go to {options.master_addr}"]
     with mesh.client() as client:
-        info = client.model_info()
+        first, *further = (client.model_info(each.served_names[0]) for each in options.models)
     return [
-        f"serving {one_line(info.name)} on {mesh.address} (gRPC) and {mesh.url}, "
-        f"with a context of {info.max_model_len} tokens; "
+        f"serving {one_line(first.name)} on {mesh.address} (gRPC) and {mesh.url}, "
+        f"with a context of {first.max_model_len} tokens; "
         f"the dashboard is at {mesh.url}/dashboard",
+        *(
+            f"also serving {one_line(each.name)}, with a context of {each.max_model_len} tokens"
+            for each in further
+        ),
         *mesh.hints,
     ]
 

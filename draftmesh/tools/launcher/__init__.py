@@ -3,31 +3,20 @@
 import secrets
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Self
 
 from draftmesh.client import Client
-from draftmesh.config.drafters import LOOKUPS, NONE
-from draftmesh.config.options import LoraModule, ServeOptions
-from draftmesh.drafting.defaults import default_drafters
+from draftmesh.config.options import ServeOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.model import sharding
-from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.adapters import held_weights, open_adapters
-from draftmesh.model.checkpoint.chat_template import load_templates
-from draftmesh.model.checkpoint.heads import find_head
-from draftmesh.model.checkpoint.suggestions import suggest_draft_model
-from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
 from draftmesh.runtime import host
-from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.folders import owned_folder
 from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
-from draftmesh.tools.launcher.memory import plan_pools, total_bytes
-from draftmesh.tools.launcher.services import plan_services
+from draftmesh.tools.launcher.memory import total_bytes
+from draftmesh.tools.launcher.model_plan import ModelPlan, pools_of
+from draftmesh.tools.launcher.services import plan_services, with_one_gateway
 from draftmesh.tools.launcher.supervisor import Supervisor
 
 __all__ = ["LocalClient", "LocalMesh"]
@@ -50,61 +39,27 @@ class LocalMesh:
     def __enter__(self) -> Self:
         # Validate first, so that a mistake is reported before the long downloads.
         options = self._options = _with_free_ports(self._options)
-        if options.parallelism.nodes > 1 and options.verifiers + options.prefill > 1:
-            raise DraftmeshError(
-                "with --nnodes, `serve` runs one verifier; for more, run the services apart"
-            )
+        _require_one_verifier_on_nodes(options)
+        _require_own_names(options)
         tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
         Network(options.mesh_tls_dir)
         export.protocol()
-        target = Checkpoint(options.model, options.revision)
-        target.require_context(options.max_model_len)
-        vocabulary = Vocabulary(target)
-        load_templates(target.files, vocabulary.named_tokens, options.chat_template)
-        drafts = options.drafters.draft_model and not options.node_rank
-        draft = Checkpoint(str(options.drafters.draft_model)) if drafts else None
-        if draft:
-            tokenizer_text(draft)  # raises if it has no tokenizer
-        head = find_head(options.drafters, target)
-        if not options.drafter:
-            mix = default_drafters(options, target.config, bool(head), host.free_memory_bytes())
-            options = replace(options, drafter=mix)
-        _require_own_names(options)
-        adapters = open_adapters(options.lora_modules, target)
-        on_disk = tuple(LoraModule(each.name, str(each.weights.parent)) for each in adapters)
-        options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
-        self.hints = _hints(options, target, vocabulary, drafted=bool(draft or head))
-        del vocabulary
-        host.return_freed_memory()
-        head_config = head.config if head else None
-        sharding.require_dividing(options.parallelism, target.name, target.config, head_config)
-        plan = partial(
-            plan_pools,
-            target=target,
-            draft=draft,
-            free_memory=host.free_memory_bytes(),
-            free_shm=host.free_shm_bytes(options.shm_dir),
-            head=head_config,
-            adapter_weights=held_weights(adapters),
-        )
-        try:
-            pools = plan(options)
-        except DraftmeshError:
-            if self._options.drafter or "self" not in options.drafters:
-                raise
-            # A default must not take the memory that the user's own settings need.
-            options = replace(options, drafter=tuple(s for s in options.drafter if s != "self"))
-            pools = plan(options)
-        host.require_shm(options.shm_dir, total_bytes(options, pools))
+        plans = [ModelPlan(each) for each in _separately(options)]
+        self.hints = list(dict.fromkeys(hint for plan in plans for hint in plan.hints))
+        planned = list(zip(plans, pools_of(plans, options.shm_dir), strict=True))
+        host.require_shm(options.shm_dir, sum(total_bytes(p.options, its) for p, its in planned))
 
         with ExitStack() as stack:
             folder = owned_folder(options.shm_dir, "draftmesh.", secrets.token_hex(4))
             run_dir = str(stack.enter_context(folder))
-            services = plan_services(options, run_dir, target, draft, head, pools)
-            for checkpoint in filter(None, (target, draft)):
-                checkpoint.download()
-            if head:
-                head.download()
+            services = with_one_gateway(
+                [
+                    plan_services(p.options, run_dir, p.target, p.draft, p.head, pools, number)
+                    for number, (p, pools) in enumerate(planned)
+                ]
+            )
+            for plan in plans:
+                plan.download()
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)
@@ -132,27 +87,37 @@ class LocalClient(Client):
         self.address, self.url = mesh.address, mesh.url  # for other clients, of gRPC and of HTTP
 
 
-def _hints(
-    options: ServeOptions, target: Checkpoint, vocabulary: Vocabulary, drafted: bool
-) -> list[str]:
-    hints = []
-    if (
-        not drafted
-        and NONE not in options.drafters
-        and (small := suggest_draft_model(target, vocabulary))
-    ):
-        lookups = " ".join(f"--drafter {name}" for name in LOOKUPS)
-        hints.append(f"a draft model may be faster still: --drafter model:{small} {lookups}")
-    if options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
-        hints.append("this runs on the CPU, though there is a GPU; --device cuda says why")
-    return hints
+def _separately(options: ServeOptions) -> list[ServeOptions]:
+    """Each model's options. Models that keep blocks in one folder share its size."""
+    folders = [each.kv_disk_dir for each in options.models]
+    return [
+        replace(
+            each,
+            further_models=(),
+            kv_disk_bytes=each.kv_disk_bytes // folders.count(each.kv_disk_dir),
+            kv_host_bytes=each.kv_host_bytes // folders.count(each.kv_disk_dir),
+        )
+        for each in options.models
+    ]
+
+
+def _require_one_verifier_on_nodes(options: ServeOptions) -> None:
+    verifiers = sum(each.verifiers + each.prefill for each in options.models)
+    if any(each.parallelism.nodes > 1 for each in options.models) and verifiers > 1:
+        raise DraftmeshError(
+            "with --nnodes, `serve` runs one verifier; for more, run the services apart"
+        )
 
 
 def _require_own_names(options: ServeOptions) -> None:
-    of_base = (options.served_model_name or options.model, *options.served_model_alias)
-    for adapter in options.lora_modules:
-        if adapter.name in of_base:
-            raise DraftmeshError(f"{adapter.name} is the base model's name; rename the adapter")
+    of_base = {name for each in options.models for name in each.served_names}
+    owners: dict[str, ServeOptions] = {}
+    for model in options.models:
+        for name in (adapter.name for adapter in model.lora_modules):
+            if name in of_base:
+                raise DraftmeshError(f"{name} is the base model's name; rename the adapter")
+            if owners.setdefault(name, model) is not model:
+                raise DraftmeshError(f"two models have an adapter named {name}; rename one")
 
 
 def _with_free_ports(options: ServeOptions) -> ServeOptions:

@@ -31,6 +31,10 @@ class DeviceMap:
         """Whether no verifier computes on the draft model's device."""
         return self.on_gpus and self.draft not in self._gpus_of(self.verifiers)
 
+    @property
+    def gpus(self) -> set[str]:
+        return (self._gpus_of(self.verifiers) | {self.draft}) - {"cpu"} if self.on_gpus else set()
+
     def _gpus_of(self, verifiers: list[str]) -> set[str]:
         return {f"cuda:{int(name[5:]) + rank}" for name in verifiers for rank in range(self.ranks)}
 

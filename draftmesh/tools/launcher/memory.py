@@ -1,5 +1,10 @@
 """Shares the host's memory between weights and pools."""
 
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from draftmesh.config.options import DRAFT_POOL, PoolSize, ServeOptions, step_rows, target_pools
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
@@ -12,6 +17,85 @@ from draftmesh.tools.launcher.device_map import map_devices
 
 _PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
 _LEAST_DEFAULT_TOKENS = 2048  # an automatically sized pool holds at least this many
+_PLENTY = 1 << 62  # bytes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one model's services hold."""
+
+    options: ServeOptions
+    target: Checkpoint
+    draft: Checkpoint | None
+    head: HeadConfig | None = None
+    adapter_weights: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        """In host memory."""
+        options, config = self.options, self.target.config
+        parallelism, device_map = options.parallelism, map_devices(options)
+        adapters = self.adapter_weights * DTYPE_BYTES[config.resolve_dtype(options.dtype)]
+        each = _verifier_weight_bytes(options, config, self.head) + parallelism.ranks * adapters
+        each += parallelism.pools * config.state_bytes()  # further ones come out of the spare
+        copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
+        on_verifiers = len(device_map.verifiers) * each
+        on_verifiers += copies * config.weight_bytes(options.dtype, "int4")
+        weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
+        if self.draft and device_map.draft == "cpu":
+            weights += self.draft.config.weight_bytes(options.dtype)
+        return weights
+
+    @property
+    def process_bytes(self) -> int:
+        replicas = self.options.verifiers + self.options.prefill
+        return (replicas * self.options.parallelism.local.ranks + 1) * _PROCESS_BYTES
+
+    def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
+        parts = self.options, self.target, self.draft
+        return plan_pools(*parts, free_memory, free_shm, self.head, self.adapter_weights)
+
+
+def share_memory(
+    models: Sequence[Footprint], free_memory: int, free_shm: int
+) -> list[tuple[PoolSize, ...]]:
+    """Each model gets the least that it needs. Those whose pools can grow share the rest evenly."""
+    if len(models) == 1:
+        return [models[0].pools(free_memory, free_shm)]
+    _require_own_gpus([each.options for each in models])
+    least, most = (
+        [total_bytes(each.options, each.pools(_PLENTY, shm)) for each in models]
+        for shm in (0, _PLENTY)
+    )
+    needs = [m.weight_bytes + m.process_bytes + n for m, n in zip(models, least, strict=True)]
+    if sum(needs) > free_memory:
+        listed = ", ".join(
+            f"{each.options.served_names[0]} {format_bytes(need)}"
+            for each, need in zip(models, needs, strict=True)
+        )
+        raise DraftmeshError(
+            f"too little memory: the models need {format_bytes(sum(needs))} ({listed}), but "
+            f"{format_bytes(free_memory)} is free; serve fewer or smaller ones, or lower "
+            "--kv-cache-memory-bytes or --max-model-len"
+        )
+    growing = sum(map(operator.lt, least, most)) or 1
+    memory, shm = (free_memory - sum(needs)) // growing, (free_shm - sum(least)) // growing
+    return [
+        each.pools(need + memory, pools + max(0, shm))
+        for each, need, pools in zip(models, needs, least, strict=True)
+    ]
+
+
+def _require_own_gpus(models: Sequence[ServeOptions]) -> None:
+    """A pool of no given size takes all that its GPU has left."""
+    for model, other in itertools.permutations(models, 2):
+        shared = map_devices(model).gpus & map_devices(other).gpus
+        if shared and model.kv_cache_memory_bytes is None:
+            raise DraftmeshError(
+                f"{model.served_names[0]} and {other.served_names[0]} would compete for the memory "
+                f"of {min(shared)}; give each its share with --kv-cache-memory-bytes, or its own "
+                "`device` in --config"
+            )
 
 
 def plan_pools(
@@ -25,16 +109,8 @@ def plan_pools(
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
     parallelism, device_map = options.parallelism, map_devices(options)
-    replicas = len(device_map.verifiers)
-    adapters = adapter_weights * DTYPE_BYTES[target.config.resolve_dtype(options.dtype)]
-    each = _verifier_weight_bytes(options, target.config, head) + parallelism.ranks * adapters
-    each += parallelism.pools * target.config.state_bytes()  # further ones come out of the spare
-    copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
-    on_verifiers = replicas * each + copies * target.config.weight_bytes(options.dtype, "int4")
-    weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
-    if draft and device_map.draft == "cpu":
-        weights += draft.config.weight_bytes(options.dtype)
-    processes = (replicas * parallelism.local.ranks + 1) * _PROCESS_BYTES
+    held = Footprint(options, target, draft, head, adapter_weights)
+    weights, processes = held.weight_bytes, held.process_bytes
     spare = free_memory - weights - processes
     default_bytes = min(spare // 2, free_shm * 9 // 10)  # of all pools in host memory
 

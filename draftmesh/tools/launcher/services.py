@@ -1,8 +1,10 @@
 """The services that `serve` starts, and how they find each other."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from draftmesh.config import drafters as methods
 from draftmesh.config.flags import narrow
@@ -45,9 +47,14 @@ def plan_services(
     draft: Checkpoint | None,
     head: HeadCheckpoint | None,
     pools: tuple[PoolSize, ...],
+    number: int = 0,
 ) -> list[Service]:
-    """In the order to start them. The first verifier's KV-cache service has the draft pool too."""
-    services = []
+    """One model's, in the order to start them. `number` is its place among the mesh's models.
+
+    The first verifier's KV-cache service has the draft pool too.
+    """
+    services, model_name = [], options.served_names[0]
+    prefix = f"model{number + 1}-" if number else ""
     adapters = [Path(adapter.path) for adapter in options.lora_modules]
     files = {"verifier": [target.location, *adapters], "gateway": [target.location]}
     if head:
@@ -69,7 +76,9 @@ def plan_services(
         saves = command == "kvcache" and options.kv_disk_dir
         saving_seconds = options.kv_transfer_timeout if saves else 0
         read = files.get(command, [])
-        services.append(Service(name, command, its_options, at(name), saving_seconds, read))
+        services.append(
+            Service(name, command, its_options, at(name), saving_seconds, read, (model_name,))
+        )
 
     # Services get paths, so that they need no network and all read one revision.
     model = {"model": str(target.location), "revision": None}
@@ -79,13 +88,13 @@ def plan_services(
         str(replace(each, argument=each.argument and str(folders.get(each.method, each.argument))))
         for each in options.drafters
     )
-    verifiers = _numbered("verifier", options.verifiers)
+    verifiers = _numbered(f"{prefix}verifier", options.verifiers)
     for_prefill = tuple(spec for spec in specs if spec != "self") or (methods.NONE,)
-    prefills = _numbered("prefill", options.prefill)
+    prefills = _numbered(f"{prefix}prefill", options.prefill)
     device_map, exposed = map_devices(options), _address_for_node_0(options)
     for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
         first = name == verifiers[0]
-        cache = "kvcache" if first else f"{name}-kvcache"
+        cache = f"{prefix}kvcache" if first else f"{name}-kvcache"
         its_pools = tuple(pool for pool in pools if first or pool.name != DRAFT_POOL)
         add(
             cache,
@@ -114,9 +123,9 @@ def plan_services(
         )
     if options.node_rank:
         return services
-    drafters = ["drafter"] if options.drafters.methods_in(methods.Service.DRAFTER) else []
+    drafters = [f"{prefix}drafter"] if options.drafters.methods_in(methods.Service.DRAFTER) else []
     for name in drafters:
-        where = {"kvcache_address": at("kvcache"), "listen": at(name)}
+        where = {"kvcache_address": at(f"{prefix}kvcache"), "listen": at(name)}
         add(
             name,
             "drafter",
@@ -132,9 +141,25 @@ def plan_services(
         "gateway",
         GatewayOptions,
         **model,
-        served_model_name=options.served_model_name or options.model,
+        served_model_name=model_name,
         verifier_address=tuple(map(at, verifiers)),
         prefill_address=tuple(map(at, prefills)),
         drafter_address=tuple(map(at, drafters)),
     )
     return services
+
+
+def with_one_gateway(meshes: Sequence[list[Service]]) -> list[Service]:
+    """Joins the services of several models. The first one's gateway takes over the others' jobs."""
+    if len(meshes) == 1:
+        return meshes[0]
+    first, *further = gateways = [services[-1] for services in meshes]
+    assert isinstance(first.options, GatewayOptions)
+    tables = tuple(cast(GatewayOptions, each.options) for each in further)
+    gateway = replace(
+        first,
+        options=replace(first.options, further_models=tables),
+        files=[file for each in gateways for file in each.files],
+        models=[model for each in gateways for model in each.models],
+    )
+    return [*(worker for services in meshes for worker in services[:-1]), gateway]

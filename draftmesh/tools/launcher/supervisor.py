@@ -16,7 +16,7 @@ from draftmesh.config.options import ServiceOptions
 from draftmesh.config.sources import hand_over
 from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
-from draftmesh.runtime.transport.health import LIVENESS, is_serving
+from draftmesh.runtime.transport.health import LIVENESS, is_serving, of_model
 from draftmesh.runtime.transport.network import Network
 from draftmesh.tools.launcher.model_files import ModelFiles
 
@@ -38,6 +38,7 @@ class Service:
     address: str  # where it answers health checks
     saving_seconds: float = 0  # that it may need at a stop
     files: Sequence[Path] = ()  # that decide answers, so it must not restart on other ones
+    models: Sequence[str] = ()  # that it serves
 
 
 def _describe_exit(status: int) -> str:
@@ -53,7 +54,8 @@ class Supervisor:
         self._files = {service.name: ModelFiles(service.files) for service in services}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.starting: set[str] = set()  # have not answered yet, so silence is no hang
-        self.failure: DraftmeshError | None = None
+        self.failure: DraftmeshError | None = None  # set once no model can be served
+        self._models = {model for service in services for model in service.models}  # not given up
         self._hang_seconds = hang_seconds
         self._lock = threading.Lock()  # so that nothing starts once it has been stopped
 
@@ -65,7 +67,9 @@ class Supervisor:
             thread.submit(self._spawn_all).result()
         for service in self.services.values():
             with Network().channel(service.address) as channel:
-                while not is_serving(channel):
+                # A worker answers for any name as it does for none.
+                checks = ["", *map(of_model, service.models)]
+                while not all(is_serving(channel, check) for check in checks):
                     self._require_running()
                     time.sleep(_START_PROBE_SECONDS)
             self._files[service.name].require_unchanged()
@@ -129,7 +133,10 @@ class Supervisor:
         except (DraftmeshError, OSError) as error:  # OSError: no process could be started
             log.warning("giving up on the %s: %s", service.name, error)
             self.processes[service.name].kill()
-            self.failure = DraftmeshError(f"cannot restart the {service.name}: {error}")
+            with self._lock:
+                self._models.difference_update(service.models)
+                if not self._models:
+                    self.failure = DraftmeshError(f"cannot restart the {service.name}: {error}")
 
     def _restart_when_it_ends(self, service: Service) -> None:
         name, delay, failed_starts = service.name, _FIRST_DELAY, 0
