@@ -1,6 +1,7 @@
 // The Python bindings.
 #include "checked_cache.h"
 #include "checked_encoder.h"
+#include "checked_convolution.h"
 #include "checked_matrices.h"
 #include "checked_rows.h"
 #include "checked_states.h"
@@ -73,4 +74,5 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "scale_add_chosen", &scale_add_chosen);
     def_kernel(m, "copy_columns", &copy_columns);
     def_kernel(m, "weighted_sum", &weighted_sum);
+    def_kernel(m, "convolve_blocks", &convolve_blocks);
 }

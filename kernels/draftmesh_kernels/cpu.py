@@ -206,6 +206,12 @@ class CpuKernels(ReferenceKernels):
         y = result_of(x, len(x), x.shape[-1])
         return call(_cpu.weighted_sum, self._ops, x, weights, residual, y)
 
+    def convolve_blocks(
+        self, x: Tensor, places: Tensor, base: Tensor, deltas: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        y = result_of(x, *x.shape)
+        return call(_cpu.convolve_blocks, x, places, base, deltas, residual, y)
+
     def attend_piece(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
     ) -> Partial:

@@ -310,6 +310,15 @@ class Kernels(Protocol):
     def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
         """Of `[rows, k, size]` by `[rows, k]`, in order, and then the residual."""
 
+    def convolve_blocks(
+        self, x: Tensor, places: Tensor, base: Tensor, deltas: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        """Row r becomes the sum of `(base[t] + deltas[r, t]) * x[r - t]`, and then the residual.
+
+        `base` is `[taps * size]`. `deltas` is `[rows, taps * groups]`, with a value for each of a
+        row's equal groups. `places` is int32 `[rows, 1]`: no tap reaches back further than that.
+        """
+
     def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's experts (int32, best first) and their weights, which have no `bias`."""
 

@@ -140,6 +140,15 @@ class ReferenceKernels:
         total = (x * weights[..., None]).sum(1)
         return total if residual is None else total + residual
 
+    def convolve_blocks(
+        self, x: Tensor, places: Tensor, base: Tensor, deltas: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        weights, total = base.view(-1, x.shape[1]), torch.zeros_like(x)
+        for tap, delta in enumerate(deltas.chunk(len(weights), 1)):
+            factors = weights[tap] + delta.repeat_interleave(x.shape[1] // delta.shape[1], 1)
+            total = total + torch.where(places >= tap, factors * x.roll(tap, 0), 0)
+        return total if residual is None else total + residual
+
     def row_sums(self, x: Tensor) -> Tensor:
         return x.sum(1, keepdim=True)
 
