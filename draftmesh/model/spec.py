@@ -72,6 +72,7 @@ class RopeSpec:
     # LongRoPE
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    growth: float = 0.0  # all is multiplied by `1 + growth * ln(1 + position // original_length)`
     # M-RoPE: how many pairs turn by a token's time, by its row in an image, and by its column.
     sections: tuple[int, ...] = ()
     sections_alternate: bool = False  # pairs take the axes in turn, and not in three runs
@@ -183,6 +184,7 @@ class AttentionSpec:
     value_norm_eps: float | None = None  # set if, beside `qk_norms`, values have one with no weight
     sinks: str | None = None  # the whole name of a tensor; see `Attention.attend`
     gate: LinearSpec | None = None  # its sigmoid multiplies the heads' results
+    query_rope: RopeSpec | None = None  # a second one, for the queries alone
 
     @property
     def weights(self) -> int:
@@ -402,6 +404,13 @@ class ModelConfig:
         )
         each = like.bytes_per_weight(dtype, quantization.replace("int4", "int8"))
         return round(layers * self.bytes_per_weight(dtype, quantization) + tokens * each)
+
+    def ropes(self) -> list[RopeSpec]:
+        """Each one that a layer uses, once."""
+        specs = [layer.attention for layer in self.layers]
+        ropes = [spec.rope for spec in specs]
+        ropes += [spec.query_rope for spec in specs if isinstance(spec, AttentionSpec)]
+        return [rope for rope in dict.fromkeys(ropes) if rope]
 
     def cache_places(self) -> list[CachePlace]:
         """Each layer's. Layers that keep every token share a block, side by side.

@@ -2,7 +2,7 @@
 
 import torch
 
-from support.checkpoints import V2, V3, VOCAB_SIZE
+from support.checkpoints import LATENT, V2, V3, VOCAB_SIZE
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -20,6 +20,11 @@ YARN = {
 }
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 DEEPSEEK_YARN = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
+MINISTRAL_YARN = (
+    YARN
+    | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+    | {"mscale": 1.0, "mscale_all_dim": 1.0}
+)
 MOE = {
     "family": "Qwen3Moe",
     "num_experts": 6,
@@ -115,6 +120,7 @@ QWEN3_5_MOE = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3_5MoeText"}
 QWEN3_NEXT = QWEN3_5 | GATED_EXPERTS | {"family": "Qwen3Next", "mlp_only_layers": [0]}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 QWEN3_VL_VISION = QWEN_VISION | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+KIMI_VISION = {"vision_config": VISION | {"pos_emb_height": 4}, "projection_hidden_size": 16}
 MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [4, 2, 2]}
 VARIANTS = {
     "llama": {},
@@ -127,6 +133,13 @@ VARIANTS = {
     "linear-rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
     "mistral": {"family": "Mistral", "sliding_window": None, "head_dim": 24},
     "mistral-sliding": {"family": "Mistral", "sliding_window": 20},
+    "mistral-small-3": {"family": "Mistral", "sliding_window": None, "head_dim": 24}
+    | {"wrapper": {"family": "Mistral3", "vision_config": VISION, "tie_word_embeddings": False}},
+    "ministral3": {"family": "Ministral3", "head_dim": 24, "tie_word_embeddings": True}
+    | {"rope_parameters": MINISTRAL_YARN, "max_position_embeddings": 128}
+    | {"wrapper": {"family": "Mistral3", "vision_config": VISION}},
+    "minimax-m2": {"family": "MiniMaxM2", "head_dim": 24, "rotary_dim": 12}
+    | {"num_local_experts": 6, "num_experts_per_tok": 2, "scoring_func": "sigmoid"},
     "qwen2": {"family": "Qwen2"},
     "qwen2-sliding": {"family": "Qwen2", **SLIDING},
     "qwen2-yarn": {"family": "Qwen2", "rope_parameters": YARN},
@@ -159,6 +172,10 @@ VARIANTS = {
     "deepseek-v3-plain": V3
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
     | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+    "kimi-k2.5": V3
+    | {"n_group": 1, "topk_group": 1}
+    | {"wrapper": {"family": "Kimi_K25", "tie_word_embeddings": False} | KIMI_VISION},
+    "glm4.7-flash": LATENT | {"family": "Glm4MoeLite", "norm_topk_prob": True},
     "smollm3": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layer_interval": 2},
     "smollm3-sliding": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layers": [0, 1]}
     | {"use_sliding_window": True, "sliding_window": 20},

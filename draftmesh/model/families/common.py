@@ -41,6 +41,11 @@ def head_norms(fields: Fields) -> tuple[NormSpec, NormSpec]:
     return norm(fields, "self_attn.q_norm", size), norm(fields, "self_attn.k_norm", size)
 
 
+def norms_of_all_heads(fields: Fields, attention: AttentionSpec) -> tuple[NormSpec, NormSpec]:
+    queries, keys = attention.query.outputs, attention.key.outputs
+    return norm(fields, "self_attn.q_norm", queries), norm(fields, "self_attn.k_norm", keys)
+
+
 def sliding_window(fields: Fields) -> int | None:
     return fields.count("sliding_window") or None
 

@@ -58,8 +58,12 @@ def _mlp(
     fields: Fields, number: int, grouped: bool, bias: bool, **routing: object
 ) -> MlpSpec | ExpertsSpec:
     count, first = fields.count("n_routed_experts"), fields.count("first_k_dense_replace")
-    if not count or number < first or number % fields.size("moe_layer_freq", 1):
+    dense = not count or number < first or number % fields.size("moe_layer_freq", 1)
+    kind = fields.of_layer("mlp_layer_types", number, "dense" if dense else "sparse")
+    if kind == "dense":
         return common.mlp(fields, bias=bias)
+    if kind != "sparse":
+        raise fields.unsupported("mlp_layer_types", kind)
     size, shared = fields.size("moe_intermediate_size"), fields.count("n_shared_experts")
     return common.experts(
         fields,

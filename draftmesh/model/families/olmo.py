@@ -25,12 +25,8 @@ def olmo3(fields: Fields) -> ModelConfig:
 
 def _layer(fields: Fields, window: int | None) -> LayerSpec:
     attention = common.attention(fields, fields.flag("attention_bias"), window)
-    norms = (
-        common.norm(fields, "self_attn.q_norm", attention.query.outputs),
-        common.norm(fields, "self_attn.k_norm", attention.key.outputs),
-    )
     return LayerSpec(
-        replace(attention, qk_norms=norms),
+        replace(attention, qk_norms=common.norms_of_all_heads(fields, attention)),
         common.mlp(fields),
         after_attention=common.norm(fields, "post_attention_layernorm"),
         after_mlp=common.norm(fields, "post_feedforward_layernorm"),

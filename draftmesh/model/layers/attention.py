@@ -105,12 +105,18 @@ class _HeadsAttention(SelfAttention):
 
     def _attend(self, x: Tensor, segment: Segment) -> Tensor:
         attention, queries = segment.attentions[self._cache], self.store(x, segment)
+        if rope := self._spec.query_rope:
+            queries = self._rotated(queries, segment.rotations[rope])
         mixed = attention.attend(
             self._index, queries, self._scale, self._spec.cache.window, self._sinks
         )
         if self._gate:
             return self._kernels.sigmoid_gate(mixed, self._gate(x, adapters=segment.adapters))
         return mixed
+
+    def _rotated(self, queries: Tensor, rotations: Tensor) -> Tensor:
+        heads = queries.view(len(queries), -1, len(self._order))
+        return self._kernels.rotate(heads, rotations).view(len(queries), -1)
 
     @abstractmethod
     def store(self, x: Tensor, segment: Segment) -> Tensor:
@@ -168,5 +174,5 @@ class SharingAttention(_HeadsAttention):
 
     def store(self, x: Tensor, segment: Segment) -> Tensor:
         queries = self._query(x, adapters=segment.adapters)
-        heads = (self._norm(queries) if self._norm else queries).view(len(x), -1, len(self._order))
-        return self._kernels.rotate(heads, segment.rotations[self._spec.rope]).view(len(x), -1)
+        normed = self._norm(queries) if self._norm else queries
+        return self._rotated(normed, segment.rotations[self._spec.rope])

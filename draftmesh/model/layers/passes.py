@@ -68,7 +68,7 @@ class Passes:
         ]
         self._latent_heads = max(g.of_rank(slices).heads if g.latent else 1 for g in self._groups)
         context, device = settings.max_model_len or config.max_length, settings.kernels.device
-        ropes = dict.fromkeys(filter(None, (layer.attention.rope for layer in config.layers)))
+        ropes = config.ropes()
         self._rotations = {rope: Rotations(rope, device, context) for rope in ropes}
         # The two forms differ in rounding, which an fp8 cache would magnify to whole steps.
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING

@@ -26,6 +26,7 @@ class Rotations:
             kept = _share_kept(rope, frequencies := 1.0 / periods)
             self._frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
         self._magnitude, self._unturned = rope.magnitude, (rope.head_dim - rope.size) // 2
+        self._growth, self._original_length = rope.growth, rope.original_length
         self._axes = torch.tensor([*rope.axes, *[0] * self._unturned] * 2, device=device)
         self._table = torch.empty(0, rope.head_dim, device=device)
 
@@ -45,7 +46,13 @@ class Rotations:
         angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies)
         cos, sin = (turn(angles) * self._magnitude for turn in (elementary.cos, elementary.sin))
         ones = cos.new_ones(_PAGE, self._unturned)
-        return torch.cat([cos, ones, sin, 0 * ones], 1).to(self._table)
+        page = torch.cat([cos, ones, sin, 0 * ones], 1)
+        if self._growth:
+            lengths = torch.tensor(
+                [n // self._original_length for n in range(start, start + _PAGE)]
+            )
+            page *= 1 + self._growth * elementary.log(1 + lengths[:, None].float())
+        return page.to(self._table)
 
 
 def head_order(rope: RopeSpec) -> Tensor:

@@ -121,6 +121,22 @@ def _llama(header: Header, config: Config) -> Config:
     return {"model_type": "mistral" if config.get("sliding_window") else "llama"}
 
 
+def _mistral3(header: Header, config: Config) -> Config:
+    """Unlike DeepSeek's, its files hold `mscale_all_dim` itself."""
+    scaling = config["rope_scaling"]
+    if scaling:
+        scaling = scaling | {
+            "mscale": 1.0,
+            "mscale_all_dim": header.get(".rope.scaling.yarn_log_multiplier", 0),
+            "llama_4_scaling_beta": header.get(".attention.temperature_scale", 0),
+        }
+    return {"model_type": "ministral3", "rope_scaling": scaling}
+
+
+def _minimax(header: Header, config: Config) -> Config:
+    return _partial_rope(header, config) | {"model_type": "minimax_m2"}
+
+
 def _qwen3_moe(header: Header, config: Config) -> Config:
     layers = range(config["num_hidden_layers"])
     return {
@@ -273,6 +289,8 @@ _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
     "granite": "granite",
     "granitemoe": "granitemoe",
     "llama": _llama,
+    "minimax-m2": _minimax,
+    "mistral3": _mistral3,
     "olmo2": _olmo,
     "phi3": _phi3,
     "qwen2": "qwen2",

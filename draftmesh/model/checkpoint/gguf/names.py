@@ -33,6 +33,7 @@ _IN_LAYER = {
     **{f"nextn.shared_head_{n}": f"shared_head.{n}" for n in ("norm", "head")},
 }
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_LIKE_MIXTRAL = ("mixtral", "minimax_m2")
 _SHARED_EXPERT = {f"ffn_{n}_shexp": f"mlp.shared_expert.{n}_proj" for n in ("gate", "up", "down")}
 _DELTA_NET = {
     "attn_qkv.weight": "in_proj_qkv.weight",
@@ -61,7 +62,7 @@ _OF_FAMILY = {
     },
     "gpt_oss": {"ffn_gate_inp": "mlp.router"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
-    "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"},
+    **{name: {"ffn_gate_inp": "block_sparse_moe.gate"} for name in _LIKE_MIXTRAL},
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
 }
 # Tensors that are no module's weight or bias, by the family and their whole names.
@@ -74,12 +75,13 @@ _VECTORS = {
     },
     "glm4_moe": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
     "gpt_oss": {"attn_sinks.weight": "self_attn.sinks"},
+    "minimax_m2": {"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"},
 }
 # These have gone into the config.
 _ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
-_INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
+_INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
 _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
@@ -153,7 +155,7 @@ def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
     found = {}
     for part, experts in stacks.items():
         name = f"{'' if family == 'gemma4_text' else 'mlp.'}experts.{{}}.{part}_proj"
-        if family == "mixtral":
+        if family in _LIKE_MIXTRAL:
             name = f"block_sparse_moe.experts.{{}}.{_MIXTRAL_EXPERTS[part]}"
         for number, expert in enumerate(experts):
             found[f"{name.format(number)}.weight"] = Source(expert.shape, (expert,))

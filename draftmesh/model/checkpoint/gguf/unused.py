@@ -24,6 +24,7 @@ _HARMLESS = {
     ),
     "it only qualifies another key": r".*\.(temperature_length|original_context_length)",
 }
+_SIGMOID_ROUTED = ("glm4_moe", "minimax_m2")
 _IS_HARMLESS = re.compile("|".join(_HARMLESS.values()))
 
 
@@ -33,7 +34,7 @@ def require_all_read(header: Header, config: dict[str, Any]) -> None:
     # The values that say what we compute anyway. For any other key, those that switch it off.
     plain = {
         ".attention.causal": (True,),
-        ".expert_gating_func": (0, 2 if config["model_type"] == "glm4_moe" else 1),
+        ".expert_gating_func": (0, 2 if config["model_type"] in _SIGMOID_ROUTED else 1),
         ".rope.dimension_count": (head_dim,),
         ".rope.dimension_count_swa": (header.get(".attention.key_length_swa", head_dim),),
         ".rope.freq_base_swa": (config.get("rope_theta", 1e4),),
