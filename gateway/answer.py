@@ -200,6 +200,8 @@ class Answer:
         response.index = self._index
         response.token_ids.extend(self._tokens)
         response.text += self._text
+        if self._request.omit_reasoning:
+            response.ClearField("reasoning")
         if self._request.return_running_usage:
             response.running_usage.prompt_tokens = self._counter.prompt_tokens
             response.running_usage.cached_tokens = self._counter.routed.cached_tokens

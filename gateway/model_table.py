@@ -29,7 +29,8 @@ class ServedModel:
         self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
         templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
         self.chat_template = templates[0].source if templates else None
-        chat = templates and Chat(*templates, options.tool_call_parser, options.reasoning_parser)
+        parsers = options.tool_call_parser, options.reasoning_parser
+        chat = templates and Chat(*templates, *parsers, options.default_chat_template_kwargs or "")
         self.jobs = Jobs(
             vocabulary,
             Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),

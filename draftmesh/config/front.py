@@ -44,6 +44,15 @@ def _origins(text: str) -> str:
     return " ".join(origins)
 
 
+def _template_variables(text: str) -> str:
+    variables = json.loads(text)
+    if not isinstance(variables, dict) or variables.keys() & {"messages", "tools"}:
+        raise ValueError
+    return json.dumps(variables, allow_nan=False)
+
+
+_VARIABLES = 'a JSON object such as {"enable_thinking": false}, without messages or tools'
+Variables = Annotated[str, spelt("JSON", _VARIABLES, _template_variables)]
 Origins = Annotated[str, spelt("ORIGIN", "an origin such as https://example.com, or *", _origins)]
 Template = Annotated[str, spelt("TEMPLATE", "a path or a template", os.path.expanduser)]
 ApiKey = Annotated[str, spelt("KEY", _A_KEY, _api_key)]
@@ -71,6 +80,9 @@ class FrontFlags:
 @dataclass(frozen=True, kw_only=True)
 class TextFlags:
     chat_template: Template | None = flag(None, "your own Jinja file, or its text")
+    default_chat_template_kwargs: Variables | None = flag(
+        None, "the chat template's variables, where a request does not set them"
+    )
     tool_call_parser: Literal["auto", ToolCallParser] = flag(
         "auto", "how the model writes tool calls; auto goes by the chat template"
     )

@@ -18,6 +18,13 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def first_tag(opening: str) -> str:
+    """The marker, or the start of a tag, with which it starts. Empty if there is none."""
+    if marker := MARKER.match(opening):
+        return marker[0]
+    return opening if opening.startswith("<") else ""
+
+
 def text_as_reasoning(message: Message) -> Message:
     """For a template that has no place for the text before a call."""
     if not (message["content"] and "tool_calls" in message):
@@ -127,12 +134,16 @@ class ChatFormat(ABC):
 
     @property
     def openings(self) -> tuple[str, ...]:
-        """One that starts with a marker may follow text. Any other must start the answer."""
+        """One that starts with a tag may follow text. Any other must start the answer."""
         return self.calls_begin + self.call_begin, *self.other_openings
+
+    def openings_after(self, text: str) -> tuple[str, ...]:
+        """Those that count as such after the answer's last characters."""
+        return self.openings
 
     @cached_property
     def opening_markers(self) -> list[str]:
-        return [match[0] for opening in self.openings if (match := MARKER.match(opening))]
+        return [tag for opening in self.openings if (tag := first_tag(opening))]
 
     @cached_property
     def markers(self) -> frozenset[str]:

@@ -229,9 +229,13 @@ def turn_grammar(rules: Rules, markup: Markup, calls: str, output: str, forced: 
     if not forced:
         endings.append(f"({final} | {final_json}) {text}")
     ending = rules.rule(" | ".join(endings))
+    thought = rules.thought(_END, markup.thinking_budget)
+    once = f"({analysis} {thought} {rules.text(_START + _ROLE)})?"
     if free:
         rest = f"(({analysis} | {commentary}) {to_next})* {ending}"
+        if markup.thinking_budget is not None:
+            rest = f"{once} ({commentary} {to_next})* {ending}"
         return f"{text} | {to_next} {rest}" if continued else rest
     if continued:
         return f"{rules.text(_END + _START + _ROLE)} {calls}" if forced else output
-    return f"({analysis} {to_next})? {ending}"
+    return f"{once} {ending}"

@@ -27,6 +27,7 @@ class Markup:
     tools: Mapping[str, Schema] = field(default_factory=dict)  # those that may be called, by name
     parallel_calls: bool = True
     tags: ReasoningTags = field(default_factory=ReasoningTags)
+    thinking_budget: int | None = None  # in tokens
 
     @property
     def is_plain(self) -> bool:

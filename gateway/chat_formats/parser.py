@@ -10,6 +10,7 @@ from gateway.chat_formats.markup import Markup, Thinking
 
 _LINE_BREAKS = re.compile("\n*")
 _BETWEEN_CALLS = re.compile(f"[{SPACE},;]*")
+_LOOK_BACK = 64  # characters
 
 
 class Parser(ABC):
@@ -145,8 +146,10 @@ class ChatParser(Parser):
 
     def _read_opening(self) -> Reading[None]:
         assert self._markup.calls
-        for opening in self._markup.calls.openings:
-            if (yield from self._cursor.accept(opening)):
+        cursor = self._cursor
+        before = cursor.text[max(0, cursor.at - _LOOK_BACK) : cursor.at]
+        for opening in self._markup.calls.openings_after(before):
+            if (yield from cursor.accept(opening)):
                 return
         raise Malformed
 

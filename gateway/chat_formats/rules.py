@@ -4,6 +4,7 @@ import json
 
 from llguidance import LLTokenizer
 
+from draftmesh.sampling.grammar import GrammarError
 from gateway.chat_formats.calls import Schema
 from gateway.chat_formats.cursor import MARKER
 
@@ -69,9 +70,18 @@ class Rules:
         )
 
     def through(self, ending: str, text: str = ANY) -> str:
-        """The terminal `text`, up to and with the first `ending`, which ends in a marker."""
-        before, marker, _ = MARKER.split(ending)
+        """The terminal `text`, up to and with the first `ending`, which ends in a tag."""
+        before, marker = MARKER.split(ending)[:2] if MARKER.search(ending) else (ending, "")
         if self.token_of(marker) is None:
             return self.rule(f"{text} {literal(ending)}", "[lazy]")
         spelt = self.terminal(f"{self.without(marker, text=text)} {literal(before)}")
         return f"{spelt} {self.text(marker)}"
+
+    def thought(self, end: str, budget: int | None) -> str:
+        """Reasoning through its end tag, which must come after `budget` tokens at the latest."""
+        if budget is None:
+            return self.through(end)
+        if self.token_of(end) is None:
+            raise GrammarError(f"a thinking budget needs a token for {end}, and the model has none")
+        text = self.rule(self.without(end), f"[max_tokens={budget}]") if budget else ""
+        return f"{text} {self.text(end)}"

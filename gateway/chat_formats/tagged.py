@@ -11,7 +11,7 @@ from gateway.chat_formats import bare_values, schemas
 from gateway.chat_formats.calls import NAME, Calls, Schema
 from gateway.chat_formats.cursor import Cursor, Malformed, Put, Reading
 from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
-from gateway.chat_formats.json_calls import is_json
+from gateway.chat_formats.json_calls import mended_json
 from gateway.chat_formats.rules import Rules, literal
 
 _KEY = re.compile(r"[^<>\n]*")
@@ -20,19 +20,19 @@ _KEY = re.compile(r"[^<>\n]*")
 class TaggedFormat(ChatFormat):
     """A CALL is
 
-    before_name NAME after_name  ARGUMENT ...  after_arguments
+    NAME after_name  ARGUMENT ...  after_arguments
 
     and an ARGUMENT is
 
     before_key KEY after_key  padding VALUE padding  value_end after_value
     """
 
-    before_name = after_name = after_arguments = ""
+    after_name = after_arguments = ""
     before_key = after_key = padding = value_end = after_value = ""
 
     def write_call(self, call: Message) -> str:
         function = call["function"]
-        text = self.before_name + function["name"] + self.after_name
+        text = function["name"] + self.after_name
         for key, value in function["arguments"].items():
             written = value if isinstance(value, str) else to_json(value)
             text += f"{self.before_key}{key}{self.after_key}{self.padding}{written}"
@@ -43,7 +43,6 @@ class TaggedFormat(ChatFormat):
         return [*map(bare_values.with_object_arguments, messages)]
 
     def read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        yield from cursor.expect(self.before_name)
         yield from cursor.skip_space()
         name = yield from cursor.run(NAME)
         yield from cursor.expect(self.after_name)
@@ -52,25 +51,34 @@ class TaggedFormat(ChatFormat):
         while (yield from cursor.accept(self.before_key)):
             key = yield from cursor.run(_KEY)
             yield from cursor.expect(self.after_key)
-            calls.put(f"{separator}{to_json(key)}: ")
-            separator, choices = ", ", schemas.of_property(schema, key)
-            if schemas.types(choices) == {"string"}:
-                calls.put('"')
+            head, choices = f"{separator}{to_json(key)}: ", schemas.of_property(schema, key)
+            if (types := schemas.types(choices)) == {"string"}:
+                calls.put(head + '"')
                 yield from self._read_value(cursor, lambda text: calls.put(to_json(text)[1:-1]))
                 calls.put('"')
             else:
                 pieces: list[str] = []
                 yield from self._read_value(cursor, pieces.append)
-                calls.put(_as_json("".join(pieces), choices))
+                if not (text := "".join(pieces)).strip() and types and "string" not in types:
+                    continue  # the model's way to give no value
+                calls.put(head + _as_json(text, choices))
+            separator = ", "
         yield from cursor.expect(self.after_arguments)
 
     def _read_value(self, cursor: Cursor, put: Put) -> Reading[None]:
         yield from cursor.accept_exactly(self.padding)
         # A value that lacks its end tag must not run on into the next argument or call.
         endings = [self.value_end, self.before_key, self.after_arguments]
-        if (yield from cursor.until(endings, put)) != self.value_end:
+        ending, start = (yield from cursor.until(endings, put)), cursor.at
+        if ending not in (self.value_end, self.after_arguments):
             raise Malformed
-        space = (yield from cursor.through(self.value_end)).removesuffix(self.value_end)
+        space = (yield from cursor.through(ending)).removesuffix(ending)
+        if ending == self.after_arguments:
+            # The last value may lack its end tag, if the call does end here.
+            yield from cursor.skip_space()
+            if (yield from cursor.peek()):
+                yield from cursor.expect(self.call_end)
+            cursor.at = start
         put(space.removesuffix(self.padding))
 
     def call_grammar(self, rules: Rules, function: Function) -> str:
@@ -93,7 +101,7 @@ class TaggedFormat(ChatFormat):
             value = self._value_grammar(rules, function, schema.get("additionalProperties", {}))
             key = f"{rules.text(self.before_key)} /[^<>\\n]+/ {rules.text(self.after_key)}"
             arguments.append(f"({key} {value})*")
-        head = rules.text(self.before_name + function.name + self.after_name)
+        head = rules.text(function.name + self.after_name)
         return " ".join([head, *arguments, rules.text(self.after_arguments)])
 
     def _value_grammar(self, rules: Rules, function: Function, schema: object) -> str:
@@ -123,9 +131,9 @@ class TaggedFormat(ChatFormat):
 
 def _as_json(text: str, choices: list[Schema]) -> str:
     """The text as a value of a type that the schemas allow, or else as a string."""
-    value = bare_values.PYTHON_WORDS.get(text.strip(), text.strip())
+    value = mended_json(bare_values.PYTHON_WORDS.get(text.strip(), text))
     types = schemas.types(choices)
-    if is_json(value) and text not in schemas.listed_values(choices):
+    if value and text not in schemas.listed_values(choices):
         # An integer's digits are not parsed: Python refuses too many of them.
         kind = schemas.type_of(json.loads(value, parse_int=float))
         if kind != "string" and (kind in types or "string" not in types):

@@ -8,20 +8,19 @@ from draftmesh.model.checkpoint.chat_template import ChatTemplate, Refused
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, TokenizeRequest
 from gateway.chat_formats import FORMATS
 from gateway.chat_formats.calls import Schema
-from gateway.chat_formats.format import Message, ReasoningTags, result_in_user_turn
+from gateway.chat_formats.format import Message, ReasoningTags, result_in_user_turn, to_json
 from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import limits, tools
-from gateway.request.format_choice import choose_format, knows_calls
+from gateway.request.format_choice import TOOL, choose_format, knows_calls
 from gateway.request.masking import Masking
 from gateway.request.turn_order import TurnOrder
+from gateway.request.variables import Variables
 
 ChatRequest = GenerateRequest | TokenizeRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know it by one name or the other
 _CUT = "THE-ANSWER-GOES-ON-FROM-HERE"
 
 
@@ -32,10 +31,13 @@ class Chat:
         tool_template: ChatTemplate,
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
+        default_variables: str = "",
     ) -> None:
         self.source = template.source + tool_template.source
         self._template, self._tool_template = template, tool_template
-        self._turn_orders = {each: TurnOrder.of(each) for each in (template, tool_template)}
+        self._turn_order = TurnOrder.of(template)
+        self._tool_turn_order = TurnOrder.of(tool_template, [TOOL])
+        self._variables = Variables(template, default_variables)
         self._format = choose_format(tool_template, tool_call_parser)
         self._tags = (self._format or HERMES).reasoning
         if not _mentions(template, self._tags):
@@ -53,8 +55,9 @@ class Chat:
 
     def render(self, request: ChatRequest, masking: Masking | None = None) -> str:
         template = self._tool_template if request.tools else self._template
-        variables = _variables(request)
-        messages = _messages(request.messages, self._turn_orders[template].developer)
+        turn_order = self._tool_turn_order if request.tools else self._turn_order
+        variables = self._variables.of(request)
+        messages = _messages(request.messages, turn_order.developer)
         described = tools.describe(request.tools)
         if masking:
             messages = [masking.message(message) for message in messages]
@@ -69,7 +72,10 @@ class Chat:
             messages = [result_in_user_turn(message) for message in messages]
         if described and "tools" not in template.variables:
             messages, described = tools.in_system_turn(messages, described, chat_format), []
-        messages = self._turn_orders[template].fit(messages)
+        if variables.get("documents") and "documents" not in template.variables:
+            lines = ["<documents>", to_json(variables["documents"]), "</documents>"]
+            messages = tools.with_instructions(messages, lines)
+        messages = turn_order.fit(messages)
         variables = chat_format.variables(variables | {"tools": described or None})
         try:
             text = limits.render_in_time(lambda: template.render(messages, variables))
@@ -96,12 +102,17 @@ class Chat:
         parallel = knows_calls(self._tool_template)
         if request.HasField("parallel_tool_calls"):
             parallel = request.parallel_tool_calls
+        thinking, budget = self._thinking(request, prompt.rstrip()), request.thinking_token_budget
+        if budget < -1:
+            raise invalid("thinking_token_budget", "must be -1, or 0 or more")
+        has_budget = request.HasField("thinking_token_budget") and budget != -1
         return Markup(
-            self._thinking(request, prompt.rstrip()),
+            thinking,
             self._format if schemas else None,
             schemas,
             parallel and (self._format or HERMES).parallel and not request.required_tool,
             self._tags,
+            budget if has_budget and thinking is not Thinking.NEVER else None,
         )
 
     def _thinking(self, request: GenerateRequest, prompt: str) -> Thinking:
@@ -118,30 +129,6 @@ class Chat:
 
 def _mentions(template: ChatTemplate, tags: ReasoningTags) -> bool:
     return tags.begin in template.source or tags.end in template.source
-
-
-def _variables(request: ChatRequest) -> dict[str, Any]:
-    given = tools.json_object("chat_template_kwargs", request.chat_template_kwargs)
-    if reserved := sorted(given.keys() & {"messages", "tools"}):
-        raise invalid("chat_template_kwargs", f"{reserved[0]} is a field of the request itself")
-    variables: dict[str, Any] = {}
-    switches = [given[name] for name in _THINKING_SWITCHES if name in given]
-    if effort := request.reasoning_effort:
-        if effort not in _EFFORTS:
-            raise invalid("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
-        variables["reasoning_effort"] = effort
-        switches.append(effort != "none")
-    if switches:
-        variables |= dict.fromkeys(_THINKING_SWITCHES, switches[0])
-    variables |= given
-    if request.continue_final_message:
-        if request.add_generation_prompt:
-            raise invalid("continue_final_message", "needs add_generation_prompt to be false")
-        if request.messages[-1].tool_calls:
-            raise invalid("continue_final_message", "the last message must have no tool calls")
-    if request.continue_final_message or request.HasField("add_generation_prompt"):
-        variables["add_generation_prompt"] = request.add_generation_prompt
-    return variables
 
 
 def _messages(messages: Sequence[ChatMessage], knows_developer: bool) -> list[Message]:

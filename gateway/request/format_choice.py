@@ -12,7 +12,7 @@ from gateway.chat_formats.parser import ChatParser
 
 _NAME, _ARGUMENTS = "find_city", {"city": "Oslo", "days": [1, 2]}
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "array"}}}
-_TOOL = {"type": "function", "function": {"name": _NAME, "description": "", "parameters": _SCHEMA}}
+TOOL = {"type": "function", "function": {"name": _NAME, "description": "", "parameters": _SCHEMA}}
 _CALL = {
     "id": "call00001",
     "type": "function",
@@ -45,7 +45,7 @@ def choose_format(template: ChatTemplate, name: str = "auto") -> ChatFormat | No
 def _contradicts(template: ChatTemplate, chat_format: ChatFormat) -> bool:
     """Whether the template writes a call that does not parse back. Families share markers."""
     try:
-        text = template.render(chat_format.history(_CONVERSATION), {"tools": [_TOOL]})
+        text = template.render(chat_format.history(_CONVERSATION), {"tools": [TOOL]})
     except Refused:
         return False
     turn = text.rpartition(_QUESTION)[2].partition(_RESULT)[0]

@@ -11,8 +11,8 @@ from draftmesh.sampling.grammar import GrammarError, Grammars
 from draftmesh.v1.gateway_pb2 import GenerateRequest, StructuredOutput, Tool
 from gateway.chat_formats import harmony
 from gateway.chat_formats.calls import Schema
-from gateway.chat_formats.cursor import MARKER
-from gateway.chat_formats.format import ChatFormat, Function
+from gateway.chat_formats.format import ChatFormat, Function, first_tag
+from gateway.chat_formats.hermes import HERMES
 from gateway.chat_formats.markup import Markup, Thinking
 from gateway.chat_formats.rules import ANY, Rules, literal
 from gateway.chat_formats.schemas import CONSTRAINTS
@@ -36,15 +36,30 @@ def _lark(grammar: str) -> str:
         raise GrammarError(f"it has no Lark start rule, and is not GBNF ({problem})") from None
 
 
+def _enforceable(whole: Schema, grammars: Grammars) -> Schema:
+    """As much of an answer's schema as can be enforced."""
+    reductions: list[Callable[[Schema], Schema]] = [dict, _Functions(HERMES, grammars).pruned]
+    if "properties" in whole:
+        reductions.append(lambda schema: schemas.outline(schema) | {"type": "object"})
+    for reduce in reductions:
+        with suppress(GrammarError):
+            schema = schemas.simplified(reduce(whole), grammars, strict=False)
+            rules = Rules(grammars.tokenizer)
+            grammars.try_out(rules.grammar(rules.json(schema)))
+            return schema
+    return {"type": whole["type"]} if whole.get("type") in ("object", "array") else {}
+
+
 def _output(rules: Rules, output: StructuredOutput, grammars: Grammars) -> str:
-    if len(output.ListFields()) != 1:
+    if len(output.ListFields()) - output.best_effort != 1:
         kinds = "json_object, json_schema, regex, choice and grammar"
         raise invalid("structured_output", f"give one of {kinds}")
     if output.json_object:
         return rules.json({"type": "object"})
     if output.json_schema:
         schema = tools.json_object("json_schema", output.json_schema)
-        return rules.json(schemas.simplified(schema, grammars))
+        enforceable = _enforceable if output.best_effort else schemas.simplified
+        return rules.json(enforceable(schema, grammars))
     if output.regex:
         if (len(output.regex) - len(output.regex.rstrip("\\"))) % 2:  # llguidance would mend it
             raise invalid("structured_output", "the regex ends in half an escape")
@@ -60,7 +75,7 @@ def _reasoning(rules: Rules, markup: Markup) -> str:
     if markup.thinking is Thinking.NEVER:
         return ""
     tags = markup.tags
-    rest = f"{rules.through(tags.end)} {rules.text(tags.gap)}"
+    rest = f"{rules.thought(tags.end, markup.thinking_budget)} {rules.text(tags.gap)}"
     return rest if markup.thinking is Thinking.BEGUN else f"({rules.text(tags.begin)} {rest})?"
 
 
@@ -72,19 +87,19 @@ def _calls(rules: Rules, chat_format: ChatFormat, functions: list[Function], sev
     return rules.rule(f"{call} {more if several else ''} {rules.text(chat_format.calls_end)}")
 
 
-def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
-    """Free text, in which any opening that the parser knows must lead to `calls`."""
+def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str, text: str) -> str:
+    """The free `text`, in which any opening that the parser knows must lead to `calls`."""
     # A marker's token must not pass as free text. Where a marker is ordinary text, its lazy rule
     # takes over from the free text as soon as it is complete.
     tokens = [m for m in chat_format.opening_markers if rules.token_of(m) is not None]
-    text = rules.without(*tokens)
+    text = rules.without(*tokens, text=text)
     for opening in chat_format.openings:
-        if not MARKER.match(opening):
+        if not first_tag(opening):
             text = rules.terminal(rf'{text} & ~(/\s*/ {literal(opening)} /\s*/ "{{" {ANY})')
     answers = []
     for opening in chat_format.openings:
-        if marker := MARKER.match(opening):
-            start = f"{rules.through(marker[0], text)} {rules.text(opening[marker.end() :])}"
+        if tag := first_tag(opening):
+            start = f"{rules.through(tag, text)} {rules.text(opening.removeprefix(tag))}"
         else:
             start = rules.text(opening)
         answers.append(f"{start} {calls}")
@@ -94,12 +109,16 @@ def _text_or_calls(rules: Rules, chat_format: ChatFormat, calls: str) -> str:
 def _turn(rules: Rules, markup: Markup, calls: str, output: str, forced: bool) -> str:
     """`calls` and `output` are rules, or empty. With neither forced, the text is free."""
     answers = [output] if output and not forced else []
+    # Reasoning that passed as free text would escape its budget.
+    text = ANY if markup.thinking_budget is None else rules.without(markup.tags.begin)
+    if not (calls or output):
+        answers.append(text)
     if calls:
         assert markup.calls
         if forced or output:
             answers.append(f"{rules.text(markup.calls.openings[0])} {calls}")
         else:
-            answers.append(_text_or_calls(rules, markup.calls, calls))
+            answers.append(_text_or_calls(rules, markup.calls, calls, text))
     return f"{_reasoning(rules, markup)} {rules.rule(' | '.join(answers))}"
 
 
@@ -126,7 +145,7 @@ class _Functions:
         functions, room = [], schemas.MAX_SUBSCHEMAS
         for tool in sorted(candidates, key=lambda tool: not tool.strict):
             whole, function = tools.parameters(tool), Function(tool.name, {"type": "object"}, False)
-            reductions: list[Callable[[Schema], Schema]] = [dict, self._pruned, schemas.outline]
+            reductions: list[Callable[[Schema], Schema]] = [dict, self.pruned, schemas.outline]
             for reduce in reductions if forced or tool.strict else []:
                 try:
                     if (size := schemas.size(schema := reduce(whole))) > room:
@@ -155,7 +174,7 @@ class _Functions:
             check(rules.grammar(self._format.call_grammar(rules, function)))
         return function
 
-    def _pruned(self, schema: Schema) -> Schema:
+    def pruned(self, schema: Schema) -> Schema:
         return schemas.pruned(schema, self._compiles)
 
     def _compiles(self, subschema: Schema) -> bool:
@@ -170,13 +189,28 @@ class _Functions:
         return self._trials[key]
 
 
+def _is_forced(request: GenerateRequest) -> bool:
+    return bool(request.required_tool) or request.tool_choice == "required"
+
+
+def unfailing_tools(request: GenerateRequest) -> frozenset[str]:
+    """The names of those whose calls are held to their schemas, and end only at the token limit."""
+    if request.sampling.stop or request.sampling.stop_token_ids:
+        return frozenset()
+    if _is_forced(request):
+        return frozenset(tool.name for tool in request.tools)
+    if request.HasField("structured_output"):  # which may spell a call
+        return frozenset()
+    return frozenset(tool.name for tool in request.tools if tool.strict)
+
+
 def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) -> str:
     """Empty if the answer is free. Can take long: it runs in a preparer."""
     candidates = tools.callable_tools(request)
-    forced = bool(request.required_tool) or request.tool_choice == "required"
+    forced, budgeted = _is_forced(request), markup.thinking_budget is not None
     formatted = request.HasField("structured_output")
     narrowed = 0 < len(candidates) < len(request.tools)
-    if not (forced or formatted or narrowed or any(tool.strict for tool in candidates)):
+    if not (forced or formatted or narrowed or budgeted or any(t.strict for t in candidates)):
         return ""
 
     def write(functions: list[Function]) -> str:
@@ -207,4 +241,6 @@ def write_grammar(request: GenerateRequest, markup: Markup, grammars: Grammars) 
         return write(functions.of(candidates, False, None))
     except GrammarError as error:
         field = "structured_output" if formatted and not forced else "tools"
+        if not (formatted or candidates):
+            field = "thinking_token_budget"
         raise invalid(field, f"cannot be enforced: {error}") from None

@@ -17,12 +17,14 @@ from gateway.request.grammar import write_grammar
 from gateway.request.infill import fill_in_the_middle
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules, room_for_answer, truncated
+from gateway.request.truncation import drop_oldest_messages
 from gateway.tenants import EVERYONE, cache_scope
 
 _ROUTED_TOKENS = 16
 _MAX_WORD_CHARACTERS = 1024
 _RESPONSE_FIELDS = (
     "include_stop_str_in_output",
+    "omit_reasoning",
     "return_prompt_token_ids",
     "return_running_usage",
     "return_sources",
@@ -91,6 +93,8 @@ class Jobs:
             limits.check_request(request, self._prompts.max_characters)
             if request.suffix:
                 fill_in_the_middle(request, self.vocabulary.tokenizer)
+            if request.drop_oldest_messages:
+                drop_oldest_messages(request, self._prompts, max_model_len)
             prompt = self._prompts.read(request)
             token_ids = truncated(prompt.token_ids, request, max_model_len)
             check_token_ids("prompt_token_ids", token_ids, self.vocabulary.size)

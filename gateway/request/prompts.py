@@ -29,6 +29,13 @@ def _refuse_chat_fields(request: GenerateRequest) -> None:
             raise invalid(name, "needs messages, not a prompt")
 
 
+def _adds_start(request: ChatRequest) -> bool:
+    """A chat's template writes the start token itself, if the model wants one."""
+    if request.HasField("add_special_tokens"):
+        return request.add_special_tokens
+    return not request.messages
+
+
 class Prompts:
     """Its methods can take long: they run in a preparer."""
 
@@ -58,12 +65,13 @@ class Prompts:
             schemas = {tool.name: parameters(tool) for tool in tools}
             markup = self._require_chat().markup(request, text, schemas)
             self._refuse_hopeless(request, text)
-            # The template writes the start token itself, if the model wants one.
-            prompt = Prompt(self._encode_chat(request, text, False), markup)
+            prompt = Prompt(self._encode_chat(request, text, _adds_start(request)), markup)
         else:
             _refuse_chat_fields(request)
             self._refuse_hopeless(request, request.prompt)
-            prompt = Prompt(list(request.prompt_token_ids) or self.encode(request.prompt, True))
+            prompt = Prompt(
+                list(request.prompt_token_ids) or self.encode(request.prompt, _adds_start(request))
+            )
         if not prompt.token_ids:
             raise InvalidRequest("the prompt is empty; give it at least one token", "prompt")
         return prompt
@@ -73,9 +81,8 @@ class Prompts:
             raise InvalidRequest("give exactly one of prompt and messages")
         if request.messages:
             text = self._require_chat().render(request)
-            return self._encode_chat(request, text, request.add_special_tokens)
-        given = request.HasField("add_special_tokens")
-        return self.encode(request.prompt, request.add_special_tokens or not given)
+            return self._encode_chat(request, text, _adds_start(request))
+        return self.encode(request.prompt, _adds_start(request))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self._require_short(text)

@@ -60,9 +60,8 @@ def truncated(token_ids: list[int], request: GenerateRequest, max_model_len: int
         return token_ids
     keep, sampling = request.truncate_prompt_tokens, request.sampling
     if keep == -1:
-        keep = max(
-            1, max_model_len - (sampling.max_tokens if sampling.HasField("max_tokens") else 1)
-        )
+        answer = sampling.max_tokens if sampling.HasField("max_tokens") else 1
+        keep = max_model_len - (answer if answer < max_model_len else max_model_len // 2)
     if keep < 1:
         raise invalid("truncate_prompt_tokens", "must be -1, or 1 or more")
     return token_ids[-keep:]

@@ -94,12 +94,13 @@ def in_system_turn(
     messages: list[Message], tools: list[dict[str, Any]], chat_format: ChatFormat
 ) -> list[Message]:
     """Describes the tools in words, for a template that has no place for them."""
+    lines = ["You can call these functions:\n<tools>", *map(to_json, tools), "</tools>"]
+    return with_instructions(messages, [*lines, "To call one, write:", chat_format.example()])
+
+
+def with_instructions(messages: list[Message], lines: list[str]) -> list[Message]:
+    """Adds them to the first system turn."""
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": ""}, *messages]
-    lines = [
-        f"{messages[0]['content']}\n\nYou can call these functions:\n<tools>".lstrip(),
-        *map(to_json, tools),
-        "</tools>\nTo call one, write:",
-        chat_format.example(),
-    ]
-    return [messages[0] | {"content": "\n".join(lines)}, *messages[1:]]
+    content = "\n".join([messages[0]["content"], "", *lines]).lstrip()
+    return [messages[0] | {"content": content}, *messages[1:]]

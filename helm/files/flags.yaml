@@ -5,6 +5,7 @@ gateway:
   - api-key
   - chat-template
   - client-timeout
+  - default-chat-template-kwargs
   - drafter-address
   - drain-timeout
   - enable-prefix-caching
