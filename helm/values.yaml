@@ -22,6 +22,11 @@ model:
   # {persistentVolumeClaim: {claimName: models}}. Without one, each pod downloads for itself.
   volume: {}
 
+# Further models behind the same gateway, each with workers of its own. An entry has an `id` for its
+# objects' names, `name`, `revision` and `adapters` as above, its own `gateway.flags`, and what it
+# changes in `verifier`, `prefill`, `drafter` and `kvcache`. With these, `model.name` may be empty.
+models: []
+
 # No image is published: build one from the Dockerfile.
 image:
   repository: draftmesh

@@ -9,19 +9,19 @@ groups:
         annotations:
           summary: No gateway of {{ $labels.job }} reports metrics.
       - alert: DraftmeshNoVerifier
-        expr: max by (job) (draftmesh_ready_replicas{job="draftmesh", role="verifier"}) == 0
+        expr: max by (job, model) (draftmesh_ready_replicas{job="draftmesh", role="verifier"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No verifier of {{ $labels.job }} is ready, so no request is answered.
+          summary: No verifier of {{ $labels.job }} is ready for {{ $labels.model }}, so its requests fail.
       - alert: DraftmeshRoleMissing
-        expr: max by (job, role) (draftmesh_ready_replicas{job="draftmesh", role!="verifier"}) == 0
+        expr: max by (job, model, role) (draftmesh_ready_replicas{job="draftmesh", role!="verifier"}) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: No {{ $labels.role }} replica of {{ $labels.job }} is ready, so answers are slower.
       - alert: DraftmeshReplicasExcluded
-        expr: max by (job, role) (draftmesh_excluded_replicas{job="draftmesh"}) > 0
+        expr: max by (job, model, role) (draftmesh_excluded_replicas{job="draftmesh"}) > 0
         for: 45m
         labels: {severity: warning}
         annotations:

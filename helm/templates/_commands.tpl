@@ -73,8 +73,8 @@ Takes (list pins flags).
 - {{ printf "--host=%s" (trimAll "[]" $anywhere) | quote }}
 - --port={{ $ports.grpc }}
 - --http-port={{ $ports.http }}
-  {{- range $role, $at := .mesh.roles }}
-- --{{ $role }}-address=dns:{{ include "draftmesh.fullname" $.root }}-{{ $role }}:{{ (get $.mesh.ports $at.service).grpc }}
+  {{- range $name, $address := empty $values.models | ternary (include "draftmesh.addresses" .root | fromYaml) dict }}
+- --{{ $name }}={{ $address }}
   {{- end }}
   {{- if $values.gateway.tlsSecret }}
 - --ssl-certfile=/etc/draftmesh/front-tls/tls.crt
@@ -150,19 +150,34 @@ Takes (list pins flags).
   {{- end }}
 {{- end }}
 
-{{- include "draftmesh.flags" (list .pins $flags) }}
-{{- if ne .service "kvcache" }}
-  {{- $model := required "set model.name to a Hugging Face name, or a path under /models" $values.model.name }}
-  {{- if regexMatch "^[^/].*@" $model }}
-    {{- fail "model.name ends in a revision; give that as model.revision" }}
+{{- if and (eq .service "gateway") $values.models }}
+  {{- $own := dict }}
+  {{- range $name := list "served-model-name" "served-model-alias" "chat-template" }}
+    {{- if and $values.model.name (hasKey $flags $name) }}
+      {{- $_ := set $own $name (get $flags $name) }}
+      {{- $_ = unset $flags $name }}
+    {{- else if get $flags $name }}
+      {{- fail (printf "gateway.flags has %s, which is for one model; put it in that entry of models" $name) }}
+    {{- end }}
   {{- end }}
-  {{- with include "draftmesh.pin" (list $model $values.model.revision | compact | join "@") | fromYaml }}
+  {{- include "draftmesh.flags" (list .pins $flags) }}
+  {{- if $values.model.name }}
+- {{ include "draftmesh.modelArgument" (list .pins .root $own) }}
+  {{- end }}
+  {{- range .root.further }}
+- {{ include "draftmesh.modelArgument" (list $.pins . .Values.gateway.flags) }}
+  {{- end }}
+{{- else if eq .service "kvcache" }}
+  {{- include "draftmesh.flags" (list .pins $flags) }}
+{{- else }}
+  {{- include "draftmesh.flags" (list .pins $flags) }}
+  {{- with include "draftmesh.modelPin" $values.model | fromYaml }}
     {{- $_ := set $.pins "DRAFTMESH_REVISION" . }}
   {{- else }}
     {{- with $values.model.revision }}
 - {{ include "draftmesh.literal" (print "--revision=" .) }}
     {{- end }}
   {{- end }}
-- {{ include "draftmesh.literal" $model }}
+- {{ include "draftmesh.literal" $values.model.name }}
 {{- end }}
 {{- end }}

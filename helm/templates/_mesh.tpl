@@ -30,9 +30,13 @@ ports:
   verifier: {grpc: 50052, admin: 9092}
   drafter: {grpc: 50053, admin: 9093}
   kvcache: {grpc: 50054, admin: 9094}
+{{- $hasModel := or .Values.model.name (not .Values.models) }}
 workloads:
+  {{- if not .id }}
   gateway:
     services: [gateway]
+  {{- end }}
+  {{- if $hasModel }}
   verifier:
     services: [verifier, kvcache{{ if $joins }}, drafter{{ end }}]
     {{- include "draftmesh.verifier" (list .Values.verifier $ranks $parallel $hosts) | nindent 4 }}
@@ -63,6 +67,7 @@ roles:
   {{- if $drafts }}
   drafter: {workload: {{ ternary "verifier" "drafter" $joins }}, service: drafter}
   {{- end }}
+  {{- end }}
 {{- end }}
 
 {{/* Takes (list values ranks dataParallel hosts). With GPUs, each rank gets one. */}}
@@ -85,7 +90,7 @@ What runs a workload's pods. Takes (list $ mesh workload). A LeaderWorkerSet mak
 own name, so that must not be the role's.
 */}}
 {{- define "draftmesh.controller" -}}
-{{- $name := printf "%s-%s" (include "draftmesh.fullname" (first .)) (last .) -}}
+{{- $name := printf "%s-%s" (include "draftmesh.fullname" (first .)) (include "draftmesh.component" (list (first .) (last .))) -}}
 {{- if (get (index . 1).workloads (last .)).hosts -}}
 {apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: {{ $name }}-group}
 {{- else -}}
@@ -110,7 +115,7 @@ own name, so that must not be the role's.
 app.kubernetes.io/name: draftmesh
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 {{- range rest . }}
-app.kubernetes.io/component: {{ . }}
+app.kubernetes.io/component: {{ include "draftmesh.component" (list (first $) .) }}
 {{- end }}
 {{- end }}
 
@@ -127,7 +132,7 @@ app.kubernetes.io/component: {{ . }}
 {{- range append (append (slice . 2 | compact) $.Values.commonLabels) $standard }}
   {{- $labels = merge $labels . }}
 {{- end -}}
-name: {{ include "draftmesh.fullname" $ }}-{{ index . 1 }}
+name: {{ include "draftmesh.fullname" $ }}-{{ include "draftmesh.component" (slice . 0 2) }}
 namespace: {{ $.Release.Namespace | quote }}
 labels: {{- toYaml $labels | nindent 2 }}
 {{- end }}

@@ -1,4 +1,6 @@
 {{- include "draftmesh.requireDefaults" . -}}
+{{- include "draftmesh.setRoots" . }}
+{{- range $ := .roots }}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
 {{- $settings := get $.Values $name }}
@@ -32,6 +34,7 @@ spec:
   {{- with .behavior }}
   behavior: {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,7 @@
 {{- include "draftmesh.requireDefaults" . -}}
 {{- if .Values.networkPolicy.enabled }}
+{{- include "draftmesh.setRoots" . }}
+{{- range $ := .roots }}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
 ---
@@ -50,5 +52,6 @@ spec:
         - podSelector:
             matchLabels: {{- include "draftmesh.selector" (list $ "verifier") | nindent 14 }}
     {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,10 +1,13 @@
 {{- include "draftmesh.requireDefaults" . -}}
-{{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- $needed := dict }}
+{{- include "draftmesh.setRoots" . }}
+{{- range $ := .roots }}
+{{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
   {{- range $workload.services }}
     {{- $_ := include "draftmesh.command" (dict "root" $ "mesh" $mesh "workload" $name "service" . "pins" $needed) }}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- $pins := dict }}
 {{- range $needed }}{{ $_ := set $pins .key (pick . "repository" "revision") }}{{ end }}

@@ -1,5 +1,4 @@
 {{- include "draftmesh.requireDefaults" . -}}
-{{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- with .Values.gateway.service }}
 {{- if ne (.type | default "ClusterIP") "ClusterIP" }}
   {{- include "draftmesh.requireKey" (list $ (print "gateway.service.type=" .type)) }}
@@ -27,6 +26,9 @@ spec:
 {{- end }}
 
 {{- /* Headless: the gateway looks up all ready replicas, and chooses among them itself. */}}
+{{- include "draftmesh.setRoots" . }}
+{{- range $ := .roots }}
+{{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $role, $at := $mesh.roles }}
 ---
 apiVersion: v1
@@ -44,4 +46,5 @@ spec:
       targetPort: {{ $at.service }}-grpc
       {{- /* So that a service mesh leaves that choice, and the long-lived streams, alone. */}}
       appProtocol: tcp
+{{- end }}
 {{- end }}

@@ -1,4 +1,6 @@
 {{- include "draftmesh.requireDefaults" . -}}
+{{- include "draftmesh.setRoots" . }}
+{{- range $ := .roots }}
 {{- include "draftmesh.checkFlags" . }}
 {{- $mesh := include "draftmesh.mesh" . | fromYaml }}
 {{- range $name, $workload := $mesh.workloads }}
@@ -61,5 +63,6 @@ spec:
   maxUnavailable: {{ $.Values.disruptionBudget.maxUnavailable }}
   selector:
     matchLabels: {{- include "draftmesh.selector" (list $ $name) | nindent 6 }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -5,6 +5,7 @@ becomes the addresses of the pods that it selects. All else is run as it was ren
 """
 
 import copy
+import json
 import os
 import random
 import re
@@ -178,12 +179,21 @@ class Node:
         return _localize(entry["value"], pod, mounts)
 
     def _resolve(self, word):
-        if match := re.fullmatch(r"(--[\w-]+=(?:dns:)?)mesh-(\w+):(\d+)", word):
+        if word.startswith("{"):  # one of a gateway's models
+            entry = json.loads(word)
+            for flag in [flag for flag in entry if flag.endswith("-address")]:
+                resolved = self._resolve(f"--{flag}={entry[flag]}")
+                entry[flag] = [each.partition("=")[2] for each in resolved]
+            return [json.dumps(entry)]
+        if match := re.fullmatch(r"(--[\w-]+=(?:dns:)?)mesh-([\w-]+):(\d+)", word):
             return [match[1] + endpoint for endpoint in self.endpoints(match[2], match[3])]
         return [word]
 
 
 def _localize(word, pod, mounts):
+    if word.startswith("{"):
+        entry = json.loads(word)
+        return json.dumps(entry | {"model": _localize(entry["model"], pod, mounts)})
     flag, value = re.fullmatch(r"(--[\w-]+=(?:model:)?)?(.*)", word, re.S).groups("")
     if value.startswith("/"):
         [mount] = [path for path in mounts if Path(value).is_relative_to(path)]

@@ -10,7 +10,7 @@ from draftmesh import Client
 from draftmesh.runtime.transport import PEER_OPTIONS
 from draftmesh.runtime.transport.health import is_serving
 from support.certificates import write_certificates
-from support.checkpoints import VOCAB_SIZE, edit_json
+from support.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from support.kubernetes import fetch, render
 from support.meshes import collect
 
@@ -140,3 +140,17 @@ def test_groups_of_two_pods_hand_off_and_drain(sources):
         for pod in workers:
             stop(pod)
             assert len(list(pod.folder.rglob("*.kv"))) >= len(PROMPT) // 16
+
+
+def test_two_models_share_a_gateway_that_outlasts_either(sources):
+    write_checkpoint(sources / "models" / "other", "Qwen2")
+    other = {"id": "b", "name": "/models/other", "gateway": {"flags": {"served-model-name": "b"}}}
+    with Node(render(model=MODEL, verifier=SMALL, models=[other]), sources, sources) as node:
+        node.start()
+        assert node.pods.keys() == {"gateway-0", "verifier-0", "b-verifier-0"}
+        with Client(*node.endpoints("gateway", 50051)) as client:
+            first, b = (collect(client.generate(PROMPT, **SETTINGS, model=m)) for m in ("", "b"))
+            assert first != b
+            stop(node.pods["verifier-0"])
+            assert collect(client.generate(PROMPT, **SETTINGS, model="b")) == b
+            assert node.pods["gateway-0"].passes("readinessProbe")
