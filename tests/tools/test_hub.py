@@ -5,10 +5,12 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+import torch
 
 from support.adapters import write_adapter
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_weights, write_checkpoint
 from support.commands import fails_with, run
 from support.gguf_files import write_gguf
 
@@ -35,6 +37,11 @@ def hub(monkeypatch, tmp_path):
                 status, code, body = (
                     (200, "", path.read_bytes()) if found else (404, "EntryNotFound", b"")
                 )
+            if span := status == 200 and self.headers["Range"]:
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
+            if status == 200 and self.command == "GET" and not span:
+                server.downloaded.append(self.path.rsplit("/", 1)[1])
             self.send_response(status)
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -50,6 +57,7 @@ def hub(monkeypatch, tmp_path):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.downloaded = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
@@ -94,6 +102,32 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     offline = run(*command)
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+def weights_downloaded(hub):
+    return [name for name in hub.downloaded if name.endswith((".safetensors", ".gguf"))]
+
+
+def test_a_model_is_inspected_or_refused_with_no_weights_downloaded(hub, copy):
+    hub.folder = copy
+    assert run("inspect", "acme/model").stdout.startswith("acme/model can be served\n")
+    edit_weights(copy, lambda tensors: tensors.update({"model.gate.weight": torch.ones(2)}))
+    fails_with("has the tensor model.gate.weight", "serve", "acme/model", "--drafter=none")
+    assert not weights_downloaded(hub)
+
+
+def test_a_gguf_file_is_inspected_or_refused_from_its_header(hub, target, tmp_path):
+    def lengthen(writer):
+        writer.add_description("long " * 1_000_000)  # more than the first request brings
+        writer.add_tensor("rope_freqs.weight", np.ones(8, "f4"))
+
+    hub.folder = tmp_path / "model"
+    hub.folder.mkdir()
+    write_gguf(target, hub.folder / "m-Q8_0.gguf", "Q8_0", tensors_a_part=12, edit=lengthen)
+    write_gguf(target, hub.folder / "m-F32.gguf", edit=lambda w: w.add_tokenizer_pre("falcon"))
+    assert "as gguf" in run("inspect", "acme/model:Q8_0").stdout
+    fails_with("the pre-tokenizer falcon", "serve", "acme/model:F32")
+    assert not weights_downloaded(hub)
 
 
 @pytest.mark.slow

@@ -35,6 +35,11 @@ class _Command:
 
 _COMMANDS = {
     "serve": _Command("run the whole mesh on this host", f"{_CLI}.serve", f"{_FLAGS}:ServeOptions"),
+    "inspect": _Command(
+        "say whether a model can be served, and what it needs",
+        f"{_CLI}.inspect",
+        f"{_CLI}.inspect:InspectOptions",
+    ),
     "generate": _Command(
         "stream one answer", f"{_CLI}.generate", f"{_CLI}.generate:GenerateOptions"
     ),

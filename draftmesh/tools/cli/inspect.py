@@ -1,0 +1,74 @@
+"""Says whether `serve` would take a model and what it would need, with no weights read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from draftmesh.config.compute import ComputeFlags
+from draftmesh.config.flags import flag, narrow
+from draftmesh.config.options import LogFlags, ServeOptions
+from draftmesh.config.values import between
+from draftmesh.drafting.defaults import default_drafters
+from draftmesh.errors import one_line
+from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.bare_config import BareConfig, bare_config_path
+from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.vocabulary import tokenizer_text
+from draftmesh.model.spec import ModelConfig
+from draftmesh.runtime import host
+from draftmesh.runtime.host import format_bytes
+from draftmesh.tools.launcher.memory import Footprint, total_bytes
+
+_AMPLE_BYTES = 1 << 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(LogFlags, ComputeFlags):
+    tensor_parallel_size: Annotated[int, between(1, 64)] = flag(1, "ranks a verifier")
+
+
+def run(options: InspectOptions) -> None:
+    if path := bare_config_path(options.model):
+        target: Checkpoint = BareConfig(options.model, path)
+        verdict = "can be served, going by its config alone"
+    else:
+        target, verdict = Checkpoint(options.model, options.revision), "can be served"
+        target.require_known_tensors()
+        tokenizer_text(target)  # raises if it has none that can be read
+    target.require_context(options.max_model_len)
+    facts = list(_facts(narrow(options, ServeOptions), target))
+    print(one_line(f"{options.model} {verdict}"))
+    for label, text in facts:
+        print(f"  {label:<8} {one_line(text)}")
+
+
+def _facts(options: ServeOptions, target: Checkpoint) -> Iterator[tuple[str, str]]:
+    config, free = target.config, host.free_memory_bytes()
+    head = find_head(options.drafters, target)
+    options = replace(options, drafter=default_drafters(options, config, bool(head), free))
+    head_config = head.config if head else None
+    sharding.require_dividing(options.parallelism, target.name, config, head_config)
+    context = options.max_model_len or config.max_length
+    yield "model", f"{len(config.layers)} layers, and a context of {config.max_length} tokens"
+    stored = format_bytes(config.weight_bytes(options.dtype, options.quantization))
+    yield "weights", f"about {stored}, as {_held_as(options, config)}"
+
+    on_cpu = replace(options, device="cpu", max_num_seqs=1)
+    held = Footprint(on_cpu, target, None, head_config)
+    # With no shared memory to spare, a pool has the least size at which `serve` starts.
+    least, whole = (total_bytes(on_cpu, held.pools(_AMPLE_BYTES, n)) for n in (0, _AMPLE_BYTES))
+    yield "cache", f"{format_bytes(whole)} for a sequence of {context} tokens"
+    fixed = held.weight_bytes + held.process_bytes
+    needs = f"{format_bytes(fixed + least)} to start, {format_bytes(fixed + whole)} with that cache"
+    has = "only " * (free < fixed + least) + format_bytes(free)
+    yield "memory", f"{needs}; this host has {has} free"
+    yield "drafter", ", ".join(options.drafter)
+
+
+def _held_as(options: ServeOptions, config: ModelConfig) -> str:
+    bits = 8 * config.bytes_per_weight(options.dtype, options.quantization)
+    if config.storage:
+        return f"{config.storage.method} ({bits:.1f} bits each)"
+    rounded = options.quantization != "none"
+    return options.quantization if rounded else config.resolve_dtype(options.dtype)
