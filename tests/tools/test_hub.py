@@ -108,7 +108,8 @@ def weights_downloaded(hub):
     return [name for name in hub.downloaded if name.endswith((".safetensors", ".gguf"))]
 
 
-def test_a_model_is_inspected_or_refused_with_no_weights_downloaded(hub, copy):
+def test_a_model_is_inspected_or_refused_with_no_weights_downloaded(hub, copy, monkeypatch):
+    monkeypatch.delenv("TQDM_POSITION")
     hub.folder = copy
     assert run("inspect", "acme/model").stdout.startswith("acme/model can be served\n")
     edit_weights(copy, lambda tensors: tensors.update({"model.gate.weight": torch.ones(2)}))

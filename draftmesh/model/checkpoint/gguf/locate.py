@@ -54,10 +54,10 @@ def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
     tagged = _TAGGED.fullmatch(model)
     if not tagged or os.path.exists(os.path.expanduser(model)) or not _on_hub(tagged[1]):
         return {}
-    from huggingface_hub import errors
+    from huggingface_hub import errors, utils
 
     name, tag = tagged.groups()
-    with hub_errors(name, revision, f"{tag} file"):
+    with hub_errors(name, revision, f"{tag} file"), utils.disable_progress_bars():
         try:
             listed = _snapshot(name, tag, revision, dry_run=True)
         except errors.DryRunError:  # `locate` turns to the cache, or says why it cannot
