@@ -14,7 +14,8 @@ from draftmesh.v1.common_pb2 import Hello
 
 
 def run(options: DrafterOptions) -> None:
-    options = replace(options, drafter=options.drafter or ("ngram",))  # it needs no argument
+    if options.drafters.is_auto:  # of this service's methods, only `ngram` needs no argument
+        options = replace(options, drafter=(*options.drafter, "ngram"))
     vocabulary = Vocabulary(Checkpoint(options.model, options.revision))
     hello = Hello(
         protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()

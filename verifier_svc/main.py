@@ -1,14 +1,10 @@
 import gc
 import logging
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
 
-import grpc
-
-from draftmesh.config.options import TARGET_POOL, VerifierOptions, step_rows
+from draftmesh.config.options import VerifierOptions, step_rows
 from draftmesh.drafting.cost_model import CostModel
-from draftmesh.drafting.defaults import default_drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.model import sharding
@@ -16,20 +12,18 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import longest_sequence
-from draftmesh.runtime import host, process
+from draftmesh.runtime import process
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.runtime.transport.health import Health
 from draftmesh.runtime.transport.inbox import Inbox
 from draftmesh.runtime.transport.interface import VERIFY
-from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.streams import serving_streams
 from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Hello
-from draftmesh.v1.kvcache_pb2 import DescribePoolRequest
-from draftmesh.v1.kvcache_pb2_grpc import KVCacheServiceStub
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
+from verifier_svc.auto import with_drafters_chosen, without_optional_head
 from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
@@ -48,26 +42,19 @@ log = logging.getLogger(__name__)
 _WARM_UP_ROWS = 8  # of logits, for each sequence
 
 
-def with_default_drafters(
-    options: VerifierOptions, checkpoint: Checkpoint, has_mtp: bool
-) -> VerifierOptions:
-    choose = partial(default_drafters, options, checkpoint.config, has_mtp)
-    free_memory = host.free_memory_bytes()
-    if choose(free_memory) != choose(0):  # memory decides, and the pool has yet to take its part
-        with Network(options.mesh_tls_dir).channel(options.kvcache_address) as channel:
-            describe = KVCacheServiceStub(channel).DescribePool
-            with suppress(grpc.RpcError):  # attaching to the pool will say what is wrong
-                request = DescribePoolRequest(name=TARGET_POOL)
-                free_memory -= describe(request, wait_for_ready=True).size_bytes
-    return replace(options, drafter=choose(free_memory))
-
-
 def run(options: VerifierOptions) -> None:
-    checkpoint, parallelism = Checkpoint(options.model, options.revision), options.parallelism
+    checkpoint = Checkpoint(options.model, options.revision)
     checkpoint.require_context(options.max_model_len)
-    head = find_head(options.drafters, checkpoint)
-    if not options.drafters:
-        options = with_default_drafters(options, checkpoint, bool(head))
+    options = with_drafters_chosen(options, checkpoint)
+    while True:
+        try:
+            return _serve(options, checkpoint)
+        except DraftmeshError as error:
+            options = without_optional_head(options, error)
+
+
+def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
+    head, parallelism = find_head(options.drafters, checkpoint), options.parallelism
     sharding.require_dividing(
         parallelism, checkpoint.name, checkpoint.config, head.config if head else None
     )

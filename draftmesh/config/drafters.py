@@ -11,7 +11,7 @@ from draftmesh.errors import DraftmeshError
 MAX_BRANCHES = 8
 HEAD_KINDS = ("mtp", "eagle3", "dflash")
 LOOKUPS = ("suffix", "recycle")
-NONE = "none"
+AUTO, NONE, SIBLING = "auto", "none", "sibling"
 
 
 class Service(StrEnum):
@@ -36,9 +36,10 @@ METHODS = {
     "grpc": Method(Service.DRAFTER, f"{_SHARED}.remote:RemoteProposer", ":HOST:PORT"),
     "suffix": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
     "recycle": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
+    SIBLING: Method(Service.VERIFIER, f"{_ON_TARGET}.sibling:SiblingProposer", ":MODEL"),
     "self": Method(Service.VERIFIER, f"{_ON_TARGET}.self_copy:SelfProposer"),
 }
-SPELLINGS = ", ".join([NONE, *(name + method.argument for name, method in METHODS.items())])
+SPELLINGS = ", ".join([AUTO, NONE, *(name + row.argument for name, row in METHODS.items())])
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Drafter:
             expected = METHODS[name].argument
             if (argument and expected) if colon else not expected.startswith(":"):
                 return cls(name, argument)
-        if text == NONE:
-            return cls(NONE)
+        if text in (AUTO, NONE):
+            return cls(text)
         raise ValueError(SPELLINGS)
 
     def __str__(self) -> str:
@@ -64,7 +65,7 @@ class Drafter:
 
 
 class Drafters:
-    """All that `--drafter` names. Empty if it was not given, which leaves the choice to us."""
+    """All that `--drafter` names. Empty if it was not given, which means `auto`."""
 
     def __init__(self, specs: Iterable[str] = ()) -> None:
         self._all = tuple(map(Drafter.parse, dict.fromkeys(specs)))
@@ -73,8 +74,11 @@ class Drafters:
             raise DraftmeshError("--drafter none contradicts the other drafters; drop one of them")
         if len(self.arguments("model")) > 1:
             raise DraftmeshError("there is room for one draft model; give --drafter model: once")
+        if len(self.arguments(SIBLING)) > 1:
+            raise DraftmeshError("there is room for one sibling; give --drafter sibling: once")
         if len(heads) > 1:
             raise DraftmeshError("there is room for one head; give mtp, eagle3 or dflash, once")
+        self.is_auto = not self._all or AUTO in self
         self.head = next(iter(heads), None)
         self.draft_model = next(iter(self.arguments("model")), None)
 

@@ -27,10 +27,10 @@ Timeout = Annotated[float | str, spelt("TIME", "auto, none, or a time such as 50
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterFlag:
-    """`--drafter`. The verifier runs heads, lookups and `self`, and the drafter the rest."""
+    """`--drafter`. The drafter service runs `ngram`, `model:` and `grpc:`; the verifier, others."""
 
     drafter: tuple[Spec, ...] = flag(
-        (), f"{SPELLINGS} (default: the best mix that needs no second download)"
+        (), f"{SPELLINGS} (default: auto, the best that is known for the model)"
     )
 
     def __post_init__(self) -> None:
@@ -45,6 +45,7 @@ class DrafterFlag:
 class RoundFlags(DrafterFlag):
     """The verifier's."""
 
+    chosen_by_auto: bool = False  # so a drafter that cannot be loaded must not fail the start
     draft_tokens: Annotated[int, between(0, MAX_DRAFT_TOKENS, auto=True)] | None = flag(
         None, "most draft tokens a step (default: auto, as many as pay at the measured cost)"
     )

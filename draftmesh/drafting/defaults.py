@@ -1,7 +1,4 @@
-"""What drafts when the user names nothing: the best mix that needs no second download.
-
-`serve` and a verifier that runs apart, as the chart's do, both ask here.
-"""
+"""What `--drafter auto` takes with no second model, and whether there is room for one."""
 
 from draftmesh.config.drafters import LOOKUPS
 from draftmesh.config.options import ServeOptions, VerifierOptions
@@ -25,15 +22,28 @@ def _copy_wins(
     options: ServeOptions | VerifierOptions, config: ModelConfig, free_memory: int
 ) -> bool:
     """For a large dense model in floats on a CPU, whose passes a 4-bit copy makes far cheaper."""
-    held, decoders, prefills = (options.dtype, options.quantization), 1, 0
+    copy_bytes = config.weight_bytes(options.dtype, "int4")
+    return (
+        config.bytes_per_weight(options.dtype, options.quantization) >= 2
+        and _LEAST_WEIGHTS <= config.weights_read(1) == config.weights_read(2)
+        and can_add_model(options, config, copy_bytes, free_memory)
+    )
+
+
+def can_add_model(
+    options: ServeOptions | VerifierOptions,
+    config: ModelConfig,
+    size_bytes: int = 0,
+    free_memory: int = 0,
+) -> bool:
+    """Whether each decoding verifier can use and hold a drafting model; by default, of any size."""
+    decoders, prefills = 1, 0
     if isinstance(options, ServeOptions):
         decoders, prefills = options.verifiers, options.prefill
-    spare = free_memory - (decoders + prefills) * config.weight_bytes(*held)
+    weights = (decoders + prefills) * config.weight_bytes(options.dtype, options.quantization)
     return (
         options.draft_tokens != 0
         and options.tensor_parallel_size == 1
         and not gpus(options.device)
-        and config.bytes_per_weight(*held) >= 2
-        and _LEAST_WEIGHTS <= config.weights_read(1) == config.weights_read(2)
-        and decoders * config.weight_bytes(options.dtype, "int4") <= _SPARE_SHARE * spare
+        and decoders * size_bytes <= _SPARE_SHARE * max(0, free_memory - weights)
     )

@@ -36,6 +36,7 @@ class Proposer(Generic[S]):
 
     name: str  # for metrics
     runs_model = False
+    prefills = False  # it must read a prompt before it drafts, so its budgets have a `prefill_ns`
     # A lookup is nearly free. It is believed last, and others earn only what they add to it.
     is_lookup = False
     # Its guesses come with the request, so its record on one says nothing of another.

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -33,6 +34,8 @@ from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 from draftmesh_kernels.interface import ONE_ARITHMETIC
 
 log = logging.getLogger(__name__)
+
+_packing = threading.Lock()  # the kernels allocate for one model at a time
 
 
 def _load_kernels(options: ComputeFlags, group: RankGroup, exact: bool) -> Kernels:
@@ -99,13 +102,14 @@ def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
     return lambda: model.logits(model.forward([0] * rows, spans, cache))
 
 
-def rounded_copy(checkpoint: Checkpoint, settings: Settings) -> Decoder:
-    """The model in 4 bits, to draft for itself."""
-    weights = open_weights(checkpoint.files, checkpoint.config)
-    with _enough_memory(f"a 4-bit copy of {checkpoint.name}"):
-        copy = Decoder(checkpoint.config, Loader(weights, replace(settings, quantization="int4")))
+def rounded_copy(checkpoint: Checkpoint, settings: Settings, quantization: str = "int4") -> Decoder:
+    """The model in fewer bits, to draft with. It may load beside the target's passes."""
+    weights, name = open_weights(checkpoint.files, checkpoint.config), checkpoint.name
+    with _packing, _enough_memory(f"a copy of {name} in {quantization}"):
+        rounding = replace(settings, quantization=quantization)
+        copy = Decoder(checkpoint.config, Loader(weights, rounding))
     host.return_freed_memory()
-    log.info("loaded a 4-bit copy of %s", checkpoint.name)
+    log.info("loaded a copy of %s in %s", name, quantization)
     return copy
 
 

@@ -140,6 +140,10 @@ class Samplers:
         self._made: dict[_Sequence, Sampler] = {}
         self._own_lexers: dict[_Sequence, Future[LLMatcher]] = {}
 
+    @property
+    def factory(self) -> SamplerFactory:
+        return self._make
+
     def compiling(self, request: Open) -> Future[Any] | None:
         """Starts on the request's grammar, if it has one. Its sampler would wait for that."""
         return self._make.grammars.compiling(request.grammar) if request.grammar else None

@@ -11,7 +11,6 @@ from draftmesh.v1.common_pb2 import Logprobs
 from draftmesh_kernels import NO_ADAPTER
 from support.adapters import write_adapter
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
-from support.commands import fails_with
 from support.drafters import Puppet
 from support.families import HYBRIDS
 from support.hybrids import write_hybrid
@@ -134,9 +133,13 @@ def test_data_parallel_attention_with_an_adapter_and_a_4_bit_copy(name, tmp_path
         assert_close(torch.tensor(actual), expected, atol=1e-4, rtol=0)
 
 
-def test_a_draft_model_with_recurrent_layers_is_refused(target, tmp_path):
-    flag = f"--drafter=model:{write_hybrid(tmp_path)}"
-    fails_with("has recurrent layers, which a draft model cannot have; use", "serve", target, flag)
+def test_a_draft_model_with_recurrent_layers(tmp_path):
+    model = write_hybrid(tmp_path)
+    with start_mesh(model, *FIXED, f"--drafter=model:{model}", "--draft-branches=2") as mesh:
+        plain = mesh.ask(PROMPT, **SAMPLED, draft_tokens=0, cache_salt="plain")
+        cold, cached = mesh.ask(PROMPT, **SAMPLED), mesh.ask(PROMPT, **SAMPLED)
+    assert cold == cached == plain
+    assert cold.speculation.accepted == cached.speculation.accepted >= 20
 
 
 def test_a_draft_model_with_windows(tmp_path):

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from tokenizers.processors import TemplateProcessing
@@ -7,13 +5,11 @@ from tokenizers.processors import TemplateProcessing
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
-from draftmesh.model.checkpoint.suggestions import suggest_draft_model
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.weights.reader import Weights
 from support.checkpoints import (
     CHAT_TEMPLATE,
     END,
-    SMOL,
     edit_json,
     edit_weights,
     write_checkpoint,
@@ -113,14 +109,6 @@ def test_a_longer_vocabulary_has_the_same_ids_and_one_of_other_merges_has_not(co
     assert ours.has_ids_of(longer)
     write_tokenizer(copy, "quite other words make quite other merges")
     assert not ours.has_ids_of(Vocabulary(Checkpoint(str(copy))))
-
-
-def test_a_draft_model_is_suggested_for_a_large_member_of_its_family(target):
-    small, other = Checkpoint(SMOL), Checkpoint(str(target))
-    assert suggest_draft_model(small, Vocabulary(small)) is None
-    small.config = other.config = replace(small.config, layers=small.config.layers * 10)
-    assert suggest_draft_model(small, Vocabulary(small)) == SMOL
-    assert suggest_draft_model(other, Vocabulary(other)) is None
 
 
 @pytest.mark.parametrize("adds", [False, True])

@@ -4,23 +4,20 @@ The copy reads the target's own keys and values, so it has no prefill and no cac
 the slots that the verifying pass is about to overwrite.
 """
 
-import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from torch import Tensor
 
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
-from draftmesh.model.decoder import Decoder
 from draftmesh.model.loading import probe_pass, rounded_copy
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 from verifier_svc.proposers import Context
+from verifier_svc.proposers.background import Background
 from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks, span_of
-
-log = logging.getLogger(__name__)
 
 _IDLE_ROUNDS = 100  # with no pass, after which the copy's learnt cost is no longer believed
 
@@ -28,28 +25,23 @@ _IDLE_ROUNDS = 100  # with no pass, after which the copy's learnt cost is no lon
 class Copy(Companion):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        loading = ThreadPoolExecutor(1).submit(rounded_copy, target.checkpoint, target.settings)
-        self._loading: Future[Decoder] | None = loading
+        load = partial(rounded_copy, target.checkpoint, target.settings)
         # On a CPU the target serves meanwhile, unless steps are to wait for every draft.
-        if target.kernels.asynchronous or target.options.draft_timeout == "none":
-            loading.result()
+        waits = target.kernels.asynchronous or target.options.draft_timeout == "none"
+        self._loading = Background("self", load, waits)
 
     def is_ready(self) -> bool:
-        """If the copy has failed to load, the target goes on without it."""
-        if self._loading and self._loading.done() and (error := self._loading.exception()):
-            log.warning("no drafts from self: %s", error)
-            self._loading = None
-        return self._loading is not None and self._loading.done()
+        return self._loading.model is not None
 
     def warm_up(self) -> None:
-        assert self._loading
+        assert self._loading.model
         for rows in (1, 24):  # 4-bit matrices have kernels for few rows and for many
-            probe_pass(self._loading.result(), rows)()
+            probe_pass(self._loading.model, rows)()
 
     @on_all_ranks
     def logits(self, tokens: list[int], spans: list[Span], rows: list[int]) -> Tensor:
-        assert self._loading
-        model, target = self._loading.result(), self._target
+        model, target = self._loading.model, self._target
+        assert model
         hidden = model.forward(tokens, target.local_spans(spans), target.cache)
         return model.logits(take(hidden, rows))
 

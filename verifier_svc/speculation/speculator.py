@@ -181,13 +181,25 @@ class Speculator:
         for proposer in (*self._local, *{self._drafters[round_.sequence] for round_ in rounds}):
             if asked := [round_ for round_ in rounds if proposer in round_.offers]:
                 started = time.monotonic_ns()
-                proposer.prepare([*asked], deadline)
                 offers = [round_.offers[proposer] for round_ in asked]
+                self._prepare(proposer, asked, deadline)
                 for round_, offer in zip(asked, offers, strict=True):
                     offer.tree = round_.draft(only=proposer)
                 _charge(offers, time.monotonic_ns() - started)
         for round_ in rounds:
             round_.sequence.draft, round_.composed = round_.merged_tree(), True
+
+    def _prepare(
+        self, proposer: Proposer[Sequence], rounds: list[Round], deadline: float | None
+    ) -> None:
+        prefilling = rounds if proposer.prefills else []
+        for round_ in prefilling:
+            if self.policy.is_selective(round_.budget):
+                account = round_.offers[proposer].account
+                round_.budget.prefill_ns = self.policy.worth_prefilling_ns(round_.sequence, account)
+        proposer.prepare([*rounds], deadline)
+        for round_ in prefilling:
+            round_.offers[proposer].prefill_ns = round_.prefill_ns
 
     def _due(self) -> list[Sequence]:
         """Those whose drafts the next step wants."""

@@ -14,13 +14,14 @@ def _news(options: ServeOptions, mesh: LocalMesh) -> list[str]:
         first, *further = (client.model_info(each.served_names[0]) for each in options.models)
     return [
         f"serving {one_line(first.name)} on {mesh.address} (gRPC) and {mesh.url}, "
-        f"with a context of {first.max_model_len} tokens; "
+        f"with a context of {first.max_model_len} tokens; {one_line(mesh.drafting[0])}; "
         f"the dashboard is at {mesh.url}/dashboard",
         *(
-            f"also serving {one_line(each.name)}, with a context of {each.max_model_len} tokens"
-            for each in further
+            f"also serving {one_line(each.name)}, with a context of {each.max_model_len} tokens; "
+            f"{one_line(drafting)}"
+            for each, drafting in zip(further, mesh.drafting[1:], strict=True)
         ),
-        *mesh.hints,
+        *map(one_line, mesh.hints),
     ]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 from draftmesh.client import Client
-from draftmesh.config.options import ServeOptions
+from draftmesh.config.options import PoolSize, ServeOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime import host
 from draftmesh.runtime.folders import owned_folder
@@ -14,10 +14,9 @@ from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
-from draftmesh.tools.launcher.memory import total_bytes
 from draftmesh.tools.launcher.model_plan import ModelPlan, pools_of
 from draftmesh.tools.launcher.services import plan_services, with_one_gateway
-from draftmesh.tools.launcher.supervisor import Supervisor
+from draftmesh.tools.launcher.supervisor import Service, Supervisor
 
 __all__ = ["LocalClient", "LocalMesh"]
 
@@ -32,6 +31,7 @@ class LocalMesh:
     addresses: dict[str, str]  # each service's private socket
     supervisor: Supervisor
     hints: list[str]  # suggestions for running faster
+    drafting: list[str]  # for each model, what drafts and why
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
@@ -45,21 +45,18 @@ class LocalMesh:
         Network(options.mesh_tls_dir)
         export.protocol()
         plans = [ModelPlan(each) for each in _separately(options)]
-        self.hints = list(dict.fromkeys(hint for plan in plans for hint in plan.hints))
-        planned = list(zip(plans, pools_of(plans, options.shm_dir), strict=True))
-        host.require_shm(options.shm_dir, sum(total_bytes(p.options, its) for p, its in planned))
+        pools = pools_of(plans, options.shm_dir)
 
         with ExitStack() as stack:
             folder = owned_folder(options.shm_dir, "draftmesh.", secrets.token_hex(4))
             run_dir = str(stack.enter_context(folder))
-            services = with_one_gateway(
-                [
-                    plan_services(p.options, run_dir, p.target, p.draft, p.head, pools, number)
-                    for number, (p, pools) in enumerate(planned)
-                ]
-            )
+            _services(plans, pools, run_dir)
             for plan in plans:
                 plan.download()
+                plan.choose_drafters()  # one may have come meanwhile
+            services = _services(plans, pools_of(plans, options.shm_dir), run_dir)
+            self.hints = list(dict.fromkeys(hint for plan in plans for hint in plan.hints))
+            self.drafting = [plan.choice.summary for plan in plans]
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)
@@ -85,6 +82,17 @@ class LocalClient(Client):
     def __init__(self, mesh: LocalMesh, api_key: str | None) -> None:
         super().__init__(mesh.addresses["gateway"], api_key=api_key)
         self.address, self.url = mesh.address, mesh.url  # for other clients, of gRPC and of HTTP
+
+
+def _services(
+    plans: list[ModelPlan], pools: list[tuple[PoolSize, ...]], run_dir: str
+) -> list[Service]:
+    return with_one_gateway(
+        [
+            plan_services(p.options, run_dir, p.target, p.draft, p.head, its, number)
+            for number, (p, its) in enumerate(zip(plans, pools, strict=True))
+        ]
+    )
 
 
 def _separately(options: ServeOptions) -> list[ServeOptions]:

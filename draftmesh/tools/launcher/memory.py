@@ -29,6 +29,7 @@ class Footprint:
     draft: Checkpoint | None
     head: HeadConfig | None = None
     adapter_weights: int = 0
+    sibling_bytes: int = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -41,6 +42,7 @@ class Footprint:
         copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
         on_verifiers = len(device_map.verifiers) * each
         on_verifiers += copies * config.weight_bytes(options.dtype, "int4")
+        on_verifiers += options.verifiers * self.sibling_bytes
         weights = 0 if device_map.on_gpus else on_verifiers // parallelism.nodes
         if self.draft and device_map.draft == "cpu":
             weights += self.draft.config.weight_bytes(options.dtype)
@@ -53,7 +55,8 @@ class Footprint:
 
     def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
         parts = self.options, self.target, self.draft
-        return plan_pools(*parts, free_memory, free_shm, self.head, self.adapter_weights)
+        held = self.head, self.adapter_weights, self.sibling_bytes
+        return plan_pools(*parts, free_memory, free_shm, *held)
 
 
 def share_memory(
@@ -106,10 +109,11 @@ def plan_pools(
     free_shm: int,
     head: HeadConfig | None = None,
     adapter_weights: int = 0,
+    sibling_bytes: int = 0,
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
     parallelism, device_map = options.parallelism, map_devices(options)
-    held = Footprint(options, target, draft, head, adapter_weights)
+    held = Footprint(options, target, draft, head, adapter_weights, sibling_bytes)
     weights, processes = held.weight_bytes, held.process_bytes
     spare = free_memory - weights - processes
     default_bytes = min(spare // 2, free_shm * 9 // 10)  # of all pools in host memory

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from math import inf
 from statistics import median_low
 
+from draftmesh.drafting.budget import is_priced
 from draftmesh.drafting.proposer import Ask, Sequence
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.table import BlockTable
@@ -16,10 +17,17 @@ from draftmesh_kernels import Span
 # Rows in a pass of prefill or of drafting ahead. Few, since a deadline or a request waits for it.
 CHUNK_TOKENS = 32
 _PROBING_SHARE = 0.01  # of all time, for chunks of prompts that seem too dear to prefill
+# Of a long text, a draft model reads only the start, on which attention rests, and the end.
+_EXCERPT_START, _EXCERPT_END = 16, 240
+_LONG_TOKENS = 320
+MAX_STATES = 16  # sequences for which a draft model with recurrent layers drafts at a time
 
 
 def span_of(table: BlockTable, start: int, end: int, parents: list[int]) -> Span:
-    return Span(table.blocks, start, end, parents, windows=table.windows)
+    """A recurrent state stays before the last token, from which each pass starts again."""
+    settled = max(0, min(end, len(table.tokens) - 1) - start)
+    rows = (table.blocks, start, end, parents)
+    return Span(*rows, windows=table.windows, state=table.state, settled=settled)
 
 
 def uncomputed_tokens(table: BlockTable) -> int:
@@ -45,7 +53,7 @@ class DraftCache:
 
     def reserve(self, table: BlockTable, nodes: int, wait: bool = False) -> bool:
         """Whether the table has slots for that many nodes, and no tier is still filling it."""
-        admitted = table.blocks or self.pool.admit(table, len(table.tokens) - 1)
+        admitted = table.blocks or self._admit(table)
         fits = bool(admitted) and self.pool.grow(table, len(table.tokens) + nodes)
         return fits and self.pool.finish_load(table, wait)
 
@@ -63,6 +71,17 @@ class DraftCache:
     def needs_prefill(self, table: BlockTable) -> bool:
         """A round's first pass takes fewer tokens along."""
         return uncomputed_tokens(table) > CHUNK_TOKENS and len(table.tokens) <= self.max_length
+
+    def cut_to_excerpt(self, ask: Ask[Sequence]) -> None:
+        """If the text has outgrown the model's context, or if reading all of it would not pay."""
+        table = self.tables[ask.sequence]
+        unread = uncomputed_tokens(table) if is_priced(ask.budget) else 0
+        if unread > _LONG_TOKENS and not table.blocks:
+            unread -= self.pool.lookup(table, len(table.tokens) - 1)
+        if unread > _LONG_TOKENS or len(table.tokens) > self.max_length >= 2 * _LONG_TOKENS:
+            self.pool.release(table)
+            excerpt = table.tokens[:_EXCERPT_START] + table.tokens[-_EXCERPT_END:]
+            self.tables[ask.sequence] = BlockTable(table.request, excerpt)
 
     def prefill(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
         """One sequence after another, so that each can reuse the blocks of those before it."""
@@ -96,6 +115,11 @@ class DraftCache:
                 self._prefill_chunk(table)
                 return True
         return False
+
+    def _admit(self, table: BlockTable) -> bool:
+        if self.memory.states and sum(bool(t.blocks) for t in self.tables.values()) >= MAX_STATES:
+            return False
+        return self.pool.admit(table, len(table.tokens) - 1)
 
     def _prefill_pays(self, table: BlockTable, ask: Ask[Sequence]) -> bool:
         budget, token_ns = ask.budget, 1e9 * median_low(self._chunk_seconds) / CHUNK_TOKENS

@@ -62,6 +62,7 @@ class DraftModel(ModelProposer[Sequence]):
     ) -> None:
         super().__init__(model.kernels, Samplers(make_sampler), cost)
         self.stages_guesses = isinstance(tokens, SameIds)  # or a guess could be several tokens
+        self.recomputes_nodes = bool(cache.memory.states)  # a recurrent layer keeps none of them
         self._model, self._cache, self._tokens, self._ahead = model, cache, tokens, ahead
         self._states: dict[Sequence, _State] = {}
         self._asked: set[Sequence] = set()
@@ -85,7 +86,9 @@ class DraftModel(ModelProposer[Sequence]):
         trunk = len(table.tokens)
         table.tokens += self._tokens.to_draft(new_tokens)
         expansions.end_round(new_tokens)
-        if expansions.choices:
+        if self.recomputes_nodes:
+            expansions.clear()
+        elif expansions.choices:
             self._cache.keep(table, trunk, *expansions.reroot(tuple(new_tokens)))
         if len(table.tokens) > self._cache.max_length:  # it can get no further draft
             self._cache.pool.release(table)
@@ -98,6 +101,10 @@ class DraftModel(ModelProposer[Sequence]):
             state = self._states[ask.sequence]
             state.verify_seconds = time.monotonic() - state.answered
             ask.budget.chain |= not self._cache.memory.trees
+            if not self._ahead:
+                self._cache.cut_to_excerpt(ask)
+                if not self._cache.tables[ask.sequence].blocks:
+                    self._expansions[ask.sequence].clear()
         if not self._ahead or deadline is None:
             self._cache.prefill(asks, deadline)
         drafting = self._begin_rounds(asks)
@@ -115,7 +122,9 @@ class DraftModel(ModelProposer[Sequence]):
                 ask.prefill_ns = ask.prefill_ns or 0
 
     def work_ahead(self) -> bool:
-        return self._ahead and (self._cache.prefill_ahead() or self._draft_ahead())
+        return self._ahead and (
+            self._cache.prefill_ahead() or (not self.recomputes_nodes and self._draft_ahead())
+        )
 
     def close(self, sequence: Sequence) -> None:
         super().close(sequence)
@@ -145,8 +154,9 @@ class DraftModel(ModelProposer[Sequence]):
         wanted: list[int] = []
         spans, tables = [], [self._cache.tables[each.sequence] for each in batch]
         for table, (expansions, paths) in zip(tables, batch.items(), strict=True):
-            new = [] if paths[0] else table.tokens[table.computed :]
-            new += self._tokens.to_draft(path[-1] for path in paths if path)
+            new = [] if paths[0] and not self.recomputes_nodes else table.tokens[table.computed :]
+            nodes = expansions.paths if self.recomputes_nodes else paths
+            new += self._tokens.to_draft(path[-1] for path in nodes if path)
             end = len(table.tokens) + len(expansions.paths)
             spans.append(span_of(table, end - len(new), end, expansions.parents))
             tokens += new

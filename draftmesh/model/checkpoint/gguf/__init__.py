@@ -28,8 +28,8 @@ class GgufFiles(Files):
     def __init__(self, model: str, revision: str | None) -> None:
         self.model, self.revision, self._remote = model, revision, preview(model, revision)
         self._paths = list(self._remote) or locate(model, revision)
-        self._header = Header(self._paths, self._remote)
-        self.stored_keys = {ours: self._header.architecture + k for ours, k in config.KEYS.items()}
+        self.header = Header(self._paths, self._remote)
+        self.stored_keys = {ours: self.header.architecture + k for ours, k in config.KEYS.items()}
 
     @property
     def location(self) -> Path:
@@ -44,7 +44,7 @@ class GgufFiles(Files):
     @cached_property
     def sources(self) -> dict[str, Source]:
         """By the tensors' Hugging Face names."""
-        return sources(self._header, self.json("config.json"))
+        return sources(self.header, self.json("config.json"))
 
     def path_of(self, name: str) -> Path:
         return self.location
@@ -57,6 +57,6 @@ class GgufFiles(Files):
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            return _WRITERS[name](self._header) if name in _WRITERS else {}
+            return _WRITERS[name](self.header) if name in _WRITERS else {}
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise unusable(self.location, f"its metadata makes no sense: {error}") from None

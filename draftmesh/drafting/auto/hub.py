@@ -1,0 +1,61 @@
+"""Candidates on the Hugging Face Hub: what its cache has, and how the rest is fetched."""
+
+import shlex
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from draftmesh.drafting.auto.candidates import Candidate
+
+_FILES = ("*.json", "*.safetensors")
+
+
+def cached(candidate: Candidate) -> Candidate | None:
+    """With its path, if it has come at least in part."""
+    if not candidate.repository:
+        return candidate
+    from huggingface_hub import try_to_load_from_cache  # slow, and most starts do not need it
+
+    found = try_to_load_from_cache(candidate.repository, candidate.file or "config.json")
+    if not isinstance(found, str):
+        return None
+    return replace(candidate, path=Path(found) if candidate.file else Path(found).parent)
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def file_sizes(repository: str, revision: str | None = None) -> dict[str, int]:
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    entries = list_repo_tree(repository, recursive=True, revision=revision)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def needed_files(candidate: Candidate) -> dict[str, int]:
+    """With their sizes, smallest first. A repository may hold exports for other engines too."""
+    sizes = file_sizes(candidate.repository)
+    if candidate.file:
+        return {candidate.file: sizes[candidate.file]}
+    names = (n for n in sizes if "/" not in n and any(fnmatchcase(n, each) for each in _FILES))
+    return {name: sizes[name] for name in sorted(names, key=sizes.__getitem__)}
+
+
+def download(repository: str, file: str, revision: str | None = None) -> None:
+    """With no progress bar, since the mesh may be serving by now."""
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):  # type: ignore[type-arg]
+        def __init__(self, **_: object) -> None:
+            super().__init__(disable=True)
+
+    hf_hub_download(repository, file, revision=revision, tqdm_class=Silent)
+
+
+def download_command(candidate: Candidate) -> str:
+    files = [candidate.file] if candidate.file else [f"--include={each}" for each in _FILES]
+    return shlex.join(["hf", "download", candidate.repository, *files])
