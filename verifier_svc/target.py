@@ -19,7 +19,8 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
-from draftmesh.model.layers.cache import Kept
+from draftmesh.model.layers.cache import Kept, ModelCache
+from draftmesh.model.layers.passes import Passes
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.model.ranks import RankGroup
 from draftmesh_kernels import NO_ADAPTER, Span
@@ -129,12 +130,18 @@ class Target(LoadedModel):
 
     def map(self, slices: list[Slice]) -> None:
         """Maps this rank's part of the pool. `slices` has an entry for each rank of its host."""
-        memory = map_slice(slices[self.group.rank % len(slices)])
-        own, *others = (memory[:, region] for region in self._regions)
-        self.cache = self.model.passes.cache(own, self.block_size, self._state_memory, memory)
-        self.model.passes.record(self.cache, self.options.max_num_seqs)
+        self._memory = map_slice(slices[self.group.rank % len(slices)])
+        self.cache = self.view_for(self.model.passes)
+        others = [self._memory[:, region] for region in self._regions[1:]]
         take_trees = [companion.map(others) for companion in self.companions.values()]
         self.trees = self.cache.trees and all(take_trees)
+
+    def view_for(self, passes: Passes) -> ModelCache:
+        """Of the target's own part of the pool, for it or for a model with caches like its own."""
+        own = self._memory[:, self._regions[0]]
+        cache = passes.cache(own, self.block_size, self._state_memory, self._memory)
+        passes.record(cache, self.options.max_num_seqs)
+        return cache
 
     @on_all_ranks
     def forward(self, tokens: list[int], spans: list[Span]) -> Tensor:

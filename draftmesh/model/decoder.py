@@ -10,7 +10,7 @@ from draftmesh.model.layers.passes import Passes, Segment, adapters_of
 from draftmesh.model.layers.per_layer import PerLayerInputs
 from draftmesh.model.spec import LinearSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader
-from draftmesh_kernels import Span
+from draftmesh_kernels import Kernels, Span
 from draftmesh_kernels.indexing import indices
 
 
@@ -35,6 +35,13 @@ class TokenMatrix:
         return self._group.gather(self._matrix.linear(x), self._tokens)
 
 
+def scaled_logits(kernels: Kernels, logits: Tensor, config: ModelConfig) -> Tensor:
+    """With the config's multiplier and cap."""
+    if config.logit_scale != 1:
+        logits = kernels.scale_add(logits, config.logit_scale)
+    return kernels.soft_cap(logits, config.logit_cap) if config.logit_cap else logits
+
+
 class Decoder:
     def __init__(self, config: ModelConfig, load: Loader, taps: Sequence[int] = ()) -> None:
         """`taps` are layers whose inputs a head reads; their count stands for the output."""
@@ -50,10 +57,10 @@ class Decoder:
                 TokenMatrix(load, spec.table.name, spec.table.outputs, spec.table.inputs)
             )
             self._per_layer = PerLayerInputs(spec, load)
-        self._layers: list[Layer] = []
+        self.layers: list[Layer] = []
         for n in range(len(config.layers)):
             own = load.within(f"model.layers.{n}")
-            self._layers.append(Layer(config, n, own, earlier=self._layers))
+            self.layers.append(Layer(config, n, own, earlier=self.layers))
         self.last_norm = load.norm(config.last_norm)
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
@@ -73,10 +80,7 @@ class Decoder:
         return self.output_logits(self.normed(features))
 
     def output_logits(self, normed: Tensor) -> Tensor:
-        logits, config = self.output.logits(normed), self.config
-        if config.logit_scale != 1:
-            logits = self.kernels.scale_add(logits, config.logit_scale)
-        return self.kernels.soft_cap(logits, config.logit_cap) if config.logit_cap else logits
+        return scaled_logits(self.kernels, self.output.logits(normed), self.config)
 
     def output_rows(self, tokens: Sequence[int]) -> Tensor:
         """Those of the output layer, with its multiplier."""
@@ -85,11 +89,11 @@ class Decoder:
     def _through_layers(self, segments: list[Segment], x: Tensor, *looked_up: Tensor) -> Tensor:
         if self.config.embedding_scale != 1:
             x = self.kernels.scale_add(x, self.config.embedding_scale)
-        embedded: Sequence[Tensor | None] = [None] * len(self._layers)
+        embedded: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._per_layer:
             embedded = self._per_layer(x, looked_up[0], adapters_of(segments))
         inputs = {}
-        for number, layer in enumerate(self._layers):
+        for number, layer in enumerate(self.layers):
             if number in self._taps:
                 inputs[number] = x
             x = layer(x, segments, embedded=embedded[number])

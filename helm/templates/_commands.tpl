@@ -10,7 +10,7 @@
 {{- if and (eq $name "lora-modules") (hasPrefix "{" $text) }}
   {{- with mustFromJson $text }}{{ $text = printf "%s=%s" .name .path }}{{ end }}
 {{- end }}
-{{- $beforeModel := dict "drafter" "^(model|mtp|eagle3|dflash):" "lora-modules" "^[^=]+=" }}
+{{- $beforeModel := dict "drafter" "^(model|mtp|eagle3|dflash|dspark|assistant):" "lora-modules" "^[^=]+=" }}
 {{- with regexFind (get $beforeModel $name) $text }}
   {{- include "draftmesh.pinnedArgument" (list (first $) (printf "--%s=%s" $name .) (trimPrefix . $text)) }}
 {{- else }}

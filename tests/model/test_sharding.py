@@ -43,6 +43,6 @@ def test_a_rank_loads_without_the_others(target):
     def scales(group):
         settings = Settings(ReferenceKernels(), "float32", "fp8", group=group)
         model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings))
-        return [layer._attention.scales for layer in model._layers]
+        return [layer._attention.scales for layer in model.layers]
 
     assert scales(group) == scales(RankGroup())

@@ -15,6 +15,8 @@ _COLOURS = {
     "mtp": "32",
     "eagle3": "32",
     "dflash": "32",
+    "dspark": "32",
+    "assistant": "32",
     "self": "32",
     "ngram": "36",
     "suffix": "36",

@@ -83,7 +83,7 @@ def plan_services(
     # Services get paths, so that they need no network and all read one revision.
     model = {"model": str(target.location), "revision": None}
     folders = {"model": draft.location} if draft else {}
-    folders |= {head.config.kind: head.files.location} if head else {}
+    folders |= dict.fromkeys(methods.HEAD_KINDS, head.files.location) if head else {}
     specs = tuple(
         str(replace(each, argument=each.argument and str(folders.get(each.method, each.argument))))
         for each in options.drafters
