@@ -28,7 +28,8 @@ class Texts:
     _jobs: Mapping[str, Jobs]
 
     def __getitem__(self, name: str) -> Jobs:
-        return self._jobs[self.models.model_of(name)]
+        model = self.models.model_of(name)
+        return self._jobs[model].taking(self.models.image_inputs.get(model))
 
 
 Task = Callable[[Texts, bytes], Kept]

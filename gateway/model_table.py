@@ -35,6 +35,7 @@ class ServedModel:
             vocabulary,
             Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
             SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
+            options.allowed_media_domains,
         )
         hello = Hello(
             protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
@@ -73,5 +74,9 @@ class ModelTable:
             for adapter in model.relay.adapter_names():
                 owners.setdefault(adapter, model.name)
         ready = (model for model in self if model.relay.ready)
-        contexts = {model.name: model.relay.verifier_hello().max_model_len for model in ready}
-        return Models(base, tuple(owners)[len(base) :], owners, contexts)
+        hellos = {model.name: model.relay.verifier_hello() for model in ready}
+        contexts = {name: hello.max_model_len for name, hello in hellos.items()}
+        images = {
+            name: hello.image_input for name, hello in hellos.items() if hello.image_input.fit
+        }
+        return Models(base, tuple(owners)[len(base) :], owners, contexts, images)

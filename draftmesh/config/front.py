@@ -53,6 +53,15 @@ def _template_variables(text: str) -> str:
 
 _VARIABLES = 'a JSON object such as {"enable_thinking": false}, without messages or tools'
 Variables = Annotated[str, spelt("JSON", _VARIABLES, _template_variables)]
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"([\w-]+(\.[\w-]+)*|\[[\da-fA-F:.]+\])(:\d{1,5})?", text):
+        raise ValueError
+    return text.lower()
+
+
+Host = Annotated[str, spelt("HOST", "a host such as example.com or example.com:8080", _host)]
 Origins = Annotated[str, spelt("ORIGIN", "an origin such as https://example.com, or *", _origins)]
 Template = Annotated[str, spelt("TEMPLATE", "a path or a template", os.path.expanduser)]
 ApiKey = Annotated[str, spelt("KEY", _A_KEY, _api_key)]
@@ -90,6 +99,9 @@ class TextFlags:
         "auto", "qwen3 and deepseek_r1 both read <think>; auto does if the chat template has it"
     )
     trust_control_tokens: bool = flag(False, "let control tokens spelt in messages act as such")
+    allowed_media_domains: tuple[Host, ...] = flag(
+        (), "an image's URL may be fetched from this host (default: only inline data is read)"
+    )
     served_model_name: str | None = flag(None, "the name that clients see (default: MODEL)")
     served_model_alias: tuple[str, ...] = flag((), "another name that requests may give")
     max_logprobs: Annotated[int, between(-1)] = flag(20, "most alternatives a token; -1 for any")

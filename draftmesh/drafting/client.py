@@ -79,6 +79,7 @@ class DrafterClient(Generic[Sequence]):
     def _open(self, sequence: Sequence, opening: Open) -> int:
         """Fills in `opening`, and returns its size."""
         opening.CopyFrom(sequence.request)
+        opening.ClearField("tiles")  # a drafter has no encoder, and reads their tokens as text
         opening.sequence_id = next(self._ids)
         length = len(opening.prompt_token_ids) + len(opening.generated_token_ids)
         self._told[sequence] = (opening.sequence_id, length)

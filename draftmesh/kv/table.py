@@ -17,6 +17,18 @@ class Window(NamedTuple):
     blocks: list[int]
 
 
+class ImagePlace(NamedTuple):
+    """Where a tile's tokens lie in a prompt."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
 @dataclass(eq=False)
 class BlockTable:
     request: Open
@@ -41,7 +53,7 @@ class BlockTable:
 
 
 class Keys:
-    """Block hashes for prefix caching, over model, adapter, salt and all tokens up to there."""
+    """Block hashes for prefix caching, over model, adapter, salt, and tokens and images so far."""
 
     def __init__(self, block_fingerprint: str, block_size: int) -> None:
         self._model = sha256(f"{block_fingerprint} {block_size}".encode()).digest()
@@ -54,8 +66,10 @@ class Keys:
             key = keys[-1] if keys else self._root(table.request)
             new = table.tokens[len(keys) * size : count * size]
             packed = struct.pack(f"<{(count - len(keys)) * size}i", *new)
+            images = self._images(table.request)
             for start in range(0, len(packed), 4 * size):
-                key = sha256(key + packed[start : start + 4 * size]).digest()
+                block = packed[start : start + 4 * size] + images.get(len(keys), b"")
+                key = sha256(key + block).digest()
                 keys.append(key)
         return keys
 
@@ -69,6 +83,14 @@ class Keys:
         if count * self._size > min(reusable, len(other.tokens)):
             return False
         return self.up_to(table, count)[count - 1] == self.up_to(other, count)[count - 1]
+
+    def _images(self, request: Open) -> dict[int, bytes]:
+        """By block: the place and digest of each tile that starts in it."""
+        images: dict[int, bytes] = {}
+        for tile in request.tiles:
+            block, named = tile.start // self._size, struct.pack("<i", tile.start) + tile.digest
+            images[block] = images.get(block, b"") + named
+        return images
 
     def _root(self, request: Open) -> bytes:
         salt = sha256(request.cache_salt.encode()).digest()

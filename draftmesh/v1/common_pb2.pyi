@@ -293,6 +293,128 @@ class Timings(_message.Message):
 Global___Timings: _TypeAlias = Timings  # noqa: Y015
 
 @_typing.final
+class ImageInput(_message.Message):
+    """How a model takes images: how they are resized, and what stands for one in a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Fit:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _FitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ImageInput._Fit.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FIT_UNSPECIFIED: ImageInput._Fit.ValueType  # 0
+        FIT_SQUARE: ImageInput._Fit.ValueType  # 1
+        """Stretched to a square of `side`."""
+        FIT_TILES: ImageInput._Fit.ValueType  # 2
+        """Scaled to `longest_side` and cut into such squares, and then whole as one more."""
+        FIT_NEAREST: ImageInput._Fit.ValueType  # 3
+        """The nearest size in whole tokens, from `min_pixels` to `max_pixels`."""
+        FIT_FILL: ImageInput._Fit.ValueType  # 4
+        """Scaled, up or down, to as many tokens as `max_pixels` hold."""
+
+    class Fit(_Fit, metaclass=_FitEnumTypeWrapper): ...
+    FIT_UNSPECIFIED: ImageInput.Fit.ValueType  # 0
+    FIT_SQUARE: ImageInput.Fit.ValueType  # 1
+    """Stretched to a square of `side`."""
+    FIT_TILES: ImageInput.Fit.ValueType  # 2
+    """Scaled to `longest_side` and cut into such squares, and then whole as one more."""
+    FIT_NEAREST: ImageInput.Fit.ValueType  # 3
+    """The nearest size in whole tokens, from `min_pixels` to `max_pixels`."""
+    FIT_FILL: ImageInput.Fit.ValueType  # 4
+    """Scaled, up or down, to as many tokens as `max_pixels` hold."""
+
+    FIT_FIELD_NUMBER: _builtins.int
+    TOKEN_SIDE_FIELD_NUMBER: _builtins.int
+    SIDE_FIELD_NUMBER: _builtins.int
+    LONGEST_SIDE_FIELD_NUMBER: _builtins.int
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    RESAMPLE_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    BEFORE_TILE_FIELD_NUMBER: _builtins.int
+    fit: Global___ImageInput.Fit.ValueType
+    token_side: _builtins.int
+    """In pixels. A token stands for a square of `token_side`."""
+    side: _builtins.int
+    longest_side: _builtins.int
+    min_pixels: _builtins.int
+    max_pixels: _builtins.int
+    resample: _builtins.int
+    """The filter, as Pillow numbers them."""
+    placeholder: _builtins.str
+    """What the chat template writes for an image."""
+    token: _builtins.str
+    """The token that a prompt has in each of an image's places, and the texts around those."""
+    before: _builtins.str
+    after: _builtins.str
+    before_tile: _builtins.str
+    """With FIT_TILES, the text before each square. It has `{row}` and `{column}`, from 1."""
+    def __init__(
+        self,
+        *,
+        fit: Global___ImageInput.Fit.ValueType = ...,
+        token_side: _builtins.int = ...,
+        side: _builtins.int = ...,
+        longest_side: _builtins.int = ...,
+        min_pixels: _builtins.int = ...,
+        max_pixels: _builtins.int = ...,
+        resample: _builtins.int = ...,
+        placeholder: _builtins.str = ...,
+        token: _builtins.str = ...,
+        before: _builtins.str = ...,
+        after: _builtins.str = ...,
+        before_tile: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "before_tile", b"before_tile", "fit", b"fit", "longest_side", b"longest_side", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "placeholder", b"placeholder", "resample", b"resample", "side", b"side", "token", b"token", "token_side", b"token_side"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageInput: _TypeAlias = ImageInput  # noqa: Y015
+
+@_typing.final
+class Tile(_message.Message):
+    """What an encoder takes at once: a resized image, or a square of one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """Its first token in the prompt, and its size in tokens."""
+    rows: _builtins.int
+    columns: _builtins.int
+    pixels: _builtins.bytes
+    """RGB, a byte each, row by row."""
+    digest: _builtins.bytes
+    """SHA-256 of the size and the pixels."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        pixels: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "digest", b"digest", "pixels", b"pixels", "rows", b"rows", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tile: _TypeAlias = Tile  # noqa: Y015
+
+@_typing.final
 class Hello(_message.Message):
     """Each side's first message on a stream between a gateway and a worker."""
 
@@ -327,6 +449,7 @@ class Hello(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     BLOCK_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    IMAGE_INPUT_FIELD_NUMBER: _builtins.int
     PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
@@ -348,6 +471,10 @@ class Hello(_message.Message):
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A verifier's LoRA adapters: the fingerprint of each, together with the model, by its name."""
 
+    @_builtins.property
+    def image_input(self) -> Global___ImageInput:
+        """Set if a verifier's model takes images."""
+
     def __init__(
         self,
         *,
@@ -360,11 +487,12 @@ class Hello(_message.Message):
         layout: _builtins.str = ...,
         block_fingerprint: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        image_input: Global___ImageInput | None = ...,
         predictions_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,6 +639,7 @@ class Open(_message.Message):
     ALONE_FIELD_NUMBER: _builtins.int
     NO_DRAFTER_FIELD_NUMBER: _builtins.int
     HEAD_DRAFT_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     choice: _builtins.int
     """Which of a request's answers this is. Part of the noise key."""
@@ -567,6 +696,10 @@ class Open(_message.Message):
     def head_draft(self) -> Global___Draft:
         """What the prefill node's head guessed after the first token."""
 
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tile]:
+        """The prompt's images, in order."""
+
     def __init__(
         self,
         *,
@@ -593,10 +726,11 @@ class Open(_message.Message):
         alone: _builtins.bool = ...,
         no_drafter: _builtins.bool = ...,
         head_draft: Global___Draft | None = ...,
+        tiles: _abc.Iterable[Global___Tile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "tiles", b"tiles", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from draftmesh.v1.gateway_pb2 import Image
 from gateway.frontends.bodies import Json, ignore, json_text
 
 _MAX_KIND_CHARACTERS = 40
@@ -32,7 +33,7 @@ class Unreadable:
         return f"[{self.kind} left out: this model cannot read it]"
 
 
-Part = str | Unreadable
+Part = str | Image | Unreadable
 
 
 def _parts(content: Any) -> list[Part]:
@@ -51,8 +52,29 @@ def _typed_parts(kind: str, part: Json) -> list[Part]:
         return _parts([part.get(name) for name in _TEXT_FIELDS[kind]])
     if (document := _text_document(kind, part)) is not None:
         return _parts(document)
+    if url := _image_url(kind, part):
+        return [Image(url=url)]
     ignore(f"content.{kind}")
     return [Unreadable(kind[:_MAX_KIND_CHARACTERS])]
+
+
+def _image_url(kind: str, part: Json) -> str | None:
+    """An image that is only named, by a file's id, has none."""
+    source = part.get("source")
+    if kind in ("image_url", "input_image"):
+        url = part.get("image_url")
+        url = url.get("url") if isinstance(url, dict) else url
+    elif kind == "image":  # Anthropic's has a source, and an MCP tool's result has the data itself
+        source = source if isinstance(source, dict) else part
+        data = source.get("data")
+        url = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
+    elif kind in ("file", "input_file") and isinstance(file := part.get("file", part), dict):
+        url = (
+            file.get("file_data") if str(file.get("file_data")).startswith("data:image/") else None
+        )
+    else:
+        return None
+    return url if isinstance(url, str) else None
 
 
 def _text_document(kind: str, part: Json) -> list[Any] | None:

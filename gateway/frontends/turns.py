@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from draftmesh.v1.gateway_pb2 import ChatMessage, ToolCall
+from draftmesh.v1.gateway_pb2 import ChatMessage, Image, ToolCall
 from gateway.errors import InvalidRequest, invalid
 from gateway.frontends.content import Part, Unreadable, text_of
 
@@ -37,7 +38,15 @@ class Turns:
         if unreadable and all(each.role in _INSTRUCTIONS for each in reversed(self._messages)):
             problem = f"this model can read text, but not {unreadable[0].kind}; leave the part out"
             self._refusal = invalid(where, problem)
-        message.content = "\n".join(p if isinstance(p, str) else p.note for p in content)
+        texts, length = [], 0
+        for before, part in pairwise([None, *content]):
+            if isinstance(part, Image):
+                message.images.add(url=part.url, text_offset=length)
+            else:
+                separator = "\n" * isinstance(before, str | Unreadable)
+                texts.append(separator + (part if isinstance(part, str) else part.note))
+                length += len(texts[-1])
+        message.content = "".join(texts)
         self._messages.append(message)
 
     def content(self, role: str, content: list[Part], where: str = "messages") -> None:

@@ -14,6 +14,7 @@ from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import limits, tools
 from gateway.request.format_choice import TOOL, choose_format, knows_calls
+from gateway.request.images.marks import NO_IMAGES, ImageMarks
 from gateway.request.masking import Masking
 from gateway.request.turn_order import TurnOrder
 from gateway.request.variables import Variables
@@ -53,7 +54,9 @@ class Chat:
             return frozenset()
         return Markup(Thinking.MAYBE, self._format, tags=self._tags).markers
 
-    def render(self, request: ChatRequest, masking: Masking | None = None) -> str:
+    def render(
+        self, request: ChatRequest, masking: Masking | None = None, images: ImageMarks = NO_IMAGES
+    ) -> str:
         template = self._tool_template if request.tools else self._template
         turn_order = self._tool_turn_order if request.tools else self._turn_order
         variables = self._variables.of(request)
@@ -78,7 +81,7 @@ class Chat:
         messages = turn_order.fit(messages)
         variables = chat_format.variables(variables | {"tools": described or None})
         try:
-            text = limits.render_in_time(lambda: template.render(messages, variables))
+            text = limits.render_in_time(lambda: images.render(template, messages, variables))
         except Refused as error:
             raise invalid("messages", str(error)) from None
         if request.continue_final_message:

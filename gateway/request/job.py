@@ -1,19 +1,22 @@
 """Checks a request whole, so that nothing can be wrong with it once its stream has started."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Self
 
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.limits import OutOfRange, check_bad_words, check_token_ids
 from draftmesh.sampling.grammar import GrammarError, Grammars
-from draftmesh.v1.common_pb2 import Open, Sampling, TokenIds
+from draftmesh.v1.common_pb2 import ImageInput, Open, Sampling, TokenIds
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
 from gateway.errors import InvalidRequest, invalid
 from gateway.request import limits
 from gateway.request.grammar import write_grammar
+from gateway.request.images import read_images
 from gateway.request.infill import fill_in_the_middle
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules, room_for_answer, truncated
@@ -65,13 +68,27 @@ def _prefix(request: GenerateRequest, opening: Open) -> bytes:
 class Jobs:
     """Its methods can take long: they run in a preparer."""
 
-    def __init__(self, vocabulary: Vocabulary, prompts: Prompts, rules: SamplingRules) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompts: Prompts,
+        rules: SamplingRules,
+        media_hosts: Collection[str] = (),
+    ) -> None:
         self.vocabulary = vocabulary
         self._grammars = Grammars(vocabulary)
         with suppress(GrammarError):  # now, so that all preparers share it
             _ = self._grammars.tokenizer
         self._prompts = prompts
         self._rules = rules
+        self._media_hosts = media_hosts
+        self._image_input: ImageInput | None = None
+
+    def taking(self, image_input: ImageInput | None) -> Self:
+        """For a model that takes images in that way. Only its verifiers know whether it does."""
+        jobs = copy.copy(self)
+        jobs._image_input = image_input
+        return jobs
 
     def prepare(
         self, requests: list[GenerateRequest], max_model_len: int, tenant: str = EVERYONE
@@ -89,27 +106,29 @@ class Jobs:
         shared, totals = None, limits.Totals()
         # Cutting a prediction costs only drafts, so a long one is not refused.
         max_predicted = min(max_model_len, limits.MAX_PREDICTED_TOKENS // answers)
-        for request in requests:
-            limits.check_request(request, self._prompts.max_characters)
+        for given in requests:
+            limits.check_request(given, self._prompts.max_characters)
+            request, images = read_images(given, self._image_input, self._media_hosts)
             if request.suffix:
                 fill_in_the_middle(request, self.vocabulary.tokenizer)
             if request.drop_oldest_messages:
-                drop_oldest_messages(request, self._prompts, max_model_len)
-            prompt = self._prompts.read(request)
-            token_ids = truncated(prompt.token_ids, request, max_model_len)
+                drop_oldest_messages(request, self._prompts, max_model_len, images)
+            prompt = self._prompts.read(request, images)
+            prompt = prompt.last(len(truncated(prompt.token_ids, request, max_model_len)))
+            token_ids = prompt.token_ids
             check_token_ids("prompt_token_ids", token_ids, self.vocabulary.size)
             room = room_for_answer(request, len(token_ids), max_model_len)
             shared = shared or self._shared(request, prompt.markup, max_predicted, tenant)
             sampling = self._rules.resolve(request.sampling, room, bool(shared.grammar))
-            opening = Open(prompt_token_ids=token_ids, sampling=sampling)
+            opening = Open(prompt_token_ids=token_ids, sampling=sampling, tiles=prompt.tiles)
             opening.MergeFrom(shared)
             totals.add(opening)
-            jobs.append(Job(_kept(request), opening, prompt.markup, _prefix(request, opening)))
+            jobs.append(Job(_kept(request), opening, prompt.markup, _prefix(given, opening)))
         return jobs
 
     def tokenize(self, request: TokenizeRequest) -> list[int]:
         limits.check_conversation(request, self._prompts.max_characters)
-        return self._prompts.tokenize(request)
+        return self._prompts.tokenize(*read_images(request, self._image_input, self._media_hosts))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > self._prompts.max_characters:

@@ -79,10 +79,12 @@ class Totals:
     def add(self, opening: Open) -> None:
         sampling, size = opening.sampling, opening.ByteSize()
         self._bytes += size * sampling.n
-        if size > _MAX_OPEN_BYTES or self._bytes > _MAX_REQUEST_BYTES:
+        pixel_bytes = sum(tile.ByteSize() for tile in opening.tiles)  # these have their own limit
+        if size - pixel_bytes > _MAX_OPEN_BYTES or self._bytes > _MAX_REQUEST_BYTES:
             raise InvalidRequest(
                 f"prompt, schema and other settings may take {_MAX_OPEN_BYTES >> 20} MiB an "
-                f"answer, and {_MAX_REQUEST_BYTES >> 20} MiB for all n; make them smaller"
+                f"answer, and {_MAX_REQUEST_BYTES >> 20} MiB for all n with their images; "
+                "make them smaller"
             )
         if sampling.HasField("prompt_logprobs"):
             each = len(opening.prompt_token_ids) * (1 + sampling.prompt_logprobs)

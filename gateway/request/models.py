@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from draftmesh.v1.common_pb2 import ImageInput
 from gateway.errors import UnknownModel, no_verifier
 
 
@@ -12,6 +13,7 @@ class Models:
     adapters: tuple[str, ...]
     owners: Mapping[str, str] = field(default_factory=dict)  # of each alias and adapter
     contexts: Mapping[str, int] = field(default_factory=dict)  # of models with a ready verifier
+    image_inputs: Mapping[str, ImageInput] = field(default_factory=dict)  # of those that see
 
     @property
     def names(self) -> tuple[str, ...]:

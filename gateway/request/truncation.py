@@ -4,6 +4,7 @@ from bisect import bisect_left
 
 from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest
 from gateway.errors import ContextLengthExceeded
+from gateway.request.images.marks import NO_IMAGES, ImageMarks
 from gateway.request.prompts import Prompts
 
 _ANSWER_SHARE = 8  # one part in this many of the context is kept free, unless max_tokens is less
@@ -18,7 +19,9 @@ def _from(messages: list[ChatMessage], start: int) -> list[ChatMessage]:
     return [dropped[index] for index in sorted(kept)] + messages[start:]
 
 
-def drop_oldest_messages(request: GenerateRequest, prompts: Prompts, max_model_len: int) -> None:
+def drop_oldest_messages(
+    request: GenerateRequest, prompts: Prompts, max_model_len: int, images: ImageMarks = NO_IMAGES
+) -> None:
     """A call goes together with its results. The last turn stays, even if it does not fit."""
     answer = min(request.sampling.max_tokens or max_model_len, max_model_len // _ANSWER_SHARE)
     messages = list(GenerateRequest(messages=request.messages).messages)
@@ -31,7 +34,7 @@ def drop_oldest_messages(request: GenerateRequest, prompts: Prompts, max_model_l
     def fits(start: int) -> bool:
         keep(start)
         try:
-            return len(prompts.read(request).token_ids) + answer <= max_model_len
+            return len(prompts.read(request, images).token_ids) + answer <= max_model_len
         except ContextLengthExceeded:
             return False
 

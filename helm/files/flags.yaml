@@ -1,6 +1,7 @@
 # Written by `make stubs`.
 gateway:
   - admin-address
+  - allowed-media-domains
   - allowed-origins
   - api-key
   - chat-template

@@ -9,6 +9,7 @@ PROTOCOL_VERSION = 1
 # A message takes no further Open past this size, and a worker no further message between two
 # steps. Opening sequences takes time by their size, and the running ones wait meanwhile.
 OPEN_BYTES = 32 << 10
+MAX_PIXEL_BYTES = 128 << 20  # of an Open's images
 Options = Sequence[tuple[str, int | str]]
 
 _MESSAGE_LIMIT = ("grpc.max_receive_message_length", 64 << 20)
@@ -20,7 +21,7 @@ _KEEPALIVE = [
     ("grpc.http2.max_pings_without_data", 0),  # or an idle stream gets only two
 ]
 SERVER_OPTIONS = [
-    _MESSAGE_LIMIT,
+    ("grpc.max_receive_message_length", _MESSAGE_LIMIT[1] + MAX_PIXEL_BYTES),
     *_KEEPALIVE,
     # By default, gRPC disconnects a client that pings more than once in five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),

@@ -27,6 +27,8 @@ Parsed = TypeVar("Parsed")
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 << 10
+# A step reads the rest of a long message for this long, since the drafts behind it wait too.
+_LONG_READ_SECONDS = 0.01
 _ACCEPT_RETRY_SECONDS = 1
 _LAST_BYTES_SECONDS = 1  # for the gateway to read the final responses after a drain
 
@@ -45,6 +47,10 @@ class Unpacker(Generic[Parsed]):
     def __init__(self, parse: Callable[[bytes], Parsed]) -> None:
         self._parse = parse
         self._unread = bytearray()
+
+    @property
+    def in_long_message(self) -> bool:
+        return len(self._unread) >= _READ_BYTES
 
     def feed(self, data: bytes) -> list[Parsed]:
         """The messages that `data` completes. Raises DecodeError."""
@@ -97,11 +103,19 @@ class _FramedStream(Stream[Response], Generic[Request, Response]):
     def read(self) -> list[Request] | None:
         """None once the stream has ended."""
         with suppress(OSError, DecodeError):
-            if data := self._peer.recv(_READ_BYTES):
-                return self._unpacker.feed(data)
+            deadline = time.monotonic() + _LONG_READ_SECONDS
+            while data := self._peer.recv(_READ_BYTES):
+                requests = self._unpacker.feed(data)
+                if requests or not (self._unpacker.in_long_message and self._readable(deadline)):
+                    return requests
         self._hang_up()
         self.end()
         return None
+
+    def _readable(self, deadline: float) -> bool:
+        waiting, seconds = select.poll(), deadline - time.monotonic()
+        waiting.register(self._peer, select.POLLIN)
+        return seconds > 0 and bool(waiting.poll(1000 * seconds))
 
     def _hang_up(self) -> None:
         with suppress(OSError):
