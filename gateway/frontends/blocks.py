@@ -1,7 +1,7 @@
 """An answer as a row of blocks (reasoning, text, calls), which is how agents' APIs give it."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Literal
 
 from pydantic_core import from_json, to_json
@@ -35,15 +35,18 @@ class BlockWriter(Writer):
     """The blocks do not depend on how the answer was cut into responses.
 
     A call is held back until it ends. These APIs cannot take one back, and their clients would
-    complete a malformed call's JSON and run it.
+    complete a malformed call's JSON and run it. Only one that cannot turn out malformed streams.
     """
 
-    def __init__(self, streams: bool) -> None:
+    shows_cut_calls: bool  # those that were held back
+
+    def __init__(self, streams: bool, unfailing_tools: Container[str]) -> None:
         self.streams = streams
         self._unsent: list[bytes] = []
         self._kind: Kind | None = None  # of the open block
         self._pieces: list[str] = []  # its text so far
-        self._held: list[ToolCall] = []  # the pieces of a call
+        self._call: list[ToolCall] = []  # the open call's pieces
+        self._streamed_tools = unfailing_tools if streams else ()
 
     @abstractmethod
     def _begin(self, kind: Kind) -> None: ...
@@ -55,7 +58,13 @@ class BlockWriter(Writer):
     def _end(self, kind: Kind, text: str, cut: bool) -> None: ...
 
     @abstractmethod
-    def _call(self, call: ToolCall, cut: bool) -> None: ...
+    def _begin_call(self, call: ToolCall) -> None: ...
+
+    @abstractmethod
+    def _call_delta(self, name: str, arguments: str) -> None: ...
+
+    @abstractmethod
+    def _end_call(self, call: ToolCall, cut: bool) -> None: ...
 
     @abstractmethod
     def _finish(self, last: GenerateResponse) -> None: ...
@@ -65,10 +74,10 @@ class BlockWriter(Writer):
         """The unstreamed reply, for the responses added so far."""
 
     def add(self, response: GenerateResponse) -> None:
-        # The held call's rest comes first: it may be withdrawn, and any other output releases it.
+        # The open call's rest comes first: it may be withdrawn, and any other output releases it.
         for piece in response.tool_calls:
             if not piece.id:
-                self._hold(piece)
+                self._add_to_call(piece)
         self._write("reasoning", response.reasoning)
         text, written = response.text, 0
         for piece in response.tool_calls:
@@ -76,7 +85,7 @@ class BlockWriter(Writer):
                 self._write("text", text[written : piece.text_offset])
                 written = piece.text_offset
                 self._release_call()
-                self._hold(piece)
+                self._add_to_call(piece)
         self._write("text", text[written:])
         if response.finish_reason:
             at_limit = response.finish_reason == FinishReason.FINISH_REASON_LENGTH
@@ -113,14 +122,36 @@ class BlockWriter(Writer):
             self._end(self._kind, "".join(self._pieces), cut)
         self._kind, self._pieces = None, []
 
-    def _hold(self, piece: ToolCall) -> None:
-        self._held.append(piece)
-        if piece.withdrawn:
-            self._held.clear()
+    def _abandon(self) -> None:
+        """Ends what is open, as cut."""
+        if self._call and self._call[0].name in self._streamed_tools:
+            self._release_call(cut_short=True)
+        self._call = []
+        self._close(cut=True)
 
-    def _release_call(self, at_limit: bool = False) -> None:
-        if held := self._held:
-            self._held, arguments = [], "".join(piece.arguments for piece in held)
+    def _add_to_call(self, piece: ToolCall) -> None:
+        self._call.append(piece)
+        if (name := self._call[0].name) in self._streamed_tools:
+            if piece.id:
+                self._close()
+                self._begin_call(piece)
+            if piece.arguments:
+                self._call_delta(name, piece.arguments)
+            if piece.withdrawn:
+                self._release_call(cut_short=True)
+        elif piece.withdrawn:
+            self._call = []
+
+    def _release_call(self, cut_short: bool = False) -> None:
+        if not (pieces := self._call):
+            return
+        self._call, arguments = [], "".join(piece.arguments for piece in pieces)
+        call = ToolCall(id=pieces[0].id, name=pieces[0].name, arguments=arguments)
+        cut = cut_short and not _is_json(arguments)
+        if call.name not in self._streamed_tools:
             self._close()
-            call = ToolCall(id=held[0].id, name=held[0].name, arguments=arguments)
-            self._call(call, cut=at_limit and not _is_json(arguments))
+            if cut and not self.shows_cut_calls:
+                return
+            self._begin_call(call)
+            self._call_delta(call.name, arguments)
+        self._end_call(call, cut)

@@ -1,5 +1,6 @@
 """Parses JSON bodies into shapes, in bounded time, and notes the fields that it does not know."""
 
+import re
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -23,6 +24,9 @@ _MAX_PARSED_BRACKETS = 1 << 18  # each becomes a Python object of some 400 bytes
 _FIELDS, _NULL = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"null")
 _MAX_SHAPES = 1 << 16  # each takes Python code to check
 _MAX_NAMED, _MAX_NAME_CHARACTERS = 16, 40  # of the ignored fields, so that a header holds them
+
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 # These change no answer, wherever they are.
 _HARMLESS = {
@@ -79,7 +83,8 @@ class Shape(BaseModel):
 
     # Other servers' names for our fields.
     renamed: ClassVar[dict[str, str]] = {}
-    # Fields that we lack and that would change the answer, each with the value that does not.
+    # Fields that we lack and that would change the answer, each with the value that does not,
+    # or a tuple of such values.
     unsupported: ClassVar[dict[str, object]] = {}
 
     @classmethod
@@ -110,7 +115,8 @@ class Shape(BaseModel):
                 if known.setdefault(name, value) is not value and known[name] != value:
                     raise invalid(name, "is given under two names, with different values")
             elif name in cls.unsupported:
-                if value != cls.unsupported[name]:
+                neutral = cls.unsupported[name]
+                if value not in ("", [], *(neutral if isinstance(neutral, tuple) else [neutral])):
                     raise invalid(name, "is not supported")
             elif name not in _HARMLESS and len(parsing.ignored) < _MAX_NAMED:
                 ignore(name)
@@ -132,6 +138,15 @@ def _brackets(text: bytes) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
+def _well_formed(data: bytes) -> bytes:
+    """Replaces each half of a surrogate pair, which JavaScript leaves where it cuts a string."""
+    if b"\0" in data:  # which is not JSON
+        return data
+    # An escaped backslash is hidden meanwhile, since it starts no escape.
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", b"\0"))
+    return mended.replace(b"\0", b"\\\\") if count else data
+
+
 def _split(data: bytes) -> dict[str, msgspec.Raw]:
     """The body's fields, each still as its JSON text."""
     # Counting is a thousand times faster than parsing, and bounds its time and memory.
@@ -140,7 +155,7 @@ def _split(data: bytes) -> dict[str, msgspec.Raw]:
     if _brackets(data) > _MAX_BRACKETS:
         raise InvalidRequest(f"the body must have {_MAX_BRACKETS} lists and objects at most")
     try:
-        return _FIELDS.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        return _FIELDS.decode(_well_formed(data.removeprefix(b"\xef\xbb\xbf")))
     except msgspec.ValidationError:
         raise InvalidRequest("the body must be a JSON object") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

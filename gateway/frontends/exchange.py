@@ -151,11 +151,18 @@ class Exchange:
         self._streaming: Writer | None = None
 
     async def run(self, shape: type[AnyBody], task: Callable[[Texts, AnyBody], object]) -> None:
-        """Has a preparer parse the body and call `task`, and replies with the result."""
+        """Replies with what `compute` gives."""
         async with self.receiving():
-            work = partial(_run_parsed, self._parse(shape), task)
-            result, self._ignored = await self._frontend.generator.run(work, self._data, self.call)
+            result = await self.compute(shape, task)
         await self.reply([result])
+
+    async def compute(
+        self, shape: type[AnyBody], task: Callable[[Texts, AnyBody], object]
+    ) -> bytes:
+        """Has a preparer parse the body and call `task`, for JSON. Call it within `receiving`."""
+        work = partial(_run_parsed, self._parse(shape), task)
+        result, self._ignored = await self._frontend.generator.run(work, self._data, self.call)
+        return result
 
     async def prepare(
         self, shape: type[AnyBody], translate: Translate[AnyBody, Result]

@@ -1,6 +1,6 @@
 """The options that every HTTP route that generates takes, under their native names."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -10,26 +10,46 @@ from draftmesh.v1.common_pb2 import Sampling
 from gateway.errors import invalid
 from gateway.frontends.bodies import Body, Int32, Int64, Json, Many, Shape, json_text
 
+Label = Annotated[str, Field(max_length=512)]
+_BANNED = -100
 
-def _listed(value: Any) -> Any:
-    return ([value] if value else []) if isinstance(value, str) else value
+
+def _stop_strings(value: Any) -> Any:
+    """An empty one stands for none."""
+    strings = [value] if isinstance(value, str) else value
+    return (
+        [each for each in strings if each not in ("", None)] if isinstance(strings, list) else value
+    )
 
 
-def _few_biases(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) > MAX_BIASES:
+def _biases(value: Any) -> Any:
+    """llama.cpp also takes a list of pairs, in which false bans the token."""
+    if isinstance(value, dict | list) and len(value) > MAX_BIASES:
         raise ValueError(f"count must be from 0 to {MAX_BIASES}")
+    if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
+        return {str(token): _BANNED if bias is False else bias for token, bias in value}
     return value
 
 
-def output_format(kind: str, schema: Json | None, field: str) -> pb.StructuredOutput | None:
-    """An API's own way to ask for JSON. `field` is where it has the schema."""
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return pb.StructuredOutput(json_object=True)
-    if schema is None:
-        raise invalid(field, "is required for this type")
-    return pb.StructuredOutput(json_schema=json_text(schema))
+class OutputFormat(Shape):
+    """OpenAI's way to ask for JSON. llama.cpp takes a schema beside json_object too."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: Label = ""
+    description: str | None = None
+    schema_: Json | str | None = Field(None, alias="schema")
+    strict: bool = False  # if it is left out, the schema is enforced whole
+
+    def native(self, field: str) -> pb.StructuredOutput | None:
+        """`field` is where the API has the schema."""
+        if self.type == "text":
+            return None
+        if self.schema_ is None and self.type == "json_schema":
+            raise invalid(field, "is required for this type, with the schema")
+        if not self.schema_ and self.type == "json_object":
+            return pb.StructuredOutput(json_object=True)
+        best_effort = "strict" in self.model_fields_set and not self.strict
+        return pb.StructuredOutput(json_schema=json_text(self.schema_), best_effort=best_effort)
 
 
 class Function(Shape):
@@ -45,11 +65,7 @@ class Function(Shape):
 
 
 class StructuredOutputs(Shape):
-    unsupported: ClassVar = {
-        "disable_additional_properties": False,
-        "structural_tag": None,
-        "whitespace_pattern": None,
-    }
+    unsupported: ClassVar = {"disable_additional_properties": False, "structural_tag": None}
 
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
@@ -71,9 +87,9 @@ class SamplingFields(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[Int32, float], BeforeValidator(_few_biases)] = {}
+    logit_bias: Annotated[dict[Int32, float], BeforeValidator(_biases)] = {}
     allowed_token_ids: Annotated[Many[Int32], Field(min_length=1)] = []
-    stop: Annotated[Many[str], BeforeValidator(_listed)] = []
+    stop: Annotated[Many[str], BeforeValidator(_stop_strings)] = []
     stop_token_ids: Many[Int32] = []
     ignore_eos: bool = False
     draft_tokens: Int32 | None = None
@@ -88,6 +104,8 @@ class RequestFields(Body):
     truncate_prompt_tokens: Int32 | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    thinking_token_budget: Int32 | None = None
 
 
 class Options(SamplingFields, RequestFields):
@@ -110,7 +128,7 @@ class Options(SamplingFields, RequestFields):
     unsupported: ClassVar = {
         # OpenAI's
         "audio": None,
-        "best_of": 1,
+        "best_of": (1, 0),
         "echo": False,
         "functions": [],
         "messages": [],
@@ -121,19 +139,14 @@ class Options(SamplingFields, RequestFields):
         "response_format": {"type": "text"},
         "suffix": "",
         "tools": [],
-        "verbosity": "medium",
         "web_search_options": None,
         # vLLM's and SGLang's
         "add_generation_prompt": True,
-        "add_special_tokens": None,
         "chat_template": None,
         "chat_template_kwargs": {},
         "continue_final_message": False,
         "custom_logit_processor": None,
         "documents": [],
-        "guided_whitespace_pattern": None,
-        "include_reasoning": True,
-        "length_penalty": 1,
         "logits_processors": [],
         "lora_path": None,
         "prompt_embeds": None,
@@ -141,7 +154,6 @@ class Options(SamplingFields, RequestFields):
         "separate_reasoning": True,
         "stop_regex": [],
         "structural_tag": None,
-        "thinking_token_budget": None,
         "use_beam_search": False,
         # llama.cpp's
         "dry_multiplier": 0,
@@ -150,8 +162,8 @@ class Options(SamplingFields, RequestFields):
         "mirostat": 0,
         "n_probs": 0,
         "tfs_z": 1,
-        "top_n_sigma": -1,
-        "typical_p": 1,
+        "top_n_sigma": (-1, 0),
+        "typical_p": (1, 0),
         "xtc_probability": 0,
     }
 
@@ -174,6 +186,7 @@ class Options(SamplingFields, RequestFields):
         return pb.GenerateRequest(
             sampling=Sampling(**values(SamplingFields) | sampling),
             model=self.model,
+            fit_max_tokens=True,
             structured_output=self._structured_output(api_format),
             **values(RequestFields) | fields,
         )

@@ -117,8 +117,8 @@ def test_every_chunk_can_carry_the_usage_so_far(mesh):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": [5] * 256}, {"max_tokens": 256}, {"prompt": "x" * 50_000}, {"prompt": "x" * 2**21}],
-    ids=["tokens", "max_tokens", "text", "characters"],
+    [{"prompt": [5] * 256}, {"prompt": "x" * 50_000}, {"prompt": "x" * 2**21}],
+    ids=["tokens", "text", "characters"],
 )
 def test_an_overflowing_context_has_openais_code(mesh, fields):
     reply = fetch(mesh, COMPLETIONS, {"prompt": "Hi"} | fields)

@@ -9,6 +9,7 @@ from gateway.frontends.anthropic import schema, signatures
 from gateway.frontends.bodies import Json, json_text
 from gateway.frontends.content import Part
 from gateway.frontends.turns import Turns
+from gateway.request.grammar import unfailing_tools
 
 # Claude Code's first system block. It differs between requests, so it would defeat the cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -22,6 +23,7 @@ class Wanted:
     stream: bool
     shows_thinking: bool
     max_tokens: int | None
+    unfailing_tools: frozenset[str]
 
 
 def _result(block: schema.ToolResult) -> list[Part]:
@@ -37,13 +39,11 @@ def _add_message(turns: Turns, message: schema.Message) -> None:
     for block in message.content:
         if isinstance(block, schema.Parts):
             content += block.content
-        elif message.role != ("user" if isinstance(block, schema.ToolResult) else "assistant"):
-            raise invalid("messages", f"a {block.type} block cannot have the role {message.role}")
         elif isinstance(block, schema.ToolResult):
             turns.result(block.tool_use_id, _result(block))
         elif isinstance(block, schema.ToolUse):
             turns.call(block.id, block.name, json_text(block.input))
-        else:
+        elif message.role == "assistant":
             turns.reasoning(block.thinking or signatures.hidden_in(block.signature))
     if content or not message.content:
         turns.content(message.role, content)
@@ -59,16 +59,12 @@ def _conversation(body: schema.MessagesBody) -> Json:
         _add_message(turns, message)
     if not (messages := turns.messages()):
         raise invalid("messages", "none has any content")
-    variables = body.chat_template_kwargs
-    if "thinking" not in variables:  # the other name of this switch
-        thinks = body.thinking is not None and body.thinking.type != "disabled"
-        variables = {"enable_thinking": thinks} | variables
     last = messages[-1]
     return {
         "messages": messages,
         "tools": [tool.native() for tool in body.tools],
-        "chat_template_kwargs": json_text(variables),
-        "reasoning_effort": body.output_config.effort,
+        "chat_template_kwargs": body.template_variables(thinks_by_default=False),
+        "reasoning_effort": body.output_config.effort or body.effort,
         "continue_final_message": last.role == "assistant" and not last.tool_calls,
     }
 
@@ -84,12 +80,13 @@ def generate_request(body: schema.MessagesBody) -> tuple[list[pb.GenerateRequest
         tool_choice=_CHOICES[choice.type],
         required_tool=choice.name if choice.type == "tool" else "",
         parallel_tool_calls=None if only_one is None else not only_one,
-        fit_max_tokens=True,
+        omit_reasoning=body.omits_reasoning,
         return_running_usage=True,
         **_conversation(body),
     )
+    body.refuse_lone_search(request.tools, request.tool_choice)
     shows_thinking = not (body.thinking and body.thinking.display == "omitted")
-    return [request], Wanted(body.stream, shows_thinking, body.max_tokens)
+    return [request], Wanted(body.stream, shows_thinking, body.max_tokens, unfailing_tools(request))
 
 
 def tokenize_request(body: schema.MessagesBody) -> pb.TokenizeRequest:

@@ -4,9 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from gateway.frontends.anthropic import client_tools
 from gateway.frontends.bodies import Json, Many, Shape, only_types
 from gateway.frontends.content import Content
+from gateway.frontends.hosted_tools import HostedSearch
 from gateway.frontends.options import Function, Options
+from gateway.frontends.template_fields import TemplateFields
 from gateway.request.limits import MAX_MESSAGES, MAX_TOOLS
 
 _STRUCTURE = ("thinking", "redacted_thinking", "tool_use", "tool_result")
@@ -38,14 +41,14 @@ class Thinking(Shape):
 
 class ToolUse(Shape):
     type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json = {}
+    id: str = ""
+    name: str = ""
+    input: Any = {}
 
 
 class ToolResult(Shape):
     type: Literal["tool_result"]
-    tool_use_id: str
+    tool_use_id: str = ""
     content: Content = []
     is_error: bool = False
 
@@ -54,7 +57,7 @@ Block = Annotated[Parts | Thinking | ToolUse | ToolResult, Field(discriminator="
 
 
 class Message(Shape):
-    role: Literal["user", "assistant", "system"]
+    role: Literal["user", "assistant", "system", "developer"]
     content: Annotated[Many[Block], BeforeValidator(_blocks)]
 
 
@@ -69,9 +72,11 @@ class ToolChoice(Shape):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingConfig(Shape):
-    type: Literal["enabled", "adaptive", "disabled"]
-    display: str = "summarized"
+def _tagged_choice(choice: Any) -> Any:
+    """Proxies pass on OpenAI's strings."""
+    if isinstance(choice, str):
+        return {"type": "any" if choice == "required" else choice}
+    return choice
 
 
 class Format(Shape):
@@ -84,14 +89,19 @@ class OutputConfig(Shape):
     format: Format | None = None
 
 
-class MessagesBody(Options):
+class MessagesBody(Options, TemplateFields, HostedSearch):
     unsupported: ClassVar = Options.unsupported | {"thread": None}
 
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Content = []
-    tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS), only_types("tools", "custom")] = []
-    tool_choice: ToolChoice = ToolChoice.model_construct()
-    thinking: ThinkingConfig | None = None
+    tools: Annotated[
+        Many[Tool],
+        Field(max_length=MAX_TOOLS),
+        only_types("tools", "custom"),
+        BeforeValidator(client_tools.with_schemas),
+    ] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_tagged_choice)] = (
+        ToolChoice.model_construct()
+    )
     output_config: OutputConfig = OutputConfig.model_construct()
     output_format: Format | None = None  # the older place of output_config.format
-    chat_template_kwargs: Json = {}

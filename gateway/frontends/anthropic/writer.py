@@ -31,9 +31,15 @@ def _block(kind: Kind, text: str, signature: str = "") -> Json:
     return {"type": "thinking", "thinking": text, "signature": signature}
 
 
+def _tool_use(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name}
+
+
 class MessageWriter(BlockWriter):
+    shows_cut_calls = False  # a block's input must be an object, and nothing marks it as unfinished
+
     def __init__(self, wanted: Wanted, model: str) -> None:
-        super().__init__(wanted.stream)
+        super().__init__(wanted.stream, wanted.unfailing_tools)
         self._wanted = wanted
         self._content: list[bytes] = []  # the finished blocks, as JSON
         self._called = False
@@ -92,14 +98,17 @@ class MessageWriter(BlockWriter):
             self._emit_delta("signature_delta", signature=signature)
         self._stop_block(to_json(_block(kind, text, signature)))
 
-    def _call(self, call: ToolCall, cut: bool) -> None:
-        if cut:  # a block's input must be an object, and nothing could mark it as unfinished
-            return
-        self._called = True
-        block: Json = {"type": "tool_use", "id": call.id, "name": call.name}
-        self._start_block(block | {"input": {}})
-        self._emit_delta("input_json_delta", partial_json=call.arguments)
-        self._stop_block(with_raw(block, "input", call.arguments.encode()))
+    def _begin_call(self, call: ToolCall) -> None:
+        self._start_block(_tool_use(call) | {"input": {}})
+
+    def _call_delta(self, name: str, arguments: str) -> None:
+        self._emit_delta("input_json_delta", partial_json=arguments)
+
+    def _end_call(self, call: ToolCall, cut: bool) -> None:
+        self._called = not cut
+        self._stop_block(
+            with_raw(_tool_use(call), "input", b"{}" if cut else call.arguments.encode())
+        )
 
     def _finish(self, last: GenerateResponse) -> None:
         reason = self._stop_reason(last)

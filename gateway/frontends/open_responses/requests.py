@@ -9,11 +9,12 @@ from pydantic_core import to_json
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import NotFound, RequestError, UnknownResponse, invalid, too_long
-from gateway.frontends.bodies import Json, json_text
-from gateway.frontends.open_responses import schema, tools
+from gateway.frontends.bodies import Json
+from gateway.frontends.open_responses import schema
 from gateway.frontends.open_responses.store import Stored, response_of
-from gateway.frontends.options import output_format
+from gateway.frontends.openai import tools
 from gateway.frontends.turns import Turns
+from gateway.request.grammar import unfailing_tools
 
 _MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
 _ITEMS = TypeAdapter(list[schema.Item])
@@ -28,6 +29,7 @@ class Wanted:
     background: bool
     logprobs: bool
     tools: dict[str, tools.Offered]  # by the name that the model knows
+    unfailing_tools: frozenset[str]  # those that are not custom
     settings: bytes  # the fields that every response repeats, as a JSON object
     conversation: bytes
     cache_salt: str
@@ -40,7 +42,12 @@ class NeedsStored(RequestError):
     previous: str | None  # one of them
 
 
-def _require_none_named(body: schema.ResponsesBody) -> None:
+def _require_stored(
+    stored: Mapping[str, Stored] | None, body: schema.ResponsesBody
+) -> Mapping[str, Stored]:
+    """`stored` is None until the store has been asked."""
+    if stored is not None:
+        return stored
     needs = NeedsStored("the request names stored responses")
     needs.ids = {response_of(item.id) for item in body.input if isinstance(item, schema.Reference)}
     needs.previous = body.previous_response_id
@@ -48,6 +55,7 @@ def _require_none_named(body: schema.ResponsesBody) -> None:
         needs.ids.add(needs.previous)
     if needs.ids:
         raise needs
+    return {}
 
 
 def _require_small(size: int) -> None:
@@ -91,11 +99,29 @@ def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> l
         elif isinstance(item, schema.Reasoning):
             turns.reasoning(item.content or item.summary)
         elif isinstance(item, schema.Call):
-            name = tools.full_name(item.namespace, item.name)
-            turns.call(item.call_id, name, tools.arguments_of(item))
-        elif isinstance(item, schema.CallOutput):
+            call = item.native(item.call_id)
+            turns.call(call.id, call.name, call.arguments)
+        elif isinstance(item, schema.CallOutput) and item.call_id:
             turns.result(item.call_id, item.output)
+        elif isinstance(item, schema.CallOutput):  # templates have no place for it as a result
+            name = tools.full_name(item.namespace, item.name) or "a tool"
+            turns.content("user", [f"[output of {name}]", *item.output])
+        elif isinstance(item, schema.Report) and item.content:
+            turns.content("user", [f"[{item.heading}]", *item.content])
     return turns.messages()
+
+
+def _functions(body: schema.ResponsesBody) -> list[tuple[pb.Tool, tools.Offered]]:
+    """The request's own tools, and then those that its items add under other names."""
+    functions, size = [], 0
+    for function, offered in tools.functions(body.tools):
+        _require_small(size := size + len(function.parameters))  # before they are all written
+        functions.append((function, offered))
+    items = (item for item in body.input if isinstance(item, schema.MoreTools))
+    added = {each[0].name: each for item in items for each in tools.functions(item.tools)}
+    for function, _ in functions:
+        added.pop(function.name, None)
+    return [*functions, *added.values()]
 
 
 def _cache_salt(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> str:
@@ -104,8 +130,8 @@ def _cache_salt(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> str
     return next(filter(None, [body.cache_salt, *(stored[id_].cache_salt for id_ in ids)]), "")
 
 
-def _echoed_tool(tool: schema.Tool | schema.Namespace) -> Json:
-    if isinstance(tool, schema.Namespace):
+def _echoed_tool(tool: tools.Tool | tools.Namespace) -> Json:
+    if isinstance(tool, tools.Namespace):
         return tool.model_dump(exclude={"tools"}) | {"tools": [*map(_echoed_tool, tool.tools)]}
     if tool.type == "custom":
         return tool.model_dump(exclude={"parameters", "strict"}, exclude_defaults=True)
@@ -115,15 +141,16 @@ def _echoed_tool(tool: schema.Tool | schema.Namespace) -> Json:
 def _settings(body: schema.ResponsesBody) -> bytes:
     choice, wanted_format = body.tool_choice, body.text.format
     repeated = {
-        *("instructions", "previous_response_id", "reasoning", "top_logprobs", "truncation"),
+        *("instructions", "previous_response_id", "top_logprobs", "truncation"),
         *("store", "background", "metadata", "safety_identifier", "prompt_cache_key"),
     }
     format_fields = None if wanted_format.type == "json_schema" else {"type"}
     settings = body.model_dump(include=repeated) | {
         "tools": [*map(_echoed_tool, body.tools)],
         "tool_choice": choice.type
-        if isinstance(choice, schema.Mode)
+        if isinstance(choice, tools.Mode)
         else choice.model_dump(exclude_none=True),
+        "reasoning": {"effort": body.effort or None, "summary": body.reasoning.summary},
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "text": {"format": wanted_format.model_dump(include=format_fields, by_alias=True)},
         "max_output_tokens": body.max_tokens,
@@ -133,44 +160,59 @@ def _settings(body: schema.ResponsesBody) -> bytes:
     return to_json(settings)
 
 
-def generate_request(
-    stored: Mapping[str, Stored] | None, body: schema.ResponsesBody
-) -> tuple[list[pb.GenerateRequest], Wanted]:
-    """`stored` is None until the store has been asked."""
-    if stored is None:
-        _require_none_named(body)
-        stored = {}
-    if body.background and not body.store:
-        raise invalid("background", "needs store to be true")
-    conversation = _conversation(body, stored)
+def _chat(
+    body: schema.ResponsesBody,
+    conversation: list[pb.ChatMessage],
+    functions: list[tuple[pb.Tool, tools.Offered]],
+) -> Json:
+    """The native fields that make the prompt."""
     system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
     if not (system or conversation):
         raise invalid("input", "is empty")
-    functions, size = [], 0
-    for function, offered in tools.flattened(body):
-        _require_small(size := size + len(function.parameters))  # before they are all written
-        functions.append((function, offered))
+    return {
+        "messages": system + conversation,
+        "tools": [function for function, _ in functions],
+        "reasoning_effort": body.effort,
+        "chat_template_kwargs": body.template_variables(),
+    }
+
+
+def tokenize_request(
+    stored: Mapping[str, Stored] | None, body: schema.ResponsesBody
+) -> pb.TokenizeRequest:
+    conversation = _conversation(body, _require_stored(stored, body))
+    return pb.TokenizeRequest(**_chat(body, conversation, _functions(body)))
+
+
+def generate_request(
+    stored: Mapping[str, Stored] | None, body: schema.ResponsesBody
+) -> tuple[list[pb.GenerateRequest], Wanted]:
+    stored = _require_stored(stored, body)
+    if body.background and not body.store:
+        raise invalid("background", "needs store to be true")
+    conversation = _conversation(body, stored)
+    functions = _functions(body)
     logprobs = "message.output_text.logprobs" in body.include or bool(body.top_logprobs)
-    variables = body.chat_template_kwargs
     request = body.native(
-        output_format(body.text.format.type, body.text.format.schema_, "text.format.schema"),
+        body.text.format.native("text.format.schema"),
         {"logprobs": body.top_logprobs if logprobs else None},
-        messages=system + conversation,
-        tools=[function for function, _ in functions],
         parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=body.reasoning.effort,
-        chat_template_kwargs=json_text(variables) if variables else None,
         cache_salt=_cache_salt(body, stored),
-        fit_max_tokens=True,
+        omit_reasoning=body.omits_reasoning,
+        drop_oldest_messages=body.truncation == "auto",
         return_sources=logprobs,  # a token at a time, to tell which of them are the text's
         **tools.choice(body.tool_choice),
+        **_chat(body, conversation, functions),
     )
+    body.refuse_lone_search(request.tools, request.tool_choice)
+    custom = {function.name for function, offered in functions if offered.is_custom}
     wanted = Wanted(
         body.stream,
         body.store,
         body.background,
         logprobs,
         {function.name: offered for function, offered in functions},
+        unfailing_tools(request) - custom,
         _settings(body),
         pb.GenerateRequest(messages=conversation if body.store else []).SerializeToString(),
         request.cache_salt,

@@ -1,21 +1,25 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.routing import Route
 
 from gateway.errors import ContextLengthExceeded, NotFound, RequestError, invalid
+from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Exchange, Frontend, until
 from gateway.frontends.open_responses import requests
 from gateway.frontends.open_responses.schema import ResponsesBody
 from gateway.frontends.open_responses.store import Store, Stored
 from gateway.frontends.open_responses.writer import ResponseWriter
-from gateway.request.job import Job
+from gateway.generator import Texts
 from gateway.responses import Responses
-from gateway.telemetry import CHAT, STORE
+from gateway.telemetry import CHAT, STORE, TOKENIZE
 
+Result = TypeVar("Result")
+Named = Mapping[str, Stored] | None  # the stored responses that a request names, once looked up
 _MAX_NAMED_BYTES = 32 << 20  # as for a body
 _FIELDS = {
     "messages": "input",
@@ -40,6 +44,11 @@ def _look_up(store: Store, needs: requests.NeedsStored) -> dict[str, Stored]:
                     f"input: the stored responses that it names take over {limit}", "input"
                 )
     return found
+
+
+def _count(stored: Named, texts: Texts, body: ResponsesBody) -> Json:
+    tokens = texts[body.model].tokenize(requests.tokenize_request(stored, body))
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
 
 def _not_found() -> NotFound:
@@ -80,7 +89,12 @@ class _Routes:
     async def create(self, exchange: Exchange) -> None:
         store = self._stores[exchange.call.tenant]
         async with exchange.receiving():
-            jobs, wanted = await self._prepare(exchange, store)
+            jobs, wanted = await self._with_stored(
+                exchange,
+                lambda named: exchange.prepare(
+                    ResponsesBody, partial(requests.generate_request, named)
+                ),
+            )
         model = exchange.model.name_for(jobs)
         writer = ResponseWriter(wanted, jobs[0].opening.sampling, exchange.model, model)
         async with exchange.answering(jobs, writer) as responses:
@@ -92,6 +106,13 @@ class _Routes:
                 except RequestError as error:
                     writer.fail(error)
                     raise
+
+    async def count_tokens(self, exchange: Exchange) -> None:
+        async with exchange.receiving():
+            count = await self._with_stored(
+                exchange, lambda named: exchange.compute(ResponsesBody, partial(_count, named))
+            )
+        await exchange.reply([count])
 
     async def retrieve(self, exchange: Exchange) -> None:
         if exchange.request.query_params.get("stream", "false") != "false":
@@ -112,20 +133,25 @@ class _Routes:
     def _named(self, exchange: Exchange) -> tuple[Store, str]:
         return self._stores[exchange.call.tenant], exchange.request.path_params["id"]
 
-    async def _prepare(self, exchange: Exchange, store: Store) -> tuple[list[Job], requests.Wanted]:
+    async def _with_stored(
+        self, exchange: Exchange, attempt: Callable[[Named], Awaitable[Result]]
+    ) -> Result:
         try:
-            return await exchange.prepare(ResponsesBody, partial(requests.generate_request, None))
+            return await attempt(None)
         except requests.NeedsStored as needs:
-            stored = _look_up(store, needs)
+            stored = _look_up(self._stores[exchange.call.tenant], needs)
         async with self._uploads.holding(exchange.call.tenant) as charge:
             charge(sum(each.size for each in stored.values()))
-            return await exchange.prepare(ResponsesBody, partial(requests.generate_request, stored))
+            return await attempt(stored)
 
 
 def make_routes(frontend: Frontend, store_bytes: int) -> list[Route]:
     routes = _Routes(frontend, store_bytes)
     return [
         frontend.route("POST", "/v1/responses", CHAT, routes.create, _FIELDS),
+        frontend.route(
+            "POST", "/v1/responses/input_tokens", TOKENIZE, routes.count_tokens, _FIELDS
+        ),
         frontend.route("GET", "/v1/responses/{id}", STORE, routes.retrieve),
         frontend.route("DELETE", "/v1/responses/{id}", STORE, routes.delete),
         frontend.route("POST", "/v1/responses/{id}/cancel", STORE, routes.cancel),

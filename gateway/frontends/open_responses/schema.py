@@ -4,14 +4,20 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gateway.frontends.bodies import Int32, Json, Many, Shape, only_types
+from gateway.frontends.bodies import Int32, Json, Many, Shape, ignore, json_text
 from gateway.frontends.content import Content, Text
-from gateway.frontends.options import Options
-from gateway.request.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
+from gateway.frontends.hosted_tools import HostedSearch
+from gateway.frontends.openai import tools
+from gateway.frontends.openai.tools import Choice, Mode, Name, Tools
+from gateway.frontends.options import Label, Options, OutputFormat
+from gateway.frontends.template_fields import TemplateFields
+from gateway.request.limits import MAX_MESSAGES, MAX_TOOL_CALLS
 
 _MAX_ITEMS = MAX_MESSAGES + MAX_TOOL_CALLS
-Name = Annotated[str, Field(max_length=128)]
-Label = Annotated[str, Field(max_length=512)]
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_TOOL_LISTS = ("additional_tools", "tool_search_output")
+_KNOWN = ("message", "reasoning", "item_reference", *_CALLS, *_OUTPUTS)
 
 
 class _Item(Shape):
@@ -32,19 +38,30 @@ class Reasoning(_Item):
     summary: Text = ""
 
 
-class Call(_Item):
+class Call(_Item, tools.Call):
     type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str = ""
-    arguments: str | Json = ""  # a function's
-    input: str = ""  # a custom tool's
+    call_id: str = ""
 
 
 class CallOutput(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""  # none if the client made the output by itself
+    name: str = ""
+    namespace: str = ""
     output: Content = []
+
+
+class MoreTools(Shape):
+    type: Literal["more_tools"]
+    tools: Tools = []
+
+
+class Report(Shape):
+    """Any other item, such as another agent's message or the work of a provider's own tool."""
+
+    type: Literal["report"]
+    heading: str
+    content: Content = []
 
 
 class Reference(Shape):
@@ -52,110 +69,67 @@ class Reference(Shape):
     id: Name
 
 
-Item = Annotated[Message | Reasoning | Call | CallOutput | Reference, Field(discriminator="type")]
+Item = Annotated[
+    Message | Reasoning | Call | CallOutput | MoreTools | Report | Reference,
+    Field(discriminator="type"),
+]
+
+
+def _report(kind: str, item: Json) -> Json:
+    if not (content := item.get("content") or item.get("output")):
+        ignore(f"input.{kind}")
+    about = {"of": "name", "from": "author", "to": "recipient"}
+    words = [f"{word} {item[name]}" for word, name in about.items() if item.get(name)]
+    return {"type": "report", "heading": " ".join([kind, *words]), "content": content or None}
+
+
+def _typed_item(item: Any) -> Any:
+    """A message and a reference may leave out their type."""
+    if isinstance(item, str):
+        item = {"role": "user", "content": item}
+    if not isinstance(item, dict):
+        return item
+    kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
+    if kind in _TOOL_LISTS:
+        return {"type": "more_tools", "tools": item.get("tools")}
+    if kind == "message" and item.get("role") == "tool":  # as in chat completions
+        call_id = item.get("call_id") or item.get("tool_call_id")
+        return {"type": _OUTPUTS[0], "call_id": call_id, "output": item.get("content")}
+    return item | {"type": kind} if kind in _KNOWN else _report(str(kind), item)
 
 
 def _typed_items(value: Any) -> Any:
-    """A text is a user's message. A message and a reference may leave out their type."""
-
-    def typed(item: Any) -> Any:
-        if not isinstance(item, dict) or item.get("type"):
-            return item
-        return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
-
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if isinstance(value, list) and len(value) > _MAX_ITEMS:
+    items = [value] if isinstance(value, str | dict) else value
+    if isinstance(items, list) and len(items) > _MAX_ITEMS:
         raise ValueError(f"must have {_MAX_ITEMS} items at most")
-    return [*map(typed, value)] if isinstance(value, list) else value
-
-
-class Tool(Shape):
-    """A custom tool takes one text in place of JSON arguments."""
-
-    type: Literal["function", "custom"] = "function"
-    name: Name
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
-    format: Json = {}  # a custom tool's
-
-
-class Namespace(Shape):
-    type: Literal["namespace"]
-    name: Name
-    description: str = ""
-    tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)]
-
-
-class NamedTool(Shape):
-    type: Literal["function", "custom"]
-    name: Name
-    namespace: Name | None = None
-
-
-class AllowedTools(Shape):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "none", "required"] = "auto"
-    tools: Annotated[
-        Many[NamedTool],
-        Field(min_length=1, max_length=MAX_TOOLS),
-        only_types("tool_choice", "function", "custom"),
-    ]
-
-
-def _tagged_choice(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
-
-
-class Mode(Shape):
-    """A tool_choice that is given as a string."""
-
-    type: Literal["auto", "none", "required"] = "auto"
-
-
-class Format(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: Label = ""
-    description: str | None = None
-    schema_: Json | None = Field(None, alias="schema")
-    strict: bool = False  # a schema is always enforced
+    return [*map(_typed_item, items)] if isinstance(items, list) else items
 
 
 class TextConfig(Shape):
-    format: Format = Format.model_construct()
+    format: OutputFormat = OutputFormat.model_construct()
 
 
-class ReasoningConfig(Shape):
-    effort: str | None = None
-    summary: Label | None = None  # the reasoning is given whole
+def _as_text(value: Any) -> Any:
+    return value if isinstance(value, list | dict) else json_text(value)
 
 
-class ResponsesBody(Options):
+class ResponsesBody(Options, TemplateFields, HostedSearch):
     unsupported: ClassVar = Options.unsupported | {"conversation": None}
 
     input: Annotated[Many[Item], BeforeValidator(_typed_items)] = []
-    instructions: str | None = None
+    instructions: Text | None = None
     previous_response_id: Name | None = None
-    tools: Annotated[
-        Many[Annotated[Tool | Namespace, Field(discriminator="type")]],
-        Field(max_length=MAX_TOOLS),
-        only_types("tools", "function", "custom", "namespace"),
-    ] = []
-    tool_choice: Annotated[
-        Mode | NamedTool | AllowedTools,
-        Field(discriminator="type"),
-        BeforeValidator(_tagged_choice),
-    ] = Mode.model_construct()
+    tools: Tools = []
+    tool_choice: Choice = Mode.model_construct()
     parallel_tool_calls: bool | None = None
     text: TextConfig = TextConfig.model_construct()
-    reasoning: ReasoningConfig = ReasoningConfig.model_construct()
-    chat_template_kwargs: Json = {}
     include: Many[str] = []
     top_logprobs: Int32 = 0
-    truncation: Literal["auto", "disabled"] = "disabled"  # "auto" allows it, and we never do
+    truncation: Literal["auto", "disabled"] = "disabled"
     store: bool = True
     background: bool = False
-    metadata: Annotated[dict[Label, Label], Field(max_length=16)] = {}
+    metadata: Annotated[
+        dict[Label, Annotated[Label, BeforeValidator(_as_text)]], Field(max_length=16)
+    ] = {}
     safety_identifier: Label | None = None
     prompt_cache_key: Label | None = None

@@ -1,10 +1,9 @@
 """From native responses to a response object and its events."""
 
 import time
-from contextlib import suppress
 from itertools import accumulate
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from draftmesh.v1.common_pb2 import FinishReason, Logprobs, Sampling
 from draftmesh.v1.gateway_pb2 import GenerateResponse, ToolCall, Usage
@@ -13,11 +12,16 @@ from gateway.frontends.blocks import BlockWriter, Kind, named_event, with_raw
 from gateway.frontends.bodies import Json
 from gateway.frontends.open_responses import store
 from gateway.frontends.open_responses.requests import Wanted
-from gateway.frontends.openai import logprobs
+from gateway.frontends.openai import logprobs, tools
 from gateway.frontends.openai.errors import error_body
 from gateway.model_table import ServedModel
 
 _PARTS = {"reasoning": "reasoning_text", "text": "output_text"}
+# The prefix of an item's id, its type, and its field for the arguments.
+_FUNCTION_CALL, _CUSTOM_CALL = (
+    ("fc", "function_call", "arguments"),
+    ("ctc", "custom_tool_call", "input"),
+)
 
 
 def _usage(usage: Usage) -> Json:
@@ -35,17 +39,11 @@ def _part(kind: Kind, text: str) -> Json:
     return part | {"annotations": [], "logprobs": []} if kind == "text" else part
 
 
-def _custom_input(arguments: str, cut: bool) -> str:
-    """A call from within reasoning was not held to its schema, and is given as it is."""
-    with suppress(ValueError):
-        if isinstance(text := from_json(arguments).get("input"), str):
-            return text
-    return "" if cut else arguments
-
-
 class ResponseWriter(BlockWriter):
+    shows_cut_calls = True
+
     def __init__(self, wanted: Wanted, sampling: Sampling, served: ServedModel, model: str) -> None:
-        super().__init__(wanted.stream)
+        super().__init__(wanted.stream, wanted.unfailing_tools)
         self.id = store.new_id()
         self._wanted = wanted
         self._spell = served.token_bytes
@@ -90,7 +88,7 @@ class ResponseWriter(BlockWriter):
         """Ends the response, unless it has ended."""
         if self.head["status"] != "in_progress":
             return
-        self._close(cut=True)
+        self._abandon()
         if isinstance(error, ClientGone):
             self._conclude("response.incomplete", status="cancelled")
             return
@@ -124,7 +122,8 @@ class ResponseWriter(BlockWriter):
         return b"%b,%b" % (state[:-1], self._wanted.settings[1:])
 
     def _logprobs(self, scored: list[tuple[int, Logprobs]]) -> object:
-        return logprobs.for_chat(self._spell, (t for t, _ in scored), (e for _, e in scored))
+        spelling = logprobs.Spelling(self._spell)
+        return logprobs.for_chat(spelling, (t for t, _ in scored), (e for _, e in scored))
 
     def _numbered(self, name: str) -> Json:
         self._sequence_number += 1
@@ -179,18 +178,26 @@ class ResponseWriter(BlockWriter):
         self._emit_in_item("content_part.done", content_index=0, part=part)
         self._close_item(cut, content=[part])
 
-    def _call(self, call: ToolCall, cut: bool) -> None:
+    def _begin_call(self, call: ToolCall) -> None:
         tool = self._wanted.tools[call.name]
-        if tool.is_custom:
-            prefix, kind, field = "ctc", "custom_tool_call", "input"
-            value = _custom_input(call.arguments, cut)
-        else:
-            prefix, kind, field, value = "fc", "function_call", "arguments", call.arguments
+        prefix, kind, field = _CUSTOM_CALL if tool.is_custom else _FUNCTION_CALL
         names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         self._open_item(prefix, type=kind, call_id=call.id, **names, **{field: ""})
+
+    def _call_delta(self, name: str, arguments: str) -> None:
+        kind, field, value = self._call_value(name, arguments)
         self._emit_in_item(f"{kind}_{field}.delta", delta=value)
+
+    def _end_call(self, call: ToolCall, cut: bool) -> None:
+        kind, field, value = self._call_value(call.name, call.arguments)
         self._emit_in_item(f"{kind}_{field}.done", **{field: value})
         self._close_item(cut, **{field: value})
+
+    def _call_value(self, name: str, arguments: str) -> tuple[str, str, str]:
+        """The item's type, its field for the arguments, and that field's value."""
+        if self._wanted.tools[name].is_custom:
+            return *_CUSTOM_CALL[1:], tools.custom_input(arguments) or ""
+        return *_FUNCTION_CALL[1:], arguments
 
     def _finish(self, last: GenerateResponse) -> None:
         self.head["usage"] = _usage(last.usage)

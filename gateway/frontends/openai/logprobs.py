@@ -12,15 +12,23 @@ from draftmesh.v1.common_pb2 import Logprobs
 from gateway.frontends.bodies import Json
 
 
+class Spelling:
+    """How logprobs name their tokens."""
+
+    def __init__(self, token_bytes: TokenBytes, as_ids: bool = False) -> None:
+        self.bytes, self._as_ids = token_bytes, as_ids
+
+    def text(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self.bytes.text(token)
+
+
 def _alternatives(entry: Logprobs) -> list[tuple[int, float]]:
     return list(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
 
 
-def for_chat(
-    spell: TokenBytes, tokens: Iterable[int], entries: Iterable[Logprobs]
-) -> Iterator[Json]:
+def for_chat(spell: Spelling, tokens: Iterable[int], entries: Iterable[Logprobs]) -> Iterator[Json]:
     def describe(token: int, logprob: float) -> Json:
-        return {"token": spell.text(token), "logprob": logprob, "bytes": list(spell[token])}
+        return {"token": spell.text(token), "logprob": logprob, "bytes": list(spell.bytes[token])}
 
     return (
         describe(token, entry.logprob)
@@ -30,7 +38,7 @@ def for_chat(
 
 
 def for_completion(
-    spell: TokenBytes, tokens: Sequence[int], entries: Sequence[Logprobs | None], offsets: list[int]
+    spell: Spelling, tokens: Sequence[int], entries: Sequence[Logprobs | None], offsets: list[int]
 ) -> Json:
     def top(token: int, entry: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}
@@ -47,7 +55,7 @@ def for_completion(
 
 
 def for_prompt(
-    spell: TokenBytes, prompt: Sequence[int], entries: Sequence[Logprobs]
+    spell: Spelling, prompt: Sequence[int], entries: Sequence[Logprobs]
 ) -> Iterator[Json | None]:
     """vLLM's `prompt_logprobs`."""
 

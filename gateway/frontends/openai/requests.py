@@ -4,13 +4,13 @@ from typing import Any
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.errors import invalid
-from gateway.frontends.bodies import Json, json_text
-from gateway.frontends.openai import schema
+from gateway.frontends.bodies import Json
+from gateway.frontends.openai import schema, tools
 from gateway.frontends.openai.responses import Wanted
-from gateway.frontends.options import output_format
 from gateway.frontends.turns import Turns
 
 _MAX_COPIED_BYTES = 32 << 20
+_NO_LIMIT = -1  # as llama.cpp and LM Studio read max_tokens
 
 
 def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
@@ -18,6 +18,7 @@ def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
         stream=body.stream,
         usage=body.stream and body.stream_options.include_usage,
         token_ids=body.return_token_ids,
+        tokens_as_ids=body.return_tokens_as_token_ids,
         sources=body.stream and body.return_sources,
         prompt_logprobs=body.prompt_logprobs is not None,
         **fields,
@@ -25,10 +26,12 @@ def _wanted(body: schema.GenerateBody, **fields: Any) -> Wanted:
 
 
 def _generate(body: schema.GenerateBody, sampling: Json, **fields: Any) -> pb.GenerateRequest:
-    kind, given = body.response_format.type, body.response_format.json_schema
+    sampling = {"n": body.n, "prompt_logprobs": body.prompt_logprobs} | sampling
+    if sampling.get("max_tokens", body.max_tokens) == _NO_LIMIT:
+        sampling["max_tokens"] = None
     return body.native(
-        output_format(kind, given.schema_ if given else None, "response_format.json_schema"),
-        {"n": body.n, "prompt_logprobs": body.prompt_logprobs} | sampling,
+        body.response_format.native("response_format.json_schema"),
+        sampling,
         prediction=body.prediction.content if body.prediction else "",
         return_sources=body.return_sources,
         return_running_usage=body.stream and body.stream_options.continuous_usage_stats,
@@ -37,64 +40,61 @@ def _generate(body: schema.GenerateBody, sampling: Json, **fields: Any) -> pb.Ge
 
 
 def _message(message: schema.Message) -> pb.ChatMessage:
-    calls = [(call.id, call.function) for call in message.tool_calls]
-    calls += [("", message.function_call)] if message.function_call else []
+    calls = [call.native(call.id) for call in message.tool_calls]
+    calls += [message.function_call.native("")] if message.function_call else []
     return pb.ChatMessage(
         role="tool" if message.role == "function" else message.role,
         name=message.name,
         reasoning=message.reasoning or message.reasoning_content,
         tool_call_id=message.tool_call_id,
-        tool_calls=[
-            pb.ToolCall(id=id_, name=function.name, arguments=json_text(function.arguments))
-            for id_, function in calls
-        ],
+        tool_calls=calls,
     )
 
 
-def _conversation(body: schema.Conversation) -> Json:
-    if body.tools and body.functions:
-        raise invalid("functions", "give it or tools, not both")
-    functions = body.functions or [tool.function for tool in body.tools]
-    kwargs, turns = body.chat_template_kwargs, Turns()
+def _conversation(body: schema.Conversation, functions: list[pb.Tool]) -> Json:
+    turns = Turns()
     for message in body.messages:
         turns.add(_message(message), message.content if any(message.content) else [message.refusal])
+    is_prefix = bool(body.messages) and body.messages[-1].prefix
     return {
         "messages": turns.messages(),
-        "tools": [function.native() for function in functions],
-        "chat_template_kwargs": json_text(kwargs) if kwargs else None,
+        "tools": functions,
+        "chat_template_kwargs": body.template_variables(),
         "add_generation_prompt": body.add_generation_prompt,
-        "continue_final_message": body.continue_final_message,
-        "reasoning_effort": body.reasoning_effort,
+        "continue_final_message": body.continue_final_message or is_prefix,
+        "reasoning_effort": body.effort,
     }
 
 
-def _tool_choice(body: schema.ChatBody) -> Json:
-    choice = body.function_call or body.tool_choice
-    if isinstance(choice, str):
-        return {"tool_choice": choice}
-    if isinstance(choice, schema.ToolChoice) and (allowed := choice.allowed_tools):
-        names = [tool.function.name for tool in allowed.tools]
-        return {"tool_choice": allowed.mode, "allowed_tools": names}
-    function = choice.function if isinstance(choice, schema.ToolChoice) else choice
-    if not (function and function.name):
-        raise invalid("tool_choice", "must name a function")
-    return {"tool_choice": "required", "required_tool": function.name}
+def _functions(body: schema.Conversation) -> list[tuple[pb.Tool, tools.Offered]]:
+    if body.tools and body.functions:
+        raise invalid("functions", "give it or tools, not both")
+    return list(tools.functions(body.functions or body.tools))
 
 
 def chat_request(body: schema.ChatBody) -> tuple[list[pb.GenerateRequest], Wanted]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    sampling = {"logprobs": body.top_logprobs if body.logprobs else None}
+    alternatives = body.top_logprobs or (0 if body.logprobs is True else body.logprobs)
+    sampling = {"logprobs": alternatives if body.logprobs else None}
     if body.max_completion_tokens is not None:
         sampling["max_tokens"] = body.max_completion_tokens
+    functions = _functions(body)
     request = _generate(
         body,
         sampling,
         parallel_tool_calls=False if body.functions else body.parallel_tool_calls,
-        **_tool_choice(body),
-        **_conversation(body),
+        omit_reasoning=body.omits_reasoning,
+        **tools.choice(body.function_call or body.tool_choice),
+        **_conversation(body, [function for function, _ in functions]),
     )
-    return [request], _wanted(body, logprobs=body.logprobs, function_call=bool(body.functions))
+    body.refuse_lone_search(request.tools, request.tool_choice)
+    return [request], _wanted(
+        body,
+        logprobs=bool(body.logprobs),
+        function_call=bool(body.functions),
+        custom_tools={function.name for function, offered in functions if offered.is_custom},
+    )
 
 
 def completion_requests(body: schema.CompletionBody) -> tuple[list[pb.GenerateRequest], Wanted]:
@@ -124,6 +124,7 @@ def completion_requests(body: schema.CompletionBody) -> tuple[list[pb.GenerateRe
 
 
 def tokenize_request(body: schema.TokenizeBody) -> pb.TokenizeRequest:
+    conversation = _conversation(body, [function for function, _ in _functions(body)])
     return pb.TokenizeRequest(
-        prompt=body.prompt, add_special_tokens=body.add_special_tokens, **_conversation(body)
+        prompt=body.prompt, add_special_tokens=body.add_special_tokens, **conversation
     )

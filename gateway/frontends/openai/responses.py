@@ -13,7 +13,7 @@ from gateway.answer import whole_answers
 from gateway.errors import RequestError
 from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Writer
-from gateway.frontends.openai import logprobs
+from gateway.frontends.openai import logprobs, tools
 from gateway.frontends.openai.echo import prompt_text
 from gateway.frontends.openai.errors import error_body
 from gateway.model_table import ServedModel
@@ -39,6 +39,8 @@ class Wanted:
     sources: bool
     prompt_logprobs: bool
     logprobs: bool
+    tokens_as_ids: bool = False  # in logprobs
+    custom_tools: set[str] = field(default_factory=set)
     function_call: bool = False  # the deprecated form of tool_calls
     echo: bool = False
     prompts: list[str | None] = field(default_factory=list)  # those that were given as text
@@ -81,6 +83,14 @@ def _usage(usage: Usage) -> Json:
     }
 
 
+def _function_call(piece: ToolCall) -> Json:
+    entry: Json = {"function": {"arguments": piece.arguments}}
+    if piece.id:
+        entry |= {"id": piece.id, "type": "function"}
+        entry["function"]["name"] = piece.name
+    return entry
+
+
 class _ChoicesWriter(Writer):
     _prompt_in_choice = False  # where the fields about the prompt go; otherwise beside the choices
 
@@ -90,7 +100,7 @@ class _ChoicesWriter(Writer):
         self._wanted = wanted
         self._jobs = jobs
         self._n = jobs[0].opening.sampling.n
-        self._spell = model.token_bytes
+        self._spell = logprobs.Spelling(model.token_bytes, wanted.tokens_as_ids)
         self.head = head | {"created": int(time.time()), "model": model.name_for(jobs)}
         if wanted.usage:
             self.head["usage"] = None
@@ -154,6 +164,7 @@ class ChatWriter(_ChoicesWriter):
     def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, id_: str) -> None:
         kind = "chat.completion.chunk" if wanted.stream else "chat.completion"
         super().__init__(wanted, jobs, model, {"id": f"chatcmpl-{id_}", "object": kind})
+        self._custom_calls: dict[tuple[int, int], ToolCall] = {}  # so far, by answer and call
 
     def _content(self, response: GenerateResponse, first: bool) -> Json:
         message: Json = {"role": "assistant", "content": ""} if first else {}
@@ -162,7 +173,7 @@ class ChatWriter(_ChoicesWriter):
             message["content"] = response.text
         if response.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = response.reasoning
-        if calls := [*map(self._call, response.tool_calls)]:
+        if calls := [*self._calls(response)]:
             if self._wanted.function_call:
                 message["function_call"] = calls[0]["function"]
             else:
@@ -176,12 +187,24 @@ class ChatWriter(_ChoicesWriter):
             content["logprobs"] = {"content": scores}
         return content
 
-    def _call(self, call: ToolCall) -> Json:
-        entry: Json = {"function": {"arguments": call.arguments}}
-        if call.id:
-            entry |= {"id": call.id, "type": "function"}
-            entry["function"]["name"] = call.name
-        return entry | {"index": call.index} if self.streams else entry
+    def _calls(self, response: GenerateResponse) -> Iterator[Json]:
+        for piece in response.tool_calls:
+            key = response.index, piece.index
+            is_custom = piece.name in self._wanted.custom_tools or key in self._custom_calls
+            if entry := self._custom_call(key, piece) if is_custom else _function_call(piece):
+                yield entry | {"index": piece.index} if self.streams else entry
+
+    def _custom_call(self, key: tuple[int, int], piece: ToolCall) -> Json | None:
+        """It comes whole, since the model writes its input as a JSON string."""
+        call = self._custom_calls.setdefault(key, ToolCall(id=piece.id, name=piece.name))
+        call.arguments += piece.arguments
+        if (
+            not piece.arguments.endswith("}")
+            or (text := tools.custom_input(call.arguments)) is None
+        ):
+            return None
+        del self._custom_calls[key]
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
 
 
 class CompletionWriter(_ChoicesWriter):
@@ -203,7 +226,7 @@ class CompletionWriter(_ChoicesWriter):
         if first:
             job = self._jobs[response.index // self._n]
             prompt, prompt_offsets = self._prompt_text(response.index // self._n)
-            detokenizer = Detokenizer(self._spell, job.request.skip_special_tokens)
+            detokenizer = Detokenizer(self._spell.bytes, job.request.skip_special_tokens)
             self._places[response.index] = detokenizer, len(prompt)
             if wanted.echo:
                 text, offsets = prompt + text, list(prompt_offsets)
@@ -224,5 +247,6 @@ class CompletionWriter(_ChoicesWriter):
     def _prompt_text(self, number: int) -> tuple[str, list[int]]:
         if number not in self._prompt_texts:
             given, ids = self._wanted.prompts[number], self._jobs[number].opening.prompt_token_ids
-            self._prompt_texts[number] = prompt_text(self._tokenizer, self._spell, given, ids[:])
+            text = prompt_text(self._tokenizer, self._spell.bytes, given, ids[:])
+            self._prompt_texts[number] = text
         return self._prompt_texts[number]

@@ -4,23 +4,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gateway.frontends.bodies import Body, Int32, Json, Many, Shape
+from gateway.chat_formats.schemas import CONSTRAINTS
+from gateway.frontends.bodies import Body, Int32, Many, Shape
 from gateway.frontends.content import Content, Text
-from gateway.frontends.options import Function, Options
+from gateway.frontends.hosted_tools import HostedSearch
+from gateway.frontends.openai.tools import Call, Choice, Mode, Tool, Tools, flat
+from gateway.frontends.options import Options, OutputFormat
+from gateway.frontends.template_fields import TemplateFields
 from gateway.request.limits import MAX_ANSWERS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Id = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-class FunctionCall(Shape):
-    name: str
-    arguments: str | Json = ""
-
-
-class ToolCall(Shape):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
+class ToolCall(Call):
+    id: Id = ""
+    type: str = "function"
     index: int = 0
 
 
@@ -29,8 +28,6 @@ def _is_thinking(part: Any) -> bool:
 
 
 class Message(Shape):
-    unsupported: ClassVar = {"audio": None, "images": [], "prefix": False}
-
     role: str
     type: Literal["text", "message"] = "text"  # lm-evaluation-harness adds it
     content: Content = []
@@ -38,9 +35,21 @@ class Message(Shape):
     refusal: str = ""
     reasoning: Text = ""
     reasoning_content: str = ""
-    tool_calls: Annotated[Many[ToolCall], Field(max_length=MAX_TOOL_CALLS)] = []
-    tool_call_id: str = ""
-    function_call: FunctionCall | None = None  # deprecated
+    tool_calls: Annotated[
+        Many[Annotated[ToolCall, BeforeValidator(flat)]], Field(max_length=MAX_TOOL_CALLS)
+    ] = []
+    tool_call_id: Id = ""
+    function_call: Call | None = None  # deprecated
+    prefix: bool = False  # DeepSeek's and Mistral's continue_final_message
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_media(cls, data: Any) -> Any:
+        """Ollama's `images` and OpenAI's `audio` stand beside the content."""
+        if not isinstance(data, dict) or not (kinds := [*filter(data.get, ("images", "audio"))]):
+            return data
+        content = [data.get("content") or None, *({"type": kind} for kind in kinds)]
+        return data | dict.fromkeys(kinds) | {"content": content}
 
     @model_validator(mode="before")
     @classmethod
@@ -52,35 +61,16 @@ class Message(Shape):
         return data | {"content": content, "reasoning": [*filter(_is_thinking, parts)]}
 
 
-class Tool(Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-Tools = Annotated[Many[Tool], Field(max_length=MAX_TOOLS)]
-
-
-class AllowedTools(Shape):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Tools, Field(min_length=1)]
-
-
-class ToolChoice(Shape):
-    type: Literal["function", "allowed_tools"] = "function"
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
-
-
-class JsonSchema(Shape):
-    name: str = ""
-    description: str = ""
-    schema_: Json = Field({}, alias="schema")
-    strict: bool = False  # a schema is always enforced
-
-
-class ResponseFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+def _output_format(given: Any) -> Any:
+    """Some clients give as `json_schema` the schema itself, or put the schema beside it."""
+    if not (isinstance(given, dict) and given):
+        return given
+    kind = {"type": given.get("type") or "json_schema"}
+    if not isinstance(inner := given.get("json_schema"), dict):
+        return given | kind
+    if "schema" not in inner and inner.keys() & CONSTRAINTS:
+        inner = {"schema": inner}
+    return given | inner | kind | {"json_schema": None}
 
 
 class Prediction(Shape):
@@ -97,9 +87,12 @@ class GenerateBody(Options):
     n: Int32 | None = None
     prompt_logprobs: Int32 | None = None
     stream_options: StreamOptions = StreamOptions.model_construct()
-    response_format: ResponseFormat = ResponseFormat.model_construct(type="text")
+    response_format: Annotated[OutputFormat, BeforeValidator(_output_format)] = (
+        OutputFormat.model_construct()
+    )
     prediction: Prediction | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_sources: bool = False
 
 
@@ -110,8 +103,6 @@ def _prompts(value: Any) -> Any:
 
 
 class CompletionBody(GenerateBody):
-    unsupported: ClassVar = Options.unsupported | {"add_special_tokens": True}
-
     prompt: Annotated[
         Many[str | Many[TokenId]], Field(max_length=MAX_ANSWERS), BeforeValidator(_prompts)
     ]
@@ -124,26 +115,23 @@ class CompletionBody(GenerateBody):
 Messages = Annotated[Many[Message], Field(max_length=MAX_MESSAGES)]
 
 
-class Conversation(Body):
+class Conversation(TemplateFields):
     messages: Messages = []
     tools: Tools = []
-    functions: Annotated[Many[Function], Field(max_length=MAX_TOOLS)] = []  # deprecated
-    chat_template_kwargs: Json = {}
+    functions: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = []  # deprecated
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    reasoning_effort: str = ""
 
 
-class ChatBody(GenerateBody, Conversation):
+class ChatBody(GenerateBody, Conversation, HostedSearch):
     renamed: ClassVar = {k: v for k, v in Options.renamed.items() if k != "max_completion_tokens"}
-    unsupported: ClassVar = Options.unsupported | {"add_special_tokens": False}
 
     messages: Annotated[Messages, Field(min_length=1)]
     max_completion_tokens: Int32 | None = None  # with both, it wins over max_tokens
-    logprobs: bool = False
+    logprobs: bool | Int32 = False  # a number is read as top_logprobs
     top_logprobs: Int32 = 0
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
-    function_call: Literal["auto", "none"] | Function | None = None  # deprecated
+    tool_choice: Choice = Mode.model_construct()
+    function_call: Choice | None = None  # deprecated
     parallel_tool_calls: bool | None = None
 
 

@@ -13,7 +13,7 @@ from draftmesh.config.front import ToolCallParser
 from draftmesh.sampling.grammar import Grammars, allowed_tokens
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway import chat_formats
-from gateway.chat_formats.markup import Markup
+from gateway.chat_formats.markup import Markup, Thinking
 from gateway.errors import InvalidRequest
 from gateway.request.grammar import write_grammar
 from support.answers import CALLED, LENGTH, STOP, accepts, answer, calls_of, parse
@@ -246,3 +246,34 @@ def test_a_call_that_is_only_drafted_in_reasoning_counts_as_reasoning(target, ki
     )
     whole, usage = answer(vocabulary, markup, thinking + answering)
     assert (whole.reasoning, whole.text, usage.reasoning_tokens) == (thought, "Yes.", len(thinking))
+
+
+@each_tokenizer
+def test_a_qwen_call_without_its_first_tag_is_held_to_its_schema(target, kind):
+    request, markup = markup_for("QWEN3_CODER", tools=[tool | {"strict": True} for tool in TOOLS])
+    vocabulary = vocabulary_with(target, ["<tool_call>", "</tool_call>"], kind)
+    grammars = Grammars(vocabulary)
+    grammar = write_grammar(request, markup, grammars)
+    for code, is_good in (("1", True), ("x", False)):
+        text = written("QWEN3_CODER", [("files.edit", {"code": code})]).replace(
+            "<tool_call>", "So."
+        )
+        assert accepts(grammars, grammar, vocabulary.tokenizer.encode(text).ids) == is_good
+
+
+@pytest.mark.parametrize("kind", ["added", "special"])
+@pytest.mark.parametrize("budget", [0, 1, 5])
+@pytest.mark.parametrize("name", ["HERMES", "GEMMA4", "HARMONY"])
+def test_reasoning_ends_at_its_budget(target, kind, budget, name):
+    tags = getattr(chat_formats, name).reasoning
+    markup = Markup(Thinking.MAYBE, tags=tags, thinking_budget=budget)
+    vocabulary = vocabulary_with(target, markup.markers, kind)
+    grammars, encode = Grammars(vocabulary), vocabulary.tokenizer.encode
+    grammar, [end] = write_grammar(GenerateRequest(), markup, grammars), encode(tags.end).ids
+    for thought in ("x" * 5, "é" * 5):  # the second is cut within a character
+        matcher = grammars.matcher(grammar)
+        assert matcher.consume_tokens(encode(tags.begin).ids + encode(thought).ids[:budget])
+        assert [token for token, ok in enumerate(allowed_tokens(matcher)) if ok] == [end]
+    final = "<|channel|>final<|message|>" * tags.channels
+    assert accepts(grammars, grammar, encode(f"{tags.begin}{tags.end}{tags.gap}{final}Yes.").ids)
+    assert accepts(grammars, grammar, encode(f"{final}Yes.").ids)

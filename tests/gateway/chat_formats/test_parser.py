@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from draftmesh import join
-from gateway.chat_formats import hermes, llama3
+from gateway.chat_formats import hermes, llama3, qwen3_coder
 from gateway.chat_formats.markup import Markup, Thinking
 from support.answers import parse
 
@@ -17,6 +17,18 @@ CALL_G = '<tool_call>{"arguments": {"x": 1}, "name": "g"}</tool_call>'
 F, G = ("f", HARD), ("g", '{"x": 1}')
 BROKEN = '<tool_call>{"name": "f", "arguments": {"a": "open}}</tool_call>'
 UNCHANGED = None
+TYPES = {"s": "string", "n": "integer", "l": "array"}
+SCHEMA = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
+QWEN = Markup(Thinking.MAYBE, qwen3_coder.QWEN3_CODER, {"f": SCHEMA})
+BARE, N = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>", ("f", '{"n": 1}')
+RAW = '{"a\t": "x\ny \\d \\users \\n"}'
+MENDED = r'{"a\t": "x\ny \\d \\users \n"}'
+
+
+def tagged(*arguments, last="\n</parameter>"):
+    inner = "\n</parameter>\n".join(f"<parameter={key}>\n{value}" for key, value in arguments)
+    return f"<tool_call>\n<function=f>\n{inner}{last}\n</function>\n</tool_call>"
+
 
 # markup, the model's text; then reasoning, text and calls
 CASES = [
@@ -61,6 +73,18 @@ CASES = [
     (LLAMA, '{"name": "f", "age": 36}', "", UNCHANGED, []),
     (LLAMA, 'Use {"name": "f", "parameters": {}}', "", UNCHANGED, []),
     (LLAMA, '{"name": ', "", UNCHANGED, []),
+    (HERMES, f'<tool_call>{{"name": "f", "arguments": {RAW}}}', "", "", [("f", MENDED)]),
+    (HERMES, f'<tool_call>{{"arguments": {RAW}, "name": "f"}}', "", "", [("f", MENDED)]),
+    (HERMES, f"{BROKEN}\n{CALL_G}", "", BROKEN, [G]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "\\', "", UNCHANGED, []),
+    (QWEN, f"So.\n\n{BARE}\n</tool_call>\n{BARE}", "", "So.", [N, N]),
+    (QWEN, f"<think>Hm.\n{BARE}", "Hm.", "", [N]),
+    (QWEN, f"Write `{BARE}`, or <function=g>.", "", UNCHANGED, []),
+    (QWEN, tagged(("n", 1), last="") + BARE, "", "", [N, N]),
+    (QWEN, tagged(("n", 1), ("s", " a\n"), last=""), "", "", [("f", r'{"n": 1, "s": " a\n"}')]),
+    (QWEN, tagged(("s", "a</function>b")), "", UNCHANGED, []),
+    (QWEN, tagged(("n", ""), ("s", ""), ("l", " ")), "", "", [("f", '{"s": ""}')]),
+    (QWEN, tagged(("l", '["a\nb"]')), "", "", [("f", r'{"l": ["a\nb"]}')]),
 ]
 
 

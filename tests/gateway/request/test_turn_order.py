@@ -52,3 +52,26 @@ def test_a_result_follows_its_call_where_the_template_looks_for_it_only_there(so
         order.split()
     )
     assert re.search(r"user(:|<.message.>)<tool_response>\nResult3", prompt)
+
+
+# As Qwen 3.5's, Gemma 3's and MiniMax's templates refuse.
+NEEDS_USER = refusing("'user' not in messages | map(attribute='role')")
+ALTERNATING = refusing("(m.role == 'user') != loop.index is odd")
+NEEDS_CALL = refusing("m.role == 'tool' and not (loop.previtem or {}).tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("source", "roles", "expected"),
+    [
+        (NEEDS_USER, "system", "s0 u "),
+        (NEEDS_USER, "system assistant", "s0 u a1 "),
+        (NEEDS_USER, "assistant user", "a0 u1 "),
+        (refusing("false"), "system assistant", "s0 a1 "),
+        (ALTERNATING, "assistant user assistant assistant user", "u a0 u1 a23 u4 "),
+        (NEEDS_CALL, "user tool", "u0 u<tool_response>1</tool_response> "),
+        (NEEDS_USER, "tool", "u u<tool_response>0</tool_response> "),
+    ],
+)
+def test_a_conversation_whose_start_was_cut_off_is_rendered(source, roles, expected):
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+    assert chat_with(source).render(GenerateRequest(messages=messages)) == expected
