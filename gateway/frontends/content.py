@@ -11,6 +11,7 @@ from draftmesh.v1.gateway_pb2 import Image
 from gateway.frontends.bodies import Json, ignore, json_text
 
 _MAX_KIND_CHARACTERS = 40
+_CIPHERTEXT = "gAAAA"  # how a Fernet token starts
 # Parts whose text is not under "text", and where it is.
 _TEXT_FIELDS = {
     "refusal": ("refusal",),
@@ -50,6 +51,10 @@ def _typed_parts(kind: str, part: Json) -> list[Part]:
         return [text]
     if kind in _TEXT_FIELDS:
         return _parts([part.get(name) for name in _TEXT_FIELDS[kind]])
+    # With any provider but OpenAI, Codex puts there the plain text that one agent sends another.
+    sent = part.get(kind) if kind == "encrypted_content" else None
+    if isinstance(sent, str) and not sent.startswith(_CIPHERTEXT):
+        return [sent]
     if (document := _text_document(kind, part)) is not None:
         return _parts(document)
     if url := _image_url(kind, part):

@@ -87,7 +87,7 @@ def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
 def test_items_of_other_providers_and_agents_are_text_or_skipped():
     task = [
         {"type": "input_text", "text": "Task:"},
-        {"type": "input_text", "text": "Count."},
+        {"type": "encrypted_content", "encrypted_content": "Count."},
         {"type": "encrypted_content", "encrypted_content": "gAAAAABo"},
     ]
     items = [
