@@ -30,7 +30,10 @@ def refused(model, cause):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "unsupported architecture GPT2LMHeadModel"),
         ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "AWQ weights of 3 bits"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "block-scaled FP8"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8]}},
+            "block-scaled FP8",
+        ),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope type longrope"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"hidden_size": None}, "hidden_size is missing"),

@@ -1,4 +1,6 @@
-"""Rewrites a checkpoint as AWQ, GPTQ or compressed-tensors stores it."""
+"""Rewrites a checkpoint as AWQ, GPTQ, compressed-tensors or ModelOpt stores it."""
+
+import re
 
 import numpy as np
 import torch
@@ -74,17 +76,55 @@ def _rounded(weight, bits=4, group=32, symmetric=False, shuffled=False):
 
 
 def store_quantized(folder, method):
-    """The first layer's keys stay floats. Returns the tensors that the result stands for."""
     write, config, rounding = METHODS[method]
+
+    def rounded(weight):
+        parts, values = _rounded(weight, **rounding)
+        return write(*parts), values
+
+    return store_narrow(folder, rounded, config)
+
+
+def store_narrow(folder, write, config):
+    """The first layer's keys stay floats. Returns the tensors that the result stands for.
+
+    `write` gives a weight's tensors, and their values.
+    """
     torch.manual_seed(0)
     values = {}
 
     def quantize(tensors):
         for name in [n for n in tensors if n.endswith("_proj.weight") and "0.self_attn.k" not in n]:
-            parts, values[name] = _rounded(tensors.pop(name).float(), **rounding)
+            parts, values[name] = write(tensors.pop(name).float())
             layer = name.removesuffix("weight")
-            tensors |= {layer + part: each.contiguous() for part, each in write(*parts).items()}
+            tensors |= {layer + part: each.contiguous() for part, each in parts.items()}
 
     edit_weights(folder, quantize)
     edit_json(folder / "config.json", quantization_config=config)
     return values
+
+
+def as_fp8(weight, scale_name="weight_scale", per_output=False):
+    scale = weight.abs().amax(1) / 448 if per_output else weight.abs().max() / 448
+    codes = (weight / scale.view(-1, 1)).to(torch.float8_e4m3fn)
+    parts = {"weight": codes, scale_name: scale, "input_scale": torch.tensor(0.1)}
+    return parts, codes.float() * scale.view(-1, 1)
+
+
+def stack_experts(folder, outputs_axis, rename=lambda part: f".{part}"):
+    """Joins each expert's gate and up along that axis of their tensors, and stacks the experts."""
+
+    def stack(tensors):
+        found = {}
+        for name in list(tensors):
+            if own := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)_proj\.(\w+)", name):
+                found.setdefault((own[1], own[4]), {})[int(own[2]), own[3]] = tensors.pop(name)
+        for (experts, part), each in found.items():
+            numbers = range(len(each) // 3)
+            pairs = [[each[n, "gate"], each[n, "up"]] for n in numbers]
+            both = [torch.cat(p, outputs_axis) if p[0].dim() == 2 else p[0] for p in pairs]
+            tensors[f"{experts}.gate_up_proj{rename(part)}"] = torch.stack(both)
+            downs = [each[n, "down"] for n in numbers]
+            tensors[f"{experts}.down_proj{rename(part)}"] = torch.stack(downs)
+
+    edit_weights(folder, stack)

@@ -9,6 +9,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.tools.cli import inspect
 from support.checkpoints import edit_json, write_checkpoint
 from support.commands import fails_with
+from support.hybrids import write_hybrid
 
 # Llama 3.1 8B's sizes.
 LARGE = {
@@ -54,6 +55,10 @@ def test_the_sizes_follow_the_flags(config, report):
     assert re.search(r"51\d\.\d MiB for a sequence of 8192 tokens", text)
     with pytest.raises(DraftmeshError, match="--tensor-parallel-size to one of 1, 2, 4, 8"):
         report(config, tensor_parallel_size=3)
+
+
+def test_the_drafter_is_the_one_that_auto_takes(report, tmp_path):
+    assert re.search(r"drafter +mtp \(", report(write_hybrid(tmp_path)))
 
 
 def test_a_model_is_inspected_without_torch(target):

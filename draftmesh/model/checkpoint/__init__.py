@@ -9,7 +9,7 @@ from draftmesh.model.checkpoint.files import Files, split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
 from draftmesh.model.checkpoint.tensors import index_tensors, stored_names
 from draftmesh.model.checkpoint.unused import model_names, unaccounted, unused
-from draftmesh.model.families import parse_config
+from draftmesh.model.families import modelopt, parse_config
 from draftmesh.model.families.multimodal import text_config
 
 __all__ = ["Checkpoint"]
@@ -25,6 +25,12 @@ _SMALL_FILES = (
 )
 
 
+def _modelopt_settings(files: Files) -> dict[str, object]:
+    """Older ModelOpt checkpoints have them in a file of their own."""
+    settings = files.json(modelopt.CONFIG).get("quantization")
+    return {"quantization_config": settings} if settings else {}
+
+
 class Checkpoint:
     """Opening one reads its config. Its other files are downloaded when they are first needed."""
 
@@ -33,6 +39,8 @@ class Checkpoint:
         model, revision = split_revision(model, revision)
         self.files = files or (GgufFiles if names_gguf(model) else Files)(model, revision)
         self.text_config = text_config(self.files.json("config.json"), model)
+        if not self.text_config.get("quantization_config"):
+            self.text_config |= _modelopt_settings(self.files)
         self.config = parse_config(self.text_config, model, self.files.stored_keys)
 
     @property

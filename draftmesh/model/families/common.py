@@ -161,7 +161,7 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
         tied_embeddings=fields.flag("tie_word_embeddings"),
         stored_as_float32=fields.get("dtype", str, fields.values.get("torch_dtype")) == "float32",
         mtp_layer=layer(count) if has_mtp else None,
-        storage=read_storage(fields),
+        storage=read_storage(fields, layers),
     )
     if not any(isinstance(each.mlp, ExpertsSpec) for each in layers):
         fields.read.update(_ROUTING)

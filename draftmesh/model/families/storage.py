@@ -1,20 +1,25 @@
 """Reads `quantization_config`, and refuses what the weights' readers would misread."""
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.families import modelopt
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import Storage
+from draftmesh.model.spec import LayerSpec, Storage
 
 _SCALE_BITS = 0.5  # a float16 scale and a float32 offset for a group of about 128
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def read_storage(config: Fields) -> Storage | None:
+def read_storage(config: Fields, layers: tuple[LayerSpec, ...]) -> Storage | None:
     if not (given := config.get("quantization_config", dict)):
         return None
     fields = Fields(given, config.model)
     method = str(given.get("quant_method", "quantized")).lower()
     if method == "gguf":  # as GgufFiles writes it
         return Storage(method, fields.number("bits"))
+    if modelopt.is_modelopt(fields):
+        if others := modelopt.algorithms(fields) - modelopt.BITS.keys():
+            raise _unsupported(fields, f"ModelOpt weights of type {min(others)}")
+        return Storage("modelopt", modelopt.mean_bits(fields, layers))
     if method == "mxfp4":
         return Storage(method, 4 + _SCALE_BITS)
     if method == "compressed-tensors":
@@ -30,6 +35,8 @@ def read_storage(config: Fields) -> Storage | None:
         group = max(0, fields.get("group_size", int, 0))
         return Storage(layout if layout == "gptq_v2" else method, bits + _SCALE_BITS, group)
     block = fields.integers("weight_block_size")
+    if method == "fp8" and not block:  # a scale for each matrix, or for each output
+        return Storage(method, 8)
     if method != "fp8" or len(block) != 2 or min(block) < 1:
         raise _unsupported(fields, f"{method.upper()} weights")
     return Storage(method, 8 + 32 / block[1], fp8_block=block)
@@ -56,5 +63,6 @@ def _compressed_tensors(fields: Fields) -> Storage:
 def _unsupported(fields: Fields, what: str) -> DraftmeshError:
     return DraftmeshError(
         f"{fields.model} holds {what}, which are not supported; use the unquantized checkpoint, "
-        "a GGUF file, 4-bit AWQ, 4-bit or 8-bit GPTQ or compressed-tensors, or block-scaled FP8"
+        "a GGUF file, 4-bit AWQ, 4-bit or 8-bit GPTQ or compressed-tensors, "
+        "or plain or block-scaled FP8"
     )

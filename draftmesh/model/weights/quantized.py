@@ -1,15 +1,19 @@
-"""Safetensors files with narrow matrices: AWQ, GPTQ, compressed-tensors and block-scaled fp8."""
+"""Safetensors files with narrow matrices: AWQ, GPTQ, compressed-tensors, ModelOpt and fp8."""
+
+import re
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.checkpoint.files import Files
+from draftmesh.model.checkpoint.unused import split_stack
 from draftmesh.model.spec import Storage
-from draftmesh.model.weights.reader import ALL, Weights
+from draftmesh.model.weights.reader import ALL, EXPERT, Weights
 from draftmesh_kernels import Quantized, Weight
 from draftmesh_kernels.formats import RUN, BitField, BlockFp8, Grouped
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word each of its eight outputs has
+_EXPERTS_TENSOR = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(\w+)")
 
 
 class QuantizedWeights(Weights):
@@ -17,36 +21,75 @@ class QuantizedWeights(Weights):
 
     def __init__(self, files: Files, storage: Storage) -> None:
         super().__init__(files)
-        self._storage, self.original = storage, storage.method == "fp8"
-        self.method = storage.method
+        self._storage, self.method = storage, storage.method
+        self.original = storage.method == "fp8" and bool(storage.fp8_block)
+        # By their experts' module, matrix and part. `Weights` reads the stacks of plain floats.
+        stacks = {key: name for name in self if (key := split_stack(name))}
+        narrow = {key[:2] for key in stacks if key[2] != "weight"}
+        self._stacks = {key: name for key, name in stacks.items() if key[:2] in narrow}
+
+    def __contains__(self, name: str) -> bool:
+        return super().__contains__(name) or bool(self._in_stack(name))
+
+    def stored(self, name: str) -> Tensor:
+        """An expert's share of a stack goes by the name that it would have alone."""
+        if not (place := self._in_stack(name)):
+            return super().stored(name)
+        key, number = place
+        stack = torch.atleast_1d(super().stored(self._stacks[key]))
+        if number >= len(stack):
+            raise self._mismatch(f"{self._stacks[key]} lacks expert {number}")
+        transposed = stack.dim() == 3 and self._lie_transposed(key[0])
+        return stack[number].T if transposed else stack[number]
 
     def matrix(
         self, layer: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL
     ) -> Weight:
-        scaled = f"{layer}.weight_scale" in self or f"{layer}.weight_scale_inv" in self
-        if len(shape) != 2 or not (scaled or f"{layer}.qweight" in self):
+        expert, both = EXPERT.fullmatch(layer), f"{layer.rpartition('.')[0]}.gate_up_proj"
+        if expert and expert[3] != "down" and self._is_narrow(both):
+            first = shape[0] if expert[3] == "up" else 0
+            own = range(first, first + shape[0])[rows]
+            return self.matrix(both, (2 * shape[0], shape[1]), slice(own.start, own.stop), columns)
+        if len(shape) != 2 or not self._is_narrow(layer):
             return super().matrix(layer, shape, rows, columns)
-        if not scaled:
-            whole = (self._awq if self._storage.method == "awq" else self._gptq)(layer, *shape)
+        if f"{layer}.qweight" in self:
+            whole = (self._awq if self.method == "awq" else self._gptq)(layer, *shape)
         elif self._dtype(f"{layer}.weight") == torch.float8_e4m3fn:
             return self._fp8(layer, shape, rows, columns)
         else:
             whole = self._compressed(layer, *shape)
         return whole[rows].columns(columns)
 
+    def _is_narrow(self, layer: str) -> bool:
+        return any(f"{layer}.{n}" in self for n in ("weight_scale", "weight_scale_inv", "qweight"))
+
+    def _in_stack(self, name: str) -> tuple[tuple[str, str, str], int] | None:
+        """The stack that has an expert's tensor, and the expert's number."""
+        own = _EXPERTS_TENSOR.fullmatch(name)
+        if not own or (key := (own[1], own[3], own[4])) not in self._stacks:
+            return None
+        return key, int(own[2])
+
+    def _lie_transposed(self, experts: str) -> bool:
+        """Qwen3-VL's fp8 stacks do, as its floats do, and their scales with them."""
+        names = (self._stacks.get((experts, f"{n}_proj", "weight")) for n in ("gate_up", "down"))
+        gate_up, down = (self._infos[name].shape if name else () for name in names)
+        return len(down) == 3 and gate_up[1:] == (down[2], 2 * down[1])
+
     def _fp8(self, layer: str, shape: tuple[int, ...], rows: slice, columns: slice) -> Quantized:
         values = self._checked(f"{layer}.weight", shape)[rows].view(torch.uint8)
-        name = f"{layer}.weight_scale" + "_inv" * (self._storage.method == "fp8")
+        name = f"{layer}.weight_scale" + "_inv" * (f"{layer}.weight_scale_inv" in self)
         # One scale for each block, for each output or for all.
         blocks = [self._storage.fp8_block or shape, (1, shape[1]), shape]
         by_shape = {
             tuple(-(-n // k) for n, k in zip(shape, b, strict=True)): b for b in blocks[::-1]
         }
-        scales = self._checked(name, *reversed(by_shape), (1,), ()).float()
-        height, width = by_shape.get(scales.shape, shape)
-        scales = (scales if scales.dim() == 2 else scales.view(1, 1))[
-            torch.arange(shape[0])[rows] // height
-        ]
+        scales = self._checked(name, *reversed(by_shape), shape[:1], (1,), ())
+        if not scales.is_floating_point():
+            raise self._mismatch(f"{name} is {scales.dtype}, not floats")
+        scales = scales.float() if scales.dim() == 2 else scales.float().view(-1, 1)
+        height, width = by_shape[scales.shape]
+        scales = scales[torch.arange(shape[0])[rows] // height]
         return BlockFp8(width).cut({"values": values, "scales": scales}, range(shape[1])[columns])
 
     def _awq(self, layer: str, outputs: int, inputs: int) -> Quantized:
@@ -70,7 +113,7 @@ class QuantizedWeights(Weights):
         bits, groups = 32 * len(words) // inputs, (*self.shape(f"{layer}.scales"), 1)[0]
         scales = self.read(f"{layer}.scales", (groups, outputs)).T
         zeros = _unpacked(self._words(f"{layer}.qzeros", (groups, outputs * bits // 32)), bits).T
-        if self._storage.method != "gptq_v2":  # they are stored less one
+        if self.method != "gptq_v2":  # they are stored less one
             zeros = zeros + 1 & (1 << bits) - 1
         group_of = self._groups(f"{layer}.g_idx", inputs, groups, self._storage.group)
         return _grouped(_unpacked(words.T, bits), bits, scales, zeros, group_of)

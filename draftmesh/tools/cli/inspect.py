@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from draftmesh.config.compute import ComputeFlags
+from draftmesh.config.drafters import LOOKUPS, SIBLING, Drafters
 from draftmesh.config.flags import flag, narrow
 from draftmesh.config.options import LogFlags, ServeOptions
 from draftmesh.config.values import between
-from draftmesh.drafting.defaults import default_drafters
+from draftmesh.drafting.auto import best_drafter
+from draftmesh.drafting.defaults import can_add_model, default_drafters
 from draftmesh.errors import one_line
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
@@ -45,8 +47,14 @@ def run(options: InspectOptions) -> None:
 
 def _facts(options: ServeOptions, target: Checkpoint) -> Iterator[tuple[str, str]]:
     config, free = target.config, host.free_memory_bytes()
-    head = find_head(options.drafters, target)
-    options = replace(options, drafter=default_drafters(options, config, bool(head), free))
+    best = best_drafter(target)
+    if best and best.method == SIBLING and not can_add_model(options, config):
+        best = None
+    # Only the model's own head counts as memory: `serve` starts without any other.
+    own = best and not best.drafter.argument
+    head = find_head(Drafters(["mtp"]), target) if own else None
+    lookups = LOOKUPS if best else default_drafters(options, config, False, free)
+    options = replace(options, drafter=lookups)
     head_config = head.config if head else None
     sharding.require_dividing(options.parallelism, target.name, config, head_config)
     context = options.max_model_len or config.max_length
@@ -63,7 +71,7 @@ def _facts(options: ServeOptions, target: Checkpoint) -> Iterator[tuple[str, str
     needs = f"{format_bytes(fixed + least)} to start, {format_bytes(fixed + whole)} with that cache"
     has = "only " * (free < fixed + least) + format_bytes(free)
     yield "memory", f"{needs}; this host has {has} free"
-    yield "drafter", ", ".join(options.drafter)
+    yield "drafter", ", ".join([f"{best.drafter} ({best.why})", *lookups] if best else lookups)
 
 
 def _held_as(options: ServeOptions, config: ModelConfig) -> str:
