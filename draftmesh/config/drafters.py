@@ -9,7 +9,7 @@ from typing import Any
 from draftmesh.errors import DraftmeshError
 
 MAX_BRANCHES = 8
-HEAD_KINDS = ("mtp", "eagle3", "dflash")
+HEAD_KINDS = ("mtp", "eagle3", "dflash", "dspark", "assistant")
 LOOKUPS = ("suffix", "recycle")
 AUTO, NONE, SIBLING = "auto", "none", "sibling"
 
@@ -33,6 +33,8 @@ METHODS = {
     "mtp": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", "[:DIR]"),
     "eagle3": Method(Service.VERIFIER, f"{_ON_TARGET}.head:HeadProposer", ":MODEL"),
     "dflash": Method(Service.VERIFIER, f"{_ON_TARGET}.dflash:DFlashProposer", ":MODEL"),
+    "dspark": Method(Service.VERIFIER, f"{_ON_TARGET}.dflash:DFlashProposer", ":MODEL"),
+    "assistant": Method(Service.VERIFIER, f"{_ON_TARGET}.assistant:AssistantProposer", ":MODEL"),
     "grpc": Method(Service.DRAFTER, f"{_SHARED}.remote:RemoteProposer", ":HOST:PORT"),
     "suffix": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
     "recycle": Method(Service.VERIFIER, f"{_SHARED}.lookups.proposer:Lookups"),
@@ -77,7 +79,7 @@ class Drafters:
         if len(self.arguments(SIBLING)) > 1:
             raise DraftmeshError("there is room for one sibling; give --drafter sibling: once")
         if len(heads) > 1:
-            raise DraftmeshError("there is room for one head; give mtp, eagle3 or dflash, once")
+            raise DraftmeshError(f"there is room for one head; give one of {', '.join(HEAD_KINDS)}")
         self.is_auto = not self._all or AUTO in self
         self.head = next(iter(heads), None)
         self.draft_model = next(iter(self.arguments("model")), None)

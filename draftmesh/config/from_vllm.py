@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Container
 
+from draftmesh.config.drafters import HEAD_KINDS
 from draftmesh.config.flags import dashed
 from draftmesh.errors import DraftmeshError, one_line
 
@@ -76,7 +77,7 @@ _VALUES = {
     "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
 }
 SEVERAL_WORDS = ("api_key", "lora_modules", "served_model_name")
-_DRAFTERS = {"dflash": "dflash", "draft_model": "model", "eagle3": "eagle3", "mtp": "mtp"}
+_DRAFTERS = {"draft_model": "model", **{kind: kind for kind in HEAD_KINDS}}
 _SPECULATIVE_FLAGS = {
     "num_speculative_tokens": "draft_tokens",
     "prompt_lookup_max": "ngram_max_match",
@@ -105,6 +106,8 @@ def _speculative(text: str) -> Given:
     model = config.pop("model", None)
     method = str(config.pop("method", "ngram" if model == "ngram" else "draft_model"))
     kind = _DRAFTERS.get("mtp" if method.endswith("_mtp") else method)
+    if kind in ("model", "mtp") and "-assistant" in str(model).lower():  # vLLM's mtp, for Gemma 4
+        kind = "assistant"
     if method in ("ngram", "suffix"):
         drafter = method
     elif kind and (model or kind == "mtp"):

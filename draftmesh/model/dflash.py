@@ -7,14 +7,16 @@ That is the context. A draft block's rows lie in the slots after it, until it ov
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.dflash import DFlashSpec
+from draftmesh.model.checkpoint.dflash import DFlashSpec, MarkovSpec, SelectorSpec
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.decoder import Decoder
+from draftmesh.model.decoder import Decoder, scaled_logits
+from draftmesh.model.dflash2 import ConvolvedLayer, Selector
+from draftmesh.model.dspark import Markov
 from draftmesh.model.heads import DraftVocabulary
 from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.layer import Layer
@@ -22,8 +24,18 @@ from draftmesh.model.layers.passes import Passes, Segment
 from draftmesh.model.spec import LinearSpec
 from draftmesh.model.weights.loader import Loader, Norm
 from draftmesh_kernels import Attention, KVCache, Span
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import indices, take
 from draftmesh_kernels.interface import Layers
+
+
+class Correction(Protocol):
+    """Makes a depth's logits depend on the token before, in DFlash 2 and DSpark."""
+
+    def by_depth(self, states: Tensor, logits: Tensor) -> Sequence[Any]:
+        """What `logits` needs of each row of a block's pass."""
+
+    def logits(self, depths: Sequence[Any], previous: Sequence[int]) -> Tensor:
+        """Of some nodes, over the target's vocabulary. It calls no other rank."""
 
 
 class DFlash:
@@ -42,9 +54,19 @@ class DFlash:
             before = norm(f"layers.{number}.input_layernorm")
             # An fp8 cache's scale must suit the rows that come through either norm.
             either = torch.maximum(before.weight.abs(), self._context_norm.weight.abs())
-            layer = Layer(block, number, load.within(f"layers.{number}"), either)
+            own = load.within(f"layers.{number}")
+            if self.spec.convolutions:
+                layer: Layer = ConvolvedLayer(config, number, own, either)
+            else:
+                layer = Layer(block, number, own, either)
             self._layers.append((before, layer))
         self._output = DraftVocabulary(config, load, target) if config.draft_vocab_size else None
+        self.correction: Correction | None = None
+        match self.spec.correction:
+            case SelectorSpec() as spec:
+                self.correction = Selector(spec, load, target.config.vocab_size)
+            case MarkovSpec() as spec:
+                self.correction = Markov(spec, load, self._output.tokens if self._output else None)
         # With data-parallel attention, each rank stores its own rows without the others.
         storing = replace(load.settings, group=load.group.for_attention)
         self.passes = Passes(block, storing, self.context_step)
@@ -64,16 +86,21 @@ class DFlash:
         blocks = ModelCache(
             (group, cast(KVCache, _BlockCache(each, self.spec))) for group, each in cache.items()
         )
-        states = self._block_passes(spans, blocks, self.embed(anchors, sizes))
-        places = enumerate(place for size in sizes for place in range(size))
-        return take(states, [row for row, place in places if place >= self.spec.first_guess])
+        places = [place for size in sizes for place in range(size)]
+        inputs = [self.embed(anchors, sizes)]
+        if self.spec.convolutions:
+            inputs.append(indices(places, inputs[0].device).int()[:, None])
+        states, first = self._block_passes(spans, blocks, *inputs), self.spec.first_guess
+        return take(states, [row for row, place in enumerate(places) if place >= first])
 
     def warm_up(
         self, features: Tensor, spans: Sequence[Span], cache: ModelCache, logit_rows: int
     ) -> None:
         self.store(features, spans, cache)
         blocks = [replace(span, start=span.end - 2, end=span.end, parents=()) for span in spans]
-        self.logits(self.forward([0] * len(spans), blocks, cache)[:logit_rows])
+        logits = self.logits(states := self.forward([0] * len(spans), blocks, cache)[:logit_rows])
+        if self.correction:
+            self.correction.logits(self.correction.by_depth(states, logits), [0] * len(logits))
 
     def tapped(self, features: Tensor) -> Tensor:
         return features[:, self._target.config.hidden_size :].contiguous()
@@ -91,14 +118,18 @@ class DFlash:
             layer.store(context, segment)
         return context
 
-    def block_step(self, segments: list[Segment], x: Tensor) -> Tensor:
+    def block_step(self, segments: list[Segment], x: Tensor, *places: Tensor) -> Tensor:
         for before, layer in self._layers:
-            x = layer(before(x), segments, x)
+            step = layer.convolved if isinstance(layer, ConvolvedLayer) else layer
+            x = step(before(x), segments, x, *places)
         return self.last_norm(x)
 
     def logits(self, states: Tensor) -> Tensor:
-        """Over the target's vocabulary."""
-        return self._output.logits(states) if self._output else self._target.output_logits(states)
+        """Over the target's vocabulary, before any correction."""
+        if self._output:
+            return self._output.logits(states)
+        target = self._target
+        return scaled_logits(target.kernels, target.output.logits(states), self.config.block)
 
 
 class _BlockAttention:

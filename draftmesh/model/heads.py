@@ -13,7 +13,7 @@ from torch import Tensor
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.decoder import Decoder, TokenMatrix
+from draftmesh.model.decoder import Decoder, TokenMatrix, scaled_logits
 from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment
@@ -93,6 +93,7 @@ class DraftVocabulary:
 
     def __init__(self, config: HeadConfig, load: Loader, target: Decoder) -> None:
         self._vocab_size = target.config.vocab_size
+        self._block, self._kernels = config.block, load.kernels
         stored = (*load.weights.shape("lm_head.weight"), config.block.vocab_size)[0]
         tokens = torch.arange(config.draft_vocab_size or stored)
         self._output = TokenMatrix(load, "lm_head", len(tokens), config.block.hidden_size)
@@ -102,12 +103,13 @@ class DraftVocabulary:
             raise DraftmeshError(
                 "the head names tokens that the model lacks; use a head made for this model"
             )
-        self._tokens = tokens.to(load.kernels.device)
+        self.tokens = tokens.to(load.kernels.device)
 
     def logits(self, normed: Tensor) -> Tensor:
         """Over the target's vocabulary."""
         logits = normed.new_full((len(normed), self._vocab_size), -torch.inf)
-        return logits.index_copy_(1, self._tokens, self._output.logits(normed))
+        own = scaled_logits(self._kernels, self._output.logits(normed), self._block)
+        return logits.index_copy_(1, self.tokens, own)
 
 
 class Eagle3(Head):
@@ -131,7 +133,11 @@ class Eagle3(Head):
         self.last_norm = self._norm(load, "norm")
         if "embed_tokens.weight" in load.weights or size != tapped:
             self.embeddings = TokenMatrix(load, "embed_tokens", target.config.vocab_size, size)
-        self._output = DraftVocabulary(config, load, target)
+        # NVIDIA's heads leave out their output layer, which is the target's.
+        has_own = size != tapped or any(n.startswith(("lm_head.", "d2t")) for n in load.weights)
+        self._logits = (
+            DraftVocabulary(config, load, target).logits if has_own else target.output_logits
+        )
 
     def states(self, features: Tensor) -> Tensor:
         tapped = features[:, self._target.config.hidden_size :].contiguous()
@@ -141,6 +147,8 @@ class Eagle3(Head):
         return self._fc(tapped)
 
     def step(self, segments: list[Segment], embedded: Tensor, states: Tensor) -> Tensor:
+        if (scale := self.config.block.embedding_scale) != 1:
+            embedded = self._kernels.scale_add(embedded, scale)
         normed = self._state_norm(states)
         both = self._kernels.concat([self._token_norm(embedded), normed])
         x = self._first(both, segments, normed if self.config.norm_before_residual else states)
@@ -152,7 +160,7 @@ class Eagle3(Head):
         return states if self.config.norm_output else self.last_norm(states)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._output.logits(self.normed(states))
+        return self._logits(self.normed(states))
 
 
 HEADS: dict[str, type[Mtp | Eagle3]] = {"mtp": Mtp, "eagle3": Eagle3}

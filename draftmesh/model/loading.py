@@ -16,9 +16,10 @@ from draftmesh.config.options import ComputeFlags, WorkerOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.groups import Groups
+from draftmesh.model.assistant import Assistant
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, held_modules
-from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
+from draftmesh.model.checkpoint.heads import HeadCheckpoint, HeadConfig, another_model
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.dflash import DFlash
 from draftmesh.model.heads import HEADS, Head
@@ -34,6 +35,13 @@ from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 from draftmesh_kernels.interface import ONE_ARITHMETIC
 
 log = logging.getLogger(__name__)
+
+_HEADS: dict[str, Callable[[HeadConfig, Loader, Decoder], Head | DFlash | Assistant]] = {
+    **HEADS,
+    "dflash": DFlash,
+    "dspark": DFlash,
+    "assistant": Assistant,
+}
 
 _packing = threading.Lock()  # the kernels allocate for one model at a time
 
@@ -138,7 +146,7 @@ class LoadedModel:
             require_head_used(its, head.config)
         deltas = [AdapterWeights(adapter) for adapter in adapters]
         _require_same_adapters(settings.group, adapters, deltas)
-        self.head: Head | DFlash | None = None
+        self.head: Head | DFlash | Assistant | None = None
         group, arithmetic = settings.group, settings.kernels.arithmetic
         in_blocks: list[object] = [group.parallelism]
         with _enough_memory(checkpoint.name):
@@ -146,9 +154,11 @@ class LoadedModel:
                 config, Loader(weights, settings, deltas), head.config.taps if head else taps
             )
             if head and its:
-                build = DFlash if head.config.dflash else HEADS[head.config.kind]
+                build = _HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
-                in_blocks += [head.config, self.head.passes.variant, its.digest(group)]
+                digest = its.digest(group)
+                if not head.config.assistant:  # which writes to no block
+                    in_blocks += [head.config, self.head.passes.variant, digest]
         if not probe_pass(self.model, rows=1)().isfinite().all():
             raise DraftmeshError(
                 f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "

@@ -53,7 +53,7 @@ def regions(
     side_by_side = sum(count for group, count in values.items() if not group.window)
     widest = max(side_by_side, *values.values())  # a windowed group has blocks to itself
     sizes = [widest * DTYPE_BYTES[config.resolve_dtype(cache_dtype)] * block_size]
-    if head:
+    if head and not head.assistant:  # that one reads the model's
         sizes.append(head.block.kv_bytes_per_token(cache_dtype, parallelism.slices) * block_size)
         sizes.append(4 * head.block.hidden_size)
     regions = [slice(0, 0)]

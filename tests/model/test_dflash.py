@@ -13,7 +13,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh_kernels import Span
 from support.checkpoints import VOCAB_SIZE
-from support.dflash import BLOCK, block_logits, write_head
+from support.dflash import BLOCK, DFLASH2, DSPARK, block_logits, write_head
 from support.models import cache_for, features_of, load
 
 TOKENS = torch.randint(3, VOCAB_SIZE, (50,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -33,9 +33,9 @@ def test_every_back_end_gives_the_same_logits(target, tmp_path):
         assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("cache_dtype", ["float32", "fp8"])
-def test_chunks_earlier_blocks_and_neighbours_change_no_bit(target, tmp_path, cache_dtype):
-    drafter = f"dflash:{write_head(tmp_path, **MIXED)}"
+@pytest.mark.parametrize(("cache_dtype", "kind"), [("float32", {}), ("fp8", {}), ("fp8", DFLASH2)])
+def test_chunks_earlier_blocks_and_neighbours_change_no_bit(target, tmp_path, cache_dtype, kind):
+    drafter = f"dflash:{write_head(tmp_path, **MIXED, **kind)}"
     loaded = load(target, cache_dtype=cache_dtype, drafter=drafter)
     head, texts = loaded.head, [TOKENS, TOKENS[::-1]]
     features = [features_of(loaded.model, text) for text in texts]
@@ -86,6 +86,27 @@ def test_a_window_hides_the_older_context(target, tmp_path, settings, seen):
     assert not torch.equal(block_logits(loaded, TOKENS, features=features), expected)
 
 
+@pytest.mark.parametrize(("kind", "finite"), [(DFLASH2, 12), (DSPARK, VOCAB_SIZE)])
+def test_a_correction_follows_the_token_before_on_every_back_end(target, tmp_path, kind, finite):
+    guesses = [5, 6, 7, 8, 9]
+    loaded = loaded_with(target, tmp_path, "reference", **kind)
+    expected = block_logits(loaded, TOKENS, guesses=guesses)
+    assert expected.isfinite().sum(1).tolist() == [finite] * len(expected)
+    changed = block_logits(loaded, TOKENS, guesses=[5, 60, 7, 8, 9]) != expected
+    assert changed.any(1).nonzero().tolist() == [[2]]
+    for kernels in draftmesh_kernels.available():
+        loaded = loaded_with(target, tmp_path, kernels, **kind)
+        assert_close(block_logits(loaded, TOKENS, guesses=guesses), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [DFLASH2, DSPARK])
+@pytest.mark.parametrize("padding", [-8, 8])
+def test_a_correction_may_have_another_padding_than_the_target(target, tmp_path, kind, padding):
+    loaded = loaded_with(target, tmp_path, vocab_size=VOCAB_SIZE + padding, **kind)
+    logits = block_logits(loaded, TOKENS, guesses=[VOCAB_SIZE - 1] * BLOCK)
+    assert logits.shape[1] == VOCAB_SIZE and logits.amax(1).isfinite().all()
+
+
 def test_newer_configs_have_the_block_size_in_dflash_config(target, tmp_path):
     loaded = loaded_with(target, tmp_path, block_size=None, own={"block_size": 4})
     assert len(block_logits(loaded, TOKENS)) == 3
@@ -94,7 +115,13 @@ def test_newer_configs_have_the_block_size_in_dflash_config(target, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, r"variant of DFlash \(DFlash2DraftModel\)"),
+        ({"architectures": ["DominoDraftModel"]}, r"variant of DFlash \(DominoDraftModel\)"),
+        ({"own": {"projector_type": "domino"}}, r"variant of DFlash \(domino\)"),
+        ({"architectures": ["DFlash2DraftModel"]}, "conv_kernel_size is missing"),
+        ({"own": DFLASH2["own"] | {"conv_group_size": 5}}, "5 does not divide 64"),
+        ({"own": DFLASH2["own"] | {"selector_top_k": 999}}, "selector_top_k is 999"),
+        ({"own": DFLASH2["own"] | DSPARK["own"]}, r"variant of DFlash 2 \(markov_rank\)"),
+        ({"own": DSPARK["own"] | {"markov_head_type": "rnn"}}, r"DSpark \(markov_head_type rnn\)"),
         ({"own": {"attention_sink_bias": True}}, r"variant of DFlash \(attention_sink_bias\)"),
         ({"own": {"mask_token_id": None}}, "mask_token_id is None"),
         ({"own": {"mask_token_id": VOCAB_SIZE}}, f"mask_token_id is {VOCAB_SIZE}"),

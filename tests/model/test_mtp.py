@@ -12,7 +12,8 @@ from draftmesh.config.drafters import Drafters
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from support.checkpoints import edit_weights
-from support.deepseek import prompt_of, read_with_transformers, their_mtp
+from support.deepseek import prompt_of, read_with_transformers, their_mtp, write_trained
+from support.families import VARIANTS
 from support.meshes import start_mesh
 from support.models import head_logits, load
 from support.scraping import scrape
@@ -36,6 +37,24 @@ def test_its_logits_are_those_of_transformers_also_for_a_deeper_guess(trained):
         for form in ("absorbed", "expanded"):
             loaded = load(trained, kernels, drafter="mtp", mla_prefill=form)
             assert_close(head_logits(loaded, tokens, [9]), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["glm4.5", "glm4.5-air"])
+@torch.no_grad()
+def test_glms_logits_are_those_of_transformers(tmp_path, variant):
+    def as_published(tensors):
+        """With copies of the tokens' matrices, and norms and biases that are not plain."""
+        for tensor in (each for each in tensors.values() if each.dim() == 1):
+            tensor += 0.2 * torch.randn_like(tensor)
+        copies = {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}
+        for name, original in copies.items():
+            tensors[f"model.layers.2.{name}.weight"] = tensors[f"{original}.weight"].clone()
+
+    edit_weights(write_trained(tmp_path, VARIANTS[variant], steps=0), as_published)
+    tokens = prompt_of(tmp_path, 50)
+    _, expected, _ = their_mtp(read_with_transformers(tmp_path), torch.tensor([tokens]))
+    logits = head_logits(load(tmp_path, drafter="mtp"), tokens)
+    assert_close(logits, expected[0], atol=1e-4, rtol=0)
 
 
 def test_it_is_on_by_default_only_if_its_weights_are_there(trained, tmp_path):

@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash heads against `speculators`, which `make test-speculators` installs."""
+"""Heads against `speculators` and z-lab's `dflash`, which `make test-speculators` installs."""
 
 import sys
 from unittest.mock import MagicMock
@@ -127,28 +127,36 @@ def test_a_head_that_we_trained(speculators, model, prompts, tmp_path):
 
 
 @torch.no_grad()
-def assert_same_blocks(speculators, model, folder, ours=None, anchors=(1, 15, 16, 30)):
+def assert_same_blocks(
+    speculators, model, folder, ours=None, anchors=(1, 15, 16, 30), kind="DFlash"
+):
     """`ours` is the same head in another format."""
-    config = speculators.DFlashSpeculatorConfig.from_pretrained(folder)
+    config = getattr(speculators.models, f"{kind}SpeculatorConfig").from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    theirs = speculators.DFlashDraftModel.from_pretrained(
+    theirs = getattr(speculators.models, f"{kind}DraftModel").from_pretrained(
         folder, config=config, dtype=torch.float32
     )
     main = transformers.AutoModelForCausalLM.from_pretrained(model)
     hidden = main(TOKENS[None], output_hidden_states=True).hidden_states
     features = torch.cat([hidden[tap] for tap in theirs.target_layer_ids], 2)
     chosen = torch.zeros(len(TOKENS)).index_fill(0, torch.tensor(anchors), 1)[None]
-    _, logits, *_ = theirs._backbone_forward(
+    states, logits, *_, places = theirs._backbone_forward(
         features, TOKENS[None], chosen, hidden[-1], 0 * TOKENS[None], max_anchors=len(anchors)
     )
     tokens = torch.arange(logits.shape[2]) + (0 if theirs.d2t is None else theirs.d2t)
+    previous = TOKENS[places - int(not config.sample_from_anchor)][None]
+    if kind == "DSpark":
+        logits += theirs.markov_head.block_bias(prev_token_ids=previous, hidden_states=states)
+    if kind == "DFlash2":
+        leading, scores = theirs.candidate_selector.select(logits, states, previous)
+        logits = torch.full_like(logits, -torch.inf).scatter(2, leading, scores)
 
-    loaded = load(model, drafter=f"dflash:{ours or folder}")
+    loaded, text = load(model, drafter=f"dflash:{ours or folder}"), TOKENS.tolist()
     for anchor, block in zip(anchors, logits[0].split(config.block_size), strict=True):
         expected = block if config.sample_from_anchor else block[1:]
-        guesses = dflash.block_logits(loaded, TOKENS[: anchor + 1].tolist())
+        guesses = dflash.block_logits(loaded, text[: anchor + 1], guesses=text[anchor + 1 :])
         assert_close(guesses[:, tokens], expected, atol=1e-4, rtol=0)
-        assert (guesses > -torch.inf).sum() == expected.numel()
+        assert guesses.isfinite().sum() == expected.isfinite().sum()
 
 
 def windowed(window):
@@ -177,6 +185,54 @@ def test_a_dflash_head_that_speculators_wrote(speculators, model, tmp_path, laye
     )
     save_random(speculators.DFlashDraftModel(config), tmp_path)
     assert_same_blocks(speculators, model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "settings"),
+    [
+        ("DFlash2", {}, {"selector_rank": 24}),
+        ("DFlash2", windowed(7), {"conv_kernel_size": 3, "sample_from_anchor": True}),
+        ("DSpark", {}, {"markov_rank": 24}),
+        ("DSpark", {}, {"draft_vocab_size": 100, "sample_from_anchor": False}),
+    ],
+)
+def test_dflash2_and_dspark_as_speculators_writes_them(
+    speculators, model, tmp_path, kind, layers, settings
+):
+    config = getattr(speculators.models, f"{kind}SpeculatorConfig")(
+        transformer_layer_config=transformers.Qwen3Config(**SIZES, **layers, head_dim=16),
+        speculators_config=about(speculators, model, kind.lower()),
+        aux_hidden_state_layer_ids=[1, 3, 4, 7],
+        mask_token_id=5,
+        **{"draft_vocab_size": VOCAB_SIZE} | settings,
+    )
+    save_random(getattr(speculators.models, f"{kind}DraftModel")(config), tmp_path)
+    assert_same_blocks(speculators, model, tmp_path, kind=kind)
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"output_multiplier": 2, "final_logit_softcapping": 3, "input_embedding_scale": 4}]
+)
+@torch.no_grad()
+def test_dflash2_as_its_authors_run_it(model, tmp_path, own):
+    from dflash.model import DFlash2DraftModel, extract_context_feature
+
+    settings = dflash.DFLASH2 | {"own": dflash.DFLASH2["own"] | own, "num_target_layers": 8}
+    folder = dflash.write_head(tmp_path, taps=[1, 3, 5], **settings)
+    theirs = DFlash2DraftModel.from_pretrained(folder)
+    main = transformers.AutoModelForCausalLM.from_pretrained(model)
+    hidden = main(TOKENS[None, :-1], output_hidden_states=True).hidden_states
+    block = torch.tensor([[TOKENS[-1], *[dflash.MASK] * (dflash.BLOCK - 1)]])
+    states = theirs(
+        torch.arange(len(TOKENS) + dflash.BLOCK - 1)[None],
+        noise_embedding=main.model.embed_tokens(block) * own.get("input_embedding_scale", 1),
+        target_hidden=extract_context_feature(hidden, theirs.target_layer_ids),
+    )[:, 1:]
+    [guesses], [leading], [shares] = theirs.propose(states, TOKENS[-1:], main.lm_head, 1.0)
+
+    loaded = load(model, drafter=f"dflash:{folder}")
+    logits = dflash.block_logits(loaded, TOKENS.tolist(), guesses=guesses.tolist())
+    assert_close(logits.softmax(1).gather(1, leading), shares, atol=1e-5, rtol=0)
 
 
 def test_a_head_in_z_labs_format_is_what_speculators_converts_it_to(speculators, model, tmp_path):

@@ -42,22 +42,21 @@ def read_with_transformers(folder):
     return main, MtpModel.from_pretrained(main)
 
 
-def write_trained(folder):
+def write_trained(folder, settings=V3, steps=_STEPS):
+    """`settings` may be those of another family with DeepSeek's MTP layer."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
     write_tokenizer(folder)
-    sizes = {name: value for name, value in (SIZES | V3).items() if name != "family"}
-    config = transformers.DeepseekV3Config(
-        **sizes | {"initializer_range": 0.05, "first_k_dense_replace": 1}
-    )
-    main = transformers.DeepseekV3ForCausalLM(config)
+    sizes = SIZES | settings | {"initializer_range": 0.05, "first_k_dense_replace": 1}
+    config = getattr(transformers, f"{sizes.pop('family')}Config")(**sizes)
+    main = transformers.AutoModelForCausalLM.from_config(config)
     mtp = MtpModel(main, 1)
     mtp.layers[0].mtp_block = type(main.model.layers[1])(config, 1)  # with experts
     mtp.layers[0].mtp_block.load_state_dict(main.model.layers[1].state_dict())
     optimizer = torch.optim.Adam(dict.fromkeys([*main.parameters(), *mtp.parameters()]), lr=6e-3)
     loss = torch.nn.functional.cross_entropy
     text, rng = torch.tensor(prompt_of(folder, 4000)), random.Random(0)
-    for _ in range(_STEPS):
+    for _ in range(steps):
         tokens = torch.stack([text[at:][:_LENGTH] for at in rng.sample(range(3900), _BATCH)])
         logits, guesses, _ = their_mtp((main, mtp), tokens)
         (

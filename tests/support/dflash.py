@@ -11,6 +11,16 @@ from support.models import cache_for, features_of
 
 BLOCK, MASK = 6, 7
 LAYERS = SIZES | {"model_type": "qwen3", "head_dim": 16, "rope_theta": 1e6}
+DFLASH2 = {
+    "architectures": ["DFlash2DraftModel"],
+    "own": {
+        "conv_kernel_size": 3,
+        "conv_group_size": 16,
+        "selector_rank": 32,
+        "selector_top_k": 12,
+    },
+}
+DSPARK = {"architectures": ["DSparkDraftModel"], "own": {"markov_rank": 32}}
 
 
 def write_head(folder, taps=(0, 1), own=None, **settings):
@@ -33,26 +43,40 @@ def write_head(folder, taps=(0, 1), own=None, **settings):
         "mlp.up_proj": (inner, size),
         "mlp.down_proj": (size, inner),
     }
+    if width := own.get("conv_kernel_size"):
+        deltas = 2 * width * size // own["conv_group_size"]
+        for name in ("attention_conv", "mlp_conv"):
+            layer[f"{name}.base_kernel"] = (2, width, size)
+            layer[f"{name}.kernel_projection"] = (deltas, size)
+    if rank := own.get("selector_rank"):
+        shapes["candidate_selector.hidden_projection"] = (rank, size)
+        for name in ("predecessor", "successor"):
+            shapes[f"candidate_selector.{name}_codebook"] = (config["vocab_size"], rank)
+    if rank := own.get("markov_rank"):
+        shapes |= {f"markov_head.markov_w{n}": (config["vocab_size"], rank) for n in (1, 2)}
+        shapes["confidence_head.proj"] = (1, size + rank)
     for number in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
     torch.manual_seed(0)
     folder.mkdir(exist_ok=True)
-    save_file(
-        {
-            f"{n}.weight": 0.15 * torch.randn(shape) + (len(shape) == 1)
-            for n, shape in shapes.items()
-        },
-        folder / "model.safetensors",
-    )
+    tensors = {}
+    for name, shape in shapes.items():
+        suffix = "" if name.endswith(("_kernel", "_codebook")) else ".weight"
+        tensors[name + suffix] = 0.15 * torch.randn(shape) + (len(shape) == 1)
+    save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"dflash_config": own}))
     return folder
 
 
-def block_logits(loaded, tokens, rows=None, features=None):
-    """Of the guesses that follow the tokens."""
+def block_logits(loaded, tokens, rows=None, features=None, guesses=None):
+    """Of the guesses that follow the tokens. Given those `guesses`, with the head's correction."""
     head, anchor = loaded.head, len(tokens) - 1
     end = anchor + (rows or head.spec.block_size)
     cache, blocks = cache_for(head, end), range(end // 16 + 1)
     features = features_of(loaded.model, tokens[:-1]) if features is None else features
     head.store(features, [Span(blocks, 0, anchor)], cache)
-    return head.logits(head.forward(tokens[-1:], [Span(blocks, anchor, end)], cache))
+    logits = head.logits(states := head.forward(tokens[-1:], [Span(blocks, anchor, end)], cache))
+    if guesses is None or not head.correction:
+        return logits
+    previous = [tokens[-1], *guesses][: len(logits)]
+    return head.correction.logits(head.correction.by_depth(states, logits), previous)

@@ -106,12 +106,36 @@ def write_gguf(folder, path, kind="F32", tensors_a_part=0, edit=lambda writer: N
         elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[Type[its]][0]:
             its = "F16"
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), Type[its]), raw_dtype=Type[its])
+    return _written(writer, edit)
+
+
+def write_gguf_dspark(folder, path, kind="F32", edit=lambda writer: None):
+    """Of a folder that `support.dflash` wrote. The gguf package lacks these names."""
+    config = json.loads((folder / "config.json").read_text())
+    own, writer = config["dflash_config"], gguf.GGUFWriter(path, "dflash")
+    _add_settings(writer, config | {"rope_parameters": config}, 0)
+    writer.add_uint32("dflash.block_size", config["block_size"])
+    writer.add_array("dflash.target_layers", [layer + 1 for layer in own["target_layer_ids"]])
+    writer.add_mask_token_id(own["mask_token_id"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 8)
+    outer = {"fc": "fc", "hidden_norm": "enc.output_norm", "lm_head": "output"}
+    outer |= {f"markov_head.markov_w{n}": f"markov_w{n}" for n in (1, 2)}
+    outer["confidence_head.proj"] = "conf_proj"
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        stem = name.removesuffix(".weight")
+        its = Type[kind if tensor.dim() == 2 and tensor.shape[1] % 32 == 0 else "F32"]
+        name = f"{outer.get(stem) or names.get_name(f'model.{stem}')}.weight"
+        writer.add_tensor(name, gguf.quantize(tensor.numpy(), its), raw_dtype=its)
+    return _written(writer, edit)
+
+
+def _written(writer, edit):
     edit(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(path)[0]
+    return writer.format_shard_names(writer.path)[0]
 
 
 def _add_settings(writer, config, mtp_layers):

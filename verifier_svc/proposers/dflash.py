@@ -1,7 +1,8 @@
-"""`dflash`: a head whose one pass gives a row of logits for each depth of a tree."""
+"""`dflash` and `dspark`: heads whose one pass gives a row of logits for each depth of a tree."""
 
+from collections import abc
 from itertools import accumulate, islice
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from draftmesh.drafting.tree import Choices, Path
 from draftmesh.model.dflash import DFlash
 from draftmesh.sampling.sampler import Sampler
 from draftmesh_kernels import Span
+from verifier_svc.proposers import Context
 from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.runner import Output
 from verifier_svc.sequence import Sequence
@@ -25,6 +27,7 @@ class DFlashModel(Companion):
         super().__init__(target)
         assert isinstance(target.head, DFlash) and target.head.config.dflash
         self._head, self.spec = target.head, target.head.config.dflash
+        self.kind, self.correction = target.head.config.kind, target.head.correction
 
     def map(self, regions: list[Tensor]) -> bool:
         self._cache = self._head.passes.cache(regions[0], self._target.block_size)
@@ -37,15 +40,17 @@ class DFlashModel(Companion):
         self._target.wait_for_all_ranks()
 
     @on_all_ranks
-    def logits(self, anchors: list[int], spans: list[Span]) -> Tensor:
+    def logits(self, anchors: list[int], spans: list[Span]) -> abc.Sequence[Any] | Tensor:
+        """For each depth of each block: its logits, or what a correction makes them from."""
         states = self._head.forward(anchors, self._target.local_spans(spans), self._cache)
-        return self._head.logits(states)
+        logits = self._head.logits(states)
+        return self.correction.by_depth(states, logits) if self.correction else logits
 
 
 class _ByDepth(Expansions[Sequence]):
     def clear(self) -> None:
         super().clear()
-        self.logits = torch.empty(0)
+        self.logits: Any = ()  # see `DFlashModel.logits`
         self.shared_choices: list[Choices] = []  # by depth, where a path cannot change them
 
     def choices_after(self, path: Path) -> Choices | None:
@@ -58,6 +63,13 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
     name, companion = "dflash", DFlashModel
     expansions_class = _ByDepth
     cost_shares = (0.001, 0.001)  # a node needs no pass, only its sampling
+
+    @classmethod
+    def create(cls, context: Context) -> list["DFlashProposer"]:
+        model = cast(DFlashModel, context.target.companions[cls.companion.__name__])
+        proposer = (_CorrectedProposer if model.correction else cls)(context)
+        proposer.name = model.kind
+        return [proposer]
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
         """Adds the committed positions to the head's cache, which lies in the target's blocks."""
@@ -73,9 +85,9 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
         if blocks := {each: span for each in drafting if (span := self._block(each))}:
             anchors = [each.sequence.tokens[-1] for each in blocks]
             depths = [s.end - s.start - self._model.spec.first_guess for s in blocks.values()]
-            logits = torch.split(self._model.logits(anchors, [*blocks.values()]), depths)
-            for each, rows in zip(blocks, logits, strict=True):
-                cast(_ByDepth, each).logits = rows
+            logits = self._model.logits(anchors, [*blocks.values()])
+            for each, depth, end in zip(blocks, depths, accumulate(depths), strict=True):
+                cast(_ByDepth, each).logits = logits[end - depth : end]
             self._rank({each: drafting[each] for each in blocks}, deadline)
 
     def _rank(
@@ -107,4 +119,21 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         return torch.stack(
             [cast(_ByDepth, each).logits[len(path)] for each in batch for path in batch[each]]
+        )
+
+
+class _CorrectedProposer(DFlashProposer):
+    """A node's choices depend on its own token, so each depth takes a small pass of its own."""
+
+    def _rank(
+        self, drafting: dict[Expansions[Sequence], list[Guesser]], deadline: float | None
+    ) -> None:
+        self._run_passes(drafting, deadline)
+
+    def _logits(self, batch: Batch[Sequence]) -> Tensor:
+        assert self._model.correction
+        rows = [(cast(_ByDepth, each), path) for each in batch for path in batch[each]]
+        return self._model.correction.logits(
+            [each.logits[len(path)] for each, path in rows],
+            [path[-1] if path else each.sequence.tokens[-1] for each, path in rows],
         )

@@ -7,8 +7,20 @@ from typing import Any
 from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.dflash import DFlashSpec, is_dflash, parse_dflash
-from draftmesh.model.checkpoint.files import Files
+from draftmesh.model.checkpoint.assistant import AssistantSpec, is_assistant, parse_assistant
+from draftmesh.model.checkpoint.dflash import (
+    DFlashSpec,
+    MarkovSpec,
+    gemma4_layers,
+    is_dflash,
+    layer_fields,
+    parse_dflash,
+    unsupported_variant,
+)
+from draftmesh.model.checkpoint.files import Files, split_revision
+from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
+from draftmesh.model.checkpoint.gguf.heads import GgufHeadFiles
+from draftmesh.model.checkpoint.gguf.locate import head_in
 from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config, read_family
 from draftmesh.model.families.fields import Fields
@@ -57,7 +69,8 @@ class HeadConfig:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
-    dflash: DFlashSpec | None = None
+    dflash: DFlashSpec | None = None  # DSpark has one too
+    assistant: AssistantSpec | None = None
 
     @property
     def tap_norms(self) -> list[str]:
@@ -89,7 +102,9 @@ class HeadCheckpoint:
         return None if safe else files.find("pytorch_model.bin")
 
     def download(self) -> None:
-        if self.config.names == _TRAINED_MTP and not self.pickled():  # a model's own comes with it
+        if isinstance(self.files, GgufFiles):
+            self.files.download()
+        elif self.config.names == _TRAINED_MTP and not self.pickled():  # a model has its own
             index_tensors(self.files)
 
 
@@ -97,20 +112,32 @@ def find_head(drafters: Drafters, target: Checkpoint) -> HeadCheckpoint | None:
     """The one that `--drafter` names. With no drafter named, the target's own, if it has one."""
     spec = drafters.head
     if spec and spec.argument:
-        return _open(spec.method, Files(spec.argument, None), target)
+        return _open(spec.method, _files_of(spec.method, spec.argument), target)
     if drafters and not spec:
         return None
     config = target.config
     for names in (MtpNames.in_layer(len(config.layers)), _QWEN_MTP):
         if config.mtp_layer and target.has_tensor(f"{names.token_norm}.weight"):
-            block = replace(config, layers=(config.mtp_layer,))
-            return HeadCheckpoint(target.files, HeadConfig("mtp", block, names))
+            return HeadCheckpoint(target.files, _mtp_of(config, names))
     if spec:
         raise DraftmeshError(
             f"{target.name} has no MTP layer; train one with `draftmesh train-head`, "
-            "and give --drafter mtp:DIR"
+            "and give --drafter mtp:DIR, or give mtp:FILE if one is published as a GGUF file"
         )
     return None
+
+
+def _mtp_of(model: ModelConfig, names: MtpNames) -> HeadConfig:
+    assert model.mtp_layer
+    return HeadConfig("mtp", replace(model, layers=(model.mtp_layer,)), names)
+
+
+def _files_of(kind: str, argument: str) -> Files:
+    model, revision = split_revision(argument, None)
+    if not names_gguf(model):
+        return Files(model, revision)
+    prefix = "mtp" if kind == "assistant" else kind  # as llama.cpp names them
+    return GgufHeadFiles(head_in(model, revision, prefix), revision)
 
 
 def default_taps(target: ModelConfig) -> tuple[int, ...]:
@@ -131,10 +158,10 @@ def _is_eagle3(raw: dict[str, Any]) -> bool:
 
 def _eagle3_block(fields: Fields) -> ModelConfig:
     # speculators nests the layers' config. The authors' is flat, under many architectures' names.
-    nested = fields.get("transformer_layer_config", dict)
-    fields = replace(fields, values=nested or fields.values)
-    family = "qwen3" if nested and nested.get("model_type") == "qwen3" else "llama"
-    block = read_family(fields.overriding(architectures=[family]))
+    nested, fields = fields.get("transformer_layer_config", dict), layer_fields(fields)
+    deepspecs = fields.architecture() == "Qwen3Eagle3Model"
+    family = "qwen3" if deepspecs or (nested and nested.get("model_type") == "qwen3") else "llama"
+    block = gemma4_layers(fields) or read_family(fields.overriding(architectures=[family]))
     # speculators goes by layer_types alone.
     sliding = not nested and fields.flag("use_sliding_window", True)
     layers = []
@@ -155,25 +182,35 @@ def _eagle3_block(fields: Fields) -> ModelConfig:
 
 
 def parse_head(raw: dict[str, Any], name: str, target: ModelConfig) -> HeadConfig:
-    if not (is_dflash(raw) or _is_eagle3(raw)):
-        return HeadConfig("mtp", parse_config(raw, name))
-    fields = Fields(raw, name)
-    config = (_dflash if is_dflash(raw) else _eagle3)(fields, target)
-    require_all_read(fields)
-    return config
+    kinds = (is_assistant, _assistant), (is_dflash, _dflash), (_is_eagle3, _eagle3)
+    for recognises, read in kinds:
+        if recognises(raw):
+            config = read(fields := Fields(raw, name), target)
+            require_all_read(fields)
+            return config
+    return HeadConfig("mtp", parse_config(raw, name))
+
+
+def _assistant(fields: Fields, target: ModelConfig) -> HeadConfig:
+    block, assistant = parse_assistant(fields, target)
+    return HeadConfig("assistant", block, assistant=assistant)
 
 
 def _dflash(fields: Fields, target: ModelConfig) -> HeadConfig:
     block, taps, dflash = parse_dflash(fields, target)
     own = fields.count("draft_vocab_size")
     own = 0 if own == block.vocab_size else own
-    return HeadConfig("dflash", block, taps=taps, draft_vocab_size=own, dflash=dflash)
+    kind = "dspark" if isinstance(dflash.correction, MarkovSpec) else "dflash"
+    return HeadConfig(kind, block, taps=taps, draft_vocab_size=own, dflash=dflash)
 
 
 def _eagle3(fields: Fields, target: ModelConfig) -> HeadConfig:
     key, nested = "eagle_aux_hidden_state_layer_ids", fields.within("eagle_config")
-    # SpecForge's numbers, under eagle_config, are those of the layers whose outputs it reads.
-    taps = fields.integers(key) or tuple(layer + 1 for layer in nested.integers(key))
+    if "peagle" in f"{fields.architecture()} {fields.get('speculators_model_type', str)}".lower():
+        raise unsupported_variant(fields, "EAGLE-3", "P-EAGLE")
+    # SpecForge's and NVIDIA's numbers, and DeepSpec's, are of the layers whose outputs it reads.
+    outputs = nested.integers(key) or fields.integers("target_layer_ids")
+    taps = fields.integers(key) or tuple(layer + 1 for layer in outputs)
     switches = nested.with_defaults(**fields.values)
     switches.require(
         use_aux_hidden_state=True, use_input_layernorm_in_first_layer=True, use_last_layernorm=True
@@ -195,34 +232,44 @@ def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
     record = Fields(raw, name).within(RECORD)
     if record.size("version", 1) > max(FORMAT_VERSIONS.values()):
         raise DraftmeshError(f"the head {name} was written by a later release; upgrade draftmesh")
-    config = parse_head(raw, name, target.config)
-    if config.kind == "mtp" and not record.values:
+    if isinstance(files, GgufFiles) and raw.get("num_nextn_predict_layers"):
+        model = parse_config(raw, name, files.stored_keys)
+        config = _mtp_of(model, MtpNames.in_layer(len(model.layers)))
+    elif (config := parse_head(raw, name, target.config)).kind == "mtp" and not record.values:
         raise DraftmeshError(
             f"{name} is no draft head; give a folder that `draftmesh train-head` wrote, "
-            "an EAGLE-3 or DFlash head, or --drafter model:MODEL for a whole model"
+            "an EAGLE-3, DFlash or DSpark head, a Gemma 4 assistant, "
+            "or --drafter model:MODEL for a whole model"
         )
-    if config.kind != kind:
+    # DeepSpec's DFlash heads are DSpark's without a Markov head, and go by either name.
+    if config.kind != kind and {config.kind, kind} != {"dflash", "dspark"}:
         raise DraftmeshError(
             f"the head {name} is of another kind; give --drafter {config.kind}:DIR"
         )
     head = HeadCheckpoint(
         files, config, record.get("model", str, ""), record.get("identity", str, "")
     )
-    ours, theirs = target.config, config.block
-    reads = Fields(raw, name).size("target_hidden_size", theirs.hidden_size)
+    if not _fits(config, Fields(raw, name), target.config):
+        raise another_model(head, target)
+    return head
+
+
+def _fits(config: HeadConfig, fields: Fields, ours: ModelConfig) -> bool:
+    theirs = config.block
     padding = abs(theirs.vocab_size - ours.vocab_size)
+    if assistant := config.assistant:
+        reads = assistant.post.outputs
+        return reads == ours.hidden_size and not padding and None not in assistant.sources
     # DFlash embeds with the target's table.
     embeds = not config.dflash or (
         theirs.hidden_size == ours.hidden_size and config.dflash.mask_token < ours.vocab_size
     )
-    if (
-        reads != ours.hidden_size
-        or not embeds
-        or padding > _MOST_PADDING
-        or not all(0 <= tap <= len(ours.layers) for tap in config.taps)
-    ):
-        raise another_model(head, target)
-    return head
+    return (
+        fields.size("target_hidden_size", theirs.hidden_size) == ours.hidden_size
+        and embeds
+        and padding <= _MOST_PADDING
+        and all(0 <= tap <= len(ours.layers) for tap in config.taps)
+    )
 
 
 def another_model(head: HeadCheckpoint, target: Checkpoint) -> DraftmeshError:

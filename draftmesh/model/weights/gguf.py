@@ -14,6 +14,7 @@ from draftmesh_kernels import Quantized, Weight, elementary
 from draftmesh_kernels.formats import Floats, Grouped, as_floats
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_IDS = {"I32": torch.int32, "I64": torch.int64, "F32": torch.float32}
 
 
 class GgufWeights(Weights):
@@ -60,6 +61,13 @@ class GgufWeights(Weights):
         if source.columns:
             weight = _with_columns(weight, torch.tensor(source.columns))
         return weight.columns(columns) if isinstance(weight, Quantized) else weight[:, columns]
+
+    def integers(self, name: str, size: int) -> Tensor:
+        """A head's `d2t`. The converter has made ids of its differences."""
+        self._require(name, (size,))
+        [stored] = self._sources[name].pieces
+        ids = _mapped(stored).view(_IDS[stored.type]).flatten()
+        return ids.long() - torch.arange(size)
 
     def _rows(self, stored: Stored, rows: slice | Tensor) -> Weight:
         data, inputs = _mapped(stored), stored.shape[-1]

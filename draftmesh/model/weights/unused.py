@@ -3,7 +3,7 @@
 import torch
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.heads import HeadConfig
+from draftmesh.model.checkpoint.heads import HeadConfig, MtpNames
 from draftmesh.model.checkpoint.unused import (
     EMBEDDINGS,
     OUTPUT,
@@ -13,6 +13,7 @@ from draftmesh.model.checkpoint.unused import (
     unused,
 )
 from draftmesh.model.spec import ModelConfig
+from draftmesh.model.spec_parts import tensor_names
 from draftmesh.model.weights.reader import Weights
 
 
@@ -30,10 +31,21 @@ def require_head_used(weights: Weights, config: HeadConfig) -> None:
     modules, names = ["embed_tokens", "lm_head", "fc", "norm"], config.names
     used = {"d2t"} | layer_names(config.block, "layers")
     if config.kind == "mtp":
+        if names != MtpNames.in_layer(0):  # a GGUF file's, which may have the model around it
+            return
         modules = [names.token_norm, names.state_norm, names.join, names.last_norm]
         used = layer_names(config.block, "model.layers")
+    elif config.assistant:
+        modules = ["model.embed_tokens", "lm_head", "model.norm"]
+        used = {*layer_names(config.block, "model.layers"), *tensor_names(config.assistant)}
     elif config.dflash:
-        modules += [f"layers.{n}.input_layernorm" for n in range(len(config.block.layers))]
+        in_layer = ["input_layernorm.weight", *tensor_names(config.dflash.convolutions)]
+        used |= {f"layers.{n}.{name}" for n in range(len(config.block.layers)) for name in in_layer}
+        # DFlash 2's codebooks are published without `.weight`.
+        correction = [*tensor_names(config.dflash.correction)]
+        used |= {*correction, *(name.removesuffix(".weight") for name in correction)}
+        # The grower has its own estimate of what DSpark's confidence head predicts.
+        used |= {name for name in weights if name.startswith("confidence_head.")}
         modules.append("hidden_norm")
     else:
         modules += ["layers.0.input_layernorm", "layers.0.hidden_norm", *config.tap_norms]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf import config, tokenizer
@@ -14,16 +14,16 @@ from draftmesh.model.checkpoint.gguf.names import Source, sources
 
 __all__ = ["GgufFiles", "names_gguf"]
 
-_WRITERS: dict[str, Callable[[Header], dict[str, Any]]] = {
-    "config.json": config.model_config,
-    "generation_config.json": tokenizer.generation_config,
-    "tokenizer.json": tokenizer.tokenizer,
-    "tokenizer_config.json": tokenizer.tokenizer_config,
-}
-
 
 class GgufFiles(Files):
     """Everything comes from the file's own metadata, and nothing from the files beside it."""
+
+    _writers: ClassVar[dict[str, Callable[[Header], dict[str, Any]]]] = {
+        "config.json": config.model_config,
+        "generation_config.json": tokenizer.generation_config,
+        "tokenizer.json": tokenizer.tokenizer,
+        "tokenizer_config.json": tokenizer.tokenizer_config,
+    }
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.model, self.revision, self._remote = model, revision, preview(model, revision)
@@ -53,10 +53,10 @@ class GgufFiles(Files):
         return None
 
     def text(self, name: str) -> str | None:
-        return json.dumps(self.json(name)) if name in _WRITERS else None
+        return json.dumps(self.json(name)) if name in self._writers else None
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            return _WRITERS[name](self.header) if name in _WRITERS else {}
+            return self._writers[name](self.header) if name in self._writers else {}
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise unusable(self.location, f"its metadata makes no sense: {error}") from None

@@ -60,10 +60,17 @@ _HYBRID_KEYS = {
 _SIGMOID = 2  # of expert_gating_func
 _SCORING = {0: "softmax", 1: "softmax", _SIGMOID: "sigmoid"}
 _GEMMA_27B_LAYERS = 62
+_HEADS = {"dflash": "dflash", "eagle3": "eagle3", "gemma4-assistant": "assistant"}  # their methods
 
 
-def model_config(header: Header) -> Config:
-    if header.architecture not in _FAMILIES:
+def model_config(header: Header, like: str = "", **known: int) -> Config:
+    """A head's layers are `like` those of another architecture, and its file lacks the `known`."""
+    if not like and header.architecture in _HEADS:
+        raise DraftmeshError(
+            f"{header.path} is a draft head; serve its model, "
+            f"with --drafter {_HEADS[header.architecture]}:{header.path}"
+        )
+    if not like and header.architecture not in _FAMILIES:
         raise DraftmeshError(
             f"{header.path} has the unsupported architecture {header.architecture}; "
             f"use a GGUF file of one of {', '.join(_FAMILIES)}"
@@ -71,21 +78,23 @@ def model_config(header: Header) -> Config:
     tensors = header.tensors
     sizes = [(prod(each.shape), each.rows * each.row_bytes) for each in tensors.values()]
     weights, size = map(sum, zip(*sizes, strict=True))
+    in_layers = {name.split(".", 2)[-1] for name in tensors if name.startswith("blk.")}
     config = _given(header, KEYS) | {
-        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "vocab_size": known.get("vocab_size") or tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": header.get(".block_count") - header.get(".nextn_predict_layers", 0),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": any(f"blk.0.attn_{n}.bias" in tensors for n in ("q", "kv_a_mqa")),
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "attention_bias": bool(in_layers & {"attn_q.bias", "attn_kv_a_mqa.bias"}),
+        "mlp_bias": "ffn_down.bias" in in_layers,
+        "use_qk_norm": "attn_q_norm.weight" in in_layers,
         "dtype": "float32" if all(each.type == "F32" for each in tensors.values()) else "bfloat16",
         "quantization_config": {"quant_method": "gguf", "bits": 8 * size / weights},
         "rope_scaling": _rope_scaling(header),
+        **known,
     }
     for key in _PER_LAYER_KEYS:  # a list may repeat one size, as Granite 4's does
         if isinstance(per_layer := config.get(key), list) and len(set(per_layer)) == 1:
             config[key] = per_layer[0]
-    family = _FAMILIES[header.architecture]
+    family = _FAMILIES[like or header.architecture]
     config |= {"model_type": family} if isinstance(family, str) else family(header, config)
     require_all_read(header, config)
     return config

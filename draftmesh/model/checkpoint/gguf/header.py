@@ -23,6 +23,7 @@ TYPES = (
     *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
 )
+_IDS, _ID_TYPES = ("d2t", "masked_embd_ordering"), ("I32", "I64", "F32")  # a head's lists of tokens
 _LENGTH = struct.Struct("<Q")
 _REQUIRED = object()
 _FIRST_BYTES, _MOST_HEADER_BYTES = 4 << 20, 128 << 20  # a vocabulary takes a few megabytes
@@ -182,7 +183,7 @@ def _stored(path: Path, start: int, field: gguf.ReaderField) -> Stored:
     if not (shape and all(shape) and number and offset):
         raise damaged(path, f"it is cut short, or the tensor {field.name} is empty")
     kind = next((each for each in gguf.GGMLQuantizationType if each == number[0]), None)
-    if kind is None or kind.name not in TYPES:
+    if kind is None or kind.name not in (_ID_TYPES if field.name in _IDS else TYPES):
         raise DraftmeshError(
             f"{path} holds {field.name} as {kind.name if kind else f'type {number[0]}'}, which is "
             f"not supported; use a file whose tensors are all of {', '.join(TYPES)}"

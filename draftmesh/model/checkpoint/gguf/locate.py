@@ -4,6 +4,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,43 @@ def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
     }
 
 
+def head_in(model: str, revision: str | None, prefix: str) -> str:
+    """Where `NAME:TYPE` has heads beside a model, it means the one whose name has that prefix."""
+    tagged = _TAGGED.fullmatch(model)
+    if not tagged or os.path.exists(os.path.expanduser(model)):
+        return model
+    name, tag = tagged.groups()
+    firsts = {_parts(Path(each))[0] for each in _file_names(name, revision)}
+    heads = {each.name for each in firsts if fnmatchcase(each.name, f"{prefix}-*.gguf")}
+    found = [each for each in heads if any(fnmatchcase(each, p) for p in _patterns(tag))]
+    if heads and len(found) != 1:
+        names = " or ".join(sorted(found or heads))
+        raise DraftmeshError(
+            f"{name} has {'several' if found else 'no'} {prefix} heads of type {tag}; "
+            f"after the colon, give {names}"
+        )
+    return f"{name}:" + _PART.sub(r"\1\3", found[0]) if heads else model
+
+
+def _file_names(name: str, revision: str | None) -> list[str]:
+    """If the Hub cannot say, those in its cache. `locate` explains a name that is wrong."""
+    folder = Path(os.path.expanduser(name))
+    if _on_hub(name):
+        from huggingface_hub import list_repo_files, snapshot_download
+
+        with suppress(Exception):
+            return list_repo_files(name, revision=revision)
+        try:
+            folder = Path(snapshot_download(name, revision=revision, local_files_only=True))
+        except Exception:
+            return []
+    return [path.name for path in folder.rglob("*.gguf")]
+
+
+def _names_companion(tag: str) -> bool:
+    return is_gguf_companion(f"{tag.removesuffix('.gguf')}.gguf")
+
+
 def _on_hub(name: str) -> bool:
     return not (os.path.isdir(os.path.expanduser(name)) or name.startswith((".", "/", "~")))
 
@@ -93,7 +131,8 @@ def _patterns(tag: str) -> list[str]:
 def _snapshot(name: str, tag: str, revision: str | None, dry_run: bool = False) -> Any:
     from huggingface_hub import snapshot_download
 
-    wanted = {"allow_patterns": _patterns(tag), "ignore_patterns": GGUF_COMPANIONS}
+    ignored = [] if _names_companion(tag) else GGUF_COMPANIONS
+    wanted = {"allow_patterns": _patterns(tag), "ignore_patterns": ignored}
     return snapshot_download(name, revision=revision, dry_run=dry_run, **wanted)  # type: ignore[call-overload]
 
 
@@ -117,7 +156,7 @@ def _only(name: str, tag: str, paths: Iterable[Path]) -> Path:
     found = {
         _parts(path)[0]
         for path in paths
-        if not is_gguf_companion(path.name)
+        if (_names_companion(tag) or not is_gguf_companion(path.name))
         and not path.name.startswith("._")  # macOS leaves one beside each file on some drives
     }
     if not found:

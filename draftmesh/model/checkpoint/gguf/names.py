@@ -81,7 +81,7 @@ _VECTORS = {
 _ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
-_INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
+_INTERLEAVED = ("llama", "eagle3", "granite", "granitemoe", "mistral3", "smollm3")
 _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 

@@ -1,0 +1,76 @@
+"""`assistant`: Gemma 4's drafter, which makes a pass for each depth and has no cache of its own."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftmesh.drafting.model_proposer import Batch
+from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.tree import Path
+from draftmesh.model.assistant import Assistant
+from draftmesh_kernels import NO_ADAPTER, Span
+from verifier_svc.proposers import Context
+from verifier_svc.proposers.companion import CompanionProposer
+from verifier_svc.runner import Output
+from verifier_svc.sequence import Sequence
+from verifier_svc.target import Companion, Target, on_all_ranks, span_of
+
+
+class AssistantModel(Companion):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        assert isinstance(target.head, Assistant)
+        self.head = target.head
+
+    def map(self, regions: list[Tensor]) -> bool:
+        self._cache = self._target.view_for(self.head.passes)
+        return True  # its rows attend to no node
+
+    @on_all_ranks
+    def forward(
+        self, tokens: list[int], states: Tensor, spans: list[Span]
+    ) -> tuple[Tensor, Tensor]:
+        return self.head.forward(tokens, states, self._target.local_spans(spans), self._cache)
+
+
+class AssistantProposer(CompanionProposer[AssistantModel]):
+    name, companion, cost_shares = "assistant", AssistantModel, (0.03, 0.03)
+    stages_guesses = False  # a node's input is the assistant's state after its parent
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # For each computed node, the state that its children take. Under None, the root's own.
+        self._states: dict[Sequence, dict[Path | None, Tensor]] = {}
+
+    def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
+        asked = {ask.sequence for ask in asks}
+        if drafting := [each for each in outputs if each.sequence in asked and each.new_tokens]:
+            features = torch.stack([each.committed_features[-1] for each in drafting])
+            for each, state in zip(drafting, self._model.head.states(features), strict=True):
+                self._states[each.sequence] = {None: state}
+
+    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
+        super().advance(sequence, new_tokens)
+        self._states.pop(sequence, None)
+
+    def close(self, sequence: Sequence) -> None:
+        super().close(sequence)
+        self._states.pop(sequence, None)
+
+    def _reserve(self, sequence: Sequence, nodes: int) -> int:
+        """Its nodes take no slots."""
+        return nodes if sequence in self._states and super()._reserve(sequence, 0) >= 0 else -1
+
+    def _logits(self, batch: Batch[Sequence]) -> Tensor:
+        rows = [(each.sequence, path) for each in batch for path in batch[each]]
+        tokens, before, spans = [], [], []
+        for sequence, path in rows:
+            end = len(sequence.tokens)
+            tokens.append(path[-1] if path else sequence.tokens[-1])
+            before.append(self._states[sequence][path[:-1] if path else None])
+            spans.append(replace(span_of(sequence, end - 1, end), adapter=NO_ADAPTER))
+        logits, after = self._model.forward(tokens, torch.stack(before), spans)
+        for (sequence, path), state in zip(rows, after, strict=True):
+            self._states[sequence][path] = state
+        return logits
