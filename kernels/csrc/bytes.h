@@ -46,6 +46,21 @@ INLINE Words interleave_bytes(Words low, Words high, int half) {
 }
 #endif
 
+// A run of int8 values, one in each lane.
+INLINE void store_bytes(int8_t *to, const Ints (&values)[RUN / WIDTH]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)values[0], (__m256i)values[1]),
+                                             _mm256_packs_epi32((__m256i)values[2], (__m256i)values[3]));
+    const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    memcpy(to, &bytes, RUN);
+#else
+    UNROLLED for (int i = 0; i < RUN / WIDTH; i++) {
+        const Octets bytes = __builtin_convertvector(values[i], Octets);
+        memcpy(to + i * WIDTH, &bytes, WIDTH);
+    }
+#endif
+}
+
 // Arm multiplies signed bytes alone, so its sums take each code as this much less.
 #if defined(__ARM_FEATURE_DOTPROD)
 constexpr int CODE_BIAS = 128;
@@ -58,10 +73,15 @@ constexpr int CODE_BIAS = 0;
 #if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 // Its sums have 16 bits, so codes of 8 bits go a nibble at a time.
 constexpr int slices_of(int bits) { return bits == 8 ? 2 : 1; }
-constexpr int quads_at_once(int bits) { return bits == 6 ? 2 : bits == 5 ? 4 : 8; }
+constexpr int quads_at_once(int bits) { return bits == 6 || bits == 5 ? 4 : 8; }
+// Four quads of 6-bit codes overflow them, but not once the zero point's share is taken off. So each
+// 16-bit sum starts from that, and may wrap on its way.
+constexpr bool starts_in_halves(int bits) { return bits == 6; }
 
 struct Dot {
-    typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
+    typedef uint16_t Shorts __attribute__((vector_size(WIDTH * 4)));
+
+    static INLINE Dot from(Ints start, bool in_halves) { return in_halves ? Dot{Ints{}, (Shorts)start} : Dot{start}; }
 
     INLINE void add(Words codes, Words inputs) {
 #if defined(__AVX512F__)
@@ -87,8 +107,11 @@ struct Dot {
 #else
 constexpr int slices_of(int) { return 1; }
 constexpr int quads_at_once(int) { return RUN / 4; }
+constexpr bool starts_in_halves(int) { return false; }
 
 struct Dot {
+    static INLINE Dot from(Ints start, bool) { return {start}; }
+
     INLINE void add(Words codes, Words inputs) {
 #if defined(__AVX512VNNI__)
         count = (Ints)_mm512_dpbusd_epi32((__m512i)count, (__m512i)codes, (__m512i)inputs);

@@ -40,17 +40,21 @@ struct PackedStack {
             require(each.ops == packed[0].ops && kind(each.matrix) == kind(first) &&
                         each.matrix.inputs == first.inputs && each.matrix.outputs == first.outputs,
                     "a stack's matrices must be alike");
+        one_grouping = std::ranges::all_of(packed, [&](const PackedMatrix &each) { return each.matrix.grouping == first.grouping; });
     }
 
     std::vector<PackedMatrix> packed;
+    bool one_grouping;
 };
 
 // Row i goes through matrix which[i], or gives zeros if there is none. Rows of one matrix go together.
+// x may instead have one row for each row of `which`, which goes through all of that row's matrices.
 void checked_chosen(const PackedStack *stack, Rows x, RowsOf<const int32_t> chosen, int64_t first, Output y) {
     const std::vector<PackedMatrix> &packed = stack->packed;
     const int32_t *which = chosen.data;
     const int64_t rows = chosen.count * chosen.width, count = packed.size();
-    require_shape(x, rows, packed[0].matrix.inputs, "x");
+    const int results_of_input = x.count == rows ? 1 : chosen.width;
+    require_shape(x, x.count == rows ? rows : chosen.count, packed[0].matrix.inputs, "x");
     const int64_t outputs = packed[0].matrix.outputs;
     require(first >= 0, "first must not be negative");
     require_shape(y, rows, greater(y.width, first + outputs), "y");
@@ -65,9 +69,13 @@ void checked_chosen(const PackedStack *stack, Rows x, RowsOf<const int32_t> chos
         if (groups.empty() || groups.back().matrix != matrix) groups.push_back({matrix, int64_t(i), 0});
         groups.back().count++;
     }
-    if (!groups.empty())
-        packed[0].ops->linear({groups.data(), order.data(), int(groups.size())},
-                              {x.data, nullptr, nullptr, y.data + first, y.width});
+    const Product product{x.data, nullptr, nullptr, y.data + first, y.width};
+    if (!stack->one_grouping)
+        for (const Group &group : groups) {
+            const Group alone{group.matrix, 0, group.count};
+            packed[0].ops->linear({&alone, &order[group.first], 1, results_of_input}, product);
+        }
+    else if (!groups.empty()) packed[0].ops->linear({groups.data(), order.data(), int(groups.size()), results_of_input}, product);
 }
 
 }  // namespace

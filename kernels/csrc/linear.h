@@ -132,7 +132,7 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
     using X = typename InputFor<W>::Type;
     const Matrix &shape = *in.groups[0].matrix;
     const int64_t pairs = ceil_div(shape.inputs, 2), panels = panel_count(shape);
-    const int64_t rows = in.groups[in.count - 1].first + in.groups[in.count - 1].count;
+    const int64_t rows = rows_of(in);
 
     const int64_t padded = round_up(shape.inputs, RUN);
     X *inputs = static_cast<X *>(
@@ -155,17 +155,19 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
     parallel_for(tile_count * tallest, [&](int64_t task) {
         const Tile &tile = tiles[task / tallest];
         if (const int r = task % tallest; r < tile.count)
-            row_scales[tile.first + r] = interleave(product.x + row_at(in, tile.first + r) * shape.inputs, tile.count,
+            row_scales[tile.first + r] = interleave(product.x + input_at(in, tile.first + r) * shape.inputs, tile.count,
                                                     shape.inputs, inputs + tile.first * padded + r * RUN);
     });
 
     const bool streams = streams_past_cache();
-    parallel_for(sweep_count * panels, [&](int64_t task) {
-        const Sweep &sweep = sweeps[task / panels];
+    const PanelTasks tasks(sweep_count, panels);
+    parallel_for(sweep_count * panels, [&](int64_t index) {
+        const PanelTask task = tasks.at(index);
+        const Sweep &sweep = sweeps[task.sweep];
         const Matrix &m = *tiles[sweep.first].matrix;
-        const int64_t column = task % panels * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
+        const int64_t column = task.panel * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
         const int count = sweep.end - sweep.first;
-        with_reader<W>(m, task % panels, [&]<class Reader>(const Reader &panel) {
+        with_reader<W>(m, task.panel, [&]<class Reader>(const Reader &panel) {
             // Several tiles share the fetching of the next panel, so that memory is never idle.
             const int64_t distance = count > 1 ? pairs * Reader::PAIR_BYTES : streams ? 1024 : 4096;
             Ahead ahead{uintptr_t(panel.pairs) + distance, uintptr_t(ceil_div(Reader::PAIR_BYTES, count)),

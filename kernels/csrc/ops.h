@@ -40,6 +40,8 @@ struct Grouping {
     uint8_t table[16];  // the code that each stored value stands for
     int64_t columns;
     const int32_t *order;  // the input that each column meets, or -1; null if they are the same
+
+    bool operator==(const Grouping &) const = default;
 };
 
 // Weights [outputs, inputs], zero-padded and cut into panels of `width` outputs each.
@@ -61,17 +63,18 @@ struct Product {
     int64_t stride;
 };
 
-// The rows `order[first, first + count)` of a linear layer's input go through one matrix.
+// The rows `order[first, first + count)` of a linear layer's results come from one matrix.
 struct Group {
     const Matrix *matrix;
     int64_t first, count;
 };
 
-// Matrices of one shape and type, each with its rows. Without an order, the rows lie in theirs.
+// Matrices of one shape, type and Grouping, each with its rows. Without an order, the rows lie in theirs.
 struct Groups {
     const Group *groups;
     const int32_t *order;
     int count;
+    int results_of_input = 1;  // this many consecutive rows of results have one input row
 };
 
 // A block is [layer][kv head][keys, values]. The keys are one panel of width block_size, so that

@@ -113,7 +113,7 @@ template <class Body> inline void with_bits(int bits, const Body &body) {
 
 // Each combination costs a kernel, so there are only those that some file format has.
 inline bool has_kernel(const Grouping &g) {
-    if (g.has_offsets && g.zero) return false;
+    if (g.has_offsets ? g.zero != 0 : g.bits == 6 && g.zero != 32) return false;
     if (g.has_table) return g.bits == 4 && g.groups == 1 && !g.has_offsets;
     if (g.bits == 2 || g.bits == 3 || g.bits == 6) return g.groups == 2 && g.has_offsets == (g.bits == 2);
     return (g.bits == 4 || g.bits == 5 || g.bits == 8) && g.groups == 1;

@@ -129,6 +129,8 @@ void set_threads(int count) {
     if (count > 1) team = new Team(count);
 }
 
+int numa_nodes() { return 1; }
+
 void run_tasks(int64_t count, void (*task)(const void *, int64_t), const void *context) {
     std::lock_guard lock(team_mutex);
     if (team && count > 1) return team->run(count, task, context);

@@ -5,6 +5,7 @@
 namespace draftmesh {
 
 void set_threads(int count);
+int numa_nodes();
 
 // Runs task(context, i) for every i in [0, count), the caller taking part. Tasks must not throw.
 void run_tasks(int64_t count, void (*task)(const void *, int64_t), const void *context);

@@ -40,6 +40,12 @@ template <class Register> INLINE Register read(const void *from) {
     return r;
 }
 
+// The same pointer, but the compiler forgets what it has read through it.
+template <class T> INLINE T *afresh(T *pointer) {
+    asm volatile("" : "+r"(pointer));
+    return pointer;
+}
+
 #if defined(__AVX2__) || defined(__aarch64__)
 constexpr bool HAS_FMA = true;
 #else
@@ -212,16 +218,27 @@ INLINE void store(float *to, Vec v, int64_t count) {
     memcpy(to, padded, count * sizeof(float));
 }
 
-template <class Combine> INLINE float fold(Vec v, Combine combine) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
-        UNROLLED for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
-    return lanes[0];
+// Lane j gets lane j ^ HALF.
+template <int HALF, class Register> INLINE Register swapped(Register r) {
+    Register other;
+    UNROLLED for (int j = 0; j < WIDTH; j++) other[j] = r[j ^ HALF];
+    return other;
 }
 
-INLINE float greatest(Vec v) { return fold(v, [](float a, float b) { return a > b ? a : b; }); }
-INLINE float total(Vec v) { return fold(v, [](float a, float b) { return a + b; }); }
+// Combines lane j with lane j + WIDTH / 2, then with j + WIDTH / 4, and so on. Returns the first lane.
+template <int HALF = WIDTH / 2, class Register, class Combine> INLINE auto across(Register r, Combine combine) {
+    if constexpr (HALF == 0) return +r[0];
+    else return across<HALF / 2>(combine(r, swapped<HALF>(r)), combine);
+}
+
+template <class Combine> INLINE float fold(Vec v, Combine combine) {
+    UNROLLED for (int half = PARTS / 2; half; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) v.part[i] = combine(v.part[i], v.part[i + half]);
+    return across(v.part[0], combine);
+}
+
+INLINE float greatest(Vec v) { return fold(v, [](Floats a, Floats b) { return a > b ? a : b; }); }
+INLINE float total(Vec v) { return fold(v, [](Floats a, Floats b) { return a + b; }); }
 
 constexpr float ROUNDER = 0x1.8p23f, MASKED = -__builtin_inff();
 
