@@ -1,10 +1,9 @@
 """Sets up what a worker computes with: kernels, a model and its cache in the pool."""
 
-import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import product
 
@@ -16,12 +15,14 @@ from draftmesh.config.options import ComputeFlags, WorkerOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.groups import Groups
+from draftmesh.model.adapter_set import AdapterSet
 from draftmesh.model.assistant import Assistant
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, held_modules
+from draftmesh.model.checkpoint.adapters import AdapterCheckpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, HeadConfig, another_model
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.dflash import DFlash
+from draftmesh.model.fingerprint import digest_of
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
@@ -135,23 +136,24 @@ class LoadedModel:
         head: HeadCheckpoint | None = None,
         taps: Sequence[int] = (),
         adapters: Sequence[AdapterCheckpoint] = (),
+        checks_head: bool = True,
     ) -> None:
+        """Without `checks_head`, the head may have been made for earlier weights."""
         config = checkpoint.config
         weights = open_weights(checkpoint.files, config)
-        if head and head.identity and weights.original and head.identity != weights.identity():
+        identity = head.identity if head and checks_head and weights.original else None
+        if head and identity and identity != weights.identity():
             raise another_model(head, checkpoint)
         require_model_used(weights, config)
         its = head and head_weights(head)
-        if head and its and head.files is not checkpoint.files:
+        if checks_head and head and its and head.files is not checkpoint.files:
             require_head_used(its, head.config)
-        deltas = [AdapterWeights(adapter) for adapter in adapters]
-        _require_same_adapters(settings.group, adapters, deltas)
         self.head: Head | DFlash | Assistant | None = None
         group, arithmetic = settings.group, settings.kernels.arithmetic
         in_blocks: list[object] = [group.parallelism]
-        with _enough_memory(checkpoint.name):
+        with _packing, _enough_memory(checkpoint.name):
             self.model = Decoder(
-                config, Loader(weights, settings, deltas), head.config.taps if head else taps
+                config, load := Loader(weights, settings), head.config.taps if head else taps
             )
             if head and its:
                 build = _HEADS[head.config.kind]
@@ -172,15 +174,18 @@ class LoadedModel:
         facts.append(weights.digest(group))
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
-        self.fingerprint = _digest(facts)
-        self.block_fingerprint = _digest([self.fingerprint, *in_blocks])
-        # Each adapter's fingerprint, by its name. A span gives its adapter's place in this order.
-        self.adapters: dict[str, str] = {}
-        held = held_modules(adapters)
-        for adapter, read in zip(adapters, deltas, strict=True):
-            ranks = [held[name].rank for name in adapter.modules]  # padding can reorder a sum
-            own = [adapter.name, adapter.modules, ranks, read.digest(group)]
-            self.adapters[adapter.name] = _digest([self.fingerprint, *own])
+        self.fingerprint = digest_of(facts)
+        self.block_fingerprint = digest_of([self.fingerprint, *in_blocks])
+        self._slots = load.slots
+        self.use_adapters(self.pack_adapters([*map(AdapterWeights, adapters)]))
+
+    def pack_adapters(self, adapters: Sequence[AdapterWeights]) -> AdapterSet:
+        with _packing if adapters else nullcontext(), _enough_memory("the adapters"):
+            return AdapterSet(adapters, self._slots, self.fingerprint, self.model.settings.group)
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        adapters.use()
+        self.adapter_set, self.adapters = adapters, adapters.fingerprints
 
     def warm_up(self, chunk_rows: int, logit_rows: int, block_size: int) -> None:
         """For a GPU: compiles each kind of pass, and has torch hold the memory of the largest."""
@@ -205,22 +210,6 @@ class LoadedModel:
             kernels.filter(logits, {0: Filter(1)})
             for count in (1, min(MAX_BRANCHES, logits.shape[1])):
                 kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
-
-
-def _require_same_adapters(
-    group: RankGroup, adapters: Sequence[AdapterCheckpoint], weights: list[AdapterWeights]
-) -> None:
-    """Ranks on other hosts have flags and files of their own."""
-    pairs = zip(adapters, weights, strict=True)
-    own = _digest([(adapter.name, adapter.modules, its.identity()) for adapter, its in pairs])
-    if len(set(group.texts(own))) > 1:
-        raise DraftmeshError(
-            "the ranks have different adapters; give all the same --lora-modules, in one order"
-        )
-
-
-def _digest(facts: list[object]) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 @contextmanager

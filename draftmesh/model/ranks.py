@@ -1,8 +1,11 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, distributed
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh_kernels.collectives import Collectives, TorchCollectives
 
@@ -72,6 +75,17 @@ class RankGroup:
         if self.size > 1:
             distributed.all_reduce(x)
         return x
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """One rank's DraftmeshError is raised on all. The block must make no collective call."""
+        problem = ""
+        try:
+            yield
+        except DraftmeshError as error:
+            problem = str(error)
+        for each in filter(None, self.texts(problem)):
+            raise DraftmeshError(each)
 
     def texts(self, text: str) -> list[str]:
         """Every rank's. They cross as bytes, since torch's object collectives would unpickle."""

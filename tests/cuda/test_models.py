@@ -8,6 +8,7 @@ import torch
 
 from draftmesh.config.drafters import Drafters
 from draftmesh.config.options import LoraModule
+from draftmesh.model.adapter_set import AdapterSet
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
@@ -36,7 +37,8 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill, modules=()):
     settings = Settings(kernels, "bfloat16", cache_dtype, mla_prefill=mla_prefill)
     adapters = [AdapterWeights(each) for each in open_adapters(modules, checkpoint)]
     chosen = [*range(len(adapters)), *[NO_ADAPTER] * (3 - len(adapters))]
-    model = Decoder(checkpoint.config, Loader(Weights(checkpoint.files), settings, adapters))
+    model = Decoder(checkpoint.config, load := Loader(Weights(checkpoint.files), settings))
+    AdapterSet(adapters, load.slots, "", settings.group).use()
     stages = [model]
     if head := find_head(Drafters(), checkpoint):
         stages.append(Mtp(head.config, Loader(head_weights(head), settings), model))

@@ -141,7 +141,9 @@ class _Reader:
         self._require_plain_lora()
         if (path := self._files.find(_WEIGHTS)) is None:
             raise self._files.wrong_format(_WEIGHTS)
-        tensors, shapes = tensors_in(path), adaptable_modules(self._base.config)
+        # prime-rl leaves PEFT's prefix out.
+        tensors = {_PREFIX + n.removeprefix(_PREFIX): t for n, t in tensors_in(path).items()}
+        shapes = adaptable_modules(self._base.config)
         names = sorted({self._module_of(tensor, shapes) for tensor in tensors})
         if not names:
             raise damaged(path, "it has no tensors")

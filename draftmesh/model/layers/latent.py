@@ -14,7 +14,7 @@ from draftmesh.model.layers.fp8_scales import ROTATED, scale_for
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import head_order
 from draftmesh.model.spec import CachePlace, LatentAttentionSpec
-from draftmesh.model.weights.adapters import Delta
+from draftmesh.model.weights.adapters import Deltas
 from draftmesh.model.weights.loader import Loader, Projection
 from draftmesh_kernels import NO_ADAPTER, KVCache, Partial, Span, Stack
 from draftmesh_kernels.formats import as_floats
@@ -25,14 +25,14 @@ PIECE_TOKENS = 1024
 class _ByHead:
     """A matrix for each head. The deltas are each adapter's for each head."""
 
-    def __init__(self, load: Loader, matrices: Stack, deltas: list[Delta]) -> None:
-        self._kernels, self._matrices, self._lora = load.kernels, matrices, load.lora(deltas)
+    def __init__(self, load: Loader, matrices: Stack, deltas: Deltas) -> None:
+        self._kernels, self._matrices, self._slot = load.kernels, matrices, load.slot(deltas)
 
     def __call__(self, x: Tensor, segment: Segment) -> Tensor:
         y = self._matrices.each(x)
-        if self._lora is None or segment.head_adapters is None:
+        if self._slot.lora is None or segment.head_adapters is None:
             return y
-        return self._kernels.scale_add(self._lora(x, segment.head_adapters), 1, y)
+        return self._kernels.scale_add(self._slot.lora(x, segment.head_adapters), 1, y)
 
 
 class LatentAttention(SelfAttention):
@@ -62,13 +62,14 @@ class LatentAttention(SelfAttention):
         self._up = load.linear(up)
         starts, nope_dim = range(0, len(up.weight), pair_dim), spec.nope_dim
         by_head = [up.weight[n : n + pair_dim] for n in starts]
-        deltas = [delta.rows(slice(n, n + pair_dim)) for delta in up.deltas for n in starts]
+        deltas = up.deltas.split([slice(n, n + pair_dim) for n in starts])
         # Groups of quantised weights do not survive transposing, so these are held as floats.
         transposed = ([load.unrounded(as_floats(w[:nope_dim]).T)] for w in by_head)
         keys = load.stack(transposed, len(by_head))
-        self._absorb = _ByHead(load, keys, [d.rows(slice(nope_dim)).transposed() for d in deltas])
+        of_keys = deltas.each(lambda delta: delta.rows(slice(nope_dim)).transposed())
+        self._absorb = _ByHead(load, keys, of_keys)
         values = load.stack(([w[nope_dim:]] for w in by_head), len(by_head))
-        self._value_up = _ByHead(load, values, [d.rows(slice(nope_dim, None)) for d in deltas])
+        self._value_up = _ByHead(load, values, deltas.each(lambda d: d.rows(slice(nope_dim, None))))
         self._output = load.last_linear(spec.output, self._sharing)
 
     def _for_rope(self, projection: Projection, size: int, factor: float) -> Projection:

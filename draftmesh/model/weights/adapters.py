@@ -1,6 +1,6 @@
 """Reads LoRA adapters' matrices, and applies each row's own adapter within one batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,21 +42,36 @@ class Delta:
 
 class AdapterWeights(HeldWeights):
     def __init__(self, adapter: AdapterCheckpoint) -> None:
-        tensors = {text_tensor_name(name): t for name, t in load_file(adapter.weights).items()}
+        """Copies its tensors, since it is packed again with each new set, perhaps much later."""
+        tensors = {text_tensor_name(n): t.clone() for n, t in load_file(adapter.weights).items()}
         super().__init__(f"the adapter {adapter.name}", tensors)
-        self._adapter = adapter
+        self.checkpoint = adapter
 
     def delta(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Delta:
         """For that part of a module's matrix."""
         outputs, inputs = shape
-        if (spec := self._adapter.modules.get(module)) is None:
+        if (spec := self.checkpoint.modules.get(module)) is None:
             return Delta(torch.empty(0, inputs)[:, columns], torch.empty(outputs, 0)[rows])
         a, b = tensor_names(module)
         down = self.read(a, (spec.rank, inputs), ALL, columns).float()
         up = self.read(b, (outputs, spec.rank), rows).float() * spec.scale
         if not (down.isfinite().all() and up.isfinite().all()):
-            raise damaged(self._adapter.weights, f"{module} has NaN or infinite weights")
+            raise damaged(self.checkpoint.weights, f"{module} has NaN or infinite weights")
         return Delta(down, up)
+
+
+@dataclass(frozen=True)
+class Deltas:
+    """How any adapters' deltas for a matrix are read. It holds none of the base's weights."""
+
+    of: Callable[[Sequence[AdapterWeights]], Sequence[Delta]] = lambda adapters: ()
+
+    def each(self, change: Callable[[Delta], Delta]) -> "Deltas":
+        return Deltas(lambda adapters: [*map(change, self.of(adapters))])
+
+    def split(self, parts: Sequence[slice]) -> "Deltas":
+        """Each delta's rows as that many deltas."""
+        return Deltas(lambda adapters: [d.rows(part) for d in self.of(adapters) for part in parts])
 
 
 class Lora:
@@ -89,3 +104,19 @@ class Lora:
         """For x `[rows, inputs]` and adapters `[rows, 1]`."""
         y = self(x.view(len(x), 1, -1), adapters).view(len(x), -1)
         return y if residual is None else self._kernels.scale_add(y, 1, residual)
+
+
+@dataclass(eq=False)
+class AdapterSlot:
+    """Where a linear layer has its adapters, so that they can be replaced."""
+
+    kernels: Kernels
+    dtype: torch.dtype
+    parts: Sequence[Deltas]
+    lora: Lora | None = None
+
+    def pack(self, adapters: Sequence[AdapterWeights]) -> Lora | None:
+        """None if no adapter changes any of the parts. Adapters are never quantised."""
+        parts = [part.of(adapters) for part in self.parts]
+        adapted = any(delta.rank for part in parts for delta in part)
+        return Lora(self.kernels, self.dtype, parts) if adapted else None

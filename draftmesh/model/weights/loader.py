@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.spec import LinearSpec, NormSpec
-from draftmesh.model.weights.adapters import AdapterWeights, Delta, Lora
+from draftmesh.model.weights.adapters import AdapterSlot, Deltas
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.model.weights.staging import Staging
 from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
@@ -48,14 +48,14 @@ class Norm:
 class Linear:
     matrix: Matrix
     bias: Tensor | None
-    lora: Lora | None = None
+    slot: AdapterSlot | None = None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, adapters: Tensor | None = None
     ) -> Tensor:
         """`adapters` is as in a Segment."""
-        if self.lora and adapters is not None:
-            residual = self.lora.add(x, adapters, residual)
+        if adapters is not None and self.slot and self.slot.lora:
+            residual = self.slot.lora.add(x, adapters, residual)
         return self.matrix.linear(x, self.bias, residual)
 
 
@@ -85,7 +85,7 @@ class Projection:
 
     weight: Weight
     bias: Tensor | None = None
-    deltas: Sequence[Delta] = ()  # one for each adapter
+    deltas: Deltas = field(default_factory=Deltas)
 
     def times(self, factor: float | Tensor) -> "Projection":
         """One factor, or one for each output."""
@@ -93,7 +93,7 @@ class Projection:
         if (factors == 1).all():
             return self
         bias = None if self.bias is None else self.bias * factors
-        deltas = [delta.times(factors) for delta in self.deltas]
+        deltas = self.deltas.each(lambda delta: delta.times(factors))
         if isinstance(self.weight, Quantized):
             return Projection(self.weight.times(factors), bias, deltas)
         return Projection(self.weight.float() * factors[:, None], bias, deltas)
@@ -104,7 +104,7 @@ class Projection:
 
     def reordered(self, outputs: Tensor) -> "Projection":
         bias = None if self.bias is None else self.bias[outputs]
-        return Projection(self.weight[outputs], bias, [each.rows(outputs) for each in self.deltas])
+        return Projection(self.weight[outputs], bias, self.deltas.each(lambda d: d.rows(outputs)))
 
     def with_heads_in(self, order: Tensor) -> "Projection":
         """Puts each head's outputs in that order."""
@@ -116,10 +116,9 @@ class Projection:
 
 
 class Loader:
-    def __init__(
-        self, weights: Weights, settings: Settings, adapters: Sequence[AdapterWeights] = ()
-    ) -> None:
-        self.weights, self.settings, self._adapters = weights, settings, adapters
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.weights, self.settings = weights, settings
+        self.slots: list[AdapterSlot] = []  # of all that it and its inner loaders have made
         self.kernels, self.group = settings.kernels, settings.group
         self._dtype, self._staging = DTYPES[settings.dtype], Staging()
         self.prefix = ""
@@ -155,7 +154,8 @@ class Loader:
             return self.projection(whole, around, columns).reordered(own - around.start)
         name, (outputs, rows) = self.prefix + spec.name, _stored_rows(spec, rows)
         weight = self.unrounded(self.weights.matrix(name, (outputs, spec.inputs), rows, columns))
-        deltas = [a.delta(name, (outputs, spec.inputs), rows, columns) for a in self._adapters]
+        shape = (outputs, spec.inputs)
+        deltas = Deltas(lambda adapters: [a.delta(name, shape, rows, columns) for a in adapters])
         if not spec.bias or columns.start:
             return Projection(weight, None, deltas)
         bias = self.weights.read(f"{name}.bias", (outputs,), rows).float()
@@ -187,11 +187,11 @@ class Loader:
         weights = self._held([part.weight for part in parts])
         if all(isinstance(weight, Quantized) for weight in weights):
             weights = list(joined(cast(list[Quantized], weights), self._staging.joined))
-        matrix, lora = self.kernels.matrix(*weights), self.lora(*(part.deltas for part in parts))
+        matrix, slot = self.kernels.matrix(*weights), self.slot(*(part.deltas for part in parts))
         if all(part.bias is None for part in parts):
-            return Linear(matrix, None, lora)
+            return Linear(matrix, None, slot)
         biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
-        return Linear(matrix, torch.cat(biases).to(self.kernels.device), lora)
+        return Linear(matrix, torch.cat(biases).to(self.kernels.device), slot)
 
     def last_linear(
         self, spec: LinearSpec, group: RankGroup, factor: float = 1
@@ -203,10 +203,9 @@ class Loader:
         own = self.projection(spec, group.share(spec.outputs)).taking(factor)
         return GatheringLinear(self.linear(own), spec, group, self.kernels)
 
-    def lora(self, *parts: Sequence[Delta]) -> Lora | None:
-        """None if no adapter changes any of the parts. Adapters are never quantised."""
-        adapted = any(delta.rank for part in parts for delta in part)
-        return Lora(self.kernels, self._dtype, parts) if adapted else None
+    def slot(self, *parts: Deltas) -> AdapterSlot:
+        self.slots.append(AdapterSlot(self.kernels, self._dtype, parts))
+        return self.slots[-1]
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         """Each matrix is given as parts. Quantised ones stay apart, as not all may be joinable."""
