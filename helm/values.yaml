@@ -126,8 +126,8 @@ prefill:
   initContainers: []
   sidecars: []
 
-# The drafter service, for n-grams, a draft model or a `grpc:` drafter. Verifiers draft without it, as
-# `draftmesh serve` does with no flags.
+# The drafter service, for n-grams, a draft model or a `grpc:` drafter. Verifiers draft without it, by
+# `--drafter auto`, as `draftmesh serve` does with no flags.
 drafter:
   # `auto` runs it if you set `ngram: true`, `model`, `flags`, `withVerifier`, several `replicas` or
   # `autoscaling`.

@@ -10,7 +10,7 @@
 {{- if and (eq $name "lora-modules") (hasPrefix "{" $text) }}
   {{- with mustFromJson $text }}{{ $text = printf "%s=%s" .name .path }}{{ end }}
 {{- end }}
-{{- $beforeModel := dict "drafter" "^(model|mtp|eagle3|dflash|dspark|assistant):" "lora-modules" "^[^=]+=" }}
+{{- $beforeModel := dict "drafter" "^(model|sibling|mtp|eagle3|dflash|dspark|assistant):" "lora-modules" "^[^=]+=" }}
 {{- with regexFind (get $beforeModel $name) $text }}
   {{- include "draftmesh.pinnedArgument" (list (first $) (printf "--%s=%s" $name .) (trimPrefix . $text)) }}
 {{- else }}
@@ -137,13 +137,13 @@ Takes (list pins flags).
     {{- range $name, $value := eq .workload "prefill" | ternary $values.prefill.flags dict }}
       {{- $_ := set $flags $name $value }}
     {{- end }}
-    {{- /* With no --drafter a verifier chooses for itself, and on a CPU may load `self`. */}}
-    {{- if not $flags.drafter }}
+    {{- /* With `auto` a verifier chooses for itself, and on a CPU may load a sibling or `self`. */}}
+    {{- if or (not $flags.drafter) (has (toString $flags.drafter) (list "auto" "[auto]")) }}
       {{- if and .mesh.roles.drafter $values.drafter.model }}
-        {{- /* A draft model takes the place of `self` and the MTP layer, as under `serve`. */}}
+        {{- /* A draft model takes the place of what `auto` would choose, as under `serve`. */}}
         {{- $_ := set $flags "drafter" (list "suffix" "recycle") }}
       {{- else if and (eq .workload "prefill") (not $values.prefill.gpus) }}
-        {{- /* A prefill node would never use `self`, and with no budget does not load it. */}}
+        {{- /* A prefill node would use neither, and with no budget loads neither. */}}
         {{- $_ := set $flags "draft-tokens" 0 }}
       {{- end }}
     {{- end }}

@@ -13,6 +13,11 @@ DRAFT_MODEL, LOOKUPS = "/models/small", ("suffix", "recycle")
     [
         ({}, (), None),
         ({"verifier": {"flags": {"drafter": "self"}}}, ("self",), None),
+        (
+            {"drafter": {"model": DRAFT_MODEL}, "verifier": {"flags": {"drafter": "auto"}}},
+            LOOKUPS,
+            ("ngram", f"model:{DRAFT_MODEL}"),
+        ),
         ({"drafter": {"ngram": False}}, (), None),
         ({"drafter": {"enabled": False, "model": DRAFT_MODEL}}, (), None),
         ({"drafter": {"enabled": True}}, (), ("ngram",)),

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 import draftmesh
+from draftmesh.config.drafters import HEAD_KINDS, Drafter
 from draftmesh.drafting import auto
 from draftmesh.drafting.auto import Auto, best_drafter, candidates
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.families import FAMILIES
 from draftmesh.tools.cli.main import parse
-from support.checkpoints import VOCAB_SIZE, edit_json
+from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights
 from support.dflash import write_head
 from support.gguf_files import write_gguf
 from support.hub import serving_hub
@@ -57,6 +59,14 @@ def choice_for(model, *flags):
     chooser = auto_for(model, *flags)
     wait_for_fetches()
     return next(chooser.choices(PLENTY))
+
+
+def test_the_table_names_only_what_we_can_load():
+    table = candidates._pairs()
+    for specs in table["heads"].values():
+        assert all(Drafter.parse(spec).method in HEAD_KINDS for spec in specs)
+    for small in table["siblings"].values():
+        assert set(small["model_types"]) <= set(FAMILIES)
 
 
 @pytest.mark.parametrize("added_tokens", [0, 2])
@@ -185,3 +195,11 @@ def test_the_start_does_not_wait_for_a_download_and_its_drafts_come_later(hub, p
         arrival.set()
         eventually(lambda: sources_of(client)[1].get("model"))
         assert sources_of(client)[0] == plain
+
+
+def test_a_head_whose_weights_do_not_load_does_not_fail_the_start(copy, capfd):
+    head = write_head(copy / "dflash-head")
+    edit_weights(head, lambda tensors: tensors.pop("fc.weight"))
+    with draftmesh.serve(copy) as client:
+        assert len(sources_of(client)[0]) == 24
+    assert "starting again without the head" in capfd.readouterr().err

@@ -92,8 +92,7 @@ def _known_heads(names: list[str]) -> Iterator[Candidate]:
     for name in names:
         if model := max((each for each in heads if words(each) in name), key=len, default=None):
             for method, _, repository in (spec.partition(":") for spec in heads[model]):
-                if method in HEAD_KINDS:
-                    yield Candidate(method, f"a known head for {model}", repository=repository)
+                yield Candidate(method, f"a known head for {model}", repository=repository)
             return
 
 

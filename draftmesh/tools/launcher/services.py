@@ -89,7 +89,8 @@ def plan_services(
         for each in options.drafters
     )
     verifiers = _numbered(f"{prefix}verifier", options.verifiers)
-    for_prefill = tuple(spec for spec in specs if spec != "self") or (methods.NONE,)
+    only_decode = ("self", methods.SIBLING)
+    for_prefill = tuple(spec for spec in specs if spec.partition(":")[0] not in only_decode)
     prefills = _numbered(f"{prefix}prefill", options.prefill)
     device_map, exposed = map_devices(options), _address_for_node_0(options)
     for name, device in zip(verifiers + prefills, device_map.verifiers, strict=True):
@@ -118,7 +119,8 @@ def plan_services(
             **model,
             kvcache_address=at(cache),
             listen=at(name),
-            drafter=specs if name in verifiers else for_prefill,
+            drafter=specs if name in verifiers else for_prefill or (methods.NONE,),
+            chosen_by_auto=options.chosen_by_auto,
             device=device,
         )
     if options.node_rank:
