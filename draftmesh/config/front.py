@@ -12,6 +12,7 @@ from draftmesh.config.values import Count, File, Port, Seconds, Size, between, s
 ToolCallParser = Literal[
     "deepseek_v3",
     "deepseek_v31",
+    "deepseek_v32",
     "gemma4",
     "glm45",
     "glm47",
@@ -19,7 +20,9 @@ ToolCallParser = Literal[
     "hermes",
     "kimi_k2",
     "llama3_json",
+    "minimax_m2",
     "mistral",
+    "nemotron_json",
     "openai",
     "qwen3_coder",
     "smollm3",

@@ -8,10 +8,12 @@ from gateway.chat_formats.glm import GLM45, GLM47
 from gateway.chat_formats.granite import GRANITE
 from gateway.chat_formats.harmony import HARMONY, HarmonyParser
 from gateway.chat_formats.hermes import HERMES
+from gateway.chat_formats.invoke import DEEPSEEK_V32, MINIMAX_M2
 from gateway.chat_formats.kimi import KIMI
 from gateway.chat_formats.llama3 import LLAMA3
 from gateway.chat_formats.markup import Markup
 from gateway.chat_formats.mistral import MISTRAL, MISTRAL_LIST
+from gateway.chat_formats.nemotron import NEMOTRON
 from gateway.chat_formats.parser import ChatParser, Parser
 from gateway.chat_formats.qwen3_coder import QWEN3_CODER
 from gateway.chat_formats.smollm3 import SMOLLM3
@@ -23,6 +25,9 @@ FORMATS: list[tuple[str, tuple[str, ...], ChatFormat]] = [
     ("gemma4", ("<|tool_call>call:",), GEMMA4),
     ("deepseek_v3", (DEEPSEEK_V3.call_begin, "```json"), DEEPSEEK_V3),
     ("deepseek_v31", (DEEPSEEK_V31.call_begin,), DEEPSEEK_V31),
+    ("deepseek_v32", ("DSML", "function_calls"), DEEPSEEK_V32),
+    ("minimax_m2", ("<minimax:tool_call>",), MINIMAX_M2),
+    ("nemotron_json", ("<TOOLCALL>",), NEMOTRON),
     ("kimi_k2", (KIMI.calls_begin,), KIMI),
     ("mistral", ("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
     ("mistral", ("[TOOL_CALLS]",), MISTRAL_LIST),

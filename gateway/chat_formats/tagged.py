@@ -14,8 +14,6 @@ from gateway.chat_formats.format import ChatFormat, Function, Message, to_json
 from gateway.chat_formats.json_calls import mended_json
 from gateway.chat_formats.rules import Rules, literal
 
-_KEY = re.compile(r"[^<>\n]*")
-
 
 class TaggedFormat(ChatFormat):
     """A CALL is
@@ -25,16 +23,21 @@ class TaggedFormat(ChatFormat):
     and an ARGUMENT is
 
     before_key KEY after_key  padding VALUE padding  value_end after_value
+
+    Where a format says which values are strings, `before_string` or `before_json` precedes each.
     """
 
     after_name = after_arguments = ""
     before_key = after_key = padding = value_end = after_value = ""
+    before_string = before_json = ""
+    key_character = r"[^<>\n]"
 
     def write_call(self, call: Message) -> str:
         function = call["function"]
         text = function["name"] + self.after_name
         for key, value in function["arguments"].items():
-            written = value if isinstance(value, str) else to_json(value)
+            is_string = isinstance(value, str)
+            written = self.before_string + value if is_string else self.before_json + to_json(value)
             text += f"{self.before_key}{key}{self.after_key}{self.padding}{written}"
             text += self.padding + self.value_end + self.after_value
         return str(text + self.after_arguments)
@@ -49,10 +52,16 @@ class TaggedFormat(ChatFormat):
         schema, separator = calls.begin(name), ""
         calls.put("{")
         while (yield from cursor.accept(self.before_key)):
-            key = yield from cursor.run(_KEY)
+            key = yield from cursor.run(re.compile(f"{self.key_character}*"))
             yield from cursor.expect(self.after_key)
+            called_string = bool(self.before_string) and (
+                yield from cursor.accept(self.before_string)
+            )
+            if not called_string:
+                yield from cursor.expect(self.before_json)
             head, choices = f"{separator}{to_json(key)}: ", schemas.of_property(schema, key)
-            if (types := schemas.types(choices)) == {"string"}:
+            types = schemas.types(choices)
+            if types == {"string"} or (called_string and "string" in (types or {"string"})):
                 calls.put(head + '"')
                 yield from self._read_value(cursor, lambda text: calls.put(to_json(text)[1:-1]))
                 calls.put('"')
@@ -99,7 +108,8 @@ class TaggedFormat(ChatFormat):
             arguments.append(argument if key in required else f"({argument})?")
         if not arguments and schema.get("additionalProperties") is not False:
             value = self._value_grammar(rules, function, schema.get("additionalProperties", {}))
-            key = f"{rules.text(self.before_key)} /[^<>\\n]+/ {rules.text(self.after_key)}"
+            name = f"/{self.key_character}+/"
+            key = f"{rules.text(self.before_key)} {name} {rules.text(self.after_key)}"
             arguments.append(f"({key} {value})*")
         head = rules.text(function.name + self.after_name)
         return " ".join([head, *arguments, rules.text(self.after_arguments)])
@@ -110,19 +120,24 @@ class TaggedFormat(ChatFormat):
         texts: list[str] = []
         for each in schemas.alternatives(schema, function.schema, function.strict):
             if "enum" in each:
-                values = [v if isinstance(v, str) else to_json(v) for v in each["enum"]]
-                texts += map(literal, values)
+                for value in each["enum"]:
+                    if self.before_json and not isinstance(value, str):
+                        bodies.append(rules.text(self.before_json + to_json(value) + ending))
+                    else:
+                        texts.append(literal(value if isinstance(value, str) else to_json(value)))
             elif each.get("type", "string") == "string":
                 if function.strict:
                     bare_values.require_only(bare_values.STRING_KEYWORDS, each)
                 texts.append(rules.terminal(bare_values.string_terminal(each, function.strict)))
             else:
                 whole = schemas.detached(each, function.schema)
-                bodies.append(f"{rules.json(whole)} {rules.text(ending)}")
+                bodies.append(
+                    f"{rules.text(self.before_json)} {rules.json(whole)} {rules.text(ending)}"
+                )
         if texts:
             choices = rules.terminal(" | ".join(texts))
             text = rules.without(self.before_key, self.after_arguments, text=choices)
-            bodies.append(rules.through(ending, text))
+            bodies.append(f"{rules.text(self.before_string)} {rules.through(ending, text)}")
         if not bodies:
             raise GrammarError("a property allows no value")
         value = rules.rule(" | ".join(bodies))

@@ -45,6 +45,17 @@ def _glm(line_break):
     )
 
 
+def _invoke(section, prefix="", says_type=""):
+    return _template(
+        f'<{prefix}invoke name="{{{{ c.function.name }}}}">\n{_EACH_ARGUMENT}'
+        f'<{prefix}parameter name="{{{{ key }}}}"{says_type}>'
+        f"{{{{ value if value is string else value | tojson }}}}</{prefix}parameter>\n"
+        f"{{% endfor %}}</{prefix}invoke>\n",
+        before=f"<{section}>\n",
+        after=f"</{section}>",
+    )
+
+
 def _deepseek(head, tail, between):
     """It has no place for tools, and adds arguments to strings as if they were text."""
     call = f"'<｜tool▁call▁begin｜>' + {head} + c.function.arguments + '{tail}<｜tool▁call▁end｜>'"
@@ -108,6 +119,11 @@ TEMPLATES = {
         rf"'function<｜tool▁sep｜>' + {_NAME} + '\n```json\n'", r"\n```", _say(r"'\n'")
     ),
     "DEEPSEEK_V31": _deepseek(f"{_NAME} + '<｜tool▁sep｜>'", "", ""),
+    "DEEPSEEK_V32": _invoke(
+        "｜DSML｜function_calls", "｜DSML｜", ' string="{{ (value is string) | tojson }}"'
+    ),
+    "MINIMAX_M2": _invoke("minimax:tool_call"),
+    "NEMOTRON": _template("{{ c.function | tojson }}", "<TOOLCALL>[", ", ", "]</TOOLCALL>"),
     "KIMI": _template(
         _say("'<|tool_call_begin|>'", "c.id", "'<|tool_call_argument_begin|>'", _JSON)
         + "<|tool_call_end|>",

@@ -277,3 +277,15 @@ def test_reasoning_ends_at_its_budget(target, kind, budget, name):
     final = "<|channel|>final<|message|>" * tags.channels
     assert accepts(grammars, grammar, encode(f"{tags.begin}{tags.end}{tags.gap}{final}Yes.").ids)
     assert accepts(grammars, grammar, encode(f"{final}Yes.").ids)
+
+
+def test_deepseek_v32_says_which_values_are_strings_in_tags_that_share_a_token(target):
+    tools = [{"name": "now", "parameters": '{"properties": {"a": {"type": ["string", "null"]}}}'}]
+    request = GenerateRequest(messages=[ASK], tools=tools, tool_choice="required")
+    schemas = {"now": json.loads(tools[0]["parameters"])}
+    markup = Markup(calls=chat_formats.DEEPSEEK_V32, tools=schemas)
+    vocabulary = vocabulary_with(target, ["\uff5cDSML\uff5c"], "added")
+    grammars, calls = Grammars(vocabulary), [("now", {"a": "null"}), ("now", {"a": None})]
+    tokens = vocabulary.tokenizer.encode(written("DEEPSEEK_V32", calls)).ids
+    assert accepts(grammars, write_grammar(request, markup, grammars), tokens)
+    assert calls_of(answer(vocabulary, markup, tokens)[0]) == calls
