@@ -91,7 +91,7 @@ def write_gguf(folder, path, kind="F32", tensors_a_part=0, edit=lambda writer: N
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_a_part)
     tensors = load_file(folder / "model.safetensors")
     _add_settings(writer, config, sum("enorm" in name for name in tensors))
-    _add_tokenizer(writer, folder)
+    add_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(
         {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}[architecture], 8
     )
@@ -106,7 +106,7 @@ def write_gguf(folder, path, kind="F32", tensors_a_part=0, edit=lambda writer: N
         elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[Type[its]][0]:
             its = "F16"
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), Type[its]), raw_dtype=Type[its])
-    return _written(writer, edit)
+    return written(writer, edit)
 
 
 def write_gguf_dspark(folder, path, kind="F32", edit=lambda writer: None):
@@ -126,10 +126,10 @@ def write_gguf_dspark(folder, path, kind="F32", edit=lambda writer: None):
         its = Type[kind if tensor.dim() == 2 and tensor.shape[1] % 32 == 0 else "F32"]
         name = f"{outer.get(stem) or names.get_name(f'model.{stem}')}.weight"
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), its), raw_dtype=its)
-    return _written(writer, edit)
+    return written(writer, edit)
 
 
-def _written(writer, edit):
+def written(writer, edit=lambda writer: None):
     edit(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -172,7 +172,7 @@ def _add_gemma4_sizes(writer, config):
     writer.add_tensor("rope_freqs.weight", np.float32([1] * (size // 8) + [1e30] * (size // 8 * 3)))
 
 
-def _add_tokenizer(writer, folder):
+def add_tokenizer(writer, folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     config = json.loads((folder / "tokenizer_config.json").read_text())
     added = {token["content"]: token for token in tokenizer["added_tokens"]}

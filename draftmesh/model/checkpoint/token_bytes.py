@@ -15,7 +15,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(0x100 + n): b for n, b in enumerate(others)}
 
 
-_ALPHABET = _byte_level_alphabet()
+ALPHABET = _byte_level_alphabet()
 
 
 class TokenBytes(dict[int, bytes]):
@@ -49,8 +49,8 @@ class TokenBytes(dict[int, bytes]):
         piece: str | None = self._tokenizer.id_to_token(token)
         if piece is None:  # a padding row of the model's vocabulary
             return b""
-        if self._byte_level and token not in self.added and set(piece) <= _ALPHABET.keys():
-            return bytes(_ALPHABET[char] for char in piece)
+        if self._byte_level and token not in self.added and set(piece) <= ALPHABET.keys():
+            return bytes(ALPHABET[char] for char in piece)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         decoder = self._tokenizer.decoder

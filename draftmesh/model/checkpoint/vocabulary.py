@@ -10,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import Files, damaged
+from draftmesh.model.checkpoint.tiktoken import tiktoken_text
 
 
 def _named_tokens(files: Files) -> dict[str, str]:
@@ -40,7 +41,8 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
 
 
 def tokenizer_text(checkpoint: Checkpoint) -> str:
-    if (text := checkpoint.files.text("tokenizer.json")) is None:
+    text = checkpoint.files.text("tokenizer.json")
+    if text is None and (text := tiktoken_text(checkpoint.files)) is None:
         raise DraftmeshError(
             f"{checkpoint.name} has no tokenizer.json; write one with transformers: "
             "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"

@@ -15,6 +15,7 @@ _READ = (
     "pytorch_model.bin",
     "*config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*",

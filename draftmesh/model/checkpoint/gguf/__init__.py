@@ -1,13 +1,14 @@
 """A GGUF file, presented as the Hugging Face checkpoint that it was converted from."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from draftmesh.model.checkpoint.files import Files
-from draftmesh.model.checkpoint.gguf import config, tokenizer
+from draftmesh.model.checkpoint.gguf import config, ollama, tokenizer
 from draftmesh.model.checkpoint.gguf.header import Header, unusable
 from draftmesh.model.checkpoint.gguf.locate import locate, names_gguf, preview
 from draftmesh.model.checkpoint.gguf.names import Source, sources
@@ -29,6 +30,8 @@ class GgufFiles(Files):
         self.model, self.revision, self._remote = model, revision, preview(model, revision)
         self._paths = list(self._remote) or locate(model, revision)
         self.header = Header(self._paths, self._remote)
+        with self._making_sense():
+            ollama.translate(self.header)
         self.stored_keys = {ours: self.header.architecture + k for ours, k in config.KEYS.items()}
 
     @property
@@ -56,7 +59,12 @@ class GgufFiles(Files):
         return json.dumps(self.json(name)) if name in self._writers else None
 
     def json(self, name: str) -> dict[str, Any]:
-        try:
+        with self._making_sense():
             return self._writers[name](self.header) if name in self._writers else {}
+
+    @contextmanager
+    def _making_sense(self) -> Iterator[None]:
+        try:
+            yield
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise unusable(self.location, f"its metadata makes no sense: {error}") from None

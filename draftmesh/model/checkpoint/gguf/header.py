@@ -44,6 +44,7 @@ class Stored:
     shape: tuple[int, ...]
     block_bytes: int
     row_bytes: int
+    converted: bool = True  # false if its values are the original's, with no 1 added to a norm
 
     @property
     def rows(self) -> int:
@@ -92,6 +93,13 @@ class _Reader(gguf.GGUFReader):
         self.tensor_fields = fields
 
 
+@dataclass(frozen=True)
+class _Given:
+    """A value that is not the file's own."""
+
+    value: object
+
+
 class Header:
     def __init__(
         self, paths: Sequence[Path], remote: Mapping[Path, tuple[Remote, int]] | None = None
@@ -107,22 +115,42 @@ class Header:
             )
         if (kind := self.get("general.type", "model")) != "model":
             raise DraftmeshError(f"{self.path} holds no model, but: {kind}; give the model's file")
-        self.architecture = self.get("general.architecture")
+        self.architecture: str = self.get("general.architecture")
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key that starts with a dot is the architecture's own."""
-        key = self.architecture + key if key.startswith(".") else key
-        self._asked.add(key)
+        self._asked.add(key := self._whole(key))
         if (field := self._fields.get(key)) is None:
             if default is _REQUIRED:
                 raise unusable(self.path, f"it has no {key}")
             return default
+        if isinstance(field, _Given):
+            return field.value
         try:
             if field.types == [GGUFValueType.ARRAY, GGUFValueType.STRING]:
                 return _strings(field.parts[-1].tobytes())
             return field.contents()
         except UnicodeDecodeError:
             raise damaged(self.path, f"{key} is not UTF-8") from None
+
+    def has(self, key: str) -> bool:
+        return self._whole(key) in self._fields
+
+    def put(self, key: str, value: object) -> None:
+        self._fields[self._whole(key)] = _Given(value)
+
+    def pop(self, key: str) -> Any:
+        value = self.get(key, None)
+        self._fields.pop(self._whole(key), None)
+        return value
+
+    def rename_architecture(self, name: str) -> None:
+        for key in [key for key in self._fields if key.startswith(f"{self.architecture}.")]:
+            self._fields[name + key.removeprefix(self.architecture)] = self._fields.pop(key)
+        self.architecture = name
+
+    def _whole(self, key: str) -> str:
+        return f"{self.architecture}{key}" if key.startswith(".") else key
 
     def unread(self) -> list[str]:
         return [key for key in self._fields if key not in self._asked]
@@ -138,7 +166,7 @@ class Header:
             np.fromfile(stored.path, "<f4", stored.shape[-1], offset=stored.offset).tolist()
         )
 
-    def _read(self, path: Path) -> dict[str, gguf.ReaderField]:
+    def _read(self, path: Path) -> dict[str, gguf.ReaderField | _Given]:
         try:
             if path in self._remote:
                 remote, size = self._remote[path]
@@ -156,7 +184,7 @@ class Header:
             stored = self.tensors[field.name] = _stored(path, int(reader.data_offset), field)
             if stored.offset + stored.rows * stored.row_bytes > size:
                 raise damaged(path, f"it is cut short: the tensor {field.name} is not all there")
-        return reader.fields
+        return dict(reader.fields)
 
 
 def unusable(path: Path, problem: str) -> DraftmeshError:

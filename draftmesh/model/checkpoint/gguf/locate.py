@@ -1,4 +1,4 @@
-"""Finds the files that `model.gguf` or `NAME:Q4_K_M` stands for, on disk or on the Hub."""
+"""Finds what `model.gguf` or `NAME:Q4_K_M` stands for: on disk, in Ollama or on the Hub."""
 
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113 - pathlib raises for an unknown user or a closed folder
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import GGUF_COMPANIONS, hub_errors, is_gguf_companion
+from draftmesh.model.checkpoint.gguf.ollama import find_blob
 from draftmesh.model.checkpoint.remote import Remote
 
 _TAGGED = re.compile(r"(.+):([\w.-]+)")
@@ -31,7 +32,7 @@ def locate(model: str, revision: str | None) -> list[Path]:
     """All parts, in order. Links are left as they are, since a part is known by its name."""
     path, tagged = Path(os.path.expanduser(model)).absolute(), _TAGGED.fullmatch(model)
     if tagged and not os.path.exists(path):
-        path = _by_tag(tagged[1], tagged[2], revision)
+        path = find_blob(model) or _by_tag(tagged[1], tagged[2], revision)
     paths = _parts(path)
     for part in paths:
         if not os.path.isfile(part):
@@ -54,6 +55,8 @@ def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
     """If a file has yet to be downloaded: where each part will be, where it is, and its size."""
     tagged = _TAGGED.fullmatch(model)
     if not tagged or os.path.exists(os.path.expanduser(model)) or not _on_hub(tagged[1]):
+        return {}
+    if find_blob(model):
         return {}
     from huggingface_hub import errors, utils
 

@@ -79,6 +79,7 @@ _VECTORS = {
 }
 # These have gone into the config.
 _ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_EXPERT = re.compile(r"mlp\.experts\.\d+\.\w+_proj")  # in the MTP layer of Ollama's Qwen3.5
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
 _INTERLEAVED = ("llama", "eagle3", "granite", "granitemoe", "mistral3", "smollm3")
@@ -125,12 +126,13 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
                 layer[original] = Source(vector.shape, (vector,))
         for name, stored in tensors.items():
             stem, _, kind = name.rpartition(".")
-            original = f"{names.get(stem)}.{kind}"
-            if stem not in names or kind not in ("weight", "bias") or original in layer:
+            module = stem if _EXPERT.fullmatch(stem) else names.get(stem)
+            original = f"{module}.{kind}"
+            if not module or kind not in ("weight", "bias") or original in layer:
                 raise _unknown(header, f"blk.{number}.{name}")
             count = _HEAD_COUNTS.get(stem) if header.architecture in _INTERLEAVED else None
             heads = config.get(count, config["num_attention_heads"]) if count else 0
-            normed = plus_one and "norm" in stem
+            normed = plus_one and "norm" in stem and stored.converted
             layer[original] = Source(stored.shape, (stored,), heads, normed)
         found |= {f"model.layers.{number}.{name}": source for name, source in layer.items()}
     return found

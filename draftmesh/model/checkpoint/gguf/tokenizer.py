@@ -1,5 +1,7 @@
 """Writes the tokenizer's files and the sampling defaults that GGUF metadata stands for."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +40,13 @@ def _cased_words(digits: int, suffix: str) -> tuple[str]:
     return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
+def _kimis_words() -> tuple[str]:
+    """Han characters form words of their own."""
+    upper, lower = (rf"[{each}&&[^\p{{Han}}]]" for each in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{_SUFFIXES}?|{_LEAD}{upper}+{lower}*{_SUFFIXES}?"
+    return (rf"\p{{Han}}+|{words}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
 _DEEPSEEK_V2 = (
     r"[\r\n]",
     r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
@@ -66,6 +75,7 @@ _BYTE_LEVEL = {
         "qwen35": _ByteLevel(_words(1, r"\p{L}\p{M}"), nfc=True),
         "tekken pixtral": _ByteLevel(_cased_words(1, ""), whole_words=True, adds_start=True),
         "gpt-4o": _ByteLevel(_cased_words(3, f"{_SUFFIXES}?")),
+        "kimi-k2": _ByteLevel(_kimis_words(), whole_words=True),
         "deepseek-coder": _ByteLevel((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
         "deepseek-llm": _ByteLevel(_DEEPSEEK_V2),
         "deepseek-v3": _ByteLevel(_DEEPSEEK_V3),
@@ -127,7 +137,7 @@ def tokenizer_config(header: Header) -> Json:
         if (number := header.get(f"tokenizer.ggml.{key}_token_id", len(tokens))) < len(tokens):
             config[f"{name}_token"] = tokens[number]
     model = header.get("tokenizer.ggml.model")
-    usual = model != "gpt2" or _rules(header).adds_start
+    usual = model != "gpt2" or _BYTE_LEVEL[_pre_tokenizer(header)].adds_start
     templates = {
         "default": "tokenizer.chat_template",
         "tool_use": "tokenizer.chat_template.tool_use",
@@ -143,6 +153,7 @@ def tokenizer_config(header: Header) -> Json:
 
 def generation_config(header: Header) -> Json:
     named = {header.get(f"tokenizer.ggml.{name}_token_id", None) for name in ("eos", "eot", "eom")}
+    named.update(header.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's
     tokens = header.get("tokenizer.ggml.tokens")
     known = {n for n, token in enumerate(tokens) if token in _END_TOKENS}
     if header.architecture == "gpt-oss":  # where this ends a message, and the answer goes on
@@ -161,22 +172,26 @@ def generation_config(header: Header) -> Json:
 
 def _tokens(header: Header) -> tuple[list[str], list[int]]:
     """Without those that only pad the list to the embeddings' size."""
-    tokens = header.get("tokenizer.ggml.tokens")
+    tokens = list(header.get("tokenizer.ggml.tokens"))
     types = header.get("tokenizer.ggml.token_type", [TokenType.NORMAL] * len(tokens))
-    while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":
+    while tokens and re.fullmatch(r"\[PAD\d+\]", tokens[-1]):
         tokens.pop()
     given = zip(tokens, types[: len(tokens)], strict=True)
     return tokens, [TokenType.CONTROL if each in _CONTROL_TOKENS else kind for each, kind in given]
 
 
-def _rules(header: Header) -> _ByteLevel:
+def _pre_tokenizer(header: Header) -> str:
     if (name := header.get("tokenizer.ggml.pre", "default")) not in _BYTE_LEVEL:
         raise _unsupported(header, f"the pre-tokenizer {name}", ", ".join(_BYTE_LEVEL))
-    return _BYTE_LEVEL[name]
+    return str(name)
 
 
 def _byte_level(header: Header, vocab: dict[str, int]) -> Json:
-    rules = _rules(header)
+    return byte_level(_pre_tokenizer(header), vocab, header.get("tokenizer.ggml.merges"))
+
+
+def byte_level(pre_tokenizer: str, vocab: dict[str, int], merges: Sequence[object]) -> Json:
+    rules = _BYTE_LEVEL[pre_tokenizer]
     as_bytes = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -187,7 +202,6 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> Json:
         {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
         for each in rules.patterns
     ]
-    merges = header.get("tokenizer.ggml.merges")
     return {
         "normalizer": {"type": "NFC"} if rules.nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},

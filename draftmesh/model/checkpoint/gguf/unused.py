@@ -38,8 +38,6 @@ def require_all_read(header: Header, config: dict[str, Any]) -> None:
         ".rope.dimension_count": (head_dim,),
         ".rope.dimension_count_swa": (header.get(".attention.key_length_swa", head_dim),),
         ".rope.freq_base_swa": (config.get("rope_theta", 1e4),),
-        ".rope.global.freq_base": (config.get("rope_theta", 1e6),),  # Ollama's, for Gemma 3
-        ".rope.local.freq_base": (config.get("rope_local_base_freq", 1e4),),
         ".rope.scaling.attn_factor": (1,),
         # Granite has no rope where this is false.
         ".rope.scaling.finetuned": (True, "granite" in header.architecture),
