@@ -8,9 +8,10 @@ from itertools import takewhile
 from typing import Generic, NamedTuple
 
 from draftmesh.drafting.budget import branches, is_priced, price
-from draftmesh.drafting.calibration import Calibration, Candidate, candidates
+from draftmesh.drafting.calibration import Calibration, Candidate, candidates, joint_evidence
 from draftmesh.drafting.grower import Guess, Guesser, grow, merge_guesses
 from draftmesh.drafting.proposer import S
+from draftmesh.drafting.ranker import Evidence
 from draftmesh.drafting.tree import ROOT, Choices, Path
 from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Budget
@@ -40,6 +41,10 @@ class Expansions(Generic[S]):
         self.max_nodes = 0
         self._source, self._learnt, self._fresh = source, calibration, fresh
         self._samplers: dict[Path, Sampler] = {}
+        self._lookups: list[Guesser] = []
+        self._evidence: dict[
+            Path, Evidence
+        ] = {}  # of this round's guesses that lookups have weighed
         self.clear()
 
     def clear(self) -> None:
@@ -50,10 +55,13 @@ class Expansions(Generic[S]):
         self._guesses: dict[Path, list[Guess]] = {}
         self.budget = None
 
-    def begin_round(self, budget: Budget, sampler: Sampler, slots: int) -> None:
+    def begin_round(
+        self, budget: Budget, sampler: Sampler, slots: int, lookups: list[Guesser]
+    ) -> None:
         """`slots` is how many nodes there is room for, the computed ones included."""
         self.budget, self.max_nodes = budget, slots
-        self._samplers, self._guesses = {(): sampler}, {}
+        self._samplers, self._guesses, self._evidence = {(): sampler}, {}, {}
+        self._lookups = lookups if is_priced(budget) else []
 
     def sampler(self, path: Path) -> Sampler:
         """The verifier's own settings and noise, so that the two tend to sample the same token."""
@@ -63,10 +71,12 @@ class Expansions(Generic[S]):
 
     def guess(self, path: Path) -> list[Guess]:
         if path not in self._guesses and self.budget and self.choices_after(path):
-            self._guesses[path] = [
-                (token, self._calibration().acceptance(kind, share), self._source)
-                for token, kind, share in self._candidates(path)
-            ]
+            acceptance = self._calibration().acceptance
+            own = {token: acceptance(kind, share) for token, kind, share in self._candidates(path)}
+            if self._lookups:
+                own = self._weighed_with_lookups(path, own)
+            best = [*own][: branches(self.budget)]
+            self._guesses[path] = [(token, own[token], self._source) for token in best]
         return self._guesses.get(path, [])
 
     def choices_after(self, path: Path) -> Choices | None:
@@ -119,6 +129,8 @@ class Expansions(Generic[S]):
             for depth, outcome in enumerate(new_tokens):
                 for token, kind, share in self._candidates(tuple(new_tokens[:depth])):
                     self._learnt.record(kind, share, token == outcome)
+                if evidence := self._evidence.get(tuple(new_tokens[:depth])):
+                    self._learnt.with_lookups.learn(evidence, outcome)
         self.budget, self._samplers, self._guesses = None, {}, {}
 
     def reroot(self, tokens: Path) -> tuple[list[int], list[int]]:
@@ -135,14 +147,20 @@ class Expansions(Generic[S]):
             self.place(path[depth:])
         return accepted, [slots[tokens + path] for path in self.paths]
 
+    def _weighed_with_lookups(self, path: Path, own: dict[int, float]) -> dict[int, float]:
+        """Likeliest first. A lookup knows the whole text, and how the target went on in it."""
+        looked_up = {token: p for token, (p, _) in merge_guesses(self._lookups, path).items()}
+        self._evidence[path] = joint_evidence(own, looked_up)
+        joint = self._learnt.with_lookups.probabilities(self._evidence[path])
+        return {token: joint[token] for token in sorted(own, key=joint.__getitem__, reverse=True)}
+
     def _calibration(self) -> Calibration:
         return self._learnt if self.budget and is_priced(self.budget) else self._fresh
 
     def _candidates(self, path: Path) -> list[Candidate]:
-        assert self.budget
         tokens, shares = self.choices_after(path) or ([], [])
         sampled = bool(self.sequence.request.sampling.temperature)
-        return candidates(tokens[: branches(self.budget)], shares, sampled)
+        return candidates(tokens, shares, sampled)
 
 
 def slots_wanted(budget: Budget, with_others: bool = False) -> int:

@@ -89,7 +89,8 @@ class ModelProposer(Proposer[S], ABC):
                 expansions = self._expansions[ask.sequence]
                 with suppress(GrammarError):
                     sampler = self._samplers(ask.sequence)
-                    expansions.begin_round(ask.budget, sampler, len(expansions.paths) + slots)
+                    slots += len(expansions.paths)
+                    expansions.begin_round(ask.budget, sampler, slots, ask.lookups())
                     begun[expansions] = others
         return begun
 

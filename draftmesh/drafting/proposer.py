@@ -95,6 +95,9 @@ class Ask(Generic[S]):
         proposers = sorted((each for each in self.proposers if each is not without), key=doubt)
         return [partial(proposer.guess, self.sequence) for proposer in proposers]
 
+    def lookups(self) -> list[Guesser]:
+        return [partial(each.guess, self.sequence) for each in self.proposers if each.is_lookup]
+
     def draft(self, only: Proposer[S] | None = None) -> Tree:
         guessers = [partial(only.guess, self.sequence)] if only else self.guessers()
         return grow(guessers, self.budget, self.sequence.stop_tokens)

@@ -9,14 +9,23 @@ from draftmesh.drafting.grower import Guess
 from draftmesh.drafting.index import spell
 from draftmesh.drafting.lru import LruTable
 from draftmesh.drafting.proposer import MAX_TENANTS, Ask, Proposer, Sequence
-from draftmesh.drafting.proposers.lookups.ranker import Evidence, Ranker
 from draftmesh.drafting.proposers.lookups.recycle import RUNNERS_UP, Recycle
 from draftmesh.drafting.proposers.lookups.suffix import MAX_MATCH, Suffix
+from draftmesh.drafting.ranker import Evidence, Ranker
 from draftmesh.drafting.tree import ROOT, Choices, Path
 from draftmesh.sampling.noise import noise_key
 from draftmesh_kernels.noise import gumbel_of
 
 _MEAN_NOISE = 0.577
+# Fitted to SmolLM2-1.7B's answers. They are only where learning starts.
+_PRIOR = {
+    "bias": -2.7,
+    **{"own 1": 1.2, "own 2": 1.1, "own 3": 0.6, "own 4": 0.6, "own 6": 1.0, "own 10": 0.3},
+    **{"own 16": 0.5, "own 32": 1.0, "older 1": 1.1, "older 2": 1.1},
+    **{"earlier 2": 0.0, "earlier 3": 0.1, "earlier 5": 0.8, "earlier 9": 1.2, "earlier 16": 1.0},
+    **{"ranked 1": -0.1, "share 1": 0.5, "ranked 2": 0.2, "share 2": 1.0, "common": -0.1},
+    "noise": 0.8,
+}
 # From a step's outputs and a count, the target's best tokens after each row that it verified.
 TopTokens = Callable[[list[Any], int], list[list[Choices]]]
 
@@ -50,7 +59,7 @@ class Lookups(Proposer[Sequence]):
 
     def open(self, sequence: Sequence) -> None:
         sampled = bool(sequence.request.sampling.temperature)
-        ranker = self._rankers.get_or_create((sequence.tenant, sampled), Ranker)
+        ranker = self._rankers.get_or_create((sequence.tenant, sampled), lambda: Ranker(_PRIOR))
         self._states[sequence] = _State(ranker)
 
     def guess(self, sequence: Sequence, path: Path) -> list[Guess]:

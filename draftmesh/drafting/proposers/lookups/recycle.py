@@ -5,7 +5,7 @@ from collections import Counter
 
 from draftmesh.drafting.lru import LruTable
 from draftmesh.drafting.proposer import MAX_TENANTS
-from draftmesh.drafting.proposers.lookups.ranker import Evidence
+from draftmesh.drafting.ranker import Evidence
 
 RUNNERS_UP = 6
 _FEATURES = {size: (f"ranked {size}", f"share {size}") for size in (1, 2)}

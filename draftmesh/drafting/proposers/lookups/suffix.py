@@ -3,7 +3,7 @@
 from itertools import islice
 
 from draftmesh.drafting.index import NgramIndex, match_ends
-from draftmesh.drafting.proposers.lookups.ranker import Evidence
+from draftmesh.drafting.ranker import Evidence
 
 MAX_MATCH = 32
 _OWN = {size: f"own {size}" for size in (1, 2, 3, 4, 6, 10, 16, MAX_MATCH)}
