@@ -10,7 +10,13 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from support.assistants import CLUSTERS, assistant_logits, write_assistant
-from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights, write_checkpoint
+from support.checkpoints import (
+    VOCAB_SIZE,
+    edit_json,
+    edit_weights,
+    write_checkpoint,
+    write_tokenizer,
+)
 from support.deepseek import write_trained
 from support.dflash import DFLASH2, DSPARK, block_logits, write_head
 from support.eagle3 import write_eagle3
@@ -95,7 +101,7 @@ def converted(tmp_path_factory):
     write_head(root / "dflash2", **DFLASH2 | {"own": DFLASH2["own"] | SCALED}, is_causal=False)
     write_head(root / "dspark", **DSPARK)
     write_gemma4_dspark(root / "dspark-gemma4")
-    write_assistant(root / "assistant", GEMMA4, **CLUSTERS)
+    write_tokenizer(write_assistant(root / "assistant", GEMMA4, **CLUSTERS))
     lines = [
         f"{root / name} --outtype={kind} --outfile={root / name}-{kind}.gguf "
         + ("--mtp" if method == "mtp" else f"--target-model-dir={root / target}")

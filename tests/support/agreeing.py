@@ -17,21 +17,23 @@ from support.families import GEMMA4_LARGE, VARIANTS
 from support.gguf_files import write_gguf_dspark
 
 SIZE = SIZES["hidden_size"]
+_SHARPNESS = 4  # of the logits. Among even choices, a tree would grow wide and not deep
 
 
-def _shrink(folder, endings, factor):
+def _scale(folder, endings, factor):
     """Returns the folder's tensors."""
     edit_weights(folder, lambda all_: [all_[n].mul_(factor) for n in all_ if n.endswith(endings)])
     return load_file(folder / "model.safetensors")
 
 
 def _quiet(folder):
-    return _shrink(folder, ("o_proj.weight", "down_proj.weight"), 0.01)
+    return _scale(folder, ("o_proj.weight", "down_proj.weight"), 0.01)
 
 
 def _llama(root):
     """Its tensors, and two tables whose product is roughly the logits after each token."""
-    tensors = _quiet(write_checkpoint(root / "model", dtype=torch.float32))
+    _quiet(write_checkpoint(root / "model", dtype=torch.float32))
+    tensors = _scale(root / "model", ("lm_head.weight",), _SHARPNESS)
     last = rms_norm(tensors["model.embed_tokens.weight"], [SIZE], tensors["model.norm.weight"])
     return tensors, last, tensors["lm_head.weight"]
 
@@ -44,7 +46,7 @@ def dspark_gguf(root):
     _, last, output = _llama(root)
     head = write_head(root / "head", **DSPARK | {"own": {"markov_rank": SIZE}})
     markov = {"markov_head.markov_w1.weight": last, "markov_head.markov_w2.weight": output}
-    _replace(head, **markov, **{"norm.weight": torch.full([SIZE], 0.1)})
+    _replace(head, **markov, **{"norm.weight": torch.full([SIZE], 0.05)})
     return root / "model", f"dspark:{write_gguf_dspark(head, root / 'head.gguf', 'Q8_0')}"
 
 
@@ -52,14 +54,14 @@ def dflash2(root):
     tensors, last, output = _llama(root)
     own = DFLASH2["own"] | {"selector_rank": SIZE, "selector_top_k": VOCAB_SIZE}
     _quiet(head := write_head(root / "head", **DFLASH2 | {"own": own}))
-    state = 0.1 * rms_norm(tensors["model.embed_tokens.weight"][MASK], [SIZE])  # of any mask row
+    state = 0.05 * rms_norm(tensors["model.embed_tokens.weight"][MASK], [SIZE])  # of any mask row
     selector = {
         "predecessor_codebook": last,
         "successor_codebook": output,
         "hidden_projection.weight": torch.outer(torch.ones(SIZE), state) / state.square().sum(),
     }
     selector = {f"candidate_selector.{name}": tensor for name, tensor in selector.items()}
-    _replace(head, **selector, **{"norm.weight": torch.full([SIZE], 0.1)})
+    _replace(head, **selector, **{"norm.weight": torch.full([SIZE], 0.05)})
     return root / "model", f"dflash:{head}"
 
 
@@ -83,8 +85,9 @@ def assistant(root):
     layers = {"num_hidden_layers": 2, "layer_types": settings["layer_types"], "hidden_size": SIZE}
     model = write_checkpoint(root / "model", **settings, tie_word_embeddings=False)
     head = write_assistant(root / "head", settings, layers)
+    _scale(model, ("lm_head.weight",), _SHARPNESS)
     attention = ("post_attention_layernorm.weight",)
-    theirs, own = _shrink(model, attention, 0.07), _shrink(head, attention, 0.07)
+    theirs, own = _scale(model, attention, 0.07), _scale(head, attention, 0.07)
     copied = {name: theirs[name] for name in own if name in theirs and "self_attn" not in name}
     copied["model.embed_tokens.weight"] = theirs["lm_head.weight"]
     copied["pre_projection.weight"] = (
