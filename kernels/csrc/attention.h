@@ -1,226 +1,238 @@
-// Paged attention over a trunk and its tree. Keys are taken in segments of positions, whose results
-// are merged in order. Within one, every sum has an order that only positions decide, and a masked
-// key adds nothing. So a node gets the bits that it would get as the end of a plain sequence.
+// Paged attention over a trunk and its tree. A task takes a band of queries through a kv head's
+// segments, whose results are merged in order. Where that would leave threads idle, each segment is a task.
 #pragma once
 
+#include "segment.h"
 #include "threads.h"
-#include "tile.h"
 
 namespace draftmesh {
 namespace {
 
-// Part of the arithmetic: a context may be divided among threads at its multiples, and nowhere else.
-constexpr int SEGMENT = 256;
-constexpr float NO_SCORE = -__FLT_MAX__;  // unlike MASKED, it can be subtracted from itself
+// Queries that pass by a segment while it is in the second cache.
+constexpr int MOST_IN_BAND = 96;
+// Segments that are tasks keep their results until all have ended.
+constexpr int64_t MOST_KEPT_FLOATS = 8 << 20;
 
-// The slot that this one would be as the end of a plain sequence.
-INLINE int place_of(const Span &span, int slot) {
-    return slot < span.trunk ? slot : span.trunk + span.depths[slot - span.trunk];
-}
+// Queries of one span that read a kv head together. Query q is row q / group, head q % group.
+struct Band {
+    const Span *span;
+    int first, count;
+    int oldest, horizon;  // the slots that they may see
+    int low, segments;    // the first segment's first place
+    int64_t segments_before, results_before;  // of earlier bands; a result is one query's, of one segment
+};
 
-// What one tile of queries reads of a segment: slots [begin, last) of one kv head. Their scores
-// lie from slot `first` on, which starts a vector of its block. Later segments end at `horizon`.
-template <class T> struct Keys {
+// One layer's attention in a pass.
+struct Attention {
     const Cache &cache;
-    const Span &span;
-    int layer, kv_head, first, begin, last, horizon;
+    int layer, window;
+    float scale;
+    const float *sinks, *queries;
+    float *y;
 
-    const T *keys(int slot) const { return keys_of<T>(cache, block(slot), layer, kv_head); }
-    const T *values(int slot) const { return values_of<T>(cache, block(slot), layer, kv_head); }
-    int block(int slot) const { return span.blocks[slot / cache.block_size]; }
-    // Blocks lie far apart, so the processor's own prefetcher cannot follow them.
-    // On Zen 5 they are still read at 22 GB/s to the weights' 30; huge pages and interleaved prefetching do not help.
-    int ahead(int slot) const { return lesser(slot + 2 * cache.block_size, horizon - 1); }
+    int group() const { return cache.heads / cache.kv_heads; }
+    int padded() const { return round_up(cache.head_dim, LANES); }
+
+    Band band(const Span &span, int first, int count) const {
+        const int first_slot = span.start + first / group(), horizon = span.start + (first + count - 1) / group() + 1;
+        const int oldest = greater(cache.first_slot, lesser(first_slot, span.trunk) + 1 - window);
+        const int low = oldest - (oldest + span.dropped) % SEGMENT;
+        int deepest = 0;
+        for (int slot = first_slot; slot < horizon; slot++) deepest = greater(deepest, place_of(span, slot));
+        return {&span, first, count, oldest, horizon, low, (deepest - low) / SEGMENT + 1};
+    }
 };
 
-// queries is [head_dim / 2][ROWS][2]; scores is [ROWS][stride], from slot `first` on.
-template <int ROWS, class T>
-void score(const Keys<T> &in, const float *queries, T *spare_panel, float *scores, int64_t stride) {
-    const int block_size = in.cache.block_size, head_dim = in.cache.head_dim;
-    for (int base = in.first - in.first % block_size; base < in.last; base += block_size) {
-        const T *keys = in.keys(base), *next_keys = in.keys(in.ahead(base));
-        for (int n = greater(0, in.first - base); n < block_size && base + n < in.last; n += LANES) {
-            const T *panel = keys + panel_index<T>(0, n, block_size);
-            int64_t width = block_size;
-            if (block_size - n < LANES) {  // a whole vector would read past the block
-                memset(spare_panel, 0, head_dim * LANES * sizeof(T));
-                for (int k = 0; k < head_dim; k++)
-                    for (int i = n; i < block_size; i++)
-                        spare_panel[panel_index<T>(k, i - n, LANES)] = keys[panel_index<T>(k, i, block_size)];
-                panel = spare_panel, width = LANES;
-            }
-            Vec sums[ROWS][1];
-            UNROLLED for (int r = 0; r < ROWS; r++) sums[r][0] = splat(0);
-            for (int k = 0; k < head_dim; k += 2) {
-                __builtin_prefetch(next_keys + k * block_size + 2 * n, 0, 2);
-                add_pair(sums, panel + k * width, width, queries + k * ROWS);
-            }
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                store(scores + r * stride + base + n - in.first, sums[r][0]);
-        }
-    }
-}
+// Some queries' softmaxes, and their weighted values, [queries][head_dim rounded up to LANES].
+struct Results {
+    Softmax *softmaxes;
+    float *mixed;
 
-// Hides from the row at `slot` all but the keys of its own path whose places are in [low, high).
-void mask(const Span &span, int slot, int low, int high, int first, int count, float *scores) {
-    for (int s = first; s < lesser(lesser(low, span.trunk), first + count); s++) scores[s - first] = MASKED;
-    const int end = high <= span.trunk ? lesser(high, slot + 1) : slot + 1;
-    for (int s = greater(first, end); s < first + count; s++) scores[s - first] = MASKED;
-    for (int s = end - 1, ancestor = slot; s >= span.trunk; s--) {
-        const bool on_path = s == ancestor;
-        if (on_path) ancestor = span.trunk + span.parents[s - span.trunk];
-        if (!on_path || place_of(span, s) < low || place_of(span, s) >= high) scores[s - first] = MASKED;
-    }
-}
-
-// A softmax that is not yet normalised: the greatest score, whose weight is 1, and the weights' sum.
-struct Softmax {
-    float top = NO_SCORE, total = 0;
+    Results from(int64_t query, int padded) const { return {softmaxes + query, mixed + query * padded}; }
 };
 
-// Turns the scores of slots [first, last), padded to whole vectors, into weights. Each is summed in
-// the lane of its place. Which lane comes first does not matter, since `fold` is the same for any rotation.
-Softmax exponentiate(const Span &span, int first, int last, float scale, float *scores) {
-    const int count = round_up(last - first, LANES);
-    const int in_place = last > span.trunk ? (span.trunk - first) / LANES * LANES : count;
-    Vec tops = splat(NO_SCORE), sums = splat(0);
-    for (int i = 0; i < count; i += LANES) tops = max(load(scores + i), tops);
-    const float top = greatest(tops);
-    for (int i = 0; i < count; i += LANES) {
-        const Vec weights = exp((load(scores + i) - splat(top)) * splat(scale));
-        store(scores + i, weights);
-        if (i < in_place) sums = sums + weights;
+// One band's work on one kv head. Its buffers are the thread's scratch.
+template <class T> class BandOnHead {
+  public:
+    BandOnHead(const Attention &a, const Band &band, int kv_head)
+        : a(a), band(band), span(*band.span), kv_head(kv_head), padded(a.padded()), group(a.group()),
+          tiles(ceil_div(band.count, TILE_ROWS)),
+          stride(round_up(SEGMENT + greater(0, band.horizon - span.trunk), CHUNK) + CHUNK + LANES) {
+        const int64_t floats = TILE_ROWS * stride + 3 * band.count * padded + (whole_vectors() ? 0 : stride * padded);
+        const int64_t parts = stride / LANES + stride / a.cache.block_size + 2;
+        scores = static_cast<float *>(scratch(4 * floats + parts * sizeof(Part<T>) + 2 * band.count * sizeof(Softmax)));
+        queries = scores + TILE_ROWS * stride;
+        latest.mixed = queries + band.count * padded, all.mixed = latest.mixed + band.count * padded;
+        copied_keys = reinterpret_cast<T *>(all.mixed + band.count * padded);
+        keys = reinterpret_cast<Part<T> *>(scores + floats), values = keys + stride / LANES;
+        latest.softmaxes = reinterpret_cast<Softmax *>(keys + parts), all.softmaxes = latest.softmaxes + band.count;
+        for (int tile = 0; tile < tiles; tile++)
+            for (int first = start_of(tile), rows = start_of(tile + 1) - first, r = 0; r < rows; r++) {
+                const float *query = a.queries + offset(first + r);
+                for (int k = 0; k < a.cache.head_dim; k += 2) memcpy(queries + first * padded + k * rows + 2 * r, query + k, 8);
+            }
     }
-    float lanes[LANES];
-    store(lanes, sums);
-    for (int s = first + in_place; s < last; s++) lanes[(place_of(span, s) - first) % LANES] += scores[s - first];
-    return {top, total(load(lanes))};
-}
 
-// Adds a segment's softmax and its `size` weighted values to those of the segments before it.
-void merge(Softmax next, const float *mixed, int size, float scale, Softmax &all, float *merged) {
-    const float top = next.top > all.top ? next.top : all.top;
-    const Floats factors = exp(Floats{all.top - top, next.top - top} * scale);
-    all = {top, fma(next.total, factors[1], all.total * factors[0])};
-    for (int d = 0; d < size; d += LANES)
-        store(merged + d, fma(load(mixed + d), splat(factors[1]), load(merged + d) * splat(factors[0])));
-}
+    void attend_to_all() {
+        finish([&](int segment) { return attend(segment, latest), latest; });
+    }
 
-// Adds `count` weighted values to VECS vectors of each row of mixed. `left` of each lie in the head.
-template <int ROWS, int VECS, class T>
-INLINE void mix_vectors(const T *values, const T *next, int head_dim, int count, int left, const float *weights,
-                        int64_t stride, float *mixed) {
-    const int padded = round_up(head_dim, LANES);
-    Vec sums[ROWS][VECS];
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = load(mixed + r * padded + v * LANES);
-    for (int i = 0; i < count; i++, values += head_dim, next += head_dim) {
-        UNROLLED for (size_t k = 0; k < VECS * LANES; k += 64 / sizeof(T)) __builtin_prefetch(next + k, 0, 2);
-        Vec value[VECS];
-        UNROLLED for (int v = 0; v < VECS; v++) value[v] = load(values + v * LANES, left);
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            const Vec weight = splat(weights[r * stride + i]);
-            UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = fma(weight, value[v], sums[r][v]);
+    void attend(int segment, Results to) {
+        const int low = band.low + segment * SEGMENT, high = low + SEGMENT;
+        const Keys<T> whole = locate(segment);
+        memset(to.mixed, 0, band.count * padded * sizeof(float));
+        for (int tile = 0; tile < tiles; tile++) {
+            const int first = start_of(tile), rows = start_of(tile + 1) - first;
+            const Results own = to.from(first, padded);
+            Keys<T> in = whole;
+            in.last = lesser(in.last, slot(first + rows - 1) + 1);
+            if (in.last <= in.begin) {
+                for (int r = 0; r < rows; r++) own.softmaxes[r] = {};
+                continue;
+            }
+            with_rows(rows, [&]<int ROWS>() { score<ROWS>(in, queries + first * padded, scores, stride); });
+            for (int r = 0; r < rows; r++) {
+                const int own_slot = slot(first + r);
+                const int seen = greater(greater(low, band.oldest), place_of(span, own_slot) + 1 - a.window);
+                mask(span, own_slot, seen, high, in.first, round_up(in.last - in.first, CHUNK), scores + r * stride);
+                own.softmaxes[r] = exponentiate(span, in.first, in.last, a.scale, scores + r * stride);
+            }
+            with_rows(rows, [&]<int ROWS>() { mix<ROWS>(in, scores, stride, own.mixed); });
+            repair(in, rows, scores, stride, own.mixed);
         }
     }
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECS; v++) store(mixed + r * padded + v * LANES, sums[r][v]);
-}
 
-// Adds the weighted values to mixed, [ROWS][head_dim rounded up to LANES].
-template <int ROWS, class T>
-void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) {
-    constexpr int FIT = TILE_ROWS * PANEL_VECS / ROWS, VECS = FIT >= 4 ? 4 : FIT >= 2 ? 2 : 1;
-    const int head_dim = in.cache.head_dim;
-    for (int base = in.begin - in.begin % in.cache.block_size; base < in.last; base += in.cache.block_size) {
-        const int begin = greater(0, in.begin - base);
-        const int count = lesser(in.cache.block_size, in.last - base) - begin;
-        const T *values = in.values(base) + begin * head_dim, *next = in.values(in.ahead(base));
-        const float *weight = weights + base + begin - in.first;
-        int d = 0;
-        for (; d + VECS * LANES <= head_dim; d += VECS * LANES)
-            mix_vectors<ROWS, VECS>(values + d, next + d, head_dim, count, LANES, weight, stride, mixed + d);
-        for (; d < head_dim; d += LANES)
-            mix_vectors<ROWS, 1>(values + d, next + d, head_dim, count, head_dim - d, weight, stride, mixed + d);
-    }
-}
-
-// `mix` multiplies a masked key's value by 0, which gives NaN if it is not finite. Then this does
-// the rows again without those keys, or a row would depend on the others of its tile.
-template <class T> void repair(const Keys<T> &in, int rows, const float *weights, int64_t stride, float *mixed) {
-    const int head_dim = in.cache.head_dim, padded = round_up(head_dim, LANES);
-    Vec probe = splat(0);
-    for (int i = 0; i < rows * padded; i += LANES) probe = probe + load(mixed + i);
-    if (__builtin_expect(!__builtin_isnan(total(probe)), 1)) return;
-    memset(mixed, 0, rows * padded * sizeof(float));
-    for (int r = 0; r < rows; r++, weights += stride, mixed += padded)
-        for (int s = in.begin; s < in.last; s++) {
-            const float weight = weights[s - in.first];
-            const T *value = in.values(s) + s % in.cache.block_size * head_dim;
-            for (int d = 0; weight != 0 && d < head_dim; d += LANES)
-                store(mixed + d, fma(splat(weight), load(value + d, head_dim - d), load(mixed + d)));
+    // Merges `results_of(segment)` for each one, and writes the band's part of y.
+    template <class Source> void finish(const Source &results_of) {
+        for (int q = 0; q < band.count; q++) all.softmaxes[q] = {};
+        memset(all.mixed, 0, band.count * padded * sizeof(float));
+        for (int segment = 0; segment < band.segments; segment++) {
+            const Results next = results_of(segment);
+            for (int q = 0; q < band.count; q++)
+                merge(next.softmaxes[q], next.mixed + q * padded, padded, a.scale, all.softmaxes[q], all.mixed + q * padded);
         }
-}
-
-template <int ROWS, class T>
-void attend(const Cache &cache, const Span &span, int first_query, int layer, int kv_head,
-            float scale, int window, const float *sinks, const float *queries, float *y) {
-    const int head_dim = cache.head_dim, group = cache.heads / cache.kv_heads;
-    const auto slot = [&](int r) { return span.start + (first_query + r) / group; };
-    const auto head = [&](int r) { return kv_head * group + (first_query + r) % group; };
-    const auto offset = [&](int r) {
-        const int64_t row = span.first_row + (first_query + r) / group;
-        return (row * cache.heads + head(r)) * head_dim;
-    };
-    const int oldest = greater(cache.first_slot, lesser(slot(0), span.trunk) + 1 - window), horizon = slot(ROWS - 1) + 1;
-    const int64_t stride = round_up(SEGMENT + greater(0, horizon - span.trunk), LANES) + 2 * LANES;
-    const int64_t padded = round_up(head_dim, LANES);
-
-    float *scores = static_cast<float *>(scratch(4 * (ROWS * (stride + 3 * padded) + LANES * padded)));
-    float *interleaved = scores + ROWS * stride, *mixed = interleaved + ROWS * padded, *merged = mixed + ROWS * padded;
-    int slots[ROWS], deepest = 0;
-    for (int r = 0; r < ROWS; r++) {
-        slots[r] = slot(r), deepest = greater(deepest, place_of(span, slots[r]));
-        const float *query = queries + offset(r);
-        for (int k = 0; k < head_dim; k += 2) memcpy(interleaved + k * ROWS + 2 * r, query + k, 8);
+        for (int q = 0; q < band.count; q++) {
+            const auto [top, sum] = all.softmaxes[q];
+            const float sink = a.sinks ? exp(repeat(fma(-top, a.scale, a.sinks[head(q)])))[0] : 0;
+            // Adding 0 hides the sign of a zero, which a masked key can change.
+            for (int d = 0; d < a.cache.head_dim; d += LANES)
+                store(a.y + offset(q) + d, (load(all.mixed + q * padded + d) + splat(0)) / splat(sum + sink), a.cache.head_dim - d);
+        }
     }
-    Softmax all[ROWS], next[ROWS];
-    memset(merged, 0, ROWS * padded * sizeof(float));
-    for (int low = oldest - (oldest + span.dropped) % SEGMENT; low <= deepest; low += SEGMENT) {
+
+  private:
+    int start_of(int tile) const { return band.count * tile / tiles; }
+    int slot(int q) const { return span.start + (band.first + q) / group; }
+    int head(int q) const { return kv_head * group + (band.first + q) % group; }
+    int64_t offset(int q) const {
+        return ((span.first_row + int64_t(band.first + q) / group) * a.cache.heads + head(q)) * a.cache.head_dim;
+    }
+
+    bool whole_vectors() const { return a.cache.block_size % LANES == 0; }
+    const T *keys_in(int index, int of_head) const { return keys_of<T>(a.cache, span.blocks[index], a.layer, of_head); }
+
+    // Lists where the segment's keys and values lie. Its keys are followed by its values, and those
+    // by the next segment's keys, or else by the next head's.
+    Keys<T> locate(int segment) {
+        const int block_size = a.cache.block_size, head_dim = a.cache.head_dim, size = block_size * head_dim;
         // A tree's slots are not in the order of their places, so a segment that reaches it reads it all.
-        const int high = low + SEGMENT, begin = greater(oldest, lesser(low, span.trunk));
-        const int first = begin - begin % cache.block_size % LANES, last = high <= span.trunk ? lesser(high, horizon) : horizon;
-        const Keys<T> in{cache, span, layer, kv_head, first, begin, last, horizon};
-        score<ROWS>(in, interleaved, reinterpret_cast<T *>(merged + ROWS * padded), scores, stride);
-        for (int r = 0; r < ROWS; r++) {
-            const int seen = greater(greater(low, oldest), place_of(span, slots[r]) + 1 - window);
-            mask(span, slots[r], seen, high, first, round_up(last - first, LANES), scores + r * stride);
-            next[r] = exponentiate(span, first, last, scale, scores + r * stride);
+        const int low = band.low + segment * SEGMENT, high = low + SEGMENT, begin = greater(band.oldest, lesser(low, span.trunk));
+        const int first = begin - begin % LANES, last = high <= span.trunk ? lesser(high, band.horizon) : band.horizon;
+        const int first_block = begin / block_size, count = (last - 1) / block_size + 1 - first_block;
+        const int lead = lesser(ceil_div(CHUNK, block_size), count), last_block = (band.horizon - 1) / block_size;
+        const bool goes_on = last < band.horizon;
+        const int next_block = (goes_on ? last : band.oldest) / block_size;
+        const int next_head = goes_on ? kv_head : lesser(kv_head + 1, a.cache.kv_heads - 1);
+        const auto piece = [&](int i) {
+            if (i >= 2 * count) return keys_in(lesser(next_block + i - 2 * count, last_block), next_head);
+            return i < count ? keys_in(first_block + i, kv_head) : keys_in(first_block + i - count, kv_head) + size;
+        };
+        if (!whole_vectors()) memset(copied_keys, 0, stride * head_dim * sizeof(T));
+        for (int i = 0; i < count; i++) {
+            const int base = (first_block + i) * block_size, from = greater(0, begin - base), to = lesser(block_size, last - base);
+            const T *own = piece(i), *later = piece(i + lead);
+            values[i] = {own + size + from * head_dim, piece(count + i + lead), to - from};
+            for (int n = from - from % LANES; whole_vectors() && n < to; n += LANES)
+                keys[(base + n - first) / LANES] = {own + panel_index<T>(0, n, block_size), later + panel_index<T>(0, n, block_size)};
+            for (int n = from; !whole_vectors() && n < to; n++) {  // or a vector would read past its block
+                const int at = base + n - first;
+                T *panel = copied_keys + at / LANES * LANES * head_dim;
+                for (int k = 0; k < head_dim; k++) panel[panel_index<T>(k, at % LANES, LANES)] = own[panel_index<T>(k, n, block_size)];
+                keys[at / LANES] = {panel, panel};
+            }
         }
-        memset(mixed, 0, ROWS * padded * sizeof(float));
-        mix<ROWS>(in, scores, stride, mixed);
-        repair(in, ROWS, scores, stride, mixed);
-        for (int r = 0; r < ROWS; r++) merge(next[r], mixed + r * padded, padded, scale, all[r], merged + r * padded);
+        return {keys, values, whole_vectors() ? block_size : LANES, head_dim, first, begin, last};
     }
-    for (int r = 0; r < ROWS; r++) {
-        const float sink = sinks ? exp(repeat(fma(-all[r].top, scale, sinks[head(r)])))[0] : 0;
-        // Adding 0 hides the sign of a zero, which a masked key can change.
-        for (int d = 0; d < head_dim; d += LANES)
-            store(y + offset(r) + d, (load(merged + r * padded + d) + splat(0)) / splat(all[r].total + sink), head_dim - d);
+
+    const Attention &a;
+    const Band &band;
+    const Span &span;
+    const int kv_head, padded, group, tiles;
+    const int64_t stride;  // of a row of scores
+    float *scores, *queries;
+    T *copied_keys;
+    Part<T> *keys, *values;
+    Results latest, all;
+};
+
+// Calls body with each band of at most `size` queries, and returns what one more would have before it.
+template <class Body> Band for_each_band(const Attention &a, const Batch &batch, int size, const Body &body) {
+    Band end{};
+    for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
+        const int queries = (span->end - span->start) * a.group();
+        for (int first = 0; first < queries; first += size) {
+            Band band = a.band(*span, first, lesser(size, queries - first));
+            band.segments_before = end.segments_before, band.results_before = end.results_before;
+            end.count++, end.segments_before += band.segments, end.results_before += band.segments * band.count;
+            body(band);
+        }
     }
+    return end;
+}
+
+template <class T> void attend_in_bands(const Attention &a, const Batch &batch) {
+    const int kv_heads = a.cache.kv_heads, padded = a.padded(), threads = thread_count();
+    // With four tasks a thread, none ends long after the others.
+    const int64_t wanted = threads > 1 ? ceil_div(4 * threads, kv_heads) : 1;
+    int size = MOST_IN_BAND;
+    Band end;
+    bool by_segment;
+    for (;; size /= 2) {
+        end = for_each_band(a, batch, size, [](const Band &) {});
+        by_segment = end.count < lesser(wanted, end.segments_before) && end.results_before * kv_heads * padded <= MOST_KEPT_FLOATS;
+        // Smaller bands read the keys more often, and below a tile they also waste the registers.
+        const int64_t tasks = by_segment ? end.segments_before : end.count;
+        if (size == 1 || (size > TILE_ROWS ? tasks >= wanted : tasks * kv_heads >= threads)) break;
+    }
+
+    const int64_t results = by_segment ? end.results_before * kv_heads : 0, units = int64_t(end.count) * kv_heads;
+    float *room = static_cast<float *>(
+        job_scratch(results * (4 * padded + sizeof(Softmax)) + end.count * sizeof(Band) + units * sizeof(int)));
+    const Results kept{reinterpret_cast<Softmax *>(room + results * padded), room};
+    Band *bands = reinterpret_cast<Band *>(kept.softmaxes + results), *filled = bands;
+    for_each_band(a, batch, size, [&](const Band &band) { *filled++ = band; });
+    if (!by_segment)
+        return parallel_for(units, [&](int64_t task) { BandOnHead<T>(a, bands[task % end.count], task / end.count).attend_to_all(); });
+
+    // The thread that finishes a band's last segment merges them all, which saves a barrier.
+    int *finished = static_cast<int *>(memset(filled, 0, units * sizeof(int)));
+    parallel_for(end.segments_before * kv_heads, [&](int64_t task) {
+        const int kv_head = task / end.segments_before, index = task % end.segments_before;
+        const Band *band = bands;
+        while (index >= band->segments_before + band->segments) band++;
+        const auto results_of = [&](int segment) {
+            return kept.from(kv_head * end.results_before + band->results_before + segment * band->count, padded);
+        };
+        BandOnHead<T> work(a, *band, kv_head);
+        work.attend(index - band->segments_before, results_of(index - band->segments_before));
+        if (__atomic_add_fetch(finished + kv_head * end.count + (band - bands), 1, __ATOMIC_ACQ_REL) == band->segments)
+            work.finish(results_of);
+    });
 }
 
 void attention(const Cache &cache, const Batch &batch, int layer, float scale, int window, const float *sinks,
                const float *queries, float *y) {
-    with_cache_type(cache.dtype, [&]<class T>(T) {
-        parallel_for(int64_t(cache.kv_heads) * batch.tile_count, [&](int64_t task) {
-            const QueryTile &tile = batch.tiles[task % batch.tile_count];
-            with_rows(tile.count, [&]<int ROWS> () {
-                attend<ROWS, T>(cache, batch.spans[tile.span], tile.first, layer,
-                                task / batch.tile_count, scale, window, sinks, queries, y);
-            });
-        });
-    });
+    with_cache_type(cache.dtype, [&]<class T>(T) { attend_in_bands<T>({cache, layer, window, scale, sinks, queries, y}, batch); });
 }
 
 }  // namespace

@@ -75,12 +75,6 @@ struct PagedAttention : Prepared {
                 its.push_back(parent < 0 ? 0 : its[parent] + 1);
             }
             paged.check(blocks, end);
-            const int queries = (end - start) * (cache.heads / cache.kv_heads);
-            const int64_t count = ceil_div(queries, paged.ops.tile_rows);
-            for (int64_t i = 0; i < count; i++) {
-                const int first = queries * i / count;
-                tiles.push_back({int(spans.size()), first, int(queries * (i + 1) / count) - first});
-            }
             spans.push_back({blocks.data(), parents.data(), its.data(), rows, start, end, end - int(parents.size()), dropped});
             rows += end - start;
         }
@@ -88,13 +82,12 @@ struct PagedAttention : Prepared {
 
     PagedAttention(const PagedAttention &) = delete;  // spans point into the members
 
-    Batch batch() const { return {spans.data(), tiles.data(), int(spans.size()), int(tiles.size())}; }
+    Batch batch() const { return {spans.data(), int(spans.size())}; }
 
     const PagedCache &paged;
     Spans owned;
     std::vector<Ids> depths;
     std::vector<Span> spans;
-    std::vector<QueryTile> tiles;
     int rows = 0;
 };
 

@@ -1,4 +1,6 @@
 // The Python bindings.
+#include <nanobind/stl/pair.h>
+
 #include "checked_cache.h"
 #include "checked_encoder.h"
 #include "checked_convolution.h"
@@ -9,6 +11,7 @@
 #include "checked_weights.h"
 #include "processor.h"
 #include "tape.h"
+#include "team.h"
 
 using namespace draftmesh;
 
@@ -18,6 +21,8 @@ NB_MODULE(_cpu, m) {
 
     m.def("supported", &supported, nb::rv_policy::reference);
     m.def("set_threads", &set_threads);
+    m.def("start_timing_tasks", &start_timing_tasks);
+    m.def("stop_timing_tasks", &stop_timing_tasks);
 
     nb::class_<Ops>(m, "Ops").def_ro("name", &Ops::name).def_ro("inexact", &Ops::inexact);
     nb::class_<PackedMatrix>(m, "PackedMatrix")

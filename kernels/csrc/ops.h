@@ -93,15 +93,9 @@ struct Span {
     int first_row, start, end, trunk, dropped;
 };
 
-// Queries of one span that read a kv head together. Query q is row q / group, head q % group.
-struct QueryTile {
-    int span, first, count;
-};
-
 struct Batch {
     const Span *spans;
-    const QueryTile *tiles;
-    int span_count, tile_count;
+    int span_count;
 };
 
 // Attention outside the pool. Queries and results are [rows][heads][size]; keys and values are
@@ -125,7 +119,7 @@ struct EncoderOps;   // see encoder.h
 // The kernels that are compiled once for each instruction set. Activations are float32.
 struct Ops {
     const char *name;
-    int panel_width, tile_rows;
+    int panel_width;
     bool reads_12_bits;  // whether bfloat16 weights are best held in 12 bits
     bool reads_two_stretches;  // of a bfloat16 panel; see panels.h
     void (*linear)(const Groups &, const Product &);

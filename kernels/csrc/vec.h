@@ -114,7 +114,16 @@ INLINE Floats widen_fp8(Words bits) {
 }
 
 INLINE Floats read_widened(const float *from) { return read<Floats>(from); }
-INLINE Floats read_widened(const bf16 *from) { return (Floats)(read_halves(from) << 16); }
+INLINE Floats read_widened(const bf16 *from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // One shuffle, where widening and shifting would take two of the multiplier's ports.
+    const __m256i upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), upper_halves);
+#else
+    return (Floats)(read_halves(from) << 16);
+#endif
+}
+
 INLINE Floats read_widened(const f16 *from) {
 #if defined(__AVX512F__)
     return _mm512_cvtph_ps(read<__m256i>(from));
@@ -190,10 +199,29 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 INLINE float fma(float a, float b, float c) { return fma(repeat(a), repeat(b), repeat(c))[0]; }
 
-// b, if either is NaN.
-INLINE Vec max(Vec a, Vec b) {
-    return each([&](int i) { return a.part[i] > b.part[i] ? a.part[i] : b.part[i]; });
+// x, if either is NaN. GCC makes a comparison and a blend of the plain forms.
+INLINE Floats at_least(Floats bound, Floats x) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(bound, x);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(bound, x);
+#else
+    return bound > x ? bound : x;
+#endif
 }
+
+INLINE Floats at_most(Floats bound, Floats x) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(bound, x);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(bound, x);
+#else
+    return bound < x ? bound : x;
+#endif
+}
+
+// b, if either is NaN.
+INLINE Vec max(Vec a, Vec b) { return each([&](int i) { return at_least(a.part[i], b.part[i]); }); }
 
 template <class T> INLINE Vec load(const T *from) {
     return each([&](int i) { return read_widened(from + i * WIDTH); });
@@ -237,25 +265,47 @@ template <class Combine> INLINE float fold(Vec v, Combine combine) {
     return across(v.part[0], combine);
 }
 
-INLINE float greatest(Vec v) { return fold(v, [](Floats a, Floats b) { return a > b ? a : b; }); }
+INLINE float greatest(Vec v) { return fold(v, [](Floats a, Floats b) { return at_least(a, b); }); }
 INLINE float total(Vec v) { return fold(v, [](Floats a, Floats b) { return a + b; }); }
 
 constexpr float ROUNDER = 0x1.8p23f, MASKED = -__builtin_inff();
 
 // e^x to about one ulp; exactly 0 below -64, which keeps denormals out of the sums that follow.
-INLINE Floats exp(Floats x) {
+// The registers advance together, since each step waits for the one before.
+template <int COUNT> INLINE void exp_in_place(Floats (&x)[COUNT]) {
     const Floats low = repeat(-64.f), high = repeat(88.f), rounder = repeat(ROUNDER);
-    const Floats clamped = x < low ? low : x > high ? high : x;
-    const Floats shifted = fma(clamped, repeat(1.44269504f), rounder), n = shifted - rounder;
-    const Floats r = fma(n, repeat(-1.42860677e-6f), fma(n, repeat(-0.693145752f), clamped));
+    Floats shifted[COUNT], r[COUNT], sum[COUNT];
+    UNROLLED for (int i = 0; i < COUNT; i++) {
+        const Floats clamped = at_most(high, at_least(low, x[i]));
+        shifted[i] = fma(clamped, repeat(1.44269504f), rounder);
+        const Floats n = shifted[i] - rounder;
+        r[i] = fma(n, repeat(-1.42860677e-6f), fma(n, repeat(-0.693145752f), clamped));
+        sum[i] = repeat(1.f / 5040);
+    }
     constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f};
-    Floats sum = repeat(1.f / 5040);
-    UNROLLED for (int i = 0; i < 7; i++) sum = fma(sum, r, repeat(taylor[i]));
-    const Floats two_to_n = (Floats)(((Words)shifted + 127) << 23);
-    return x < low ? Floats{} : sum * two_to_n;
+    UNROLLED for (int k = 0; k < 7; k++)
+        UNROLLED for (int i = 0; i < COUNT; i++) {
+            sum[i] = fma(sum[i], r[i], repeat(taylor[k]));
+#if defined(__AVX2__)
+            asm volatile("" : "+v"(sum[i]));  // or GCC finishes one register before it starts the next
+#endif
+        }
+    UNROLLED for (int i = 0; i < COUNT; i++) {
+        const Floats two_to_n = (Floats)(((Words)shifted[i] + 127) << 23);
+        x[i] = x[i] < low ? Floats{} : sum[i] * two_to_n;
+    }
 }
 
-INLINE Vec exp(Vec x) { return each([&](int i) { return exp(x.part[i]); }); }
+INLINE Floats exp(Floats x) {
+    Floats one[] = {x};
+    exp_in_place(one);
+    return one[0];
+}
+
+INLINE Vec exp(Vec x) {
+    exp_in_place(x.part);
+    return x;
+}
 
 }  // namespace
 }  // namespace draftmesh

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftmesh_kernels import _cpu
+from draftmesh_kernels import _cpu, numa
 from draftmesh_kernels.cpu_matrices import CpuMatrix, CpuStack, Packer
 from draftmesh_kernels.cpu_states import CpuStates
 from draftmesh_kernels.filters import Filter
@@ -126,8 +126,10 @@ class CpuKernels(ReferenceKernels):
         ops = {ops.name: ops for ops in _cpu.supported()}[instruction_set]
         self._ops = ops if exact else ops.inexact or ops
         self._exact = self._ops is ops
-        self._packer = Packer(self._ops, compress)
-        _cpu.set_threads(threads)
+        nodes = numa.nodes_for(threads)
+        # A huge page would hold weights of both nodes' threads.
+        self._packer = Packer(self._ops, compress, huge_pages=not nodes)
+        _cpu.set_threads(threads, nodes)
 
     @property
     def arithmetic(self) -> str:

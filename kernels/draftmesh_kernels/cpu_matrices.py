@@ -25,9 +25,11 @@ class Packed:
 
 
 class Packer:
-    """Owns the weights' memory, in huge pages that small matrices share."""
+    """Owns the weights' memory, in chunks that small matrices share. Each thread packs the panels
+    that it will read, so their pages are first touched on its NUMA node."""
 
-    def __init__(self, ops: "_cpu.Ops", compress: bool) -> None:
+    def __init__(self, ops: "_cpu.Ops", compress: bool, huge_pages: bool) -> None:
+        self._huge_pages = huge_pages
         self._ops, self._compress, self._rest = ops, compress, memoryview(b"")
 
     def pack(self, weight: Weight) -> Packed:
@@ -54,7 +56,7 @@ class Packer:
             chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
             if sys.platform == "linux":
                 with contextlib.suppress(OSError):  # a kernel built without huge pages
-                    chunk.madvise(mmap.MADV_HUGEPAGE)
+                    chunk.madvise(mmap.MADV_HUGEPAGE if self._huge_pages else mmap.MADV_NOHUGEPAGE)
             self._rest = memoryview(chunk)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
@@ -89,7 +91,8 @@ class CpuStack:
         self._all = torch.arange(len(matrices), dtype=torch.int32)
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        y = result_of(x, *x.shape[:-1], self._outputs)
+
+        y = result_of(x, *which.shape, self._outputs)
         for first, part in self._parts.items():
             call(_cpu.chosen, part, x, which, first, y)
         return y

@@ -152,7 +152,8 @@ class Stack(Protocol):
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
         """Row `x[i]` through matrix `which[i]` (int32), or zeros if there is no such matrix.
 
-        `which` has any shape, and x has one more dimension.
+        `which` has any shape, and x has one more dimension. x may have size 1 where `which` has
+        its last dimension: that row goes through each of those matrices.
         """
 
     def each(self, x: Tensor) -> Tensor:

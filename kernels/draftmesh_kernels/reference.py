@@ -53,6 +53,7 @@ class ReferenceStack:
         self._matrices = matrices
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
+        x = x.expand(*which.shape, -1)
         products = [matrix.linear(x[which == i]) for i, matrix in enumerate(self._matrices)]
         y = x.new_zeros(*which.shape, products[0].shape[1])
         for index, product in enumerate(products):

@@ -105,12 +105,11 @@ class Experts(FeedForward):
         return self._routed(x, x, residual)
 
     def _routed(self, x: Tensor, for_router: Tensor, residual: Tensor | None) -> Tensor:
-        kernels, top_k = self._kernels, self._routing.top_k
+        kernels = self._kernels
         logits = self._router.linear(for_router, self._logit_bias)
         experts, weights = kernels.route(logits, self._bias, self._routing)
         which = experts - self._first if self._first else experts
-        copies = kernels.concat([x] * top_k).view(len(x), top_k, -1)
-        inner = gated(kernels, self._activation, self._gate_up(copies, which))
+        inner = gated(kernels, self._activation, self._gate_up(x.view(len(x), 1, -1), which))
         outputs = self._down(inner, which)
         if not self._group.sums:  # every rank adds all of them, in the router's order
             outputs = self._group.merge(outputs, experts, self._count)

@@ -77,7 +77,7 @@ class CudaStack:
         self._numbers = torch.arange(self._count + 1, dtype=torch.int32, device=device)
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-        rows, numbers = x.flatten(0, -2), which.flatten()
+        rows, numbers = x.expand(*which.shape, -1).flatten(0, -2).contiguous(), which.flatten()
         y = x.new_zeros(len(rows), self._outputs)
         ranked, order = numbers.sort()
         bounds = torch.searchsorted(ranked, self._numbers, out_int32=True)
