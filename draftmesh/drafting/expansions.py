@@ -44,7 +44,7 @@ class Expansions(Generic[S]):
         self._lookups: list[Guesser] = []
         self._evidence: dict[
             Path, Evidence
-        ] = {}  # of this round's guesses that lookups have weighed
+        ] = {}  # for this round's guesses, if lookups had a say
         self.clear()
 
     def clear(self) -> None:
