@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,9 +13,11 @@ from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
+from support.assistants import write_assistant
 from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights
-from support.dflash import DSPARK, LAYERS, block_logits, write_head
+from support.dflash import DFLASH2, DSPARK, LAYERS, block_logits, write_head
 from support.eagle3 import write_eagle3
+from support.families import GEMMA4
 from support.gguf_files import write_gguf, write_gguf_dspark
 from support.models import head_logits, load
 from support.quantized import store_quantized
@@ -58,6 +59,25 @@ def test_m_rope_is_plain_rope_on_text(target, tmp_path):
     plain = eagle3_logits(target, write_eagle3(tmp_path))
     edit_json(tmp_path / "config.json", rope_scaling={"type": "mrope", "mrope_section": [2, 3, 3]})
     assert torch.equal(eagle3_logits(target, tmp_path), plain)
+
+
+def test_a_head_in_place_of_the_model_is_told_from_one(tmp_path):
+    heads = {
+        "eagle3": write_eagle3(tmp_path / "a"),
+        "dspark": write_head(tmp_path / "b", **DSPARK),
+        "assistant": write_assistant(tmp_path / "c", GEMMA4),
+    }
+    for method, folder in heads.items():
+        with pytest.raises(DraftmeshError, match=f"is a draft head; .* --drafter {method}:"):
+            Checkpoint(str(folder))
+
+
+@pytest.mark.parametrize("kind", [{}, DFLASH2, DSPARK])
+def test_the_memory_plan_counts_a_heads_matrices(target, tmp_path, kind):
+    model, folder = Checkpoint(str(target)), write_head(tmp_path, **kind)
+    tensors = load_file(folder / "model.safetensors").items()
+    stored = sum(t.numel() for name, t in tensors if t.dim() == 2 and "confidence" not in name)
+    assert find_head(Drafters([f"dflash:{folder}"]), model).config.weights(model.config) == stored
 
 
 def test_p_eagle_is_refused_by_name(target, tmp_path):
@@ -142,8 +162,8 @@ def test_a_type_names_the_head_beside_a_model(target, tmp_path):
     with pytest.raises(DraftmeshError, match="is a draft head; serve its model"):
         Checkpoint(str(head))
     plain = head.rename(tmp_path / "Tiny-DSpark-Q8_0.gguf")  # as in a repository of its own
-    shutil.rmtree(repository / "heads"), (repository / "dspark-tiny-F32.gguf").unlink()
     model = model.rename(tmp_path / "model.gguf")
+    shutil.rmtree(repository)
     assert found(f"dspark:{tmp_path}:Q8_0") == plain
 
 
@@ -159,7 +179,7 @@ def test_an_mtp_layer_in_a_file_of_its_own(trained, tmp_path):
 
     model = write_gguf(trained, tmp_path / "model.gguf", edit=keeping(False))
     head = write_gguf(trained, tmp_path / "mtp-model.gguf", edit=keeping(True))
-    assert gguf.GGUFReader(head).tensors and find_head(Drafters(), Checkpoint(str(model))) is None
+    assert find_head(Drafters(), Checkpoint(str(model))) is None
     expected = head_logits(load(trained, drafter="mtp"), TOKENS, [5])
     logits = head_logits(load(model, drafter=f"mtp:{head}"), TOKENS, [5])
     assert_close(logits, expected, atol=2e-4, rtol=0)

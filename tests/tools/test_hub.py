@@ -4,11 +4,13 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from support import agreeing
 from support.adapters import write_adapter
 from support.checkpoints import edit_weights, write_checkpoint
 from support.commands import fails_with, run
@@ -102,6 +104,24 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     offline = run(*command)
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+@pytest.mark.slow
+def test_a_head_in_the_models_repository_is_downloaded_by_its_type(hub, tmp_path, monkeypatch):
+    model, drafter = agreeing.dspark_gguf(tmp_path)
+    hub.folder = tmp_path / "repository"
+    hub.folder.mkdir()
+    write_gguf(model, hub.folder / "model-Q8_0.gguf", "Q8_0")
+    Path(drafter.partition(":")[2]).rename(hub.folder / "dspark-model-Q8_0.gguf")
+    (hub.folder / "dspark-model-BF16.gguf").write_text("not wanted")
+    command = ["generate", "Hi", "--model=acme/model:Q8_0", "--max-tokens=8", "--temperature=0"]
+    command += ["--drafter=dspark:acme/model:Q8_0", "--draft-tokens=3", "--draft-timeout=none"]
+    online = run(*command)
+    assert online.returncode == 0, online.stderr
+    assert sorted(weights_downloaded(hub)) == ["dspark-model-Q8_0.gguf", "model-Q8_0.gguf"]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = run(*command)
+    assert (offline.returncode, offline.stdout) == (0, online.stdout), offline.stderr
 
 
 def weights_downloaded(hub):

@@ -25,7 +25,14 @@ from draftmesh.model.checkpoint.tensors import index_tensors
 from draftmesh.model.families import common, parse_config, read_family
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.unused import require_all_read
-from draftmesh.model.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelConfig
+from draftmesh.model.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LatentAttentionSpec,
+    LinearSpec,
+    ModelConfig,
+)
+from draftmesh.model.spec_parts import parts
 
 RECORD = "draftmesh_head"  # the entry of config.json that `train-head` adds
 # A head records the first version that has its kind, so that earlier releases go on reading it.
@@ -85,6 +92,19 @@ class HeadConfig:
         spec = self.block.layers[0].attention
         assert not isinstance(spec, DeltaNetSpec)
         return spec
+
+    def weights(self, target: ModelConfig) -> int:
+        """About how many it adds to the target's."""
+        layers, dflash = self.block.layers, self.dflash
+        others = (
+            (dflash.convolutions * len(layers), dflash.correction) if dflash else self.assistant
+        )
+        count = round(sum(layer.weights_read() for layer in layers))
+        count += sum(part.weights for part, _ in parts(others) if isinstance(part, LinearSpec))
+        count += len(self.taps) * target.hidden_size * self.block.hidden_size
+        if self.kind == "eagle3" or self.draft_vocab_size:
+            count += (self.draft_vocab_size or target.vocab_size) * target.hidden_size
+        return count
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Model families. Each reads its config.json into a ModelConfig; see docs/adding-a-model.md."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -75,6 +76,11 @@ def read_family(fields: Fields) -> ModelConfig:
     for model_type, (architecture, read) in FAMILIES.items():
         if name in (model_type, architecture):
             return read(fields)
+    if head := re.search("eagle3|dflash|dspark|gemma4.*(assistant)", str(name).lower()):
+        raise DraftmeshError(
+            f"{fields.model} is a draft head; serve the model that it was made for, "
+            f"with --drafter {head[1] or head[0]}:{fields.model}"
+        )
     raise DraftmeshError(
         f"{fields.model} has the unsupported architecture {name}; "
         f"use a Llama, or any model_type of {', '.join(FAMILIES)}"

@@ -187,10 +187,6 @@ def _verifier_weight_bytes(
     options: ServeOptions, config: ModelConfig, head: HeadConfig | None
 ) -> int:
     count = (options.parallelism.pools - 1) * sum(each.attention.weights for each in config.layers)
-    if head:
-        count += round(sum(layer.weights_read() for layer in head.block.layers))
-        count += len(head.taps) * config.hidden_size * head.block.hidden_size
-        if head.kind == "eagle3" or head.draft_vocab_size:
-            count += (head.draft_vocab_size or config.vocab_size) * config.hidden_size
+    count += head.weights(config) if head else 0
     held = (options.dtype, options.quantization)
     return config.weight_bytes(*held) + round(count * config.bytes_per_weight(*held))
