@@ -74,7 +74,8 @@ def _queue_full() -> Overloaded:
 
 class AdmissionControl:
     def __init__(self, options: GatewayOptions, table: ModelTable) -> None:
-        self.tenants = Tenants(options.api_key, options.share_cache_between_keys)
+        keys = options.api_key and options.api_key + options.admin_key  # a trainer has one for all
+        self.tenants = Tenants(keys, options.share_cache_between_keys)
         self.uploads = Uploads()
         self.client_seconds = options.client_timeout
         self._default_model = table.default.name

@@ -53,6 +53,11 @@ class ForeignSite(Unauthenticated):
     reason = "origin_not_allowed"
 
 
+class Forbidden(Unauthenticated):
+    http_status = 403
+    reason = "admin_key_required"
+
+
 class SlowClient(RequestError):
     code = grpc.StatusCode.DEADLINE_EXCEEDED
     http_status = 408

@@ -16,6 +16,7 @@ from draftmesh.runtime.transport.health import Health
 from draftmesh.runtime.transport.tls import front_identity
 from gateway import readiness
 from gateway.admission import AdmissionControl
+from gateway.frontends import admin as admin_routes
 from gateway.frontends import dashboard, http
 from gateway.frontends import grpc as grpc_frontend
 from gateway.frontends.anthropic import routes as anthropic
@@ -67,6 +68,7 @@ async def _serve(
             *openai.make_routes(frontend),
             *open_responses.make_routes(frontend, options.responses_store_bytes),
             *anthropic.make_routes(frontend),
+            *admin_routes.make_routes(table, options.admin_key),
             *dashboard.make_routes(options.run_dir),
         ]
         web = http.Server(options, paths, admission.tenants, lambda: health.serving)
@@ -113,7 +115,9 @@ async def _keep_open(
     await health.set(dict.fromkeys(health.models, False))
     web.should_exit = True
     limit = options.drain_timeout + _LAST_BYTES_SECONDS
+    loop, reason = asyncio.get_running_loop(), "the gateway is stopping; try again"
     for model in table:
-        asyncio.get_running_loop().call_later(options.drain_timeout, model.relay.give_up)
+        model.relay.gate.resume()  # no call can come to end a pause
+        loop.call_later(options.drain_timeout, model.relay.give_up, reason)
     await asyncio.wait([web_stopped, asyncio.create_task(rpc.stop(limit))], timeout=limit)
     process.finish(0)

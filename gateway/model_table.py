@@ -11,6 +11,7 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.v1.common_pb2 import Hello
 from gateway.chat_formats.markup import MARKERS
+from gateway.errors import UnknownModel
 from gateway.request.chat import Chat
 from gateway.request.job import Job, Jobs
 from gateway.request.models import Models
@@ -49,8 +50,13 @@ class ServedModel:
     @asynccontextmanager
     async def answering(self, jobs: list[Job], call: Call) -> AsyncIterator[Responses]:
         """Starts the jobs' answers. Leaving the block stops the work."""
-        with closing(Responses(self.relay, jobs, call)) as responses:
-            await responses.open(self.token_bytes)
+        relay, adapter = self.relay, jobs[0].opening.adapter
+        await relay.wait_at_gate(adapter)
+        if adapter and adapter not in relay.adapter_names():
+            raise UnknownModel(f"model: the adapter {adapter!r} has just been unloaded", "model")
+        with closing(Responses(relay, jobs, call)) as responses:
+            with relay.gate.using(responses.fingerprint):
+                await responses.open(self.token_bytes)
             yield responses
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 
 from draftmesh.runtime.telemetry.logs import about
+from draftmesh.runtime.transport import answering_fingerprint
 from draftmesh.runtime.transport.inbox import Inbox, Stream
 from draftmesh.v1.common_pb2 import Open, Timings
-from draftmesh.v1.verifier_pb2 import Heartbeat, Update, VerifyRequest, VerifyResponse
+from draftmesh.v1.verifier_pb2 import ChangeStep, Heartbeat, Update, VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.crash_trials import isolate_suspect
 from verifier_svc.grammar_recovery import restart_failed_grammars
@@ -18,7 +19,7 @@ from verifier_svc.rank_placement import choose_dp_rank
 from verifier_svc.runner import Output, Runner
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
-from verifier_svc.session import Session
+from verifier_svc.session import OtherWeights, Session
 from verifier_svc.speculation.drafter import GatewayDrafter
 from verifier_svc.speculation.speculator import Speculator
 
@@ -43,19 +44,39 @@ class Engine:
         self._schedulers = schedulers
         self._runner = runner
         self._speculator = speculator
-        self._liveness = liveness
+        self.liveness = liveness
         self._handoffs = Handoffs([scheduler.pool for scheduler in schedulers], inbox.wake)
-        self._sessions: dict[Gateway, Session] = defaultdict(make_session)
+        self._sessions: dict[Gateway, Session] = defaultdict(self._new_session)
         self._drafters: dict[Gateway, GatewayDrafter] = defaultdict(speculator.new_drafter)
         self._owners: dict[Sequence, Gateway] = {}
+        self._make_session = make_session
+        self._weights: tuple[str, Mapping[str, str]] = ("", {})  # see `Session.serve`
+        # For `between_turns` to take. None is a stream's end.
+        self.change_steps: deque[tuple[Gateway, ChangeStep | None]] = deque()
         self._last_step = time.monotonic()
 
-    def run(self, drain_seconds: float) -> None:
+    def run(self, drain_seconds: float, between_turns: Callable[[], None]) -> None:
         """Steps until SIGTERM, then until no sequence is open or `drain_seconds` have passed."""
-        while (terminated := self._liveness.terminated()) is None or (
+        while (terminated := self.liveness.terminated()) is None or (
             self._owners and time.monotonic() < terminated + drain_seconds
         ):
             self.turn()
+            between_turns()
+
+    def serve(self, fingerprint: str, adapters: Mapping[str, str]) -> None:
+        """Sets the weights that sequences may name. Those of the open ones must be among them."""
+        self._weights = fingerprint, adapters
+        for session in self._sessions.values():
+            session.serve(*self._weights)
+
+    def step_with(self, runner: Runner, speculator: Speculator) -> None:
+        """For another target. No sequence may be open."""
+        self._runner, self._speculator = runner, speculator
+        self._drafters = defaultdict(speculator.new_drafter)
+
+    def fingerprints_in_use(self) -> set[str]:
+        """A sequence that names none counts as on the model's."""
+        return {answering_fingerprint(each.request) or self._weights[0] for each in self._owners}
 
     def turn(self) -> None:
         """Makes a step, or else waits a little for work."""
@@ -63,7 +84,7 @@ class Engine:
         with telemetry.timed(timings, "draft_wait_ns"):
             self._receive(0)
             self._speculator.await_drafts(self._receive)
-        self._liveness.working = any(each.running or each.waiting for each in self._schedulers)
+        self.liveness.working = any(each.running or each.waiting for each in self._schedulers)
         with telemetry.timed(timings, "head_ns"):
             self._speculator.compose()
         with telemetry.timed(timings, "plan_ns") as started_ns:
@@ -85,10 +106,15 @@ class Engine:
         session = self._sessions.get(gateway)
         heartbeat = Heartbeat(
             other_sequences=max(0, len(self._owners) - (len(session.sequences) if session else 0)),
-            draining=self._liveness.terminated() is not None,
-            stalled=self._liveness.stalled(),
+            draining=self.liveness.terminated() is not None,
+            stalled=self.liveness.stalled(),
         )
         return VerifyResponse(heartbeat=heartbeat)
+
+    def _new_session(self) -> Session:
+        session = self._make_session()
+        session.serve(*self._weights)
+        return session
 
     def _receive(self, timeout: float | None) -> None:
         for gateway, message in self._inbox.receive(timeout):
@@ -96,6 +122,8 @@ class Engine:
             if message is None:
                 message = VerifyRequest(closes=session.sequences)
                 del self._sessions[gateway], self._drafters[gateway]
+                self.change_steps.append((gateway, None))
+            self.change_steps += [(gateway, step) for step in message.change_steps]
             for sequence_id in message.closes:
                 self._close(session, sequence_id)
             if updates := [u for o in message.opens if (u := self._open(gateway, session, o))]:
@@ -110,9 +138,9 @@ class Engine:
         try:
             sequence = session.open(request)
         except ValueError as error:
-            update.refusal = str(error)
+            update.refusal, update.retryable = str(error), isinstance(error, OtherWeights)
             return update
-        self._liveness.working = True  # a hung lookup is a stall
+        self.liveness.working = True  # a hung lookup is a stall
         if (dp_rank := choose_dp_rank(sequence, self._schedulers, self._owners)) is None:
             del session.sequences[request.sequence_id]
             update.declined = True
@@ -191,12 +219,12 @@ class Engine:
 
     def _idle(self) -> None:
         # A slow disk is no stall: a load has its own time limit.
-        self._liveness.working &= not any(s.loading or s.releasing for s in self._schedulers)
+        self.liveness.working &= not any(s.loading or s.releasing for s in self._schedulers)
         if any(sequence.deferred for sequence in self._owners):  # the next turn runs them
             return
-        if not self._liveness.working:
+        if not self.liveness.working:
             self._last_step = time.monotonic()
-        elif time.monotonic() - self._last_step > self._liveness.stall_seconds / 2:
+        elif time.monotonic() - self._last_step > self.liveness.stall_seconds / 2:
             self._refuse_oldest()
         self._receive(_IDLE_SECONDS)
 

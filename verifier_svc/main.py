@@ -19,11 +19,12 @@ from draftmesh.runtime.transport.health import Health
 from draftmesh.runtime.transport.inbox import Inbox
 from draftmesh.runtime.transport.interface import VERIFY
 from draftmesh.runtime.transport.streams import serving_streams
-from draftmesh.sampling.sampler import sampler_factory
+from draftmesh.sampling.sampler import SamplerFactory, sampler_factory
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.auto import with_drafters_chosen, without_optional_head
+from verifier_svc.changes import Changes, weights_hello
 from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
@@ -36,6 +37,7 @@ from verifier_svc.sequence import Sequence
 from verifier_svc.session import Session
 from verifier_svc.speculation.policy import DraftPolicy
 from verifier_svc.speculation.speculator import Speculator
+from verifier_svc.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -90,46 +92,62 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
                 "lower that, or give the cache more memory"
             )
         log.info("the context is %d tokens", max_length)
-        reports_logits = options.logprobs_mode == "raw_logits"
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
             vocabulary_fingerprint=vocabulary_fingerprint,
-            # Replicas that report other kinds of logprobs must not share an answer either.
-            model_fingerprint=target.fingerprint + "-logits" * reports_logits,
-            block_fingerprint=target.block_fingerprint,
             max_model_len=max_length,
             block_size=options.block_size,
             max_num_seqs=max_num_seqs,
             layout=str(parallelism),
-            adapters=target.adapters,
         )
+        hello.MergeFrom(weights_hello(options, target))
+        del target  # new weights may replace it, so only `ranks` keeps it
         inbox = Inbox[VerifyRequest, VerifyResponse]()
         sigterm = process.catch_sigterm()
 
         def terminated() -> float | None:
             return sigterm() or followers.draining_since
 
-        liveness = Liveness(lambda: target.model.progress, options.stall_timeout, terminated)
-        make_pool = partial(Coordinator, fingerprint=target.block_fingerprint, groups=groups)
+        liveness = Liveness(lambda: ranks.target.model.progress, options.stall_timeout, terminated)
+        make_pool = partial(Coordinator, fingerprint=hello.block_fingerprint, groups=groups)
         schedulers = [
             Scheduler(make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows)
             for each in services
         ]
         telemetry.watch(schedulers)
-        runner = Runner(target, samplers, reports_logits)
+        steppers = partial(_steppers, options, samplers, cost, schedulers)
+        make_session = partial(Session, checkpoint.config.vocab_size, max_length)
+        engine = Engine(inbox, schedulers, *steppers(ranks.target), liveness, make_session)
+        engine.serve(hello.model_fingerprint, ranks.target.adapters)
 
-        def reserve(sequence: Sequence, nodes: int) -> int:
-            return schedulers[sequence.dp_rank].reserve(sequence, nodes)
+        def on_new_target() -> None:
+            for scheduler in schedulers:
+                scheduler.pool.set_fingerprint(ranks.target.block_fingerprint)
+            engine.step_with(*steppers(ranks.target))
 
-        vocab_size = checkpoint.config.vocab_size
-        policy = DraftPolicy(
-            options.draft_tokens, options.draft_timeout, cost, options.draft_branches, target.trees
-        )
-        proposers = create_proposers(Context(options, target, runner, cost, reserve))
-        speculator = Speculator(policy, vocab_size, proposers, options.overlap_rounds)
-        make_session = partial(Session, vocab_size, max_length, target.adapters)
-        engine = Engine(inbox, schedulers, runner, speculator, liveness, make_session)
+        changes = Changes(options, ranks.targets, hello, engine, on_new_target)
         health = Health(is_live=lambda: not liveness.stalled(), is_ready=lambda: not terminated())
         gc.freeze()  # a full collection would walk all of torch's objects, between two steps
         with serving_streams(options, VERIFY, hello, inbox, health, engine.heartbeat):
-            engine.run(options.drain_timeout)
+            engine.run(options.drain_timeout, changes.advance)
+
+
+def _steppers(
+    options: VerifierOptions,
+    samplers: SamplerFactory,
+    cost: CostModel,
+    schedulers: list[Scheduler],
+    target: Target,
+) -> tuple[Runner, Speculator]:
+    """The parts of the engine that belong to one target."""
+    runner = Runner(target, samplers, options.logprobs_mode)
+
+    def reserve(sequence: Sequence, nodes: int) -> int:
+        return schedulers[sequence.dp_rank].reserve(sequence, nodes)
+
+    policy = DraftPolicy(
+        options.draft_tokens, options.draft_timeout, cost, options.draft_branches, target.trees
+    )
+    proposers = create_proposers(Context(options, target, runner, cost, reserve))
+    vocab_size = target.checkpoint.config.vocab_size
+    return runner, Speculator(policy, vocab_size, proposers, options.overlap_rounds)

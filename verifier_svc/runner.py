@@ -6,6 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from draftmesh.config.compute import LogprobsMode
 from draftmesh.drafting.tree import ROOT, Choices
 from draftmesh.model.layers.cache import Kept
 from draftmesh.sampling.grammar import GrammarError
@@ -59,9 +60,11 @@ def _span(chunk: Chunk) -> Span:
 
 
 class Runner:
-    def __init__(self, target: Target, make_sampler: SamplerFactory, report_logits: bool) -> None:
+    def __init__(
+        self, target: Target, make_sampler: SamplerFactory, logprobs_mode: LogprobsMode
+    ) -> None:
         self._target = target
-        self._report_logits = report_logits
+        self._logprobs_mode = logprobs_mode
         self.samplers = Samplers(make_sampler)
 
     def execute(self, chunks: list[Chunk]) -> list[Output]:
@@ -134,7 +137,7 @@ class Runner:
             except GrammarError as error:
                 output.samples[ROOT] = error
             row += 1 + len(output.chunk.tree)
-        sample_drafts(self._target.kernels, drafts, logits, self._report_logits)
+        sample_drafts(self._target.kernels, drafts, logits, self._logprobs_mode)
 
     def _score_prompt(self, chunk: Chunk, features: Tensor, update: Update) -> None:
         sequence = chunk.sequence
@@ -143,9 +146,8 @@ class Runner:
             end = min(owed.stop, start + _SCORED_ROWS)
             logits = self._target.logits(features[start - chunk.start : end - chunk.start])
             tokens = indices(sequence.tokens[start + 1 : end + 1], logits.device)[:, None]
-            report = Report(
-                logits, tokens, sequence.request.sampling.prompt_logprobs, self._report_logits
-            )
+            raw = self._logprobs_mode == "raw_logits"  # nothing processes a prompt's
+            report = Report(logits, tokens, sequence.request.sampling.prompt_logprobs, raw)
             tokens.cpu()  # waits for the device
             update.prompt_logprobs.extend(report.read())
 

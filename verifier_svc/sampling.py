@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from draftmesh.config.compute import LogprobsMode
 from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.sampling.batch import process, sample_rows
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Logprobs
 from draftmesh_kernels import Kernels
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import take, upload
 from draftmesh_kernels.logprobs import logprobs_of
 
+_IMPOSSIBLE = -9999  # as in vLLM, since JSON has no infinity
 Sample = tuple[int, Logprobs | None]
 Samples = dict[int, Sample | GrammarError]  # by the node that they follow
 
@@ -47,7 +50,9 @@ class Report:
         ]
 
 
-def sample_drafts(kernels: Kernels, drafts: Sequence[Draft], logits: Tensor, raw: bool) -> None:
+def sample_drafts(
+    kernels: Kernels, drafts: Sequence[Draft], logits: Tensor, mode: LogprobsMode = "raw_logprobs"
+) -> None:
     """Fills in the drafts' samples, a level of accepted nodes at a time.
 
     A GPU samples after all nodes at once, so that it is waited for once. Not so with a grammar,
@@ -61,7 +66,7 @@ def sample_drafts(kernels: Kernels, drafts: Sequence[Draft], logits: Tensor, raw
                 samplers[node] = samplers[parent].after(draft.tree.tokens[node])
         level += [(draft, node, sampler) for node, sampler in samplers.items()]
     while level:
-        _sample(kernels, level, logits, raw)
+        _sample(kernels, level, logits, mode)
         reached = []
         for draft, node, sampler in level:
             if not isinstance(sample := draft.samples[node], GrammarError):
@@ -71,7 +76,7 @@ def sample_drafts(kernels: Kernels, drafts: Sequence[Draft], logits: Tensor, raw
         level = reached
 
 
-def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, raw: bool) -> None:
+def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, mode: LogprobsMode) -> None:
     """Waits for the device once."""
     logits = _rows(logits, [draft.first_row + 1 + node for draft, node, _ in nodes])
     samplers = [sampler for _, _, sampler in nodes]
@@ -82,6 +87,9 @@ def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, raw: bool) -> 
     for row, sampler in enumerate(samplers):
         if sampler.alternatives is not None:
             asking[sampler.alternatives].append(row)
+    if asking and mode == "processed_logprobs":
+        logits = _as_sampled(processed, samplers)
+    raw = mode == "raw_logits"
     reports = [
         (rows, Report(_rows(logits, rows), _rows(tokens, rows), alternatives, raw))
         for alternatives, rows in asking.items()
@@ -90,6 +98,14 @@ def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, raw: bool) -> 
     logprobs = {r: each for rows, its in reports for r, each in zip(rows, its.read(), strict=True)}
     for row, (draft, node, _) in enumerate(nodes):
         draft.samples[node] = errors.get(row) or (sampled[row][0], logprobs.get(row))
+
+
+def _as_sampled(processed: Tensor, samplers: list[Sampler]) -> Tensor:
+    """Logits whose softmax is the distribution that was sampled. Greedy rows are not scaled."""
+    temperatures = np.array([[each.temperature or 1] for each in samplers], np.float32)
+    below_best = processed - processed.amax(1, keepdim=True)  # or a low temperature overflows
+    scaled = below_best / upload(temperatures, processed.device)
+    return scaled.clamp_(min=_IMPOSSIBLE)
 
 
 def _rows(tensor: Tensor, rows: list[int]) -> Tensor:

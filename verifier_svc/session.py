@@ -7,21 +7,34 @@ from draftmesh.v1.common_pb2 import Open
 from verifier_svc.sequence import Sequence
 
 
+class OtherWeights(ValueError):
+    """A gateway has not heard of a change yet."""
+
+
 class Session:
-    def __init__(self, vocab_size: int, max_length: int, adapters: Mapping[str, str] = {}) -> None:
-        """`adapters` is as in the verifier's Hello, in the order of their numbers."""
+    def __init__(self, vocab_size: int, max_length: int) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.stepped_ns = 0  # when the engine last sent it a step
         self._vocab_size = vocab_size
         self._max_length = max_length
+        self.serve("", {})
+
+    def serve(self, fingerprint: str, adapters: Mapping[str, str]) -> None:
+        """They are as in the verifier's Hello, and the adapters in the order of their numbers."""
+        self._fingerprint = fingerprint
         self._adapters = {named: number for number, named in enumerate(adapters.items())}
+        for sequence in self.sequences.values():
+            request = sequence.request
+            sequence.adapter = self._adapters.get((request.adapter, request.adapter_fingerprint))
 
     def open(self, request: Open) -> Sequence:
         """Raises ValueError for a sequence that cannot be served."""
         check_open(request, self._vocab_size)
         adapter = (request.adapter, request.adapter_fingerprint)
         if any(adapter) and adapter not in self._adapters:
-            raise ValueError("this verifier lacks the adapter, or has another version of it")
+            raise OtherWeights("this verifier lacks the adapter, or has another version of it")
+        if self._fingerprint and request.model_fingerprint not in ("", self._fingerprint):
+            raise OtherWeights("the model's weights have just changed; try again")
         sequence = Sequence(request, self._adapters.get(adapter))
         if request.sequence_id in self.sequences:
             raise ValueError("the sequence id is in use")

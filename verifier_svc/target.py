@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,19 +18,25 @@ from draftmesh.kv.spread import ids_on
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
-from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.heads import HeadCheckpoint, find_head
 from draftmesh.model.layers.cache import Kept, ModelCache
 from draftmesh.model.layers.passes import Passes
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.model.ranks import RankGroup
+from draftmesh.model.weights.adapters import AdapterWeights
+from draftmesh.model.weights.loader import Settings
 from draftmesh_kernels import NO_ADAPTER, Span
 from verifier_svc import sequence as sequences
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Owner = TypeVar("Owner", bound="Target | Companion")
+Owner = TypeVar("Owner", bound="_Announcing")
 Announce = Callable[[str, tuple[Any, ...]], None]
 _REPEATED: set[str] = set()  # the methods that all ranks run
+
+
+class _Announcing(Protocol):
+    announce: Announce | None
 
 
 def span_of(
@@ -79,20 +85,37 @@ class Companion:
         return True
 
 
+class Successor(NamedTuple):
+    """What new weights are loaded from, in place of the flags."""
+
+    checkpoint: Checkpoint
+    head: HeadCheckpoint | None
+    settings: Settings
+    adapters: list[AdapterWeights]
+
+
 class Target(LoadedModel):
     """Results are replicated: every rank gets all rows."""
 
     def __init__(
-        self, options: VerifierOptions, group: RankGroup, announce: Announce | None
+        self,
+        options: VerifierOptions,
+        group: RankGroup,
+        announce: Announce | None,
+        successor: Successor | None = None,
     ) -> None:
         """Only rank 0 of several announces its calls."""
-        checkpoint = Checkpoint(options.model, options.revision)
-        head, settings = (
-            find_head(options.drafters, checkpoint),
-            settings_for(options, checkpoint, group),
-        )
-        adapters = open_adapters(options.lora_modules, checkpoint)
-        super().__init__(checkpoint, settings, head, adapters=adapters)
+        if successor:
+            checkpoint, head, settings, _ = successor
+        else:
+            checkpoint = Checkpoint(options.model, options.revision)
+            head = find_head(options.drafters, checkpoint)
+            settings = settings_for(options, checkpoint, group)
+        adapters = [] if successor else open_adapters(options.lora_modules, checkpoint)
+        super().__init__(checkpoint, settings, head, adapters=adapters, checks_head=not successor)
+        if successor:
+            self.use_adapters(self.pack_adapters(successor.adapters))
+        self.head_checkpoint = head
         self.options, self.checkpoint, self.settings = options, checkpoint, settings
         self.kernels, self.block_size = settings.kernels, options.block_size
         self.group, self.announce = group, announce
@@ -130,8 +153,18 @@ class Target(LoadedModel):
 
     def map(self, slices: list[Slice]) -> None:
         """Maps this rank's part of the pool. `slices` has an entry for each rank of its host."""
-        self._memory = map_slice(slices[self.group.rank % len(slices)])
+        self._use(map_slice(slices[self.group.rank % len(slices)]))
+
+    def share_pool(self, earlier: "Target") -> None:
+        self._use(earlier._memory)
+
+    def renew_cache(self) -> None:
+        """Keeps what the pool holds, and drops the passes that were recorded on it."""
         self.cache = self.view_for(self.model.passes)
+
+    def _use(self, memory: Tensor) -> None:
+        self._memory = memory
+        self.renew_cache()
         others = [self._memory[:, region] for region in self._regions[1:]]
         take_trees = [companion.map(others) for companion in self.companions.values()]
         self.trees = self.cache.trees and all(take_trees)

@@ -12,6 +12,8 @@ from draftmesh.config.values import Count, Device, Length, Model, Seconds, Threa
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.parallelism import Parallelism
 
+ADAPTER_NAME = re.compile(r"[^\s={][^\s=]{0,255}")
+
 
 @dataclass(frozen=True)
 class LoraModule:
@@ -24,7 +26,7 @@ def _lora_module(text: str) -> LoraModule:
     name, _, path = text.partition("=")
     if text.startswith("{"):
         name, path = astuple(msgspec.json.decode(text, type=LoraModule))
-    if not (re.fullmatch(r"[^\s={][^\s=]{0,255}", name) and path and (name + path).isprintable()):
+    if not (ADAPTER_NAME.fullmatch(name) and path and (name + path).isprintable()):
         raise ValueError
     return LoraModule(name, os.path.expanduser(path))
 
@@ -32,6 +34,7 @@ def _lora_module(text: str) -> LoraModule:
 Adapter = Annotated[
     LoraModule, spelt("NAME=PATH", "NAME=PATH, such as sql=./sql-adapter", _lora_module)
 ]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs"]
 Ranks = Annotated[int, between(1, 64)]
 _X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"]
 
@@ -82,8 +85,8 @@ class StepFlags:
         None, "most tokens a step, so the prefill chunk (default: 256; on a GPU, 2048)"
     )
     stall_timeout: Seconds = flag(60, "a verifier that makes no progress for so long is unhealthy")
-    logprobs_mode: Literal["raw_logprobs", "raw_logits"] = flag(
-        "raw_logprobs", "what `logprobs` reports"
+    logprobs_mode: LogprobsMode = flag(
+        "raw_logprobs", "what `logprobs` reports; processed is the distribution that was sampled"
     )
     tensor_parallel_size: Ranks = flag(1, "ranks a verifier")
     data_parallel_attention: bool = flag(False, "each rank has sequences and a cache of its own")

@@ -76,7 +76,7 @@ _VALUES = {
     | dict.fromkeys(("gemma4", "mistral", "openai_gptoss"), "auto"),
     "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"},
 }
-SEVERAL_WORDS = ("api_key", "lora_modules", "served_model_name")
+SEVERAL_WORDS = ("admin_key", "api_key", "lora_modules", "served_model_name")
 _DRAFTERS = {"draft_model": "model", **{kind: kind for kind in HEAD_KINDS}}
 _SPECULATIVE_FLAGS = {
     "num_speculative_tokens": "draft_tokens",

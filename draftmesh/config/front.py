@@ -78,6 +78,9 @@ class FrontFlags:
     port: Port = flag(50051, "the gateway's gRPC port")
     http_port: Port = flag(8000, "the gateway's HTTP port")
     api_key: tuple[ApiKey, ...] = flag((), "clients must send it as a bearer token", secret=True)
+    admin_key: tuple[ApiKey, ...] = flag(
+        (), "turns on the routes that pause and load weights or adapters, for this key", secret=True
+    )
     share_cache_between_keys: bool = flag(
         False, "all API keys are one tenant, and share cached prompts and what drafts from answers"
     )

@@ -37,6 +37,10 @@ class Coordinator:
             self._recurrent = RecurrentManager(groups, service, self._spares, self._keys)
             self._managers.append(self._recurrent)
 
+    def set_fingerprint(self, fingerprint: str) -> None:
+        """For new weights, while no sequence is open. The old ones' blocks are never hit again."""
+        self._keys.block_fingerprint = fingerprint
+
     def lookup(self, table: BlockTable, reusable: int) -> int:
         """How many tokens are cached, in the pool or in a tier."""
         chain = self._keys.before(table, reusable)

@@ -56,7 +56,7 @@ class Keys:
     """Block hashes for prefix caching, over model, adapter, salt, and tokens and images so far."""
 
     def __init__(self, block_fingerprint: str, block_size: int) -> None:
-        self._model = sha256(f"{block_fingerprint} {block_size}".encode()).digest()
+        self.block_fingerprint = block_fingerprint  # may change while no sequence is open
         self._size = block_size
 
     def up_to(self, table: BlockTable, count: int) -> list[bytes]:
@@ -94,6 +94,7 @@ class Keys:
 
     def _root(self, request: Open) -> bytes:
         salt = sha256(request.cache_salt.encode()).digest()
-        root = sha256(self._model + salt + request.cache_nonce).digest()
+        model = sha256(f"{self.block_fingerprint} {self._size}".encode()).digest()
+        root = sha256(model + salt + request.cache_nonce).digest()
         adapter = request.adapter_fingerprint.encode()
         return sha256(b"adapter" + root + adapter).digest() if adapter else root

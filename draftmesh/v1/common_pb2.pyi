@@ -415,6 +415,87 @@ class Tile(_message.Message):
 Global___Tile: _TypeAlias = Tile  # noqa: Y015
 
 @_typing.final
+class WeightSet(_message.Message):
+    """What a running verifier has in place of the model and the adapters that its flags name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Source: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Source | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    origin: _builtins.str
+    """A digest of those flags. A change holds for the verifiers that were started alike."""
+    version: _builtins.int
+    """0 at the start. It rises with each change."""
+    @_builtins.property
+    def model(self) -> Global___Source: ...
+    @_builtins.property
+    def adapters(self) -> _containers.MessageMap[_builtins.str, Global___Source]:
+        """By name. One with no path has been unloaded."""
+
+    def __init__(
+        self,
+        *,
+        origin: _builtins.str = ...,
+        version: _builtins.int = ...,
+        model: Global___Source | None = ...,
+        adapters: _abc.Mapping[_builtins.str, Global___Source] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model", b"model", "origin", b"origin", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightSet: _TypeAlias = WeightSet  # noqa: Y015
+
+@_typing.final
+class Source(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """On the verifier's host."""
+    version: _builtins.int
+    """Of the set that first had it, since a path may be written again."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Source: _TypeAlias = Source  # noqa: Y015
+
+@_typing.final
 class Hello(_message.Message):
     """Each side's first message on a stream between a gateway and a worker."""
 
@@ -449,6 +530,7 @@ class Hello(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     BLOCK_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     IMAGE_INPUT_FIELD_NUMBER: _builtins.int
     PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
@@ -472,6 +554,10 @@ class Hello(_message.Message):
         """A verifier's LoRA adapters: the fingerprint of each, together with the model, by its name."""
 
     @_builtins.property
+    def weights(self) -> Global___WeightSet:
+        """Set by a verifier that takes changes."""
+
+    @_builtins.property
     def image_input(self) -> Global___ImageInput:
         """Set if a verifier's model takes images."""
 
@@ -487,12 +573,13 @@ class Hello(_message.Message):
         layout: _builtins.str = ...,
         block_fingerprint: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        weights: Global___WeightSet | None = ...,
         image_input: Global___ImageInput | None = ...,
         predictions_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -631,6 +718,7 @@ class Open(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     ADAPTER_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     MIN_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
@@ -657,6 +745,8 @@ class Open(_message.Message):
     adapter: _builtins.str
     """Empty for the base model. The fingerprint is from Hello.adapters, and keys the sequence's blocks."""
     adapter_fingerprint: _builtins.str
+    model_fingerprint: _builtins.str
+    """If given, a verifier with other weights refuses the sequence."""
     scored_tokens: _builtins.int
     """The rest is for verifiers.
 
@@ -718,6 +808,7 @@ class Open(_message.Message):
         priority: _builtins.int = ...,
         adapter: _builtins.str = ...,
         adapter_fingerprint: _builtins.str = ...,
+        model_fingerprint: _builtins.str = ...,
         scored_tokens: _builtins.int = ...,
         min_cached_tokens: _builtins.int = ...,
         hand_off: _builtins.bool = ...,
@@ -730,7 +821,7 @@ class Open(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "tiles", b"tiles", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "model_fingerprint", b"model_fingerprint", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "tiles", b"tiles", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

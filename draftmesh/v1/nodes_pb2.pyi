@@ -107,9 +107,9 @@ Global___Join: _TypeAlias = Join  # noqa: Y015
 class Attached(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BLOCK_FINGERPRINT_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
-    model_fingerprint: _builtins.str
+    block_fingerprint: _builtins.str
     """As in Hello."""
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[_kvcache_pb2.AttachResponse]:
@@ -118,12 +118,12 @@ class Attached(_message.Message):
     def __init__(
         self,
         *,
-        model_fingerprint: _builtins.str = ...,
+        block_fingerprint: _builtins.str = ...,
         pools: _abc.Iterable[_kvcache_pb2.AttachResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "pools", b"pools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_fingerprint", b"block_fingerprint", "pools", b"pools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,6 +27,7 @@ class VerifyRequest(_message.Message):
     OPENS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     CLOSES_FIELD_NUMBER: _builtins.int
+    CHANGE_STEPS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> _common_pb2.Hello:
         """The first message holds only this."""
@@ -37,6 +38,8 @@ class VerifyRequest(_message.Message):
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Draft]: ...
     @_builtins.property
     def closes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def change_steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChangeStep]: ...
     def __init__(
         self,
         *,
@@ -44,10 +47,11 @@ class VerifyRequest(_message.Message):
         opens: _abc.Iterable[_common_pb2.Open] | None = ...,
         drafts: _abc.Iterable[_common_pb2.Draft] | None = ...,
         closes: _abc.Iterable[_builtins.int] | None = ...,
+        change_steps: _abc.Iterable[Global___ChangeStep] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closes", b"closes", "drafts", b"drafts", "hello", b"hello", "opens", b"opens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change_steps", b"change_steps", "closes", b"closes", "drafts", b"drafts", "hello", b"hello", "opens", b"opens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -62,6 +66,7 @@ class VerifyResponse(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     DRAFT_TIMEOUT_NS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
     draft_timeout_ns: _builtins.int
     """How long the next step waits for the drafts. Unset: for ever."""
     @_builtins.property
@@ -72,6 +77,8 @@ class VerifyResponse(_message.Message):
     def timings(self) -> _common_pb2.Timings: ...
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat: ...
+    @_builtins.property
+    def change(self) -> Global___ChangeReport: ...
     def __init__(
         self,
         *,
@@ -80,16 +87,122 @@ class VerifyResponse(_message.Message):
         timings: _common_pb2.Timings | None = ...,
         draft_timeout_ns: _builtins.int | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
+        change: Global___ChangeReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft_timeout_ns: _TypeAlias = _typing.Literal["draft_timeout_ns"]  # noqa: Y015
     _WhichOneofArgType__draft_timeout_ns: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_timeout_ns) -> _WhichOneofReturnType__draft_timeout_ns | None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class ChangeStep(_message.Message):
+    """To change weights or adapters, a gateway has all verifiers stage the new set. If all could, it
+    commits it, and else discards it. A verifier reports a commit to the gateways that watch, and
+    switches once each has released it. All but `stage` name a set by its version.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WATCH_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    DISCARD_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    watch: _builtins.bool
+    """After the greeting."""
+    discard: _builtins.int
+    commit: _builtins.int
+    release: _builtins.int
+    """The gateway has no answer on a fingerprint that the set drops, and will start none."""
+    @_builtins.property
+    def stage(self) -> _common_pb2.WeightSet:
+        """Load it beside the one that runs. The reply is a Staged."""
+
+    def __init__(
+        self,
+        *,
+        watch: _builtins.bool = ...,
+        stage: _common_pb2.WeightSet | None = ...,
+        discard: _builtins.int = ...,
+        commit: _builtins.int = ...,
+        release: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["watch", "stage", "discard", "commit", "release"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___ChangeStep: _TypeAlias = ChangeStep  # noqa: Y015
+
+@_typing.final
+class ChangeReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGED_FIELD_NUMBER: _builtins.int
+    HELLO_FIELD_NUMBER: _builtins.int
+    COMING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def staged(self) -> Global___Staged: ...
+    @_builtins.property
+    def hello(self) -> _common_pb2.Hello:
+        """Otherwise: the verifier's greeting as it is now, and as it will be if a set is committed."""
+
+    @_builtins.property
+    def coming(self) -> _common_pb2.Hello: ...
+    def __init__(
+        self,
+        *,
+        staged: Global___Staged | None = ...,
+        hello: _common_pb2.Hello | None = ...,
+        coming: _common_pb2.Hello | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "hello", b"hello", "staged", b"staged"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coming", b"coming", "hello", b"hello", "staged", b"staged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeReport: _TypeAlias = ChangeReport  # noqa: Y015
+
+@_typing.final
+class Staged(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    HELLO_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    RETRYABLE_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    refusal: _builtins.str
+    """Or else why it could not be loaded."""
+    retryable: _builtins.bool
+    @_builtins.property
+    def hello(self) -> _common_pb2.Hello:
+        """The verifier's greeting as it would be."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        hello: _common_pb2.Hello | None = ...,
+        refusal: _builtins.str = ...,
+        retryable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "refusal", b"refusal", "retryable", b"retryable", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Staged: _TypeAlias = Staged  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):

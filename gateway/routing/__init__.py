@@ -6,18 +6,22 @@ import secrets
 import time
 from collections.abc import Mapping
 from functools import partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.runtime.transport import streams
+from draftmesh.runtime.transport import answering_fingerprint, streams
 from draftmesh.runtime.transport.network import Network
 from draftmesh.v1.common_pb2 import Draft, Hello, Open
 from draftmesh.v1.gateway_pb2 import Usage
 from draftmesh.v1.verifier_pb2 import Update, VerifyResponse
 from gateway.errors import RequestError, Unavailable, no_verifier
+from gateway.routing.changes import Changes
 from gateway.routing.drafter_link import DrafterLink
 from gateway.routing.fingerprints import Fingerprints
+from gateway.routing.gate import Gate
 from gateway.routing.placement import Placement
 from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence, opening_with
@@ -27,11 +31,17 @@ from gateway.routing.verifier_link import BASE, VerifierLink
 _TICK_SECONDS = 0.25
 
 
+def _record_of_changes(options: GatewayOptions) -> Path | None:
+    name = sha256(options.served_names[0].encode()).hexdigest()[:16]
+    return Path(options.run_dir, f"{name}.weights") if options.run_dir else None
+
+
 class Relay:
     def __init__(self, hello: Hello, options: GatewayOptions) -> None:
         self.changed = asyncio.Event()  # set when a replica comes or goes
         common = {"hello": hello, "on_change": self._on_change}
-        verifier = partial(VerifierLink, **common, on_step=self._on_step, on_lost=self._on_lost)  # type: ignore[arg-type]
+        events = {"on_step": self._on_step, "on_lost": self._on_lost}
+        verifier = partial(VerifierLink, **common, **events, on_new_weights=self._on_new_weights)  # type: ignore[arg-type]
         drafter = partial(DrafterLink, **common, on_draft=self._on_draft)  # type: ignore[arg-type]
         self.decoders = Replicas(options.verifier_address, verifier)
         self.prefills = Replicas(options.prefill_address, verifier)
@@ -46,6 +56,8 @@ class Relay:
         self._options = options
         # Under `serve`, the tokenizer and the template here are those of the first weights.
         self._fingerprints = Fingerprints(self.decoders, self.prefills, bool(options.run_dir))
+        self.gate = Gate()
+        self.changes = Changes(self.decoders, self.prefills, self.gate, _record_of_changes(options))
         self._placement = Placement(
             self.decoders, self.prefills, options.min_prefill_tokens, self._fail
         )
@@ -75,7 +87,8 @@ class Relay:
     async def run(self) -> None:
         network = Network(self._options.mesh_tls_dir)
         connect = partial(streams.connect, network, self._options.run_dir)
-        await asyncio.gather(self._keep_time(), *(g.run(connect) for g in self.groups.values()))
+        groups = (group.run(connect) for group in self.groups.values())
+        await asyncio.gather(self._keep_time(), self.changes.run(), *groups)
 
     def has_room(self, load: int) -> bool:
         return load < max(1, self.slots + self._options.max_num_queued_seqs)
@@ -93,8 +106,11 @@ class Relay:
 
     def adapter_names(self) -> tuple[str, ...]:
         """A verifier that is down counts, so that its adapters are unavailable and not unknown."""
-        links = filter(self._fingerprints.has_model, self.decoders.links.values())
-        return tuple(sorted({name for link in links for name in link.peer_hello.adapters}))
+        names: set[str] = set()
+        for link in self.decoders.links.values():
+            if link.outdated or self._fingerprints.has_model(link):
+                names |= self.changes.adapter_names(link)
+        return tuple(sorted(names))
 
     def require_one_layout(self) -> None:
         """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
@@ -105,6 +121,10 @@ class Relay:
                     f"the prefill node at {link.address} has {link.peer_hello.layout}, and the "
                     f"decoding verifiers {min(layouts)}; a hand-off needs the same on both sides"
                 )
+
+    async def wait_at_gate(self, adapter: str) -> None:
+        """Returns when a new answer may start. Ask for its `fingerprint` before any other wait."""
+        await self.gate.until(lambda: self.gate.is_open(self._fingerprints.available.get(adapter)))
 
     def fingerprint(self, adapter: str) -> str:
         """What a new answer would run on. `adapter` is empty for the base model."""
@@ -131,14 +151,16 @@ class Relay:
         sequences = []
         for choice in range(request.sampling.n):
             opening = opening_with(request, Open(sequence_id=next(self._ids), choice=choice))
+            opening.model_fingerprint = decoder.peer_hello.model_fingerprint
             opening.adapter_fingerprint = decoder.peer_hello.adapters.get(request.adapter, "")
             opening.no_drafter = not self.drafters  # one that is down may have drafts later
             if not self._options.enable_prefix_caching:
                 opening.cache_nonce = secrets.token_bytes(16)
-            sequence = Sequence(opening, prefix, decoder.peer_hello.model_fingerprint, steps, usage)
+            sequence = Sequence(opening, prefix, steps, usage)
             if choice:  # only the first answer scores the prompt
                 sequence.scored = len(request.prompt_token_ids) - 1
             self._sequences[sequence.id] = sequence
+            self.gate.enter(fingerprint)
             sequences.append(sequence)
         self._placement.start(sequences, decoder)
         sampling = request.sampling
@@ -153,12 +175,13 @@ class Relay:
         """Ends a sequence, finished or not, on all its workers. Every exit goes through here."""
         if sequence := self._sequences.pop(sequence_id, None):
             self._placement.remove(sequence)
+            self.gate.leave(answering_fingerprint(sequence.request))
             for drafter in self.drafters.links.values():
                 drafter.close(sequence)
 
-    def give_up(self) -> None:
+    def give_up(self, reason: str) -> None:
         for sequence in list(self._sequences.values()):
-            self._fail(sequence, Unavailable("the gateway is stopping; try again"))
+            self._fail(sequence, Unavailable(reason))
 
     def tick(self, seconds: float) -> None:
         self.ticked = time.monotonic()
@@ -222,7 +245,11 @@ class Relay:
             self._fingerprints.crashed(link)
         self._placement.lost(link)
 
+    def _on_new_weights(self, link: VerifierLink, before: dict[str, str]) -> None:
+        self._fingerprints.changed(link, before)
+
     def _on_change(self) -> None:
+        self.changes.update()
         self._fingerprints.update()
         self._placement.assign_decoders()
         self.changed.set()

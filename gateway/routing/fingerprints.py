@@ -21,7 +21,8 @@ class Fingerprints:
     """New answers of the model, and of each adapter, run on one fingerprint at a time.
 
     It changes only once its last verifier is gone. One that drained is gone at once. One that
-    crashed is waited for, until the timeout or until its address has other weights.
+    crashed is waited for, until the timeout or until its address has other weights. A change that
+    was asked for moves it as soon as one verifier has made it.
     """
 
     def __init__(
@@ -49,6 +50,17 @@ class Fingerprints:
     def crashed(self, link: VerifierLink) -> None:
         self._crashes[link.address] = _Crash(link.fingerprints)
 
+    def changed(self, link: VerifierLink, before: dict[str, str]) -> None:
+        """A verifier has switched to other weights or adapters, from those of `before`."""
+        if link.address not in self._decoders.links:
+            return
+        up = [each for each in self._decoders.links.values() if each.up]
+        for name, served in list(self._served.items()):
+            if before.get(name) == served or all(v.fingerprints.get(name) != served for v in up):
+                del self._served[name]
+                if name in link.fingerprints:
+                    self._served[name] = link.fingerprints[name]
+
     def tick(self, seconds: float, timeout: float) -> None:
         for address, crash in list(self._crashes.items()):
             crash.waited += seconds
@@ -70,7 +82,12 @@ class Fingerprints:
             self._choose(adapter, verifiers)
         offered = (named for link in verifiers for named in link.fingerprints.items())
         self.available = dict(sorted(self._served.items() & offered))
-        self._report(ready + self._prefills.ready())
+        if not self._amid_change():
+            self._report(ready + self._prefills.ready())
+
+    def _amid_change(self) -> bool:
+        links = (*self._decoders.links.values(), *self._prefills.links.values())
+        return any(link.coming for link in links)
 
     def _choose(self, name: str, links: list[VerifierLink]) -> None:
         offers = Counter(link.fingerprints[name] for link in links if name in link.fingerprints)
@@ -80,7 +97,7 @@ class Fingerprints:
         [(commonest, _)] = offers.most_common(1)
         if served is not None:
             awaited = [crash.fingerprints.get(name) for crash in self._crashes.values()]
-            if served in awaited or (name == BASE and self._fixed_model):
+            if served in awaited or self._amid_change() or (name == BASE and self._fixed_model):
                 return
             log.warning("%s moves from fingerprint %s to %s", _title(name), served, commonest)
         self._served[name] = commonest

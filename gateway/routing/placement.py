@@ -32,7 +32,7 @@ class _Assignment:
 def _can_run(sequence: Sequence, link: VerifierLink) -> bool:
     hello, request = link.peer_hello, sequence.request
     return (
-        hello.model_fingerprint == sequence.fingerprint
+        hello.model_fingerprint == request.model_fingerprint
         and hello.adapters.get(request.adapter, "") == request.adapter_fingerprint
         and hello.max_model_len >= sequence.max_length
     )

@@ -19,7 +19,6 @@ class Sequence:
 
     request: Open
     prefix: bytes  # the key for prefix-aware routing
-    fingerprint: str
     steps: Steps
     usage: Usage  # its request's; the relay counts hits, hand-offs and failovers into it
     generated: list[int] = field(default_factory=list)

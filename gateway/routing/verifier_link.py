@@ -1,9 +1,16 @@
 from collections.abc import Callable
 
-from draftmesh.runtime.transport import OPEN_BYTES
+from draftmesh.runtime.transport import OPEN_BYTES, dropped_fingerprints
 from draftmesh.runtime.transport.interface import VERIFY
-from draftmesh.v1.common_pb2 import Draft, Hello, Open
-from draftmesh.v1.verifier_pb2 import Heartbeat, VerifyRequest, VerifyResponse
+from draftmesh.v1.common_pb2 import Draft, Hello, Open, WeightSet
+from draftmesh.v1.verifier_pb2 import (
+    ChangeReport,
+    ChangeStep,
+    Heartbeat,
+    Staged,
+    VerifyRequest,
+    VerifyResponse,
+)
 from gateway.routing.link import Link
 from gateway.routing.rounds import Rounds
 
@@ -20,18 +27,34 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         on_change: Callable[[], None],
         on_step: Callable[["VerifierLink", VerifyResponse], None],
         on_lost: Callable[["VerifierLink", bool], None],
+        on_new_weights: Callable[["VerifierLink", dict[str, str]], None],
     ) -> None:
         super().__init__(address, hello, on_change)
         self._on_step = on_step
         self._on_lost = on_lost
+        self._on_new_weights = on_new_weights  # takes the fingerprints that it had
         self._heartbeat: Heartbeat | None = None
         self.rounds = Rounds()
         self._opens: dict[int, Open] = {}
         self._unsent = VerifyRequest()
+        self.outdated = False  # it came with weights from before a change; `Changes` keeps this
+        self.staging = False  # it has yet to reply to `stage`
+        self.staged: Staged | None = None  # that reply, unless the verifier has been lost since
+        self.coming: Hello | None = None  # its greeting once the committed change is made
+        self.released = False  # for that change
 
     @property
     def ready(self) -> bool:
-        return self._heartbeat is not None and not self._heartbeat.draining
+        return self._heartbeat is not None and not self._heartbeat.draining and not self.outdated
+
+    @property
+    def draining(self) -> bool:
+        return self._heartbeat is not None and self._heartbeat.draining
+
+    @property
+    def dropping(self) -> set[str]:
+        """The fingerprints that the committed change takes away."""
+        return dropped_fingerprints(self.peer_hello, self.coming) if self.coming else set()
 
     @property
     def load(self) -> int:
@@ -60,6 +83,25 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         self._unsent.drafts.append(draft)
         self._write_soon()
 
+    def stage(self, weights: WeightSet) -> None:
+        self.staging, self.staged = self.up, None
+        self.send_change(ChangeStep(stage=weights))
+
+    def release(self) -> None:
+        assert self.coming
+        self.released = True
+        self.send_change(ChangeStep(release=self.coming.weights.version))
+
+    def send_change(self, step: ChangeStep) -> None:
+        if self.up:
+            self._unsent.change_steps.append(step)
+            self._write_soon()
+
+    def received(self, response: VerifyResponse) -> None:
+        super().received(response)
+        if response.hello.HasField("weights"):
+            self.send_change(ChangeStep(watch=True))
+
     def next_request(self) -> VerifyRequest | None:
         request, self._unsent = self._unsent, VerifyRequest()
         size = 0
@@ -68,13 +110,17 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
             size += request.opens[-1].ByteSize()
         if self._opens:
             self._write_soon()
-        return request if request.opens or request.drafts or request.closes else None
+        has_news = request.opens or request.drafts or request.closes or request.change_steps
+        return request if has_news else None
 
     def _expected_silence(self) -> float:
         return 0
 
     def _handle(self, response: VerifyResponse) -> None:
-        if not response.HasField("heartbeat"):
+        if response.HasField("change"):
+            self._take_report(response.change)
+            self._on_change()
+        elif not response.HasField("heartbeat"):
             self._on_step(self, response)
         elif response.heartbeat.stalled:
             self._hang_up()
@@ -83,7 +129,19 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
             if self.ready != was_ready:
                 self._on_change()
 
+    def _take_report(self, report: ChangeReport) -> None:
+        if report.HasField("staged"):
+            self.staging, self.staged = False, report.staged
+            return
+        coming = report.coming if report.HasField("coming") else None
+        self.released &= coming == self.coming
+        self.coming = coming
+        if report.hello.weights.version != self.peer_hello.weights.version:
+            before, self.peer_hello = self.fingerprints, report.hello
+            self._on_new_weights(self, before)
+
     def _lost(self) -> None:
         crashed = self.ready  # it had not begun to drain
         self._opens, self._unsent, self._heartbeat = {}, VerifyRequest(), None
+        self.staging, self.staged, self.coming, self.released = False, None, None, False
         self._on_lost(self, crashed)

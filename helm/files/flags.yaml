@@ -1,6 +1,7 @@
 # Written by `make stubs`.
 gateway:
   - admin-address
+  - admin-key
   - allowed-media-domains
   - allowed-origins
   - api-key

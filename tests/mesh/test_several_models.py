@@ -13,6 +13,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from support import checkpoints
 from support.adapters import write_adapter
+from support.changes import open_requests
 from support.meshes import eventually, start_mesh
 from support.models import load, logits_of
 from support.scraping import scrape
@@ -94,23 +95,13 @@ def test_a_full_queue_keeps_no_one_from_the_other_model(both):
         try:
             held = both.generate(PROMPT, max_tokens=2)
             waiting = threads.submit(list, held)
-            eventually(lambda: _open_requests(both) == 1)
+            eventually(lambda: open_requests(both) == 1)
             with pytest.raises(openai.RateLimitError):
                 api.completions.create(model="first", prompt=PROMPT)
             assert api.completions.create(model="second", prompt=PROMPT, max_tokens=2).choices
         finally:
             verifier.send_signal(signal.SIGCONT)
         assert waiting.result()[-1].finish_reason
-
-
-def _open_requests(mesh):
-    with httpx2.Client(transport=httpx2.HTTPTransport(uds=_admin_socket(mesh))) as admin:
-        lines = admin.get("http://gateway/metrics").text.splitlines()
-    return next(float(at.split()[1]) for at in lines if at.startswith("draftmesh_open_requests"))
-
-
-def _admin_socket(mesh):
-    return mesh.local.supervisor.services["gateway"].options.admin_address.removeprefix("unix:")
 
 
 def test_a_model_that_is_lost_for_good_leaves_the_other_serving(both, folders, caplog):

@@ -59,7 +59,7 @@ def _samples(kernels, logits):
         sampler = Sampler(request, logits.shape[1], None)
         sampler.follow(tokens)
         drafts.append(Draft(sampler, Tree(), row, {}))
-    sample_drafts(kernels, drafts, logits, raw=False)
+    sample_drafts(kernels, drafts, logits)
     for token, report in (draft.samples[ROOT] for draft in drafts):
         yield torch.tensor([token, report.rank, *report.top_token_ids])
         yield torch.tensor([report.logprob, *report.top_logprobs])

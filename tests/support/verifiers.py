@@ -60,19 +60,19 @@ class Verifier:
         self.service = Pool(total, map_slice(own))
         self.pool = Coordinator(self.service, target.block_fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
-        self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), False)
+        self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), "raw_logprobs")
         self.target, self.accepted = target, 0
         cost = CostModel(1e6, 1e4)
         self.proposers = create_proposers(
             Context(options, target, self.runner, cost, self.scheduler.reserve)
         )
 
-    def answer(self, requests, right=None):
+    def answer(self, requests, right=None, adapter=None):
         """Returns their sequences, and each one's tokens with their logprobs.
 
         `right` has each one's whole text, from which trees are drafted.
         """
-        answers = {Sequence(request): [] for request in requests}
+        answers = {Sequence(request, adapter): [] for request in requests}
         for sequence in answers:
             self.scheduler.add(sequence)
         while chunks := self.scheduler.plan():

@@ -53,7 +53,7 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
         keep=cache.keep,
         recurrent=False,
     )
-    runner = Runner(stand_in, sampler_factory(Vocabulary(Checkpoint(str(target)))), False)
+    runner = Runner(stand_in, sampler_factory(Vocabulary(Checkpoint(str(target)))), "raw_logprobs")
     scheduler, waits = Scheduler(local_pool(32, 16), 8, 256), []
     logprobs = {
         Sequence(opening([5, 6 + n], max_tokens=12, **each)): [] for n, each in enumerate(settings)

@@ -4,7 +4,7 @@ from draftmesh.drafting.cost_model import CostModel
 from draftmesh.v1.common_pb2 import Budget, Draft
 from draftmesh.v1.verifier_pb2 import Update
 from support.fakes import opening
-from verifier_svc.session import Session
+from verifier_svc.session import OtherWeights, Session
 from verifier_svc.speculation.policy import DraftPolicy
 from verifier_svc.speculation.speculator import Speculator
 
@@ -50,13 +50,24 @@ def draft_of(session):
 
 
 def test_a_sequence_gets_only_the_version_of_its_adapter_that_it_started_with():
-    session, request = Session(10, 200, {"b": "new", "a": "same"}), opening([1, 2, 3])
+    session, request = Session(10, 200), opening([1, 2, 3])
+    session.serve("model", {"b": "new", "a": "same"})
     for name, fingerprint in [("b", "old"), ("b", ""), ("", "new"), ("c", "new")]:
         request.adapter, request.adapter_fingerprint = name, fingerprint
         with pytest.raises(ValueError, match="adapter"):
             session.open(request)
     request.adapter, request.adapter_fingerprint = "a", "same"
     assert session.open(request).adapter == 1
+    session.serve("model", {"a": "same"})
+    assert session.sequences[request.sequence_id].adapter == 0
+
+
+def test_a_sequence_for_other_weights_is_refused():
+    session, request = Session(10, 200), opening([1, 2, 3])
+    session.serve("new", {})
+    request.model_fingerprint = "old"
+    with pytest.raises(OtherWeights):
+        session.open(request)
 
 
 def test_a_draft_is_taken_once(session):

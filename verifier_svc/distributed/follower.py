@@ -31,7 +31,7 @@ def run(options: VerifierOptions) -> None:
                 ranks.repeat(response.call)
                 continue
             attached = [each.attached for each in pools.attach(options, ranks, stack)]
-            reply = Attached(model_fingerprint=ranks.target.block_fingerprint, pools=attached)
+            reply = Attached(block_fingerprint=ranks.target.block_fingerprint, pools=attached)
             send(FollowRequest(attached=reply))
             reporting = (process.catch_sigterm(), send)
             threading.Thread(target=_report_sigterm, args=reporting, daemon=True).start()

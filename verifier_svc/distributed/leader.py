@@ -60,7 +60,7 @@ class Followers(Channel):
         self.send(FollowResponse(attach=True))
         replies = [node.attached.result() for node in self.followers.values()]
         for rank, reply in enumerate(replies, 1):
-            if reply.model_fingerprint != fingerprint:
+            if reply.block_fingerprint != fingerprint:
                 raise DraftmeshError(
                     f"node {rank} computes differently from node 0; give all nodes the same "
                     "config.json, head, --max-model-len, --device and --exact"

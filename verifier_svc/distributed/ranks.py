@@ -33,6 +33,7 @@ from draftmesh_kernels.collectives import SharedMemoryCollectives
 from verifier_svc.distributed import protocol
 from verifier_svc.distributed.channel import Channel, follow
 from verifier_svc.target import Target
+from verifier_svc.targets import Targets
 
 _NOTICE_SECONDS = 2  # for a rank's death to be seen, once a collective has failed
 _PR_SET_PDEATHSIG = 1
@@ -69,23 +70,27 @@ def _memory_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _execute(target: Target, call: bytes) -> None:
+def _execute(targets: Targets, call: bytes) -> None:
     name, arguments = protocol.decode(call)
     for index, each in enumerate(arguments):
         if isinstance(each, torch.Size):
-            arguments[index] = torch.empty(each, device=target.kernels.device)
+            arguments[index] = torch.empty(each, device=targets.current.kernels.device)
             distributed.broadcast(arguments[index], 0)
-    target.repeat(name, tuple(arguments))
+    targets.repeat(name, tuple(arguments))
 
 
 class Ranks:
     """On node 0, a call to `target` runs on all ranks. Other nodes `repeat` such calls."""
 
-    target: Target
+    targets: Targets
 
     def __init__(self, tell_nodes: Callable[[bytes], None]) -> None:
         self.children = Channel("rank")
         self._tell_nodes = tell_nodes
+
+    @property
+    def target(self) -> Target:
+        return self.targets.current
 
     def announce(self, name: str, arguments: tuple[Any, ...]) -> None:
         plain = [each.shape if isinstance(each, Tensor) else each for each in arguments]
@@ -98,7 +103,7 @@ class Ranks:
 
     def repeat(self, call: bytes) -> None:
         self.children.send(FollowResponse(call=call))
-        _execute(self.target, call)
+        _execute(self.targets, call)
 
     def map(self, slices: list[Slice]) -> None:
         self.children.send(FollowResponse(slices=pickle.dumps(slices)))
@@ -115,7 +120,7 @@ def loading(
     count, ranks = options.parallelism.local.ranks, Ranks(tell_nodes)
     first = options.node_rank * count
     if options.tensor_parallel_size == 1:
-        ranks.target = Target(options, RankGroup(), None)
+        ranks.targets = Targets(options, RankGroup(), None)
         yield ranks
         return
 
@@ -145,7 +150,7 @@ def loading(
                 for follower in ranks.children.followers.values():
                     follower.joined.wait()
             group = _join(options, first, store_at, memory)
-            ranks.target = Target(options, group, None if first else ranks.announce)
+            ranks.targets = Targets(options, group, None if first else ranks.announce)
             yield ranks
         except (RuntimeError, OSError):
             time.sleep(_NOTICE_SECONDS)
@@ -164,12 +169,12 @@ def _run_child(
     process.exit_when_a_thread_dies()
     send, responses = follow(Network(), address, Join(rank=rank), lambda _: process.finish(1))
     try:
-        target = Target(options, _join(options, rank, store_at, memory), None)
+        targets = Targets(options, _join(options, rank, store_at, memory), None)
         for response in responses:
             if response.slices:
-                target.map(pickle.loads(response.slices))
+                targets.current.map(pickle.loads(response.slices))
             else:
-                _execute(target, response.call)
+                _execute(targets, response.call)
     except DraftmeshError as error:
         send(FollowRequest(failure=str(error)))
         time.sleep(_NOTICE_SECONDS)  # the parent reports it, and ends this process

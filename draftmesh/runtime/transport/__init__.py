@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.v1.common_pb2 import Hello, Lease
+from draftmesh.v1.common_pb2 import Hello, Lease, Open
 
 PROTOCOL_VERSION = 1
 # A message takes no further Open past this size, and a worker no further message between two
@@ -60,6 +60,16 @@ def check_hello(ours: Hello, theirs: Hello, peer: str) -> None:
         raise DraftmeshError(
             f"the {peer} has another vocabulary; start all services with the same MODEL"
         )
+
+
+def dropped_fingerprints(before: Hello, after: Hello) -> set[str]:
+    """Those of the model and its adapters that a verifier's change takes away."""
+    old, new = ({each.model_fingerprint, *each.adapters.values()} for each in (before, after))
+    return old - new
+
+
+def answering_fingerprint(request: Open) -> str:
+    return request.adapter_fingerprint or request.model_fingerprint
 
 
 def lease_seconds(lease: Lease) -> float:

@@ -36,7 +36,9 @@ def collect(
         _add(parser, name, flag, _takes_models(flags, words) if flag.positional else takes_several)
     _add_vllms(parser, flags)
     given, unknown = parser.parse_known_args(words + arguments[end:])
-    if "api_key" in given:  # a stray word may be a further key
+    if any(
+        name in given for name, flag in flags.items() if flag.secret
+    ):  # a stray word may be a further key
         unknown = [word if word.startswith("--") else "..." for word in unknown]
     if unknown:
         parser.error(unrecognized(unknown))

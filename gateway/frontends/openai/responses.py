@@ -91,7 +91,7 @@ def _function_call(piece: ToolCall) -> Json:
     return entry
 
 
-class _ChoicesWriter(Writer):
+class ChoicesWriter(Writer):
     _prompt_in_choice = False  # where the fields about the prompt go; otherwise beside the choices
 
     def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, head: Json) -> None:
@@ -160,7 +160,7 @@ class _ChoicesWriter(Writer):
         return fields
 
 
-class ChatWriter(_ChoicesWriter):
+class ChatWriter(ChoicesWriter):
     def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, id_: str) -> None:
         kind = "chat.completion.chunk" if wanted.stream else "chat.completion"
         super().__init__(wanted, jobs, model, {"id": f"chatcmpl-{id_}", "object": kind})
@@ -207,7 +207,7 @@ class ChatWriter(_ChoicesWriter):
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
 
 
-class CompletionWriter(_ChoicesWriter):
+class CompletionWriter(ChoicesWriter):
     _prompt_in_choice = True
 
     def __init__(self, wanted: Wanted, jobs: list[Job], model: ServedModel, id_: str) -> None:

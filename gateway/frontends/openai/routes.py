@@ -10,7 +10,7 @@ from starlette.routing import Route
 from gateway.errors import no_verifier
 from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Exchange, Frontend, json_response
-from gateway.frontends.openai import requests, schema
+from gateway.frontends.openai import requests, schema, tokens
 from gateway.frontends.openai.responses import ChatWriter, CompletionWriter
 from gateway.generator import Texts
 from gateway.telemetry import CHAT, COMPLETION, TOKENIZE
@@ -18,8 +18,8 @@ from gateway.telemetry import CHAT, COMPLETION, TOKENIZE
 
 def _tokenize(texts: Texts, body: schema.TokenizeBody) -> Json:
     max_model_len = texts.models.max_model_len(body.model)
-    tokens = texts[body.model].tokenize(requests.tokenize_request(body))
-    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
+    ids = texts[body.model].tokenize(requests.tokenize_request(body))
+    return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids}
 
 
 def _detokenize(texts: Texts, body: schema.DetokenizeBody) -> Json:
@@ -86,6 +86,9 @@ def make_routes(frontend: Frontend) -> list[Route]:
     return [
         frontend.route("POST", "/v1/chat/completions", CHAT, routes.chat),
         frontend.route("POST", "/v1/completions", COMPLETION, routes.complete),
+        frontend.route(
+            "POST", "/inference/v1/generate", COMPLETION, tokens.generate, tokens.FIELDS
+        ),
         frontend.route("POST", "/tokenize", TOKENIZE, routes.tokenize),
         frontend.route("POST", "/detokenize", TOKENIZE, routes.detokenize),
         Route("/tokenizer_info", routes.tokenizer_info),
