@@ -18,7 +18,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
-	test-adapters test-dflash test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
+	test-adapters test-agents test-dflash test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
 	models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
@@ -71,6 +71,12 @@ test-cuda-build: build/cuda/installed
 # LoRA adapters on two ranks, with the disk tier, and from the Hub.
 test-adapters: .venv/installed-dev
 	$(BIN)/pytest -m slow -k adapter tests/mesh/test_adapters.py tests/tools/test_hub.py
+
+# Codex and opencode from npm, with only loopback. Needs npm, ip and user namespaces, but no root.
+test-agents: .venv/installed-dev
+	npm install --no-audit --no-fund --prefix build/agents @openai/codex@0.177.4 opencode-ai@1.19.5
+	PATH="$$PWD/build/agents/node_modules/.bin:$$PATH" unshare --user --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/pytest tests/mesh/test_coding_agents.py'
 
 # A trained DFlash head with chunks, hand-offs, preemption and two ranks.
 test-dflash: .venv/installed-dev

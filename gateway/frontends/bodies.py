@@ -23,6 +23,7 @@ _MAX_COMMAS, _MAX_BRACKETS = 1 << 21, 1 << 20
 _MAX_PARSED_BRACKETS = 1 << 18  # each becomes a Python object of some 400 bytes
 _FIELDS, _NULL = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"null")
 _MAX_SHAPES = 1 << 16  # each takes Python code to check
+_MAX_PARTS = 1 << 18  # of contents, which take less
 _MAX_NAMED, _MAX_NAME_CHARACTERS = 16, 40  # of the ignored fields, so that a header holds them
 
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -51,6 +52,7 @@ _HARMLESS = {
 class _Parsing:
     strict: bool
     shapes: int = 0
+    parts: int = 0
     ignored: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
@@ -64,6 +66,14 @@ def ignore(name: str) -> None:
         raise invalid(name, "is not supported")
     if len(parsing.ignored) < _MAX_NAMED:
         parsing.ignored[name] = None
+
+
+def count_parts(count: int) -> None:
+    """For the validator that is about to read this many parts of a content."""
+    parsing = _parsing.get()
+    parsing.parts += count
+    if parsing.parts > _MAX_PARTS:
+        raise InvalidRequest(f"the body must have {_MAX_PARTS} content parts at most")
 
 
 def only_types(name: str, *kinds: str) -> BeforeValidator:

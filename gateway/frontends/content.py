@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from draftmesh.v1.gateway_pb2 import Image
-from gateway.frontends.bodies import Json, ignore, json_text
+from gateway.frontends.bodies import Json, count_parts, ignore, json_text
 
 _MAX_KIND_CHARACTERS = 40
 _CIPHERTEXT = "gAAAA"  # how a Fernet token starts
@@ -39,6 +39,7 @@ Part = str | Image | Unreadable
 
 def _parts(content: Any) -> list[Part]:
     if isinstance(content, list):
+        count_parts(len(content))
         return [*chain.from_iterable(map(_parts, content))]
     if isinstance(content, dict) and isinstance(kind := content.get("type"), str):
         return _typed_parts(kind, content)

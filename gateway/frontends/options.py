@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from draftmesh.runtime.limits import MAX_BIASES
 from draftmesh.v1 import gateway_pb2 as pb
@@ -86,7 +86,8 @@ class SamplingFields(Body):
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    # Some clients send 0, which is out of range, for "not set".
+    repetition_penalty: Annotated[float | None, AfterValidator(lambda value: value or None)] = None
     logit_bias: Annotated[dict[Int32, float], BeforeValidator(_biases)] = {}
     allowed_token_ids: Annotated[Many[Int32], Field(min_length=1)] = []
     stop: Annotated[Many[str], BeforeValidator(_stop_strings)] = []

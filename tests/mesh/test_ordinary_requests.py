@@ -40,6 +40,17 @@ def test_a_limit_is_only_an_upper_bound(client, limit):
         assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (CONTEXT, "length")
 
 
+def test_a_message_of_no_tokens_fills_the_cache(server):
+    messages = anthropic.Anthropic(base_url=server.local.url, api_key="unused").messages
+    request = {"model": "m", "messages": [{"role": "user", "content": "^" * 99}], "max_tokens": 0}
+    first = messages.create(**request)
+    with messages.stream(**request) as stream:
+        second = stream.get_final_message()
+    for each in (first, second):
+        assert (each.content, each.stop_reason, each.usage.output_tokens) == ([], "max_tokens", 0)
+    assert first.usage.cache_read_input_tokens < 90 < second.usage.cache_read_input_tokens
+
+
 def test_input_tokens_are_counted_as_a_response_counts_them(client):
     first = client.responses.create(model="m", input="Hi", max_output_tokens=4)
     tools = [{"type": "function", "name": "save", "parameters": SAVE}]

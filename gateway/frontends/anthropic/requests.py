@@ -76,7 +76,7 @@ def generate_request(body: schema.MessagesBody) -> tuple[list[pb.GenerateRequest
     only_one = choice.disable_parallel_tool_use
     request = body.native(
         pb.StructuredOutput(json_schema=json_text(shape.schema_)) if shape else None,
-        {},
+        {"max_tokens": 1} if body.max_tokens == 0 else {},  # 0 only fills the cache
         tool_choice=_CHOICES[choice.type],
         required_tool=choice.name if choice.type == "tool" else "",
         parallel_tool_calls=None if only_one is None else not only_one,

@@ -35,6 +35,13 @@ def _tool_use(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name}
 
 
+def _without_answer(only: GenerateResponse) -> GenerateResponse:
+    """For an answer of one token that nobody asked for."""
+    usage = Usage(prompt_tokens=only.usage.prompt_tokens, cached_tokens=only.usage.cached_tokens)
+    reason = FinishReason.FINISH_REASON_LENGTH
+    return GenerateResponse(seed=only.seed, finish_reason=reason, usage=usage, running_usage=usage)
+
+
 class MessageWriter(BlockWriter):
     shows_cut_calls = False  # a block's input must be an object, and nothing marks it as unfinished
 
@@ -56,6 +63,8 @@ class MessageWriter(BlockWriter):
         return named_event("ping", b'{"type":"ping"}')
 
     def add(self, response: GenerateResponse) -> None:
+        if self._wanted.max_tokens == 0:
+            response = _without_answer(response)
         if response.HasField("seed"):  # the cached tokens are known only with the first token
             self.head |= {"seed": response.seed, "usage": _usage(response.running_usage)}
             self._emit("message_start", message=self.head | {"content": []})

@@ -40,7 +40,7 @@ def _generate(body: schema.GenerateBody, sampling: Json, **fields: Any) -> pb.Ge
 
 
 def _message(message: schema.Message) -> pb.ChatMessage:
-    calls = [call.native(call.id) for call in message.tool_calls]
+    calls = [call.function.native(call.id) for call in message.tool_calls]
     calls += [message.function_call.native("")] if message.function_call else []
     return pb.ChatMessage(
         role="tool" if message.role == "function" else message.role,

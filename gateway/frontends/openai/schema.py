@@ -8,7 +8,7 @@ from gateway.chat_formats.schemas import CONSTRAINTS
 from gateway.frontends.bodies import Body, Int32, Many, Shape
 from gateway.frontends.content import Content, Text
 from gateway.frontends.hosted_tools import HostedSearch
-from gateway.frontends.openai.tools import Call, Choice, Mode, Tool, Tools, flat
+from gateway.frontends.openai.tools import Call, Choice, Mode, Tool, Tools
 from gateway.frontends.options import Options, OutputFormat
 from gateway.frontends.template_fields import TemplateFields
 from gateway.request.limits import MAX_ANSWERS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
@@ -17,9 +17,12 @@ TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Id = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-class ToolCall(Call):
+class ToolCall(Shape):
+    renamed: ClassVar = {"custom": "function"}
+
     id: Id = ""
     type: str = "function"
+    function: Call
     index: int = 0
 
 
@@ -35,9 +38,7 @@ class Message(Shape):
     refusal: str = ""
     reasoning: Text = ""
     reasoning_content: str = ""
-    tool_calls: Annotated[
-        Many[Annotated[ToolCall, BeforeValidator(flat)]], Field(max_length=MAX_TOOL_CALLS)
-    ] = []
+    tool_calls: Annotated[Many[ToolCall], Field(max_length=MAX_TOOL_CALLS)] = []
     tool_call_id: Id = ""
     function_call: Call | None = None  # deprecated
     prefix: bool = False  # DeepSeek's and Mistral's continue_final_message

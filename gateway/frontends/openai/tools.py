@@ -114,7 +114,8 @@ class Call(Shape):
     input: str | None = None  # a custom tool's
 
     def native(self, id_: str) -> pb.ToolCall:
-        arguments = self.arguments if self.input is None else {"input": self.input}
+        is_custom = self.input is not None and not self.arguments
+        arguments = {"input": self.input} if is_custom else self.arguments
         name = full_name(self.namespace, self.name)
         return pb.ToolCall(id=id_, name=name, arguments=json_text(arguments))
 

@@ -84,6 +84,11 @@ def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
     assert api([ASK, ASK | {"content": [part]}]).messages[-1].content == text
 
 
+def test_parts_are_counted_before_they_are_read():
+    with pytest.raises(InvalidRequest, match="content parts at most"):
+        chat([ASK | {"content": [0] * 300_000}])
+
+
 def test_items_of_other_providers_and_agents_are_text_or_skipped():
     task = [
         {"type": "input_text", "text": "Task:"},
@@ -193,7 +198,7 @@ def test_openais_two_apis_take_each_others_tools(api):
 def test_hints_and_neutral_values_change_nothing(api):
     hints = {"verbosity": "low", "stop": [""], "logit_bias": [], "metadata": {"n": 1, "b": True}}
     hints |= {"top_n_sigma": 0, "typical_p": 1.0, "length_penalty": 0.6, "chat_template": ""}
-    assert api(**hints, include_reasoning=True, best_of=1, modalities=[]) == api()
+    assert api(**hints, include_reasoning=True, best_of=1, repetition_penalty=0) == api()
 
 
 def test_llama_cpps_biases_and_limit_are_read():
