@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT_MODEL ?= $(if $(filter HuggingFaceTB/SmolLM2-%,$(filter-out $(SMALL_MODEL),$(MODEL))),$(SMALL_MODEL))
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
-export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS LLAMA_SERVER LLAMA_CPP
+export MODEL DRAFT_MODEL GSM8K GSM8K_TRAIN PROMPTS LLAMA_SERVER LLAMA_CPP DEEPSPEC
 override PROMPT := $(value PROMPT)
 export PROMPT
 
@@ -18,7 +18,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
-	test-adapters test-agents test-dflash test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
+	test-adapters test-agents test-deepspec test-dflash test-heads test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
 	models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
@@ -28,7 +28,7 @@ demo: .venv/installed
 
 install: .venv/installed
 
-LONG_TESTS := tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
+LONG_TESTS := tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
 	tests/faults/test_unlike_verifiers.py
 
@@ -82,21 +82,30 @@ test-agents: .venv/installed-dev
 test-dflash: .venv/installed-dev
 	$(BIN)/pytest tests/verifier/test_dflash.py
 
+# DFlash 2, DSpark, an assistant, EAGLE-3 and GLM's MTP layer with chunks, hand-offs and two ranks.
+test-heads: .venv/installed-dev
+	$(BIN)/pytest tests/verifier/test_heads.py
+	$(BIN)/pytest tests/tools/test_hub.py -k a_head
+
 # The families with windows or recurrent layers, in meshes of real processes.
 test-families: .venv/installed-dev
 	$(BIN)/pytest -m slow tests/mesh/test_hybrids.py
 
-# EAGLE-3 and DFlash heads against their oracle. Its requirements would replace torch and transformers.
+# Heads against their authors' packages, whose requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
-		speculators==0.9.0 loguru pydantic-settings python-dotenv
+		speculators==0.9.0 dflash==0.1.0 loguru pydantic-settings python-dotenv
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/model/test_speculators.py
+
+# DEEPSPEC names a checkout of DeepSeek's DeepSpec, which is the oracle for its heads.
+test-deepspec: .venv/installed-dev
+	PYTHONPATH="$${DEEPSPEC:?give DEEPSPEC=FOLDER}" $(BIN)/pytest tests/model/test_deepspec.py
 
 # LLAMA_CPP names a checkout of llama.cpp, whose converter and vocabularies are the oracle.
 test-gguf: .venv/installed-dev
 	@: "$${LLAMA_CPP:?give LLAMA_CPP=FOLDER}"
 	$(PIP) sentencepiece
-	$(BIN)/pytest tests/model/test_gguf_converter.py
+	$(BIN)/pytest tests/model/test_gguf_converter.py tests/model/test_gguf_converter_heads.py
 
 # The recorded digests on other builds of the kernels. Each needs Debian's cmake and ninja-build.
 DIGEST_TESTS := tests/kernels/test_back_ends.py tests/model/test_arithmetic.py

@@ -42,9 +42,7 @@ class Expansions(Generic[S]):
         self._source, self._learnt, self._fresh = source, calibration, fresh
         self._samplers: dict[Path, Sampler] = {}
         self._lookups: list[Guesser] = []
-        self._evidence: dict[
-            Path, Evidence
-        ] = {}  # for this round's guesses, if lookups had a say
+        self._evidence: dict[Path, Evidence] = {}  # for this round's guesses, if lookups had a say
         self.clear()
 
     def clear(self) -> None:

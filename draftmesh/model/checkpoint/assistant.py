@@ -69,8 +69,9 @@ def _source(layer: LayerSpec, target: ModelConfig) -> int | None:
     assert isinstance(own, AttentionSpec)
     for number, each in reversed(list(enumerate(target.layers))):
         theirs = each.attention
-        stores = isinstance(theirs, AttentionSpec) and theirs.shares is None
-        if stores and replace(own.cache, heads=0) == replace(theirs.cache, heads=0):
+        if not isinstance(theirs, AttentionSpec) or theirs.shares is not None:
+            continue
+        if replace(own.cache, heads=theirs.cache.heads) == theirs.cache:
             return number
     return None
 

@@ -102,7 +102,7 @@ def _dflash(header: Header) -> Config:
     tensors, markov = header.tensors, header.tensors.get("markov_w1.weight")
     header.get(".has_confidence_head", False)
     pattern = header.get(".attention.sliding_window_pattern", [])
-    own = _draft_vocabulary(header) | {
+    own: Config = _draft_vocabulary(header) | {
         "architectures": ["DFlashDraftModel"],
         "aux_hidden_state_layer_ids": header.get(".target_layers"),
         "block_size": header.get(".block_size"),
@@ -114,7 +114,7 @@ def _dflash(header: Header) -> Config:
         "markov_rank": markov.shape[1] if markov else 0,
         **{key: header.get(f".{key}", None) for key in _DFLASH2_KEYS},
     }
-    config = model_config(header, "qwen3", vocab_size=_vocab_size(header)) | own
+    config: Config = model_config(header, "qwen3", vocab_size=_vocab_size(header)) | own
     config.pop("mrope_section", None)  # it only has llama.cpp turn by the time alone
     config["input_embedding_scale"] = config.pop("embedding_multiplier", None)
     config["output_multiplier"] = config.pop("logits_scaling", None)
