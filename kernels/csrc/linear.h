@@ -59,7 +59,8 @@ bool streams_past_cache() {
 template <int COUNT, bool READ_ONCE, int ROWS, class Reader, class X>
 INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const Reader &panel, const X *x, int64_t first,
                           int64_t pairs, Ahead ahead) {
-    constexpr int LINES = (Reader::PAIR_BYTES + 63) / 64;
+    // On widened pairs, several tiles share the fetching.
+    constexpr int LINES = __is_same(Reader, WidenedPairs<X>) ? 1 : (Reader::PAIR_BYTES + 63) / 64;
     const int64_t length = pairs * Reader::PAIR_BYTES;
     const uintptr_t first_end = uintptr_t(panel.pairs) + first * Reader::PAIR_BYTES + length;
     x += first * 2 * ROWS;
@@ -71,18 +72,19 @@ INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const Reader &panel, co
             UNROLLED for (int s = 0; s < COUNT; s++) {
                 UNROLLED for (int line = 0; line < LINES; line++)
                     __builtin_prefetch((const void *)(ahead.start + s * length + 64 * line), 0, READ_ONCE ? 0 : 2);
-                panel.add(sums, pair + s * pairs, at + 2 * s);
+                panel.with_pair(pair + s * pairs, [&](const auto *w) INLINED { add_pair<RUN>(sums, w, PANEL_WIDTH, at + 2 * s); });
             }
     }
 }
 
-// y is [ROWS][PANEL_WIDTH].
+// y is [ROWS][PANEL_WIDTH]. Widened pairs are added to it.
 template <int ROWS, bool READ_ONCE, class Reader, class X>
 __attribute__((noinline)) void multiply_tile(const Reader panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
     constexpr int COUNT = STRETCHES<typename Reader::Weight>;
     Vec sums[ROWS][PANEL_VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = splat(0);
+        UNROLLED for (int v = 0; v < PANEL_VECS; v++)
+            sums[r][v] = __is_same(Reader, WidenedPairs<X>) ? load(y + r * PANEL_WIDTH + v * LANES) : splat(0);
     const int64_t done = COUNT > 1 ? stretched_pairs(pairs) : 0;
     if constexpr (COUNT > 1) add_stretches<COUNT, READ_ONCE>(sums, panel, x, 0, done / COUNT, ahead);
     add_stretches<1, READ_ONCE>(sums, panel, x, done, pairs - done, ahead);
@@ -94,7 +96,7 @@ __attribute__((noinline)) void multiply_tile(const Reader panel, const X *x, int
 template <class Reader, class X>
 void multiply(int rows, const Reader &panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
     with_rows(rows, [&]<int ROWS> () {
-        if constexpr (MAY_STREAM)
+        if constexpr (MAY_STREAM && !__is_same(Reader, WidenedPairs<X>))
             if (ahead.read_once) return multiply_tile<ROWS, true>(panel, x, pairs, ahead, y);
         multiply_tile<ROWS, false>(panel, x, pairs, ahead, y);
     });
@@ -127,6 +129,25 @@ struct Tile {
 struct Sweep {
     int32_t first, end;
 };
+
+// From this many tiles on, each strip of a panel is widened once, and all tiles then pass by it.
+constexpr int TILES_WORTH_WIDENING = 3;
+
+// y has all the tiles' rows.
+template <class Reader, class X>
+void multiply_in_strips(const Tile *tiles, int count, const Reader &panel, const X *inputs, int64_t pairs, Ahead ahead, float *y) {
+    const int64_t padded = round_up(2 * pairs, RUN);
+    alignas(64) char room[WidenedPairs<X>::MOST * WidenedPairs<X>::PAIR_BYTES];
+    WidenedPairs<X> strip{room};
+    memset(y, 0, (tiles[count - 1].first + tiles[count - 1].count - tiles->first) * PANEL_WIDTH * sizeof(float));
+    for (int64_t first = 0; first < pairs; first += strip.MOST) {
+        const int64_t length = lesser(strip.MOST, pairs - first);
+        strip.fill(panel, first, length, pairs);
+        for (const Tile *tile = tiles; tile < tiles + count; tile++, ahead.start += length * ahead.step)
+            multiply(tile->count, strip, inputs + tile->first * padded + 2 * first * tile->count, length, ahead,
+                     y + (tile->first - tiles->first) * PANEL_WIDTH);
+    }
+}
 
 template <class W> void linear_as(const Groups &in, const Product &product) {
     using X = typename InputFor<W>::Type;
@@ -173,22 +194,25 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
             Ahead ahead{uintptr_t(panel.pairs) + distance, uintptr_t(ceil_div(Reader::PAIR_BYTES, count)),
                         streams && count == 1};
             if (m.scales) prefetch_floats<PANEL_WIDTH>(m.scales + column);
-            for (const Tile *tile = tiles + sweep.first; tile < tiles + sweep.end; tile++) {
-                for (int r = 0; r < tile->count; r++)
-                    prefetch_results<PANEL_WIDTH>(product, row_at(in, tile->first + r), column);
-                alignas(64) float sums[TALLEST<W> * PANEL_WIDTH];
-                multiply(tile->count, panel, inputs + tile->first * padded, pairs, ahead, sums);
-                ahead.start += pairs / STRETCHES<W> * ahead.step;
-                for (int r = 0; r < tile->count; r++)
-                    for (int n = 0; n < width; n += LANES) {
-                        Vec sum = load(sums + r * PANEL_WIDTH + n);
-                        if constexpr (__is_same(W, int8_t)) {
-                            sum = each([&](int i) { return __builtin_convertvector((Ints)sum.part[i], Floats); });
-                            sum = sum * splat(row_scales[tile->first + r]) * load(m.scales + column + n, width - n);
-                        }
-                        store_result(product, row_at(in, tile->first + r), column + n, sum, width - n);
+            const int first = tiles[sweep.first].first, height = tiles[sweep.end - 1].first + tiles[sweep.end - 1].count - first;
+            for (int r = 0; r < height; r++) prefetch_results<PANEL_WIDTH>(product, row_at(in, first + r), column);
+            alignas(64) float sums[SWEEP_ROWS * PANEL_WIDTH];
+            if (WORTH_WIDENING<Reader, X> && count >= TILES_WORTH_WIDENING) {
+                if constexpr (WORTH_WIDENING<Reader, X>) multiply_in_strips(tiles + sweep.first, count, panel, inputs, pairs, ahead, sums);
+            } else
+                for (const Tile *tile = tiles + sweep.first; tile < tiles + sweep.end; tile++) {
+                    multiply(tile->count, panel, inputs + tile->first * padded, pairs, ahead, sums + (tile->first - first) * PANEL_WIDTH);
+                    ahead.start += pairs / STRETCHES<W> * ahead.step;
+                }
+            for (int r = 0; r < height; r++)
+                for (int n = 0; n < width; n += LANES) {
+                    Vec sum = load(sums + r * PANEL_WIDTH + n);
+                    if constexpr (__is_same(W, int8_t)) {
+                        sum = each([&](int i) { return __builtin_convertvector((Ints)sum.part[i], Floats); });
+                        sum = sum * splat(row_scales[first + r]) * load(m.scales + column + n, width - n);
                     }
-            }
+                    store_result(product, row_at(in, first + r), column + n, sum, width - n);
+                }
         });
     });
 }

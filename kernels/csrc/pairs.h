@@ -1,4 +1,4 @@
-// Readers of a panel, a pair of inputs at a time. Each widens its own layout for tile.h's sums.
+// Readers of a panel, a pair of inputs at a time. `with_pair` hands one to `use`, laid out as in a plain panel.
 #pragma once
 
 #include "bytes.h"
@@ -19,8 +19,8 @@ template <class W> struct Pairs {
 
     Pairs(const Matrix &m, int64_t panel) : pairs(m.data + panel * plain_panel_bytes(m)) {}
 
-    template <int ROWS, class X> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const X *x) const {
-        add_pair<RUN>(sums, reinterpret_cast<const W *>(pairs + pair * PAIR_BYTES), PANEL_WIDTH, x);
+    template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
+        use(reinterpret_cast<const W *>(pairs + pair * PAIR_BYTES));
     }
 
     const char *pairs;
@@ -34,7 +34,7 @@ template <> struct Pairs<fp8> {
         : scales(reinterpret_cast<const float *>(m.data + panel * plain_panel_bytes(m))),
           pairs(reinterpret_cast<const char *>(scales) + scale_bytes(m)), shift(m.scale_shift - 1) {}
 
-    template <int ROWS> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const float *x) const {
+    template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
         alignas(64) float wide[2 * PANEL_WIDTH];
         const fp8 *weights = reinterpret_cast<const fp8 *>(pairs + pair * PAIR_BYTES);
         UNROLLED for (int n = 0; n < PANEL_WIDTH; n += LANES) {
@@ -42,7 +42,7 @@ template <> struct Pairs<fp8> {
             UNROLLED for (int half = 0; half < 2; half++)
                 store(wide + half * PANEL_WIDTH + n, inputs_of(weights, half, n, PANEL_WIDTH) * scale);
         }
-        add_pair<RUN>(sums, wide, PANEL_WIDTH, x);
+        use(wide);
     }
 
     const float *scales;
@@ -67,13 +67,13 @@ struct PairsIn12Bits {
         pairs = m.data + header.pairs;
     }
 
-    template <int ROWS, class X> INLINE void add(Vec (&sums)[ROWS][PANEL_VECS], int64_t pair, const X *x) const {
+    template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
         const char *packed = pairs + pair * PAIR_BYTES;
         const Words low = read<Words>(packed), high = look_up(table, read_nibbles(packed + 2 * PANEL_WIDTH));
         Words plain[2] = {interleave_bytes(low, high, 0), interleave_bytes(low, high, 1)};
         if (const bf16 *exception = twelve::exception(masks, exceptions, pair, PANEL_WIDTH))
             plain[0] = read<Words>(exception), plain[1] = read<Words>(exception + PANEL_WIDTH);
-        add_pair<RUN>(sums, reinterpret_cast<const bf16 *>(plain), PANEL_WIDTH, x);
+        use(reinterpret_cast<const bf16 *>(plain));
     }
 
     Words table;
@@ -85,6 +85,38 @@ struct PairsIn12Bits {
 constexpr bool READS_12_BITS = false;
 using PairsIn12Bits = Pairs<bf16>;
 #endif
+
+template <class X> struct Widened { using Type = float; };
+template <> struct Widened<bf16> { using Type = bf16; };
+
+// Some of a panel's pairs in the first cache, as the instruction that meets inputs of type X takes them.
+template <class X> struct WidenedPairs {
+    using Weight = typename Widened<X>::Type;
+    static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(Weight), MOST = (16 << 10) / PAIR_BYTES;
+
+    // Takes `count` pairs from `first` on, of a panel that has `all`.
+    template <class Reader> INLINE void fill(const Reader &panel, int64_t first, int64_t count, int64_t all) {
+        const int64_t stretched = STRETCHES<typename Reader::Weight> > 1 ? stretched_pairs(all) : 0;
+        Weight *to = reinterpret_cast<Weight *>(pairs);
+        for (int64_t pair = first; pair < first + count; pair++, to += 2 * PANEL_WIDTH)
+            panel.with_pair(pair < stretched ? pair % 2 * stretched / 2 + pair / 2 : pair, [&](const auto *from) INLINED {
+                if constexpr (__is_same(Weight, bf16)) memcpy(to, from, PAIR_BYTES);
+                else
+                    UNROLLED for (int i = 0; i < 2 * PANEL_WIDTH; i += LANES)
+                        store(to + i, inputs_of(from, i / PANEL_WIDTH, i % PANEL_WIDTH, PANEL_WIDTH));
+            });
+    }
+
+    template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
+        use(reinterpret_cast<const Weight *>(pairs + pair * PAIR_BYTES));
+    }
+
+    char *pairs;
+};
+
+// Whether many tiles are faster on WidenedPairs. That has not been measured on Arm.
+template <class Reader, class X> constexpr bool WORTH_WIDENING =
+    WIDTH > 4 && !__is_same(X, int16_t) && !__is_same(Reader, Pairs<typename Widened<X>::Type>);
 
 // Calls body with the reader of a panel.
 template <class W, class Body> INLINE void with_reader(const Matrix &m, int64_t panel, const Body &body) {

@@ -8,8 +8,8 @@ namespace draftmesh {
 namespace {
 
 constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
-// A tile's inputs lie as [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
-// The most rows of a linear layer's tile, for weights of type W.
+// The most rows of a linear layer's tile, for weights of type W. Its inputs lie as
+// [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
 template <class W> constexpr int TALLEST = TILE_ROWS;
 
 // What a tile prefetches: from `start` on, `step` bytes for each pair of inputs.
@@ -95,8 +95,8 @@ INLINE void narrow(float x, WideBf16 &to) {
 template <> struct InputFor<bf16> { using Type = WideBf16; };
 
 // The odd input first, as vdpbf16ps has it. It must run inside `with_flushing`.
-template <int STRIDE, int ROWS, int VECS>
-INLINE void add_pair(Vec (&sums)[ROWS][VECS], const bf16 *pair, int64_t width, const WideBf16 *x) {
+template <int STRIDE, int ROWS, int VECS, class W>
+INLINE void add_pair(Vec (&sums)[ROWS][VECS], const W *pair, int64_t width, const WideBf16 *x) {
     UNROLLED for (int half = 1; half >= 0; half--) {
         Vec w[VECS];
         UNROLLED for (int v = 0; v < VECS; v++) w[v] = inputs_of(pair, half, v * LANES, width);

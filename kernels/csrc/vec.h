@@ -11,6 +11,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace draftmesh {
