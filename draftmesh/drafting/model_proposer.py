@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from itertools import accumulate
 from math import inf
@@ -16,6 +17,7 @@ from draftmesh.drafting.expansions import Expansions, Row, slots_wanted
 from draftmesh.drafting.grower import Guess, Guesser
 from draftmesh.drafting.lru import LruTable
 from draftmesh.drafting.proposer import MAX_TENANTS, Ask, Proposer, S
+from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.drafting.tree import Choices, Path
 from draftmesh.sampling.batch import process, sample_rows
 from draftmesh.sampling.grammar import GrammarError
@@ -46,6 +48,7 @@ class ModelProposer(Proposer[S], ABC):
         self._calibrations: LruTable[Calibration] = LruTable(MAX_TENANTS)
         self._expansions: dict[S, Expansions[S]] = {}
         self._pass_seconds = 0.0  # of the latest pass within a round
+        self._shortlist: Shortlist | None = None
 
     @abstractmethod
     def _reserve(self, sequence: S, nodes: int) -> int:
@@ -78,6 +81,14 @@ class ModelProposer(Proposer[S], ABC):
 
     def close(self, sequence: S) -> None:
         del self._expansions[sequence]
+        if self._shortlist:
+            self._shortlist.close(sequence)
+
+    def _short_output(self, rows: Mapping[Expansions[S], Sized]) -> OutputLayer | None:
+        """A cheaper output layer for a pass over those rows, if there is one that will do."""
+        if self._shortlist and all(each.budget and is_priced(each.budget) for each in rows):
+            return self._shortlist.for_rows({each.sequence: len(rows[each]) for each in rows})
+        return None
 
     def _begin_rounds(self, asks: list[Ask[S]]) -> dict[Expansions[S], list[Guesser]]:
         """Returns the sequences that can draft, each with its other proposers."""

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -31,6 +32,7 @@ class Packer:
     def __init__(self, ops: "_cpu.Ops", compress: bool, huge_pages: bool) -> None:
         self._huge_pages = huge_pages
         self._ops, self._compress, self._rest = ops, compress, memoryview(b"")
+        self._lock = threading.Lock()  # a drafter may load in the background
 
     def pack(self, weight: Weight) -> Packed:
         return Packed(self._matrix(weight), *weight.shape)
@@ -52,13 +54,16 @@ class Packer:
 
     def _allocate(self, size: int) -> memoryview:
         size = -(-size // 64) * 64
-        if size > len(self._rest):
-            chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):  # a kernel built without huge pages
-                    chunk.madvise(mmap.MADV_HUGEPAGE if self._huge_pages else mmap.MADV_NOHUGEPAGE)
-            self._rest = memoryview(chunk)
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        with self._lock:
+            if size > len(self._rest):
+                chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
+                if sys.platform == "linux":
+                    with contextlib.suppress(OSError):  # a kernel built without huge pages
+                        chunk.madvise(
+                            mmap.MADV_HUGEPAGE if self._huge_pages else mmap.MADV_NOHUGEPAGE
+                        )
+                self._rest = memoryview(chunk)
+            taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
 
 

@@ -52,7 +52,7 @@ def test_the_target_as_its_own_sibling_is_always_accepted(tmp_path, settings, mo
 
 def test_it_goes_on_with_an_excerpt_when_a_text_outgrows_its_context(target, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "_PRIVATE_CONTEXT", 64)
-    for name, tokens in {"_EXCERPT_START": 4, "_EXCERPT_END": 20, "_LONG_TOKENS": 32}.items():
+    for name, tokens in {"_EXCERPT_START": 4, "_LEAST_EXCERPT": 20}.items():
         monkeypatch.setattr(cache, name, tokens)
     verifier = Verifier(target, tmp_path / "p", "--draft-timeout=none", drafter=f"sibling:{target}")
     sampling = {"max_tokens": 100, "temperature": 1, "seed": 1}

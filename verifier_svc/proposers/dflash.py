@@ -11,6 +11,7 @@ from draftmesh.drafting.expansions import Expansions
 from draftmesh.drafting.grower import Guesser
 from draftmesh.drafting.model_proposer import Batch, top_choices
 from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.drafting.tree import Choices, Path
 from draftmesh.model.dflash import DFlash
 from draftmesh.sampling.sampler import Sampler
@@ -27,7 +28,7 @@ class DFlashModel(Companion):
         super().__init__(target)
         assert isinstance(target.head, DFlash) and target.head.config.dflash
         self._head, self.spec = target.head, target.head.config.dflash
-        self.kind, self.correction = target.head.config.kind, target.head.correction
+        self.config, self.correction = target.head.config, target.head.correction
 
     def map(self, regions: list[Tensor]) -> bool:
         self._cache = self._head.passes.cache(regions[0], self._target.block_size)
@@ -40,10 +41,12 @@ class DFlashModel(Companion):
         self._target.wait_for_all_ranks()
 
     @on_all_ranks
-    def logits(self, anchors: list[int], spans: list[Span]) -> abc.Sequence[Any] | Tensor:
+    def logits(
+        self, anchors: list[int], spans: list[Span], output: OutputLayer | None = None
+    ) -> abc.Sequence[Any] | Tensor:
         """For each depth of each block: its logits, or what a correction makes them from."""
         states = self._head.forward(anchors, self._target.local_spans(spans), self._cache)
-        logits = self._head.logits(states)
+        logits = (output or self._head.logits)(states)
         return self.correction.by_depth(states, logits) if self.correction else logits
 
 
@@ -68,7 +71,9 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
     def create(cls, context: Context) -> list["DFlashProposer"]:
         model = cast(DFlashModel, context.target.companions[cls.companion.__name__])
         proposer = (_CorrectedProposer if model.correction else cls)(context)
-        proposer.name = model.kind
+        proposer.name = model.config.kind
+        if not model.config.draft_vocab_size:
+            proposer._shortlist = Shortlist.if_it_pays(context.target.model, model.config.block)
         return [proposer]
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
@@ -85,7 +90,8 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
         if blocks := {each: span for each in drafting if (span := self._block(each))}:
             anchors = [each.sequence.tokens[-1] for each in blocks]
             depths = [s.end - s.start - self._model.spec.first_guess for s in blocks.values()]
-            logits = self._model.logits(anchors, [*blocks.values()])
+            output = self._short_output(dict(zip(blocks, map(range, depths), strict=True)))
+            logits = self._model.logits(anchors, [*blocks.values()], output)
             for each, depth, end in zip(blocks, depths, accumulate(depths), strict=True):
                 cast(_ByDepth, each).logits = logits[end - depth : end]
             self._rank({each: drafting[each] for each in blocks}, deadline)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.shortlist import Shortlist
 from draftmesh.drafting.tree import Path
 from draftmesh.model.heads import Head
 from draftmesh_kernels import Span
@@ -76,6 +77,10 @@ class HeadProposer(CompanionProposer[HeadModel]):
         super().__init__(context)
         self.name = self._model.head.config.kind
         self._states: dict[Sequence, dict[Path, Tensor]] = {}  # after each computed node
+        if self.name == "mtp":  # EAGLE-3 is trained with a short vocabulary of its own
+            self._shortlist = Shortlist.if_it_pays(
+                context.target.model, self._model.head.config.block
+            )
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
         """Runs the head over the newly committed tokens, which writes their keys and values.
@@ -132,4 +137,5 @@ class HeadProposer(CompanionProposer[HeadModel]):
             after = self._model.forward([path[-1] for _, path in nodes], before, spans)
             for (states, path), state in zip(nodes, after, strict=True):
                 states[path] = state
-        return self._model.logits(torch.stack([states[path] for states, path in rows]))
+        last, output = torch.stack([its[path] for its, path in rows]), self._short_output(batch)
+        return output(self._model.head.normed(last)) if output else self._model.logits(last)

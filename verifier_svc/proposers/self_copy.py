@@ -8,13 +8,14 @@ from functools import partial
 
 from torch import Tensor
 
+from draftmesh.drafting.background import Background
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.model.loading import probe_pass, rounded_copy
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import take
 from verifier_svc.proposers import Context
-from verifier_svc.proposers.background import Background
 from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks, span_of
@@ -39,11 +40,18 @@ class Copy(Companion):
             probe_pass(self._loading.model, rows)()
 
     @on_all_ranks
-    def logits(self, tokens: list[int], spans: list[Span], rows: list[int]) -> Tensor:
+    def logits(
+        self,
+        tokens: list[int],
+        spans: list[Span],
+        rows: list[int],
+        output: OutputLayer | None = None,
+    ) -> Tensor:
         model, target = self._loading.model, self._target
         assert model
         hidden = model.forward(tokens, target.local_spans(spans), target.cache)
-        return model.logits(take(hidden, rows))
+        normed = model.normed(take(hidden, rows))
+        return (output or model.output_logits)(normed)
 
 
 class SelfProposer(CompanionProposer[Copy]):
@@ -57,6 +65,7 @@ class SelfProposer(CompanionProposer[Copy]):
         # A recurrent layer keeps nothing of a pass's nodes.
         self.recomputes_nodes = context.target.recurrent
         self._idle_rounds = 0
+        self._shortlist = Shortlist.if_it_pays(context.target.model, context.target.model.config)
 
     def drafts_for(self, sequence: Sequence) -> bool:
         return self._model.is_ready() and super().drafts_for(sequence)
@@ -81,4 +90,4 @@ class SelfProposer(CompanionProposer[Copy]):
             spans.append(span_of(sequence, end - len(new), end, expansions.parents))
             tokens += new
             wanted += range(len(tokens) - len(paths), len(tokens))
-        return self._model.logits(tokens, spans, wanted)
+        return self._model.logits(tokens, spans, wanted, self._short_output(batch))

@@ -8,6 +8,7 @@ from collections import abc
 from typing import Any, cast
 
 from draftmesh.config.drafters import SIBLING
+from draftmesh.drafting.background import Background
 from draftmesh.drafting.grower import Guess
 from draftmesh.drafting.proposer import Ask, Proposer
 from draftmesh.drafting.proposers.draft_model.loading import load_private
@@ -15,7 +16,6 @@ from draftmesh.drafting.proposers.draft_model.proposer import DraftModel
 from draftmesh.drafting.tree import Path
 from draftmesh.errors import DraftmeshError
 from verifier_svc.proposers import Context
-from verifier_svc.proposers.background import Background
 from verifier_svc.sequence import Sequence
 
 

@@ -17,9 +17,9 @@ from draftmesh_kernels import Span
 # Rows in a pass of prefill or of drafting ahead. Few, since a deadline or a request waits for it.
 CHUNK_TOKENS = 32
 _PROBING_SHARE = 0.01  # of all time, for chunks of prompts that seem too dear to prefill
-# Of a long text, a draft model reads only the start, on which attention rests, and the end.
-_EXCERPT_START, _EXCERPT_END = 16, 240
-_LONG_TOKENS = 320
+# Of a long text, a draft model may read only the start, on which attention rests, and the end.
+_EXCERPT_START, _LEAST_EXCERPT = 16, 96
+_EXCERPT_SHARE = 0.25  # of what its drafts are expected to save. The rest of a text adds no more
 MAX_STATES = 16  # sequences for which a draft model with recurrent layers drafts at a time
 
 
@@ -74,13 +74,18 @@ class DraftCache:
 
     def cut_to_excerpt(self, ask: Ask[Sequence]) -> None:
         """If the text has outgrown the model's context, or if reading all of it would not pay."""
-        table = self.tables[ask.sequence]
-        unread = uncomputed_tokens(table) if is_priced(ask.budget) else 0
-        if unread > _LONG_TOKENS and not table.blocks:
-            unread -= self.pool.lookup(table, len(table.tokens) - 1)
-        if unread > _LONG_TOKENS or len(table.tokens) > self.max_length >= 2 * _LONG_TOKENS:
+        table, budget, most = self.tables[ask.sequence], ask.budget, self.max_length // 2
+        is_long = len(table.tokens) > self.max_length
+        if budget.HasField("prefill_ns") and is_priced(budget):
+            token_ns = self._token_ns() or inf
+            paying = max(_LEAST_EXCERPT, int(_EXCERPT_SHARE * budget.prefill_ns / token_ns))
+            unread = uncomputed_tokens(table) - CHUNK_TOKENS
+            if unread > paying and not table.blocks:
+                unread -= self.pool.lookup(table, len(table.tokens) - 1)
+            is_long, most = is_long or unread > paying, min(most, paying)
+        if is_long and most >= _LEAST_EXCERPT:
             self.pool.release(table)
-            excerpt = table.tokens[:_EXCERPT_START] + table.tokens[-_EXCERPT_END:]
+            excerpt = table.tokens[:_EXCERPT_START] + table.tokens[_EXCERPT_START - most :]
             self.tables[ask.sequence] = BlockTable(table.request, excerpt)
 
     def prefill(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
@@ -121,8 +126,12 @@ class DraftCache:
             return False
         return self.pool.admit(table, len(table.tokens) - 1)
 
+    def _token_ns(self) -> float:
+        """Of a prefill; 0 until it has been timed."""
+        return 1e9 * median_low(self._chunk_seconds) / CHUNK_TOKENS
+
     def _prefill_pays(self, table: BlockTable, ask: Ask[Sequence]) -> bool:
-        budget, token_ns = ask.budget, 1e9 * median_low(self._chunk_seconds) / CHUNK_TOKENS
+        budget, token_ns = ask.budget, self._token_ns()
         tokens = uncomputed_tokens(table)
         if not budget.HasField("prefill_ns") or tokens * token_ns <= budget.prefill_ns:
             return True

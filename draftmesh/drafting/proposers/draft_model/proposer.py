@@ -24,6 +24,7 @@ from draftmesh.drafting.proposers.draft_model.cache import (
 from draftmesh.drafting.proposers.draft_model.loading import load
 from draftmesh.drafting.proposers.draft_model.lookahead import Lookahead
 from draftmesh.drafting.proposers.draft_model.token_map import SameIds, TokenMap
+from draftmesh.drafting.shortlist import Shortlist
 from draftmesh.drafting.tree import Path
 from draftmesh.kv.table import BlockTable
 from draftmesh.model.decoder import Decoder
@@ -64,6 +65,8 @@ class DraftModel(ModelProposer[Sequence]):
         self.stages_guesses = isinstance(tokens, SameIds)  # or a guess could be several tokens
         self.recomputes_nodes = bool(cache.memory.states)  # a recurrent layer keeps none of them
         self._model, self._cache, self._tokens, self._ahead = model, cache, tokens, ahead
+        if isinstance(tokens, SameIds):
+            self._shortlist = Shortlist.if_it_pays(model, model.config)
         self._states: dict[Sequence, _State] = {}
         self._asked: set[Sequence] = set()
         self._may_wait = False  # this round has no deadline
@@ -164,7 +167,8 @@ class DraftModel(ModelProposer[Sequence]):
         hidden = self._model.forward(tokens, spans, self._cache.memory)
         for table in tables:
             self._cache.pool.commit(table, len(table.tokens) - 1)
-        return self._tokens.to_target(self._model.logits(take(hidden, wanted)))
+        output = self._short_output(batch) or self._model.output_logits
+        return self._tokens.to_target(output(self._model.normed(take(hidden, wanted))))
 
     def _draft_ahead(self) -> bool:
         """One pass for the likeliest outcomes, if it can end before their requests are due."""
