@@ -1,4 +1,4 @@
-// The gated delta net as Python calls it. Every shape, slot and row that the kernels trust is checked here.
+// The recurrent layers as Python calls them. Every shape, slot and row that the kernels trust is checked here.
 #pragma once
 
 #include <map>
@@ -35,8 +35,8 @@ struct StateCache {
     };
 
     StateCache(const Ops &ops, Slots memory, int layers, int key_heads, int value_heads, int key_dim, int value_dim,
-               int conv_width)
-        : ops(ops), memory(memory), shape{layers, key_heads, value_heads, key_dim, value_dim, conv_width},
+               int conv_width, bool delta_rule)
+        : ops(ops), memory(memory), shape{layers, key_heads, value_heads, key_dim, value_dim, conv_width, delta_rule},
           pending(memory.shape(0)) {
         require(std::min({layers, key_heads, value_heads, key_dim, value_dim, conv_width}) > 0,
                 "sizes must be positive");
@@ -127,17 +127,34 @@ struct Recurrence : Prepared {
     int rows = 0;
 };
 
-void checked_delta_net(const Recurrence *pass, int layer, Rows x, Vector convolution, Vector rates, Vector step_bias,
-                       Vector norm, float eps, Output y) {
+// The shape, once what both kinds of layer take has been checked against it.
+const StateShape &checked_shape(const Recurrence *pass, bool delta_rule, int layer, Rows x, Vector convolution,
+                                Vector rates, Vector step_bias, Output y) {
     const StateShape &shape = pass->cache.shape;
+    require(shape.delta_rule == delta_rule, "the state is of the other kind");
     require(0 <= layer && layer < shape.layers, "layer out of range");
     require_shape(x, pass->rows, input_size(shape), "x");
     require_shape(y, pass->rows, values_size(shape), "y");
     require(convolution.size == shape.conv_width * channels(shape) && rates.size == shape.value_heads &&
-                step_bias.size == shape.value_heads && norm.size == shape.value_dim,
+                step_bias.size == shape.value_heads,
             "the weights do not fit the state's shape");
-    pass->cache.ops.delta_net->forward(shape, pass->spans.data(), pass->spans.size(), layer,
-                                       {convolution.data, rates.data, step_bias.data, norm.data, eps}, x.data, y.data);
+    return shape;
+}
+
+void checked_delta_net(const Recurrence *pass, int layer, Rows x, Vector convolution, Vector rates, Vector step_bias,
+                       Vector norm, float eps, Output y) {
+    const StateShape &shape = checked_shape(pass, true, layer, x, convolution, rates, step_bias, y);
+    require(norm.size == shape.value_dim, "the weights do not fit the state's shape");
+    const DeltaNetWeights weights{convolution.data, rates.data, step_bias.data, norm.data, eps, nullptr, nullptr};
+    pass->cache.ops.delta_net->forward(shape, pass->spans.data(), pass->spans.size(), layer, weights, x.data, y.data);
+}
+
+void checked_mamba(const Recurrence *pass, int layer, Rows x, Vector convolution, Vector rates, Vector step_bias,
+                   Vector bias, Vector skip, Output y) {
+    const StateShape &shape = checked_shape(pass, false, layer, x, convolution, rates, step_bias, y);
+    require(bias.size == channels(shape) && skip.size == shape.value_heads, "the weights do not fit the state's shape");
+    const DeltaNetWeights weights{convolution.data, rates.data, step_bias.data, nullptr, 0, bias.data, skip.data};
+    pass->cache.ops.delta_net->forward(shape, pass->spans.data(), pass->spans.size(), layer, weights, x.data, y.data);
 }
 
 void checked_sigmoid_gate(const Ops *ops, Rows x, Rows gates, Output y) {

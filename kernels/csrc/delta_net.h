@@ -1,4 +1,5 @@
-// What the bindings and the gated delta net's kernels agree on. The rules of ops.h hold here too.
+// What the bindings and the recurrent layers' kernels agree on. The rules of ops.h hold here too.
+// Mamba-2 is a gated delta net that adds each value as it is, so both have these kernels.
 #pragma once
 
 #include "ops.h"
@@ -10,12 +11,14 @@ namespace draftmesh {
 // convolution's last conv_width - 1 inputs, oldest first.
 struct StateShape {
     int layers, key_heads, value_heads, key_dim, value_dim, conv_width;
+    bool delta_rule;
 };
 
-// See draftmesh_kernels.DeltaNetWeights.
+// See draftmesh_kernels.DeltaNetWeights and MambaWeights. Those of the other kind are null.
 struct DeltaNetWeights {
     const float *convolution, *rates, *step_bias, *norm;
     float eps;
+    const float *convolution_bias, *skip;
 };
 
 // One sequence's rows in a pass. The first `settled` advance its slot. The others leave it alone,
@@ -48,7 +51,7 @@ namespace {
 // Sizes, in floats.
 inline int64_t values_size(const StateShape &s) { return int64_t(s.value_heads) * s.value_dim; }
 inline int64_t channels(const StateShape &s) { return 2 * int64_t(s.key_heads) * s.key_dim + values_size(s); }
-inline int64_t input_size(const StateShape &s) { return channels(s) + values_size(s) + 2 * s.value_heads; }
+inline int64_t input_size(const StateShape &s) { return channels(s) + values_size(s) + (1 + s.delta_rule) * s.value_heads; }
 inline int64_t layer_size(const StateShape &s) { return values_size(s) * s.key_dim + (s.conv_width - 1) * channels(s); }
 // A step is what a token does to one head: its query, key and value, then its decay and beta.
 inline int64_t step_size(const StateShape &s) { return round_up(2 * s.key_dim + s.value_dim + 2, LANES); }

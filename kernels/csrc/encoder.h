@@ -5,7 +5,7 @@
 
 namespace draftmesh {
 
-enum class Ungated { gelu_erf, gelu_tanh, tanh };
+enum class Ungated { gelu_erf, gelu_tanh, relu2, tanh };
 
 // Queries of one sequence that read its keys together. All are rows of qkv.
 struct QueryBlock {

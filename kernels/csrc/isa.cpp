@@ -4,6 +4,7 @@
 #include "latent.h"
 #include "pairs.h"
 #include "rowwise.h"
+#include "sparse.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(macro) QUOTED(macro)
@@ -17,7 +18,8 @@ extern const EncoderOps encoder;               // in isa_encoder.cpp
 }
 
 const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, READS_12_BITS, STRETCHES<bf16> == 2,
-                 compiled::ISA::linear, attention, latent_attention, attend_piece, rms_norm, gated,
+                 compiled::ISA::linear, attention, latent_attention, choose_keys, attend_chosen,
+                 attend_piece, rms_norm, gated,
                  gated_clamped, soft_cap, scale_add, &compiled::ISA::delta_net, &compiled::ISA::encoder};
 
 }  // namespace draftmesh

@@ -1,4 +1,4 @@
-// The gated delta net of one instruction set; see isa.cpp. Every token goes through `advance`, in
+// The recurrent layers of one instruction set; see isa.cpp. Every token goes through `advance`, in
 // prefill, in a tree and in a commit, so a state's bits depend only on the tokens before it.
 #include "delta_net.h"
 #include "elementary.h"
@@ -34,15 +34,16 @@ template <class Body> INLINE void for_strips(const StateShape &s, Body body) {
 }
 
 // state = decay * state + key (beta * (value - decay * key . state)), and y = query . state.
-// Each strip has `count` columns.
+// Without the delta rule, nothing is taken from the value. Each strip has `count` columns.
 template <int VECS>
-INLINE void advance_columns(int key_dim, const float *query, const float *value, Vec decay, Vec beta, int count,
-                            const float *from, float *to, float *y) {
+INLINE void advance_columns(const StateShape &s, const float *query, const float *value, Vec decay, Vec beta,
+                            int count, const float *from, float *to, float *y) {
+    const int key_dim = s.key_dim;
     const float *key = query + key_dim;
     const auto at = [&](int i, int v) { return (v / STRIP_VECS * int64_t(key_dim) + i) * count + v % STRIP_VECS * LANES; };
     Vec sums[VECS], deltas[VECS];
     UNROLLED for (int v = 0; v < VECS; v++) sums[v] = splat(0);
-    for (int i = 0; i < key_dim; i++)
+    for (int i = 0; i < (s.delta_rule ? key_dim : 0); i++)
         UNROLLED for (int v = 0; v < VECS; v++)
             sums[v] = fma(load(from + at(i, v), count), splat(key[i]), sums[v]);
     UNROLLED for (int v = 0; v < VECS; v++) {
@@ -65,9 +66,9 @@ INLINE void advance_columns(int key_dim, const float *query, const float *value,
 void advance(const StateShape &s, const float *step, int first, int count, const float *from, float *to, float *y) {
     const float *values = step + 2 * s.key_dim;
     const Vec decay = splat(values[s.value_dim]), beta = splat(values[s.value_dim + 1]);
-    if (count == SIDE * STRIP) advance_columns<SIDE * STRIP_VECS>(s.key_dim, step, values + first, decay, beta, STRIP, from, to, y);
-    else if (count == STRIP) advance_columns<STRIP_VECS>(s.key_dim, step, values + first, decay, beta, STRIP, from, to, y);
-    else advance_columns<1>(s.key_dim, step, values + first, decay, beta, count, from, to, y);
+    if (count == SIDE * STRIP) advance_columns<SIDE * STRIP_VECS>(s, step, values + first, decay, beta, STRIP, from, to, y);
+    else if (count == STRIP) advance_columns<STRIP_VECS>(s, step, values + first, decay, beta, STRIP, from, to, y);
+    else advance_columns<1>(s, step, values + first, decay, beta, count, from, to, y);
 }
 
 float *state_of(const StateShape &s, float *slot, int layer, int head) {
@@ -104,14 +105,16 @@ struct HeadTask {
     // SiLU of the convolution over a row's path, for `size` channels from `first` on.
     void convolve(int row, int64_t first, int size, float *out) const {
         const float *history_end = history_of(s, span.slot, layer) + (s.conv_width - 1) * channels(s);
+        const float *so_far = weights.convolution_bias ? weights.convolution_bias + first : nullptr;
         for (int tap = s.conv_width - 1; tap >= 0; tap--) {
             const float *in = (row < 0 ? history_end + row * channels(s) : input(row)) + first;
             const float *weight = weights.convolution + tap * channels(s) + first;
             for (int i = 0; i < size; i += LANES) {
-                const Vec before = tap == s.conv_width - 1 ? splat(0) : load(out + i, size - i);
+                const Vec before = so_far ? load(so_far + i, size - i) : splat(0);
                 const Vec sum = fma(load(in + i, size - i), load(weight + i, size - i), before);
                 store(out + i, tap ? sum : sigmoid_times(sum, sum), size - i);
             }
+            so_far = out;
             row = row < 0 ? row - 1 : span.parents[row];
         }
     }
@@ -127,25 +130,29 @@ struct HeadTask {
         convolve(row, own, s.key_dim, step);
         convolve(row, keys + own, s.key_dim, key);
         convolve(row, 2 * keys + head * s.value_dim, s.value_dim, value);
+        const float *own_step = input(row + 1) - s.value_heads + head;
+        const double a = *own_step + weights.step_bias[head];
+        const double length = a > 30 ? a : elementary::log1p(elementary::exp(a)), exponent = -weights.rates[head] * length;
+        value[s.value_dim] = exponent < -64 ? 0 : elementary::exp(exponent);
+        value[s.value_dim + 1] = s.delta_rule ? 1 / (1 + elementary::exp(-double(own_step[-s.value_heads]))) : length;
+        if (!s.delta_rule) return;
         normalize(step, 1 / __builtin_sqrtf(s.key_dim));
         normalize(key, 1);
-        const float *gates = input(row) + channels(s) + values_size(s) + head;
-        const double a = gates[s.value_heads] + weights.step_bias[head];
-        const double exponent = -weights.rates[head] * (a > 30 ? a : elementary::log1p(elementary::exp(a)));
-        value[s.value_dim] = exponent < -64 ? 0 : elementary::exp(exponent);
-        value[s.value_dim + 1] = 1 / (1 + elementary::exp(-double(gates[0])));
     }
 
-    // The RMS norm of a row's result, times SiLU of its gate.
-    void finish(int row) const {
+    // SiLU of a row's gate, times the RMS norm of its result; in Mamba-2, times its result and its skipped value.
+    void finish(int row, const float *step) const {
         const int size = s.value_dim;
         const float *gates = input(row) + channels(s) + head * size;
         float *out = output(row);
-        const Vec scale = splat(1 / __builtin_sqrtf(sum_of_squares(out, size) / size + weights.eps));
+        const float *value = step + 2 * s.key_dim;
+        const Vec scale = splat(s.delta_rule ? 1 / __builtin_sqrtf(sum_of_squares(out, size) / size + weights.eps)
+                                             : weights.skip[head]);
         for (int i = 0; i < size; i += LANES) {
-            const Vec gate = load(gates + i, size - i);
-            const Vec normed = load(out + i, size - i) * scale * load(weights.norm + i, size - i);
-            store(out + i, normed * sigmoid_times(gate, gate), size - i);
+            const Vec gate = load(gates + i, size - i), y = load(out + i, size - i);
+            const Vec ungated = s.delta_rule ? y * scale * load(weights.norm + i, size - i)
+                                             : fma(load(value + i, size - i), scale, y);
+            store(out + i, ungated * sigmoid_times(gate, gate), size - i);
         }
     }
 
@@ -159,7 +166,7 @@ struct HeadTask {
                 for (int i = 0; i < rows; i++)
                     advance(s, steps + i * step_size(s), first, count, strip, strip, output(start + i) + first);
             });
-            for (int i = 0; i < rows; i++) finish(start + i);
+            for (int i = 0; i < rows; i++) finish(start + i, steps + i * step_size(s));
         }
     }
 
@@ -178,7 +185,7 @@ struct HeadTask {
                 advance(s, step(row), first, count, from, buffer(row), output(row) + first);
             }
         });
-        for (int row = span.settled; row < span.rows; row++) finish(row);
+        for (int row = span.settled; row < span.rows; row++) finish(row, step(row));
     }
 };
 

@@ -46,6 +46,7 @@ INLINE Floats gelu_erf(Floats x) {
 
 template <Ungated KIND> INLINE Floats activated(Floats x) {
     if constexpr (KIND == Ungated::gelu_erf) return gelu_erf(x);
+    if constexpr (KIND == Ungated::relu2) return x < 0 ? Floats{} : x * x;
     if constexpr (KIND == Ungated::tanh) return 1 - 2 / (exp(x * 2) + 1);
     return x / (1 + exp(0 - x * fma(x * x, repeat(0.0713548163f), repeat(1.59576912f))));
 }
@@ -62,6 +63,7 @@ template <Ungated KIND> void activate_as(const float *x, int64_t rows, int64_t s
 void activate(Ungated kind, const float *x, int64_t rows, int64_t size, float *y) {
     if (kind == Ungated::gelu_erf) activate_as<Ungated::gelu_erf>(x, rows, size, y);
     else if (kind == Ungated::gelu_tanh) activate_as<Ungated::gelu_tanh>(x, rows, size, y);
+    else if (kind == Ungated::relu2) activate_as<Ungated::relu2>(x, rows, size, y);
     else activate_as<Ungated::tanh>(x, rows, size, y);
 }
 

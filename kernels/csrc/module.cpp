@@ -6,6 +6,7 @@
 #include "checked_convolution.h"
 #include "checked_matrices.h"
 #include "checked_rows.h"
+#include "checked_sparse.h"
 #include "checked_states.h"
 #include "checked_tokens.h"
 #include "checked_weights.h"
@@ -40,7 +41,7 @@ NB_MODULE(_cpu, m) {
     nb::class_<PagedAttention, Prepared>(m, "PagedAttention")
         .def(nb::init<const PagedCache &, PagedAttention::Spans>(), nb::keep_alive<1, 2>());
     nb::class_<StateCache>(m, "StateCache")
-        .def(nb::init<const Ops &, StateCache::Slots, int, int, int, int, int, int>())
+        .def(nb::init<const Ops &, StateCache::Slots, int, int, int, int, int, int, bool>())
         .def("commit", &StateCache::commit);
     nb::class_<Recurrence, Prepared>(m, "Recurrence")
         .def(nb::init<StateCache &, Recurrence::Spans>(), nb::keep_alive<1, 2>());
@@ -54,13 +55,17 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "load_latents", &checked_load_latents);
     def_kernel(m, "attend", &checked_attend);
     def_kernel(m, "attend_piece", &checked_attend_piece);
+    def_kernel(m, "choose_keys", &checked_choose_keys);
+    def_kernel(m, "attend_chosen", &checked_attend_chosen);
     def_kernel(m, "delta_net", &checked_delta_net);
+    def_kernel(m, "mamba", &checked_mamba);
     def_kernel(m, "sigmoid_gate", &checked_sigmoid_gate);
     def_kernel(m, "rms_norm", &checked_rms_norm);
     def_kernel(m, "layer_norm", &checked_layer_norm);
     def_kernel(m, "attend_all", &checked_attend_all);
     def_kernel(m, "gelu_erf", &checked_activate<Ungated::gelu_erf>);
     def_kernel(m, "gelu_tanh", &checked_activate<Ungated::gelu_tanh>);
+    def_kernel(m, "relu2", &checked_activate<Ungated::relu2>);
     def_kernel(m, "tanh", &checked_activate<Ungated::tanh>);
     def_kernel(m, "soft_cap", &checked_soft_cap);
     def_kernel(m, "rotate", &checked_rotate);

@@ -107,6 +107,19 @@ struct Piece {
     bool causal;
 };
 
+// See draftmesh_kernels.SparseAttention. Queries are [rows][heads][size], and slots [rows][chosen].
+struct Index {
+    const float *queries, *weights;
+    int32_t *slots;
+    int heads, size, chosen;
+};
+
+struct Choice {
+    const float *queries;
+    const int32_t *slots;
+    int size, chosen;
+};
+
 struct Routing {
     int experts, top_k, groups, top_groups;
     bool sigmoid, normalize;
@@ -127,6 +140,8 @@ struct Ops {
                       const float *queries, float *y);
     void (*latent_attention)(const Cache &, const Batch &, int layer, float scale, const float *queries,
                              float *y);
+    void (*choose_keys)(const Cache &, const Batch &, int layer, const Index &);
+    void (*attend_chosen)(const Cache &, const Batch &, int layer, float scale, const Choice &, float *y);
     void (*attend_piece)(const Piece &, float scale);
     void (*rms_norm)(const float *x, int64_t rows, int64_t size, const float *weight, float eps,
                      float *y);

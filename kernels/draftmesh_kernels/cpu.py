@@ -43,7 +43,7 @@ class CpuAttention:
             cache, [(s.blocks, s.start, s.end, s.parents, s.dropped) for s in spans]
         )
         self._query_size = shape.heads * shape.head_dim
-        self._result_size = shape.heads * shape.value_dim
+        self._result_size, self._chosen = shape.heads * shape.value_dim, shape.chosen
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         queries = result_of(qkv, len(qkv), self._query_size)
@@ -62,6 +62,14 @@ class CpuAttention:
     ) -> Tensor:
         y = result_of(queries, len(queries), self._result_size)
         return call(_cpu.attend, self.prepared, layer, queries, scale, window, sinks, y)
+
+    def choose_keys(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
+        slots = result_of(queries, len(queries), self._chosen, dtype=torch.int32)
+        return call(_cpu.choose_keys, self.prepared, layer, queries, weights, slots)
+
+    def attend_chosen(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
+        y = result_of(queries, len(queries), self._result_size)
+        return call(_cpu.attend_chosen, self.prepared, layer, queries, slots, scale, y)
 
 
 class CpuCache:

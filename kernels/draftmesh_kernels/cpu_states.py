@@ -6,7 +6,7 @@ from dataclasses import astuple
 from torch import Tensor
 
 from draftmesh_kernels import _cpu
-from draftmesh_kernels.interface import DeltaNetWeights, Span, StateShape
+from draftmesh_kernels.interface import DeltaNetWeights, MambaWeights, Span, StateShape
 from draftmesh_kernels.tape import call, result_of, share
 
 
@@ -20,6 +20,10 @@ class CpuRecurrence:
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         y = result_of(x, len(x), self._result_size)
         return call(_cpu.delta_net, self.prepared, layer, x, *weights, y)
+
+    def mamba(self, layer: int, x: Tensor, weights: MambaWeights) -> Tensor:
+        y = result_of(x, len(x), self._result_size)
+        return call(_cpu.mamba, self.prepared, layer, x, *weights, y)
 
 
 class CpuStates:

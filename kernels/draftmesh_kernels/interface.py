@@ -28,6 +28,7 @@ class CacheShape:
     # Above 0, for MLA: there is one kv head, and its value is this many of its key's elements.
     latent: int = 0
     first_slot: int = 0  # slots before it are never written, and no row attends to them
+    chosen: int = 0  # above 0, for sparse MLA: the most keys that a row attends to
 
     @property
     def value_dim(self) -> int:
@@ -49,6 +50,7 @@ class StateShape:
     key_dim: int
     value_dim: int
     conv_width: int
+    delta_rule: bool = True  # false for Mamba-2, whose C, B and x are the queries, keys and values
 
     @property
     def channels(self) -> int:
@@ -67,6 +69,14 @@ class DeltaNetWeights(NamedTuple):
     step_bias: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     eps: float
+
+
+class MambaWeights(NamedTuple):
+    convolution: Tensor  # these three are as above
+    rates: Tensor
+    step_bias: Tensor
+    convolution_bias: Tensor  # [channels]
+    skip: Tensor  # [value_heads]: how much of its value is added to a head's result
 
 
 @dataclass(frozen=True)
@@ -188,6 +198,20 @@ class Attention(Protocol):
         """
 
 
+class SparseAttention(Attention, Protocol):
+    """That of a cache with `chosen`. A layer that chooses has an index key at each key's end."""
+
+    def choose_keys(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
+        """The best slots of each row's path, in order: int32 `[rows, chosen]`, padded with -1.
+
+        A slot's score is the sum over heads of `weight * relu(query . index key)`. queries are
+        `[rows, heads * size]` and weights `[rows, heads]`. Ties go to the lower slot.
+        """
+
+    def attend_chosen(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
+        """As `attend`, to those slots. A query may be shorter than a key, and meets its start."""
+
+
 class Recurrence(Protocol):
     """The recurrent layers' part in one pass. Its rows are those of its spans, in order."""
 
@@ -197,6 +221,9 @@ class Recurrence(Protocol):
         x is `[rows, (queries, keys, values, gates, betas, steps)]`, before the convolution and
         any activation. Returns `[rows, value_heads * value_dim]`, normalised and gated.
         """
+
+    def mamba(self, layer: int, x: Tensor, weights: MambaWeights) -> Tensor:
+        """The same for Mamba-2. x has no betas, and the result is gated but not normalised."""
 
 
 class StateCache(Protocol):
@@ -274,7 +301,7 @@ class Kernels(Protocol):
         """Over the last dimension."""
 
     def activate(self, x: Tensor, kind: str) -> Tensor:
-        """`kind` is gelu_erf, gelu_tanh or tanh."""
+        """`kind` is gelu_erf, gelu_tanh, relu2 (the square of ReLU) or tanh."""
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """`silu(gate) * up`, where x is `[rows, (gate, up)]`."""

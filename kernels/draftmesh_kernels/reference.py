@@ -95,6 +95,8 @@ class ReferenceKernels:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def activate(self, x: Tensor, kind: str) -> Tensor:
+        if kind == "relu2":
+            return x.relu().square()
         if kind == "tanh":
             return x.tanh()
         return functional.gelu(x, approximate={"gelu_erf": "none", "gelu_tanh": "tanh"}[kind])

@@ -33,6 +33,16 @@ def visible(span: Span, window: int | None) -> Tensor:
     return seen
 
 
+def best_slots(scores: Tensor, seen: Tensor, count: int) -> Tensor:
+    """What `choose_keys` returns, from `[rows, slots]`."""
+    lowest, end = torch.finfo().min, scores.shape[1]
+    merits = scores.nan_to_num(lowest).masked_fill(~seen, -torch.inf)
+    ranked = merits.argsort(dim=1, descending=True, stable=True)[:, :count]
+    slots = ranked.masked_fill(~seen.gather(1, ranked), end).sort().values
+    padded = functional.pad(slots, (0, count - slots.shape[1]), value=end)
+    return padded.masked_fill(padded == end, -1).int()
+
+
 def _with_sinks(cached: Tensor, seen: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """Adds a key and a value of zeros, to whose score each head's mask adds its sink."""
     hidden = torch.where(seen, 0, -torch.inf).expand(len(sinks), -1, -1)
@@ -125,6 +135,29 @@ class ReferenceAttention:
             )
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def choose_keys(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
+        shape, results = self._cache.shape, []
+        heads = torch.split(queries.view(*weights.shape, -1), self._rows)
+        for span, its, weight in zip(self._spans, heads, weights.split(self._rows), strict=True):
+            keys = self._cache.latents(layer, span.blocks, 0, span.end)[:, -its.shape[2] :]
+            scores = ((its @ keys.T).relu() * weight[..., None]).sum(1)
+            seen = visible(span, None).to(queries.device)
+            seen[:, : shape.first_slot] = False
+            results.append(best_slots(scores, seen, shape.chosen))
+        return torch.cat(results)
+
+    def attend_chosen(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
+        shape, results = self._cache.shape, []
+        heads = torch.split(queries.view(len(queries), shape.heads, -1), self._rows)
+        for span, its, chosen in zip(self._spans, heads, slots.split(self._rows), strict=True):
+            keys = self._cache.latents(layer, span.blocks, 0, span.end)[chosen]
+            keys, seen = keys.masked_fill(chosen[..., None] < 0, 0), chosen[:, None] >= 0
+            mixed = functional.scaled_dot_product_attention(
+                its, keys[..., : its.shape[2]], keys[..., : shape.latent], seen, scale=scale
+            )
+            results.append(mixed.flatten(1))
+        return torch.cat(results)
 
     def _store(self, layer: int, entries: Tensor) -> None:
         entries = narrow(entries, self._cache.shape.dtype)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from draftmesh_kernels.interface import (
     CacheShape,
     DeltaNetWeights,
     Kernels,
+    MambaWeights,
     Routing,
     Span,
+    SparseAttention,
     StateShape,
 )
 
@@ -125,6 +128,29 @@ def _recurrence(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
     yield memory
 
 
+def _mamba(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
+    shape = StateShape(1, 1, 2, draw.size(9), draw.size(51), 4, delta_rule=False)
+    states, channels = kernels.states(torch.zeros(1, shape.values), shape), shape.channels
+    convolution, rates = draw.floats(4 * channels), draw.floats(2).abs()
+    weights = MambaWeights(
+        convolution, rates, draw.floats(2), draw.floats(channels), draw.floats(2)
+    )
+    x = draw.floats(draw.size(3) + len(_TREE), channels + 2 * shape.value_dim + 2)
+    yield states.attention([Span([], 0, len(x), _TREE)]).mamba(0, x, weights)
+    yield kernels.activate(x, "relu2")
+
+
+def _sparse_attention(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
+    size, index, heads, end = draw.size(20), draw.size(9), draw.size(18), draw.size(20) + len(_TREE)
+    shape = CacheShape(1, 2, 1, size + index, end, torch.bfloat16, size, chosen=draw.size(8))
+    pool = kernels.cache(torch.zeros(1, shape.block_bytes, dtype=torch.uint8), shape)
+    attention = cast(SparseAttention, pool.attention([Span([0], 0, end, _TREE)]))
+    attention.store_latents(0, draw.floats(end, shape.head_dim))
+    slots = attention.choose_keys(0, draw.floats(end, heads * index), draw.floats(end, heads))
+    yield slots.float()
+    yield attention.attend_chosen(0, draw.floats(end, 2 * size), slots, 0.2)
+
+
 def _rows(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
     size = draw.size(37)
     x, y, both = draw.floats(3, size), draw.floats(3, size), draw.floats(3, 2 * size) * 9
@@ -167,6 +193,8 @@ CASES: dict[str, tuple[Case, str]] = {
     "bfloat16 attention": (partial(_attention, torch.bfloat16), "acb051717b8a"),
     "fp8 attention": (partial(_attention, torch.float8_e4m3fn), "f57570d222b5"),
     "recurrent layers": (_recurrence, "fd4097d61fb4"),
+    "Mamba-2": (_mamba, "b79642322d3e"),
+    "sparse attention": (_sparse_attention, "cf15f5098eb8"),
     "encoders": (_encoder, "898c72918ecc"),
     "norms, activations and experts": (_rows, "dbf9a217906b"),
 }

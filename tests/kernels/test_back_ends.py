@@ -30,6 +30,8 @@ DIGESTS = {
     "bfloat16 attention": "484188ad585a",
     "fp8 attention": "62b820f00738",
     "recurrent layers": "6245d31adc39",
+    "Mamba-2": "ef42e1f24093",
+    "sparse attention": "1f27ca7c3c14",
     "encoders": "b773eadd08b0",
     "norms, activations and experts": "95ac31020718",
 }

@@ -17,7 +17,7 @@ from draftmesh_kernels import CacheShape, Filter, Span
 from draftmesh_kernels.cuda import delta_net
 from draftmesh_kernels.cuda.exact import ExactKernels
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
-from draftmesh_kernels.interface import DeltaNetWeights, StateShape
+from draftmesh_kernels.interface import DeltaNetWeights, MambaWeights, StateShape
 from support.formats import KINDS, any_weight
 
 FP8, CPU = torch.float8_e4m3fn, torch.device("cpu")
@@ -84,6 +84,17 @@ def launch_all(every):
     steps = delta_net.steps_of(shape, states, torch.empty(2, 12352), which.long(), weights)
     delta_net.advance(shape, states, steps, which.long(), 1, None, writes=True)
     delta_net.gated_norm(shape, vector, torch.empty(2, 12352), weights)
+
+    shape, weights = StateShape(1, 8, 32, 256, 64, 4, False), MambaWeights(*[vector] * 5)
+    steps = delta_net.steps_of(shape, states, torch.empty(2, 8224), which.long(), weights)
+    delta_net.advance(shape, states, steps, which.long(), 1, None, writes=True)
+
+    shape = dataclasses.replace(MLA, head_dim=704, chosen=2048)
+    cache = kernels.cache(torch.empty(2, shape.block_bytes, dtype=torch.uint8), shape)
+    attention = cache.attention([Span([0], 0, 2)])
+    slots = attention.choose_keys(0, torch.empty(2, 64 * 128), torch.empty(2, 64))
+    if every:
+        attention.attend_chosen(0, torch.empty(2, 128 * 576), slots, 1)
 
     kernels.row_sums(kernels.rms_norm(x, x[0], 1e-6))
     kernels.filter(torch.empty(1, 5000), {0: Filter(1)})

@@ -1,11 +1,12 @@
-"""Random inputs for the gated delta net's kernels, and one pass that has every kind of span."""
+"""Random inputs for the recurrent layers' kernels, and one pass that has every kind of span."""
 
 import torch
 
-from draftmesh_kernels import DeltaNetWeights, Span, StateShape
+from draftmesh_kernels import DeltaNetWeights, MambaWeights, Span, StateShape
 
 # The second has whole strips of columns, a narrower one and a ragged one, on every instruction set.
 SHAPES = {"small": StateShape(2, 2, 4, 12, 16, 4), "ragged": StateShape(2, 1, 2, 20, 86, 3)}
+SHAPES["mamba"] = StateShape(2, 2, 4, 20, 54, 4, delta_rule=False)
 TREE = [-1, 0, -1, 1, 0, 3, 2, 5, 5]
 
 
@@ -16,25 +17,24 @@ class Layers:
         self.device, self._random = kernels.device, torch.Generator().manual_seed(0)
         self.memory = torch.full((3, shape.values), torch.nan, device=self.device)
         self.states = kernels.states(self.memory, shape)
-        heads, size = shape.value_heads, shape.value_dim
-        self.weights = [
-            DeltaNetWeights(
-                self._normal(shape.conv_width * shape.channels) / 2,
-                self._normal(heads).exp() / 8,
-                self._normal(heads),
-                self._normal(size),
-                1e-3,
-            )
-            for _ in range(shape.layers)
-        ]
-        self.inputs = self._normal(100, shape.channels + heads * size + 2 * heads)
+        self.weights = [self._weights(shape) for _ in range(shape.layers)]
+        per_head = shape.value_dim + 1 + shape.delta_rule
+        self.inputs = self._normal(100, shape.channels + shape.value_heads * per_head)
+        self._method = "delta_net" if shape.delta_rule else "mamba"
+
+    def _weights(self, shape):
+        heads, taps = shape.value_heads, self._normal(shape.conv_width * shape.channels) / 2
+        both = taps, self._normal(heads).exp() / 8, self._normal(heads)
+        if shape.delta_rule:
+            return DeltaNetWeights(*both, self._normal(shape.value_dim), 1e-3)
+        return MambaWeights(*both, self._normal(shape.channels), self._normal(heads))
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self._random).to(self.device)
 
     def run(self, tokens, *spans):
-        recurrence, x = self.states.attention(spans), self.inputs[list(tokens)]
-        return torch.cat([recurrence.delta_net(n, x, w) for n, w in enumerate(self.weights)], 1)
+        layer, x = getattr(self.states.attention(spans), self._method), self.inputs[list(tokens)]
+        return torch.cat([layer(n, x, w) for n, w in enumerate(self.weights)], 1)
 
     def plain(self, tokens, slot=0):
         return self.run(tokens, Span([], 0, len(tokens), state=slot))

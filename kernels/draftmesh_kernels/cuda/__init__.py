@@ -54,6 +54,9 @@ class CudaKernels(ReferenceKernels):
         return CudaStack(matrices, self.device, self.exact)
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
+        if shape.chosen and self._generation >= support.OLDEST_GENERATION:
+            # Its scores have the size of the context, which a graph would fix.
+            return PagedCache(memory, shape, TritonPool, graphs=False)
         if self.exact:
             return PagedCache(memory, shape, TritonPool, self._graphs)
         old = self._generation < support.OLDEST_GENERATION

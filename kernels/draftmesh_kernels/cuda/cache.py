@@ -9,6 +9,7 @@ from torch import Tensor
 from draftmesh_kernels.cuda.attention import EagerReader, PagedAttention, Planner
 from draftmesh_kernels.cuda.graphs import Graphs
 from draftmesh_kernels.cuda.pool import Pool
+from draftmesh_kernels.cuda.sparse import SparseAttention
 from draftmesh_kernels.cuda.tables import Paging
 from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Attention, CacheShape, Layers, Move, Others, Span
@@ -25,7 +26,10 @@ class PagedCache(ReferenceCache):
 
     def attention(self, spans: Sequence[Span]) -> Attention:
         places = upload(self.pool.paging.places(spans), self.pool.device)
-        return PagedAttention(self.pool, places, EagerReader(self._planner, spans))
+        read = EagerReader(self._planner, spans)
+        if self.shape.chosen:
+            return SparseAttention(self.pool, places, read, spans)
+        return PagedAttention(self.pool, places, read)
 
     def run(
         self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()

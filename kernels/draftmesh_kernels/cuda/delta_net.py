@@ -1,7 +1,8 @@
-"""The gated delta net's Triton kernels.
+"""The Triton kernels of the gated delta net, and of Mamba-2, which lacks its delta rule.
 
 A step is all that a token does to a layer's state: the convolution's input, its result with the
-queries and keys normalised, each value head's decay, and each one's beta.
+queries and keys normalised, each value head's decay, and each one's beta. Mamba-2 normalises
+nothing, and has its step's length for beta.
 """
 
 import torch
@@ -9,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftmesh_kernels.interface import DeltaNetWeights, StateShape
-from draftmesh_kernels.reference_states import L2_EPS
+from draftmesh_kernels.interface import DeltaNetWeights, MambaWeights, StateShape
+from draftmesh_kernels.reference_states import L2_EPS, Weights
 
 _COLUMNS = 32  # of a head's state, which a program holds in registers
 _CHANNELS = 1024  # of a history, a program
@@ -23,6 +24,7 @@ def steps_kernel(
     histories,
     sources,
     convolution,
+    convolution_bias,
     rates,
     step_bias,
     steps,
@@ -31,13 +33,14 @@ def steps_kernel(
     heads: tl.constexpr,
     key_dim: tl.constexpr,
     value_dim: tl.constexpr,
+    delta_rule: tl.constexpr,
     width: tl.constexpr,
     tile: tl.constexpr,
 ):
     """A program has one row's query, key or value of one head."""
     keys: tl.constexpr = 2 * key_heads * key_dim
     channels: tl.constexpr = keys + heads * value_dim
-    inputs: tl.constexpr = channels + heads * value_dim + 2 * heads
+    inputs: tl.constexpr = channels + heads * value_dim + (1 + delta_rule) * heads
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head = part - 2 * key_heads
     within = tl.arange(0, tile)
@@ -52,19 +55,27 @@ def steps_kernel(
         value = tl.load(x + source * inputs + channel, exists & (source >= 0), 0.0)
         value += tl.load(history_end + source * channels + channel, exists & (source < 0), 0.0)
         mixed += value * tl.load(convolution + (width - 1 - back) * channels + channel, exists, 0.0)
+    if convolution_bias is not None:
+        mixed += tl.load(convolution_bias + channel, exists, 0.0)
     mixed *= tl.sigmoid(mixed)
-    length = tl.where(part < key_heads, key_dim**-0.5, 1.0)
-    mixed *= tl.where(head < 0, length * tl.rsqrt(tl.sum(mixed * mixed, 0) + _L2_EPS), 1.0)
+    if delta_rule:
+        length = tl.where(part < key_heads, key_dim**-0.5, 1.0)
+        mixed *= tl.where(head < 0, length * tl.rsqrt(tl.sum(mixed * mixed, 0) + _L2_EPS), 1.0)
 
     step = steps + row * 2 * (channels + heads)
     tl.store(step + channel, tl.load(x + row * inputs + channel, exists), exists)
     tl.store(step + channels + channel, mixed, exists)
     if head >= 0:
         a = tl.load(x + (row + 1) * inputs - heads + head) + tl.load(step_bias + head)
-        softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+        # Mamba-2's steps are short enough that `log(1 + small)` would lose their digits.
+        small = tl.exp(-tl.abs(a))
+        grown = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        softplus = tl.maximum(a, 0.0) + (tl.log(1 + small) if delta_rule else grown)
         tl.store(step + 2 * channels + head, tl.exp(-tl.load(rates + head) * softplus))
-        b = tl.load(x + (row + 1) * inputs - 2 * heads + head)
-        tl.store(step + 2 * channels + heads + head, tl.sigmoid(b))
+        beta = softplus
+        if delta_rule:
+            beta = tl.sigmoid(tl.load(x + (row + 1) * inputs - 2 * heads + head))
+        tl.store(step + 2 * channels + heads + head, beta)
 
 
 # One binary serves prefill, trees and commits, so that all three round alike.
@@ -83,6 +94,7 @@ def advance_kernel(
     heads: tl.constexpr,
     key_dim: tl.constexpr,
     value_dim: tl.constexpr,
+    delta_rule: tl.constexpr,
     key_tile: tl.constexpr,
     tile: tl.constexpr,
 ):
@@ -103,7 +115,9 @@ def advance_kernel(
         step = steps + layer * steps_stride + row * 2 * (channels + heads) + channels
         key = tl.load(step + keys + key_at, i < key_dim, 0.0)[:, None]
         state *= tl.load(step + channels + head)
-        error = tl.load(step + 2 * keys + value_at, j < value_dim, 0.0) - tl.sum(state * key, 0)
+        error = tl.load(step + 2 * keys + value_at, j < value_dim, 0.0)
+        if delta_rule:
+            error -= tl.sum(state * key, 0)
         state += key * (error * tl.load(step + channels + heads + head))[None, :]
         if answers != 0:
             query = tl.load(step + key_at, i < key_dim, 0.0)[:, None]
@@ -159,7 +173,7 @@ def step_size(shape: StateShape) -> int:
 
 
 def steps_of(
-    shape: StateShape, states: Tensor, x: Tensor, sources: Tensor, weights: DeltaNetWeights
+    shape: StateShape, states: Tensor, x: Tensor, sources: Tensor, weights: Weights
 ) -> Tensor:
     """`states` is `[slots, 1, a layer's values]`, and the result `[1, rows, step_size]`.
 
@@ -173,6 +187,7 @@ def steps_of(
             _histories(shape, states),
             sources,
             weights.convolution,
+            weights.convolution_bias if isinstance(weights, MambaWeights) else None,
             weights.rates,
             weights.step_bias,
             steps,
@@ -240,10 +255,19 @@ def gated_norm(shape: StateShape, y: Tensor, x: Tensor, weights: DeltaNetWeights
         )
 
 
+def skip_and_gate(shape: StateShape, y: Tensor, x: Tensor, steps: Tensor, skip: Tensor) -> Tensor:
+    """Mamba-2's, in place of that."""
+    size = y.shape[1]
+    values = steps[0, :, 2 * shape.channels - size : 2 * shape.channels]
+    skipped = torch.unflatten(values, 1, (shape.value_heads, -1)) * skip[:, None]
+    return (y + skipped.flatten(1)) * torch.nn.functional.silu(x[:, shape.channels :][:, :size])
+
+
 def _histories(shape: StateShape, states: Tensor) -> Tensor:
     return states[..., shape.value_heads * shape.key_dim * shape.value_dim :]
 
 
 def _sizes(shape: StateShape) -> dict[str, int]:
     heads = {"key_heads": shape.key_heads, "heads": shape.value_heads}
-    return heads | {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
+    sizes = {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
+    return heads | sizes | {"delta_rule": int(shape.delta_rule)}

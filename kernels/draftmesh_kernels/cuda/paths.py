@@ -25,7 +25,7 @@ _NO_WINDOW = 1 << 30
 
 
 @triton.jit
-def _read(pointers, mask, like):
+def read_cached(pointers, mask, like):
     values = tl.load(pointers, mask, 0)
     if pointers.dtype.element_ty == tl.uint8:
         values = e4m3(values.to(tl.int32)).to(like.dtype)
@@ -87,14 +87,14 @@ def attend_kernel(
             block = tl.load(blocks + slot // block_size, there, 0).to(tl.int64)
             entry = block * block_stride + (slot % block_size * kv_heads + kv_head) * head_dim
             start, kept = cache + entry[:, None], there[:, None] & (column < value_dim)
-            key = _read(start + column, kept, query)
+            key = read_cached(start + column, kept, query)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if latent:
-                turned = _read(start + rest, there[:, None] & (rest < head_dim), query)
+                turned = read_cached(start + rest, there[:, None] & (rest < head_dim), query)
                 scores = tl.dot(rotary, tl.trans(turned), scores, input_precision="ieee")
                 value = key
             else:
-                value = _read(start + block_size * kv_heads * head_dim + column, kept, query)
+                value = read_cached(start + block_size * kv_heads * head_dim + column, kept, query)
             seen = there[None, :] & (at[None, :] <= position) & (at[None, :] > position - window)
             scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
@@ -162,7 +162,7 @@ def table_bound(spans: Sequence[Span], shape: CacheShape) -> int:
     )
 
 
-def _width(size: int) -> int:
+def tile_width(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
@@ -173,7 +173,7 @@ class PathWrapper:
         self._shape, self._device, self._buffer = shape, device, buffer
         self._group = shape.heads // shape.kv_heads
         # As many as fit in registers and shared memory.
-        row_bytes = _width(shape.value_dim) * max(2, shape.dtype.itemsize)
+        row_bytes = tile_width(shape.value_dim) * max(2, shape.dtype.itemsize)
         self._pairs = min(64, max(16, (16 << 10) // row_bytes))
 
     def plan(self, spans: Sequence[Span], window: int | None) -> None:
@@ -206,7 +206,11 @@ class PathWrapper:
         out = queries.new_empty(rows, shape.heads, shape.value_dim, dtype=torch.float32)
         sums = out.new_empty(rows, shape.heads, SPLITS, shape.value_dim)
         statistics = out.new_empty(rows, shape.heads, SPLITS, 2)
-        sizes = {"value_dim": shape.value_dim, "width": _width(shape.value_dim), "splits": SPLITS}
+        sizes = {
+            "value_dim": shape.value_dim,
+            "width": tile_width(shape.value_dim),
+            "splits": SPLITS,
+        }
         with torch.cuda.device(queries.get_device()):
             attend_kernel[(self._items, shape.kv_heads, SPLITS)](
                 queries,
@@ -221,7 +225,7 @@ class PathWrapper:
                 group=self._group,
                 head_dim=shape.head_dim,
                 latent=bool(shape.latent),
-                rotary_width=_width(shape.head_dim - shape.value_dim),
+                rotary_width=tile_width(shape.head_dim - shape.value_dim),
                 pairs=self._pairs,
                 keys=min(MOST_KEYS, self._pairs),
                 fields=_FIELDS,
@@ -232,3 +236,30 @@ class PathWrapper:
                 sums, statistics, sinks, out, heads=shape.heads, tile=_MERGED_HEADS, **sizes
             )
         return out
+
+
+class ChosenWrapper(PathWrapper):
+    """For sparse MLA. Each row is planned as a path with no trunk, whose slots `use` gives."""
+
+    def __init__(self, shape: CacheShape, device: torch.device, spans: Sequence[Span]) -> None:
+        super().__init__(shape, device, None)
+        items, row, rows = [], 0, sum(span.end - span.start for span in spans)
+        lists: list[int] = []  # each span's blocks. They follow the rows' slots
+        for span in spans:
+            blocks = rows * shape.chosen + len(lists)
+            lists += span.blocks[: -(-span.end // shape.block_size)]
+            for position in span.positions():
+                last = min(position - shape.first_slot, shape.chosen - 1)
+                items += [
+                    (1, row, pair, last, 0, 0, 0, row * shape.chosen, blocks)
+                    for pair in range(0, self._group, self._pairs)
+                ]
+                row += 1
+        fields = np.array(items, np.int32)
+        fields[:, -2:] += fields.size
+        self._fields = upload(fields.ravel(), device)
+        self._blocks = upload(np.array(lists, np.int32), device)
+        self._items, self._window = len(items), _NO_WINDOW
+
+    def use(self, slots: Tensor) -> None:
+        self._table = torch.cat([self._fields, slots.flatten(), self._blocks])

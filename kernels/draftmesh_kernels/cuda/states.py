@@ -10,7 +10,8 @@ from torch import Tensor
 
 from draftmesh_kernels.cuda import delta_net
 from draftmesh_kernels.indexing import upload
-from draftmesh_kernels.interface import DeltaNetWeights, Recurrence, Span, StateShape
+from draftmesh_kernels.interface import DeltaNetWeights, MambaWeights, Recurrence, Span, StateShape
+from draftmesh_kernels.reference_states import Weights
 
 Run = tuple[int, Sequence[int]]  # a slot, and rows that follow its state
 
@@ -69,14 +70,23 @@ class CudaRecurrence:
         ]
 
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
-        shape, states, x = self._shape, self._data[:, layer : layer + 1], x.contiguous()
+        y, _ = self._advance(layer, x := x.contiguous(), weights)
+        delta_net.gated_norm(self._shape, y, x, weights)
+        return y
+
+    def mamba(self, layer: int, x: Tensor, weights: MambaWeights) -> Tensor:
+        y, steps = self._advance(layer, x.contiguous(), weights)
+        return delta_net.skip_and_gate(self._shape, y, x, steps, weights.skip)
+
+    def _advance(self, layer: int, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+        """What each row reads from its state, and the rows' steps."""
+        shape, states = self._shape, self._data[:, layer : layer + 1]
         steps = delta_net.steps_of(shape, states, x, self._sources, weights)
         y = x.new_empty(len(x), shape.value_heads * shape.value_dim)
         for table, count, writes in self._launches:
             delta_net.advance(shape, states, steps, table, count, y, writes)
         torch.index_select(steps[0], 0, self._uncommitted, out=self._saved[layer])
-        delta_net.gated_norm(shape, y, x, weights)
-        return y
+        return y, steps
 
 
 def _paths(parents: Sequence[int], committed: int) -> list[list[int]]:
