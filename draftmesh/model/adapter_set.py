@@ -1,6 +1,7 @@
 """The adapters of a loaded model. Another set can take their place while the model stays."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.adapters import held_modules
@@ -13,14 +14,14 @@ class AdapterSet:
     def __init__(
         self,
         adapters: Sequence[AdapterWeights],
-        slots: Sequence[AdapterSlot],
+        slots: Sequence[AdapterSlot[Any]],
         base_fingerprint: str,
         group: RankGroup,
     ) -> None:
         """Packs them for the model's `slots`, and changes nothing until `use`."""
         _require_same(group, adapters)
         with group.failing_together():
-            self._loras = [(slot, slot.pack(adapters)) for slot in slots]
+            self._packed = [(slot, slot.pack(adapters)) for slot in slots]
         self.weights = {each.checkpoint.name: each for each in adapters}
         # By name. A span gives its adapter's place in this order.
         self.fingerprints: dict[str, str] = {}
@@ -33,8 +34,8 @@ class AdapterSet:
 
     def use(self) -> None:
         """A cache from before must not be used afterwards: its tapes have the old adapters."""
-        for slot, lora in self._loras:
-            slot.lora = lora
+        for slot, packed in self._packed:
+            slot.packed = packed
 
 
 def _require_same(group: RankGroup, adapters: Sequence[AdapterWeights]) -> None:

@@ -13,8 +13,9 @@ from torch import Tensor
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.assistant import ClustersSpec, beside_target
 from draftmesh.model.checkpoint.heads import HeadConfig
-from draftmesh.model.decoder import Decoder, TokenMatrix
+from draftmesh.model.decoder import Decoder
 from draftmesh.model.layers.cache import ModelCache
+from draftmesh.model.layers.ends import TokenMatrix
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment
 from draftmesh.model.spec import LinearSpec

@@ -1,38 +1,19 @@
 """A whole model: embeddings, the layers that its family describes, and the output layer."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from draftmesh.model.layers.cache import ModelCache
+from draftmesh.model.layers.ends import Ends, TokenMatrix, by_adapter
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment, adapters_of
 from draftmesh.model.layers.per_layer import PerLayerInputs
-from draftmesh.model.spec import LinearSpec, ModelConfig
+from draftmesh.model.spec import ModelConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh_kernels import Kernels, Span
-from draftmesh_kernels.indexing import indices
-
-
-class TokenMatrix:
-    """Embeddings or an output layer, of which each rank holds some tokens."""
-
-    def __init__(self, load: Loader, name: str, tokens: int, size: int) -> None:
-        self._group, self._tokens = load.group, tokens
-        own = load.group.share(tokens)
-        self._own = range(tokens)[own]
-        projection = load.projection(LinearSpec(name, tokens, size), own)
-        self._matrix = load.for_tokens().linear(projection).matrix
-
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        if self._group.size == 1:
-            return self._matrix.embed(tokens)
-        own = self._own
-        x = self._matrix.embed([token - own.start if token in own else 0 for token in tokens])
-        return self._group.merge(x, indices(tokens, x.device).int(), self._tokens)
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self._group.gather(self._matrix.linear(x), self._tokens)
+from draftmesh_kernels.indexing import take
 
 
 def scaled_logits(kernels: Kernels, logits: Tensor, config: ModelConfig) -> Tensor:
@@ -62,6 +43,8 @@ class Decoder:
             own = load.within(f"model.layers.{n}")
             self.layers.append(Layer(config, n, own, earlier=self.layers))
         self.last_norm = load.norm(config.last_norm)
+        self._ends = Ends(self.embeddings, self.last_norm, self.output)
+        self._adapted_ends = load.slot_for(partial(self._ends.adapted, config, load.settings))
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
 
@@ -71,13 +54,26 @@ class Decoder:
         Returns each row's features: the last hidden state, then the tapped ones.
         """
         self.progress += 1
-        return self.passes(spans, cache, *(table.embed(tokens) for table in self._tables))
+        x, *looked_up = (table.embed(tokens) for table in self._tables)
+        if (ends := self._adapted_ends.packed) and any(span.adapter in ends for span in spans):
+            adapters = [span.adapter for span in spans for _ in range(span.start, span.end)]
+            x = by_adapter(
+                self._ends, ends, adapters, lambda its, rows: its.embed([tokens[n] for n in rows])
+            )
+        return self.passes(spans, cache, x, *looked_up)
 
     def normed(self, features: Tensor) -> Tensor:
         return self.last_norm(features[:, : self.config.hidden_size].contiguous())
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self.output_logits(self.normed(features))
+    def logits(self, features: Tensor, adapters: Sequence[int] = ()) -> Tensor:
+        """`adapters` has each row's, if any row has one."""
+        if not (ends := self._adapted_ends.packed) or ends.keys().isdisjoint(adapters):
+            return self.output_logits(self.normed(features))
+        hidden = features[:, : self.config.hidden_size]
+        logits = by_adapter(
+            self._ends, ends, adapters, lambda its, rows: its.logits(take(hidden, rows))
+        )
+        return scaled_logits(self.kernels, logits, self.config)
 
     def output_logits(self, normed: Tensor) -> Tensor:
         return scaled_logits(self.kernels, self.output.logits(normed), self.config)

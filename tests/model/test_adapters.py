@@ -108,6 +108,40 @@ def test_families_agree_with_peft(variant, modules, settings, tmp_path):
         assert_batch_changes_nothing(model, [1, NO_ADAPTER, 0])
 
 
+ENDS_TOO = {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}
+SAVED = {"modules_to_save": ["embed_tokens", "lm_head", "model.norm", "input_layernorm"]}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied and saved embeddings
+@pytest.mark.parametrize(
+    ("variant", "config"),
+    [
+        ("llama-biases", {"exclude_modules": ["k_proj", "model.layers.1.mlp.up_proj"]}),
+        ("llama-biases", {"exclude_modules": r".*\.mlp\..*"}),
+        ("llama-biases", ENDS_TOO),
+        ("llama-biases", SAVED),
+        ("llama-tied", ENDS_TOO),
+        ("llama-tied", {"modules_to_save": ["embed_tokens"]}),
+        ("llama-tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama-tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3", ENDS_TOO),  # which scales its embeddings, and caps its logits
+        ("gemma3", {"modules_to_save": ["lm_head", "post_feedforward_layernorm"]}),
+    ],
+)
+def test_pefts_other_settings_agree_with_it(variant, config, tmp_path):
+    base = write_checkpoint(tmp_path / "base", **VARIANTS[variant])
+    folders = [write_adapter(base, tmp_path / f"a{n}", n, **config) for n in (0, 1)]
+    folders.insert(1, write_adapter(base, tmp_path / "plain"))
+    model, expected = load(base, adapters=folders).model, peft_logits(base, folders[2], TOKENS)
+    assert (logits_of(model, TOKENS) - expected).abs().max() > 0.001
+    assert_close(logits_of(model, TOKENS, ENDS, 2), expected, atol=1e-4, rtol=0)
+    assert torch.equal(logits_of(model, TOKENS), logits_of(load(base).model, TOKENS))
+    assert_batch_changes_nothing(model, adapters := [2, NO_ADAPTER, 0, 1, 2])
+    features = features_of(model, TOKENS[: len(adapters)])
+    alone = [model.logits(row[None], [n]) for row, n in zip(features, adapters, strict=True)]
+    assert torch.equal(model.logits(features, adapters), torch.cat(alone))
+
+
 @pytest.mark.parametrize("kernels", sorted({*draftmesh_kernels.available()} - {"reference"}))
 def test_a_mixed_batch_changes_no_bit_and_the_base_stays_as_it_was(target, three, kernels):
     plain, loaded = (load(target, kernels, "bfloat16", adapters=each) for each in ([], three))
@@ -163,7 +197,8 @@ def refused(target, adapters, cause):
     [
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"use_dora": True}, "sets use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "sets modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save has lm_head, which matches none"),
+        ({"exclude_modules": ["up_proj"]}, r"exclude_modules has model\.layers\.0\.mlp\.up_proj"),
         ({"alora_invocation_tokens": [5]}, "sets alora_invocation_tokens"),
         ({"future_config": {"on": True}}, "sets future_config"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
@@ -194,7 +229,10 @@ def test_a_config_that_cannot_be_applied_is_refused(target, adapter, changes, ca
         (f"{QUERY}.lora_B.weight", torch.ones(64, 4, dtype=torch.int8), "floats"),
         (f"{QUERY}.base_layer.bias", torch.ones(64), "not a linear layer's A or B"),
         (f"{QUERY.replace('.0.', '.2.')}.lora_A.weight", torch.ones(4, 64), "matches no proj"),
-        ("base_model.model.lm_head.lora_A.weight", torch.ones(4, 64), "lm_head, which matches no"),
+        ("base_model.model.lm_head.lora_A.weight", torch.ones(4, 64), "lacks lm_head"),
+        ("base_model.model.lm_head.weight", torch.ones(322, 64), "if it adds tokens, merge"),
+        ("base_model.model.model.norm.weight", torch.full((64,), torch.inf), "NaN or infinite"),
+        (f"{QUERY}.weight", torch.ones(64, 64), "replaces model.layers.0.self_attn.q_proj"),
     ],
 )
 def test_weights_that_cannot_be_applied_are_refused(target, adapter, name, tensor, cause):

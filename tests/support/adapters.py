@@ -18,6 +18,8 @@ def write_adapter(base, folder, seed=0, spread=0.04, **config):
     for name, parameter in model.named_parameters():
         if "lora_" in name:  # B starts as zeros, which hides faults
             parameter.data.normal_(std=spread)
+        elif "modules_to_save" in name:
+            parameter.data += spread * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return folder
 

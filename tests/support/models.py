@@ -42,7 +42,7 @@ def features_of(model, tokens, ends=(), adapter=NO_ADAPTER):
 
 
 def logits_of(model, tokens, ends=(), adapter=NO_ADAPTER):
-    return model.logits(features_of(model, tokens, ends, adapter))
+    return model.logits(features_of(model, tokens, ends, adapter), [adapter] * len(tokens))
 
 
 def head_logits(loaded, tokens, guesses=()):

@@ -13,7 +13,7 @@ from draftmesh.config.options import LoraModule
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import ADAPTER_CONFIG, Files, damaged
-from draftmesh.model.checkpoint.tensors import tensors_in
+from draftmesh.model.checkpoint.tensors import TensorInfo, tensors_in
 from draftmesh.model.families.multimodal import is_encoders, text_name
 from draftmesh.model.families.unused import changes_computation
 from draftmesh.model.spec import (
@@ -24,17 +24,21 @@ from draftmesh.model.spec import (
     LinearSpec,
     MlpSpec,
     ModelConfig,
+    NormSpec,
 )
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_TENSOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_[AB]\.weight")
+_TENSOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_([AB]\.weight|embedding_[AB])")
+# A module's whole weight. PEFT also saves it for embeddings or an output layer that it adapts.
+_SAVED = re.compile(re.escape(_PREFIX) + r"(.+?)(\.base_layer|\.modules_to_save)?\.weight")
+EMBEDDINGS, OUTPUT = "model.embed_tokens", "lm_head"
 _FLOATS = ("BF16", "F16", "F32")
 _MERGE = "merge it into its base with PEFT's merge_and_unload"
 # Settings that change what a layer computes. PEFT names its variants use_* or *_config, so those
 # that it adds later are refused too.
 _VARIANT = re.compile(
-    r"use_.*|.*_config|alora_invocation_tokens|layer_replication|lora_bias|modules_to_save"
+    r"use_.*|.*_config|alora_invocation_tokens|layer_replication|lora_bias"
     r"|target_parameters|trainable_token_indices"
 )
 _PLAIN = re.compile(r"use_rslora|(astra|corda|eva|loftq|lora_ga|megatron|runtime|velora)_config")
@@ -57,10 +61,14 @@ class AdapterCheckpoint:
     name: str
     weights: Path
     modules: Mapping[str, LoraSpec]  # by the base model's names
+    ends: Mapping[str, LoraSpec]  # the same for EMBEDDINGS and OUTPUT
+    saved: Mapping[str, TensorInfo]  # weights that take the place of those modules' own
 
 
 def tensor_names(module: str) -> tuple[str, str]:
     """Of A and of B."""
+    if text_name(module) == EMBEDDINGS:
+        return f"{_PREFIX}{module}.lora_embedding_A", f"{_PREFIX}{module}.lora_embedding_B"
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 
@@ -87,7 +95,9 @@ def held_modules(adapters: Sequence[AdapterCheckpoint]) -> dict[str, LoraSpec]:
 
 def held_weights(adapters: Sequence[AdapterCheckpoint]) -> int:
     modules = held_modules(adapters).values()
-    return len(adapters) * sum(each.rank * (each.outputs + each.inputs) for each in modules)
+    specs = [*modules] * len(adapters) + [spec for a in adapters for spec in a.ends.values()]
+    saved = sum(math.prod(tensor.shape) for each in adapters for tensor in each.saved.values())
+    return saved + sum(spec.rank * (spec.outputs + spec.inputs) for spec in specs)
 
 
 def _projections(layer: LayerSpec) -> Iterator[LinearSpec]:
@@ -114,6 +124,24 @@ def adaptable_modules(config: ModelConfig) -> dict[str, tuple[int, int]]:
         for number, layer in enumerate(config.layers)
         for spec in _projections(layer)
     }
+
+
+def _ends(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each. To an adapter, an embedding's input is the token."""
+    tokens, size = config.vocab_size, config.hidden_size
+    return {EMBEDDINGS: (size, tokens), OUTPUT: (tokens, size)}
+
+
+def _replaceable_modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The shape of each weight that an adapter can have its own copy of."""
+    tokens = dict.fromkeys((EMBEDDINGS, OUTPUT), (config.vocab_size, config.hidden_size))
+    norms = {
+        f"model.layers.{number}.{norm.name}": (norm.size,)
+        for number, layer in enumerate(config.layers)
+        for norm in vars(layer).values()
+        if isinstance(norm, NormSpec)
+    }
+    return {**tokens, config.last_norm.name: (config.last_norm.size,), **norms}
 
 
 class _AdapterFiles(Files):
@@ -143,7 +171,8 @@ class _Reader:
             raise self._files.wrong_format(_WEIGHTS)
         # prime-rl leaves PEFT's prefix out.
         tensors = {_PREFIX + n.removeprefix(_PREFIX): t for n, t in tensors_in(path).items()}
-        shapes = adaptable_modules(self._base.config)
+        saved = self._take_saved(tensors)
+        shapes = adaptable_modules(self._base.config) | _ends(self._base.config)
         names = sorted({self._module_of(tensor, shapes) for tensor in tensors})
         if not names:
             raise damaged(path, "it has no tensors")
@@ -158,15 +187,48 @@ class _Reader:
                 if tensor not in tensors or tensors[tensor].dtype not in _FLOATS:
                     raise damaged(path, f"{tensor} is missing, or does not hold floats")
                 if rank < 1 or tensors[tensor].shape != shape:
-                    raise self._refusal(
-                        f"has {tensor} as {list(tensors[tensor].shape)}, where its config and "
-                        f"{self._base.name} need {list(shape)}; serve it with its own base model"
-                    )
+                    raise self._wrong_shape(tensors[tensor], shape)
             scale = alphas[name] / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
             modules[text_name(name)] = LoraSpec(rank, scale, outputs, inputs)
-        if not modules:
+        if not (modules or saved):
             raise self._refusal("changes only image or audio encoders, which are not run; drop it")
-        return AdapterCheckpoint(self._name, path, modules)
+        ends = {name: modules.pop(name) for name in (EMBEDDINGS, OUTPUT) if name in modules}
+        return AdapterCheckpoint(self._name, path, modules, ends, saved)
+
+    def _take_saved(self, tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+        """Takes the whole weights out of the tensors."""
+        config, saved, names = self._base.config, dict[str, TensorInfo](), []
+        shapes = _replaceable_modules(config)
+        for whole in [_SAVED.fullmatch(name) for name in tensors if not _TENSOR.fullmatch(name)]:
+            if whole is None:
+                continue
+            tensor, module = tensors.pop(whole[0]), text_name(whole[1])
+            names.append(whole[1])
+            if is_encoders(module):
+                continue
+            if module not in shapes:
+                raise self._refusal(
+                    f"replaces {whole[1]}, which is not the embeddings, the output layer or a "
+                    f"norm of the hidden state; {_MERGE}"
+                )
+            if tensor.shape != shapes[module]:
+                raise self._wrong_shape(tensor, shapes[module])
+            saved[module] = tensor
+            if config.tied_embeddings and whole[2] == ".base_layer":  # the two are one tensor
+                saved = dict.fromkeys((EMBEDDINGS, OUTPUT), tensor) | saved
+        wanted = self._config.get("modules_to_save") or []
+        for each in wanted if isinstance(wanted, list) else [wanted]:
+            self._matching("modules_to_save", each, f".*{re.escape(str(each))}(\\..*)?", names)
+        return saved
+
+    def _wrong_shape(self, tensor: TensorInfo, shape: tuple[int, ...]) -> DraftmeshError:
+        adds_tokens = self._base.config.vocab_size in shape
+        return self._refusal(
+            f"has {tensor.name} as {list(tensor.shape)}, where its config and {self._base.name} "
+            f"need {list(shape)}; serve it with its own base model"
+            + f", or if it adds tokens, {_MERGE}"
+            * adds_tokens
+        )
 
     def _require_plain_lora(self) -> None:
         config = self._config
@@ -194,18 +256,29 @@ class _Reader:
 
     def _check_targets(self, names: list[str]) -> None:
         """The config and the tensors must agree: PEFT would skip what either of them lacks."""
-        targets = self._config.get("target_modules")
-        if targets in (None, "all-linear"):
+        excluded = self._patterns("exclude_modules")
+        for given, regex in excluded.items():
+            if found := self._matching("exclude_modules", given, regex, names, required=False):
+                raise self._bad_config(f"exclude_modules has {found[0]}, which has weights")
+        if self._config.get("target_modules") in (None, "all-linear"):
             return
-        if isinstance(targets, str):
-            patterns = {targets: targets}
-        elif isinstance(targets, list):
-            patterns = {str(each): rf"(.*\.)?{re.escape(str(each))}" for each in targets}
-        else:
-            raise self._bad_config("target_modules must be a list or a regex")
-        found = [self._matching("target_modules", *each, names) for each in patterns.items()]
-        if others := set(names).difference(*found):
+        # All that a target matches may be excluded.
+        targets = [
+            self._matching("target_modules", *each, names, required=not excluded)
+            for each in self._patterns("target_modules").items()
+        ]
+        if self._config.get("ensure_weight_tying"):  # the embeddings' adapter is then its too
+            targets.append([name for name in names if text_name(name) == OUTPUT])
+        if others := set(names).difference(*targets):
             raise self._bad_config(f"target_modules lacks {min(others)}, which has weights")
+
+    def _patterns(self, key: str) -> dict[str, str]:
+        """A regex for each entry. A list has the ends of modules' names."""
+        if isinstance(given := self._config.get(key) or [], str):
+            return {given: given}
+        if not isinstance(given, list):
+            raise self._bad_config(f"{key} must be a list or a regex")
+        return {str(each): rf"(.*\.)?{re.escape(str(each))}" for each in given}
 
     def _by_module(
         self, key: str, pattern_key: str, names: list[str], *kinds: type
@@ -226,12 +299,14 @@ class _Reader:
             values |= dict.fromkeys(matched, number(pattern_key, value))
         return values
 
-    def _matching(self, key: str, given: str, regex: str, names: list[str]) -> list[str]:
+    def _matching(
+        self, key: str, given: str, regex: str, names: list[str], required: bool = True
+    ) -> list[str]:
         try:
             matched = [name for name in names if re.fullmatch(regex, name)]
         except re.error as error:
             raise self._bad_config(f"{key} has {given}, which is no regex: {error}") from None
-        if not matched:
+        if required and not matched:
             raise self._bad_config(f"{key} has {given}, which matches none of its modules")
         return matched
 

@@ -30,9 +30,9 @@ class _ByHead:
 
     def __call__(self, x: Tensor, segment: Segment) -> Tensor:
         y = self._matrices.each(x)
-        if self._slot.lora is None or segment.head_adapters is None:
+        if self._slot.packed is None or segment.head_adapters is None:
             return y
-        return self._kernels.scale_add(self._slot.lora(x, segment.head_adapters), 1, y)
+        return self._kernels.scale_add(self._slot.packed(x, segment.head_adapters), 1, y)
 
 
 class LatentAttention(SelfAttention):

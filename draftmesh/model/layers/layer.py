@@ -47,7 +47,7 @@ class Layer:
         self._kernels, self._scale = load.kernels, spec.residual_scale
         norms = (spec.before_attention, spec.after_attention, spec.before_mlp, spec.after_mlp)
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
-            load.norm(each) if each else None for each in norms
+            load.replaceable_norm(each) if each else None for each in norms
         )
         if self._before_attention:
             input_norm = self._before_attention.weight
@@ -75,11 +75,12 @@ class Layer:
 
         `embedded` has the rows' per-layer embeddings for this layer.
         """
-        attention = partial(self._attention, _normed(self._before_attention, x), segments=segments)
-        x = self._add(attention, self._after_attention, x if residual is None else residual)
-        adapters = adapters_of(segments)
-        feed = partial(self._mlp, _normed(self._before_mlp, x), adapters=adapters)
-        x = self._add(feed, self._after_mlp, x)
+        adapters, residual = adapters_of(segments), x if residual is None else residual
+        normed = _normed(self._before_attention, x, adapters)
+        attention = partial(self._attention, normed, segments=segments)
+        x = self._add(attention, self._after_attention, residual, adapters)
+        feed = partial(self._mlp, _normed(self._before_mlp, x, adapters), adapters=adapters)
+        x = self._add(feed, self._after_mlp, x, adapters)
         if self._embedding and embedded is not None:
             x = self._embedding(x, embedded, adapters)
         return x if self._output_scale == 1 else self._kernels.scale_add(x, self._output_scale)
@@ -90,12 +91,16 @@ class Layer:
         self._attention.store(x, segment)
 
     def _add(
-        self, block: Callable[[Tensor | None], Tensor], after: Norm | None, residual: Tensor
+        self,
+        block: Callable[[Tensor | None], Tensor],
+        after: Norm | None,
+        residual: Tensor,
+        adapters: Tensor | None,
     ) -> Tensor:
         if after is None and self._scale == 1:
             return block(residual)  # its last matrix adds it, which saves a kernel
-        return self._kernels.scale_add(_normed(after, block(None)), self._scale, residual)
+        return self._kernels.scale_add(_normed(after, block(None), adapters), self._scale, residual)
 
 
-def _normed(norm: Norm | None, x: Tensor) -> Tensor:
-    return norm(x) if norm else x
+def _normed(norm: Norm | None, x: Tensor, adapters: Tensor | None) -> Tensor:
+    return norm(x, adapters) if norm else x

@@ -2,16 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh.model.checkpoint.adapters import AdapterCheckpoint, tensor_names, text_tensor_name
+from draftmesh.model.checkpoint.adapters import (
+    AdapterCheckpoint,
+    LoraSpec,
+    tensor_names,
+    text_tensor_name,
+)
 from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.weights.reader import ALL, HeldWeights
 from draftmesh_kernels import Kernels
+
+Packed = TypeVar("Packed")
 
 
 @dataclass(frozen=True)
@@ -46,18 +54,34 @@ class AdapterWeights(HeldWeights):
         tensors = {text_tensor_name(n): t.clone() for n, t in load_file(adapter.weights).items()}
         super().__init__(f"the adapter {adapter.name}", tensors)
         self.checkpoint = adapter
+        for module, tensor in adapter.saved.items():  # under the base's names too
+            tensors[f"{module}.weight"] = whole = tensors[text_tensor_name(tensor.name)]
+            self._require_finite(module, whole.float())
 
     def delta(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Delta:
         """For that part of a module's matrix."""
         outputs, inputs = shape
         if (spec := self.checkpoint.modules.get(module)) is None:
             return Delta(torch.empty(0, inputs)[:, columns], torch.empty(outputs, 0)[rows])
+        return self._delta(module, spec, rows, columns)
+
+    def end_delta(self, module: str) -> Delta | None:
+        """For the embeddings or the output layer."""
+        if (spec := self.checkpoint.ends.get(module)) is None:
+            return None
+        self.note(f"{module} times {spec.scale}")
+        return self._delta(module, spec, ALL, ALL)
+
+    def _delta(self, module: str, spec: LoraSpec, rows: slice, columns: slice) -> Delta:
         a, b = tensor_names(module)
-        down = self.read(a, (spec.rank, inputs), ALL, columns).float()
-        up = self.read(b, (outputs, spec.rank), rows).float() * spec.scale
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise damaged(self.checkpoint.weights, f"{module} has NaN or infinite weights")
+        down = self.read(a, (spec.rank, spec.inputs), ALL, columns).float()
+        up = self.read(b, (spec.outputs, spec.rank), rows).float() * spec.scale
+        self._require_finite(module, down, up)
         return Delta(down, up)
+
+    def _require_finite(self, module: str, *tensors: Tensor) -> None:
+        if not all(each.isfinite().all() for each in tensors):
+            raise damaged(self.checkpoint.weights, f"{module} has NaN or infinite weights")
 
 
 @dataclass(frozen=True)
@@ -106,17 +130,41 @@ class Lora:
         return y if residual is None else self._kernels.scale_add(y, 1, residual)
 
 
+def pack_lora(
+    kernels: Kernels,
+    dtype: torch.dtype,
+    parts: Sequence[Deltas],
+    adapters: Sequence[AdapterWeights],
+) -> Lora | None:
+    """None if no adapter changes any of the parts. Adapters are never quantised."""
+    deltas = [part.of(adapters) for part in parts]
+    adapted = any(delta.rank for part in deltas for delta in part)
+    return Lora(kernels, dtype, deltas) if adapted else None
+
+
+class SavedNorms:
+    """The weights that some adapters have in place of a norm's."""
+
+    def __init__(self, kernels: Kernels, weights: Sequence[Tensor | None], eps: float) -> None:
+        """`weights` has an entry for every adapter."""
+        self._kernels, self._eps = kernels, eps
+        its_rows = torch.eye(len(weights), device=kernels.device)
+        self._own = [(w, its_rows[n].clone()) for n, w in enumerate(weights) if w is not None]
+        self._less = torch.tensor([-float(w is not None) for w in weights], device=kernels.device)
+
+    def replace(self, x: Tensor, normed: Tensor, adapters: Tensor) -> Tensor:
+        """Those adapters' rows lose the base's result and gain their own. Both sums are exact."""
+        kernels = self._kernels
+        own = [(kernels.rms_norm(x, weight, self._eps), rows) for weight, rows in self._own]
+        for term, factors in [(normed, self._less), *own]:
+            chosen = kernels.scale_add_chosen(term.view(len(x), 1, -1), adapters, factors, None)
+            normed = kernels.scale_add(chosen.view(len(x), -1), 1, normed)
+        return normed
+
+
 @dataclass(eq=False)
-class AdapterSlot:
-    """Where a linear layer has its adapters, so that they can be replaced."""
+class AdapterSlot(Generic[Packed]):
+    """Where a part of a model has its adapters, so that they can be replaced."""
 
-    kernels: Kernels
-    dtype: torch.dtype
-    parts: Sequence[Deltas]
-    lora: Lora | None = None
-
-    def pack(self, adapters: Sequence[AdapterWeights]) -> Lora | None:
-        """None if no adapter changes any of the parts. Adapters are never quantised."""
-        parts = [part.of(adapters) for part in self.parts]
-        adapted = any(delta.rank for part in parts for delta in part)
-        return Lora(self.kernels, self.dtype, parts) if adapted else None
+    pack: Callable[[Sequence[AdapterWeights]], Packed | None]  # None if they leave the part alone
+    packed: Packed | None = None

@@ -1,16 +1,25 @@
 """Turns named tensors into what the kernels compute with."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, cast
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.spec import LinearSpec, NormSpec
-from draftmesh.model.weights.adapters import AdapterSlot, Deltas
+from draftmesh.model.weights.adapters import (
+    AdapterSlot,
+    AdapterWeights,
+    Deltas,
+    Lora,
+    Packed,
+    SavedNorms,
+    pack_lora,
+)
 from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh.model.weights.staging import Staging
 from draftmesh_kernels import Kernels, Matrix, Quantized, Stack, Weight
@@ -39,23 +48,27 @@ class Norm:
     kernels: Kernels
     weight: Tensor
     eps: float
+    slot: AdapterSlot[SavedNorms] | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, self.weight, self.eps)
+    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        normed = self.kernels.rms_norm(x, self.weight, self.eps)
+        if adapters is not None and self.slot and self.slot.packed:
+            return self.slot.packed.replace(x, normed, adapters)
+        return normed
 
 
 @dataclass(frozen=True)
 class Linear:
     matrix: Matrix
     bias: Tensor | None
-    slot: AdapterSlot | None = None
+    slot: AdapterSlot[Lora] | None = None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, adapters: Tensor | None = None
     ) -> Tensor:
         """`adapters` is as in a Segment."""
-        if adapters is not None and self.slot and self.slot.lora:
-            residual = self.slot.lora.add(x, adapters, residual)
+        if adapters is not None and self.slot and self.slot.packed:
+            residual = self.slot.packed.add(x, adapters, residual)
         return self.matrix.linear(x, self.bias, residual)
 
 
@@ -118,7 +131,7 @@ class Projection:
 class Loader:
     def __init__(self, weights: Weights, settings: Settings) -> None:
         self.weights, self.settings = weights, settings
-        self.slots: list[AdapterSlot] = []  # of all that it and its inner loaders have made
+        self.slots: list[AdapterSlot[Any]] = []  # of all that it and its inner loaders have made
         self.kernels, self.group = settings.kernels, settings.group
         self._dtype, self._staging = DTYPES[settings.dtype], Staging()
         self.prefix = ""
@@ -143,6 +156,12 @@ class Loader:
     def norm(self, spec: NormSpec) -> Norm:
         weight = self.vector(f"{spec.name}.weight", spec.size)
         return Norm(self.kernels, weight + 1 if spec.plus_one else weight, spec.eps)
+
+    def replaceable_norm(self, spec: NormSpec) -> Norm:
+        """One for which an adapter may have a weight of its own."""
+        whole = replace(spec, name=self.prefix + spec.name)
+        slot = self.slot_for(partial(_saved_norms, self.settings, whole))
+        return replace(self.norm(spec), slot=slot)
 
     def projection(self, spec: LinearSpec, rows: slice = ALL, columns: slice = ALL) -> Projection:
         """Of ranks that share the columns, and so add up their results, the first has the bias."""
@@ -203,9 +222,14 @@ class Loader:
         own = self.projection(spec, group.share(spec.outputs)).taking(factor)
         return GatheringLinear(self.linear(own), spec, group, self.kernels)
 
-    def slot(self, *parts: Deltas) -> AdapterSlot:
-        self.slots.append(AdapterSlot(self.kernels, self._dtype, parts))
-        return self.slots[-1]
+    def slot(self, *parts: Deltas) -> AdapterSlot[Lora]:
+        return self.slot_for(partial(pack_lora, self.kernels, self._dtype, parts))
+
+    def slot_for(
+        self, pack: Callable[[Sequence[AdapterWeights]], Packed | None]
+    ) -> AdapterSlot[Packed]:
+        self.slots.append(slot := AdapterSlot(pack))
+        return slot
 
     def stack(self, matrices: Iterable[Sequence[Weight]], count: int) -> Stack:
         """Each matrix is given as parts. Quantised ones stay apart, as not all may be joinable."""
@@ -226,6 +250,17 @@ class Loader:
             quantize(part, rounding) if rounding != "none" and isinstance(part, Tensor) else part
             for part in parts
         ]
+
+
+def _saved_norms(
+    settings: Settings, spec: NormSpec, adapters: Sequence[AdapterWeights]
+) -> SavedNorms | None:
+    weights = [
+        Loader(each, settings).norm(spec).weight if spec.name in each.checkpoint.saved else None
+        for each in adapters
+    ]
+    replaced = any(weight is not None for weight in weights)
+    return SavedNorms(settings.kernels, weights, spec.eps) if replaced else None
 
 
 def _holds_floats(weight: Weight) -> bool:
