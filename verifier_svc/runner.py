@@ -81,7 +81,8 @@ class Runner:
         if hits:
             self._target.restore([(s.dp_rank, s.table.state, s.table.restore) for s in hits])
         features = self._target.forward(tokens, spans)
-        logits = self._target.logits(take(features, wanted))
+        adapters = [s.adapter for s, count in zip(spans, counts, strict=True) for _ in range(count)]
+        logits = self._target.logits(take(features, wanted), adapters)
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
         outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
         self._sample(outputs, logits)
@@ -144,7 +145,8 @@ class Runner:
         owed = sequence.take_owed(chunk.end)
         for start in owed[::_SCORED_ROWS]:
             end = min(owed.stop, start + _SCORED_ROWS)
-            logits = self._target.logits(features[start - chunk.start : end - chunk.start])
+            rows = features[start - chunk.start : end - chunk.start]
+            logits = self._target.logits(rows, [_span(chunk).adapter] * len(rows))
             tokens = indices(sequence.tokens[start + 1 : end + 1], logits.device)[:, None]
             raw = self._logprobs_mode == "raw_logits"  # nothing processes a prompt's
             report = Report(logits, tokens, sequence.request.sampling.prompt_logprobs, raw)

@@ -181,8 +181,8 @@ class Target(LoadedModel):
         return self.model.forward(tokens, self.local_spans(spans), self.cache)
 
     @on_all_ranks
-    def logits(self, features: Tensor) -> Tensor:
-        return self.model.logits(features)
+    def logits(self, features: Tensor, adapters: Sequence[int] = ()) -> Tensor:
+        return self.model.logits(features, adapters)
 
     @on_all_ranks
     def restore(self, snapshots: Sequence[tuple[int, int, Sequence[int]]]) -> None:

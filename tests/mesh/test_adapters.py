@@ -30,7 +30,10 @@ MODELS = ["", "a", "b"]
 def write_two(base, folder, modules):
     """Gives the flags that serve them."""
     write_adapter(base, folder / "a", 1, target_modules=modules)
-    write_adapter(base, folder / "b", 2, target_modules=modules[:2], r=9)
+    saved = {"modules_to_save": ["lm_head", "post_attention_layernorm"]}
+    write_adapter(
+        base, folder / "b", 2, target_modules=[*modules[:2], "embed_tokens"], r=9, **saved
+    )
     return [f"--lora-modules={name}={folder / name}" for name in "ab"]
 
 
