@@ -79,6 +79,14 @@ def test_it_drafts_transformers_guesses_from_a_pool_that_has_dropped_old_blocks(
     assert sequence.table.windows[0][0] > 0
 
 
+def test_it_sees_the_window_that_the_target_keeps(gemma, tmp_path):
+    both = []
+    for window in (WINDOW, 2 * WINDOW):
+        folder = write_assistant(tmp_path / str(window), GEMMA4 | {"sliding_window": window})
+        both.append(assistant_logits(load(gemma, drafter=f"assistant:{folder}"), TOKENS))
+    assert torch.equal(*both)
+
+
 def test_it_changes_no_block(gemma, tmp_path):
     """So a prefill node needs none, and what the disk tier has stays of use."""
     drafter = f"assistant:{write_assistant(tmp_path, GEMMA4)}"

@@ -6,7 +6,7 @@ from typing import Any
 from draftmesh.model.families import read_family
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.unused import require_all_read
-from draftmesh.model.spec import AttentionSpec, LayerSpec, LinearSpec, ModelConfig
+from draftmesh.model.spec import AttentionSpec, CacheSpec, LayerSpec, LinearSpec, ModelConfig
 
 _MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
@@ -64,16 +64,20 @@ def parse_assistant(fields: Fields, target: ModelConfig) -> tuple[ModelConfig, A
 
 
 def _source(layer: LayerSpec, target: ModelConfig) -> int | None:
-    """The last one that stores keys and values of the same shape and window."""
+    """The last one that stores keys and values of the same shape, with a window if it has one."""
     own = layer.attention
     assert isinstance(own, AttentionSpec)
     for number, each in reversed(list(enumerate(target.layers))):
         theirs = each.attention
         if not isinstance(theirs, AttentionSpec) or theirs.shares is not None:
             continue
-        if replace(own.cache, heads=theirs.cache.heads) == theirs.cache:
+        if _kind(own.cache) == _kind(theirs.cache):
             return number
     return None
+
+
+def _kind(cache: CacheSpec) -> tuple[int, int, bool]:
+    return cache.kv_heads, cache.head_dim, bool(cache.window)
 
 
 def beside_target(block: ModelConfig, spec: AssistantSpec, target: ModelConfig) -> ModelConfig:
@@ -85,7 +89,9 @@ def beside_target(block: ModelConfig, spec: AssistantSpec, target: ModelConfig) 
     def changed(layer: LayerSpec, shares: int | None) -> LayerSpec:
         attention, own = layer.attention, block.layers[0].attention
         assert isinstance(attention, AttentionSpec) and isinstance(own, AttentionSpec)
-        cache = replace(attention.cache, heads=own.cache.heads)
+        stored = (attention if shares is None else target.layers[shares].attention).cache
+        assert isinstance(stored, CacheSpec)
+        cache = replace(stored, heads=own.cache.heads)
         return replace(layer, attention=replace(attention, cache=cache, shares=shares))
 
     theirs = (changed(layer, layer.attention.shares) for layer in target.layers)
