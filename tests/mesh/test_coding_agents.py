@@ -28,7 +28,8 @@ from support.web import fetch
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
-CONTEXT, PORT = 65536, 8000  # as on that page
+PORT = 8000  # as on that page
+CONTEXT, OPENCODE_LIMIT = 49_152, 32_000
 SMALL = {"max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
 TASK, ANSWER = "What is in photo.png?", "The loop has ended."
 IMAGE_TOKENS = ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
@@ -55,8 +56,8 @@ class Opencode:
 
     def set_up(self, home, project):
         config = json.loads(documented("json"))
-        # It then asks for 32,000 tokens, which is more than its prompt leaves of the context.
-        config["provider"]["draftmesh"]["models"]["local"]["limit"]["output"] = CONTEXT // 2
+        # Its default, which is more than its prompt leaves of the context.
+        config["provider"]["draftmesh"]["models"]["local"]["limit"]["output"] = OPENCODE_LIMIT
         (project / "opencode.json").write_text(json.dumps(config))
         return ["opencode", "run", TASK]
 
