@@ -3,30 +3,62 @@ and what further rows cost, measured and as the cost model prices them."""
 
 import itertools
 import statistics
+import tempfile
 from collections import defaultdict
+from pathlib import Path
+
+import gguf
 
 from benchmarks import ROOT
+from benchmarks.peers.rig import is_gguf
+from benchmarks.shared import generated_gguf
 from benchmarks.shared.passes import Passes
 from benchmarks.shared.read_rate import ReadRate
 from benchmarks.shared.tables import show, show_figures
 from benchmarks.shared.turns import timed
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.gguf.locate import locate
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
 
+GENERATED = "generated"  # a Q4_K_M file of a quarter of Qwen3-30B-A3B's layers, with random weights
 CONTEXT, TURNS, ROWS = 64, 5, (1, 2, 3, 4, 6, 8, 12)
 
 
 def add_arguments(parser):
-    parser.add("--model", "ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add("--model", "ibm-granite/granite-3.1-1b-a400m-instruct", f"or {GENERATED}")
+
+
+def weight_bytes_read(checkpoint):
+    """By one row: the chosen experts' share of their tensors, and no embeddings but tied ones."""
+    config = checkpoint.config
+    if not is_gguf(checkpoint.name):
+        return 2 * config.weights_read(1)
+    experts, total = config.layers[-1].mlp, 0
+    for part in locate(checkpoint.name, None):
+        for tensor in gguf.GGUFReader(part).tensors:
+            if "_exps." in tensor.name:
+                total += tensor.n_bytes * experts.top_k / experts.count
+            elif config.tied_embeddings or tensor.name != "token_embd.weight":
+                total += tensor.n_bytes
+    return total
 
 
 def run(options):
-    passes = Passes(options.model, CONTEXT, dtype="bfloat16")
+    if options.model != GENERATED:
+        measure(options.model)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        measure(str(generated_gguf.write(generated_gguf.qwen3_moe(), "Q4_K_M", path)))
+
+
+def measure(name):
+    passes, checkpoint = Passes(name, CONTEXT, dtype="bfloat16"), Checkpoint(name)
     # Real text, since neighbouring tokens choose some of the same experts.
     prose, config = (ROOT / "README.md").read_text(), passes.config
-    text = itertools.cycle(Vocabulary(Checkpoint(options.model)).tokenizer.encode(prose).ids)
+    text = itertools.cycle(Vocabulary(checkpoint).tokenizer.encode(prose).ids)
     passes.prefill(list(itertools.islice(text, CONTEXT)))
 
     def pass_ns(rows):
@@ -44,9 +76,9 @@ def run(options):
             for model in prices.values():
                 model.record(rows, took)
     ns = {rows: statistics.median(each) for rows, each in times.items()}
-    read = 2 * config.weights_read(1) + CONTEXT * config.kv_bytes_per_token("bfloat16")
+    read = weight_bytes_read(checkpoint) + CONTEXT * config.kv_bytes_per_token("bfloat16")
     figures = {
-        "GB of weights and cache, at 16 bits": read / 1e9,
+        "GB of weights and cache, as stored": read / 1e9,
         "GB/s": read / ns[1],
         "the memory limit, GB/s": statistics.median(rates) / 1e9,
     }

@@ -4,6 +4,7 @@ import random
 import tempfile
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks.peers.llama_server import Choice, LlamaCpp
@@ -14,7 +15,11 @@ from benchmarks.shared.tables import show, show_figures
 from benchmarks.shared.turns import alternating, first_seconds, median_seconds, rate
 from draftmesh.runtime import host
 
-MODELS = {"Qwen3.5-2B": generated_gguf.qwen3_5, "Gemma-3-1B": generated_gguf.gemma3}
+MODELS = {
+    "Qwen3.5-2B": generated_gguf.qwen3_5,
+    "Gemma-3-1B": generated_gguf.gemma3,
+    "Qwen3-30B-A3B-quarter": generated_gguf.qwen3_moe,
+}
 VERIFIED, CHAT_TOKENS = 6, 4000
 
 
@@ -41,13 +46,14 @@ def serve(path, options):
 
 
 def peers(path, options):
-    """Each turn has a new prompt. llama-server runs with and without flash attention."""
+    """Each turn has a new prompt. llama-server runs with and without -fa, and repacking."""
     llama = LlamaCpp(options.llama_server, str(path), None, options.threads, path.parent)
     length = options.prompt_tokens
     with ExitStack() as stack:
         servers = {"ours": stack.enter_context(serve(path, options))}
         servers["ours"].warm_up()
-        for choice in (Choice("plain", "on"), Choice("plain", "off")):
+        for each in product(("on", "off"), (True, False)):
+            choice = Choice("plain", *each)
             servers[choice] = stack.enter_context(llama.serve(choice, length + options.max_tokens))
         settings = {name: partial(each.complete, ignore_eos=True) for name, each in servers.items()}
         prompts = [random_tokens(length, seed) for seed in range(options.turns)]

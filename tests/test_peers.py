@@ -44,7 +44,7 @@ def test_what_is_missing_is_named_before_anything_starts(plan, flags, message):
 
 def test_llama_server_is_needed_only_by_its_sections_and_is_found_on_path(plan, monkeypatch):
     assert {"greedy", "streams", "transformers"} <= set(plan(""))
-    assert plan("--model m.gguf --only context footprint") == ["footprint", "context"]
+    assert plan("--model m.gguf --only streams footprint") == ["footprint", "streams"]
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
     assert plan("--model m.gguf --only greedy") == ["greedy"]
 

@@ -1,4 +1,4 @@
-"""Times draftmesh beside llama-server and transformers, on the same weights and threads.
+"""Times draftmesh beside other servers and transformers, on the same weights and threads.
 docs/bench.md explains the sections."""
 
 import os
@@ -36,7 +36,7 @@ SECTIONS = {
 }
 _NEED_GGUF = {"search", "plain", "batch", "perplexity"}
 _NEED_SAFETENSORS = {"quantized", "transformers"}
-_USE_PEER = _NEED_GGUF | {"greedy", "prefill"}
+_USE_PEER = _NEED_GGUF | {"greedy", "prefill", "context"}
 _GIVE_GGUF = 'give ARGS="--model FILE.gguf"; docs/bench.md says how to make one'
 
 
@@ -45,18 +45,23 @@ def add_arguments(parser):
     add = parser.add
     add("--only", [], "the sections to run (default: all that suit the model)", choices=SECTIONS)
     add("--model", [MODEL], "GGUF files, or other checkpoints")
-    add("--draft-model", help=f"or none (default: none for a GGUF file, else {SMALL_MODEL})")
-    add("--llama-server", os.environ.get("LLAMA_SERVER"), "if it is not on PATH")
-    parser.add_argument("--flash-each", action="store_true", help="choose -fa for each method")
+    add("--flags", "", "of `draftmesh serve`")
+    add("--draft-model", help=f"the peers', or none (default: none for GGUF, else {SMALL_MODEL})")
+    servers = [each for each in os.environ.get("LLAMA_SERVER", "").split(os.pathsep) if each]
+    add("--llama-server", servers, "llama.cpp's, ik_llama.cpp's or both (default: that on PATH)")
+    add("--peer", [], "other servers of OpenAI's API that have the model", metavar="NAME=URL")
     add("--work-dir", Path("build/peers"), "for logs and results")
     add("--output", help="the JSON file; the plot goes beside it, as .png", type=Path)
-    add("--quick-count", 12, "prompts for the settings beside the headline pair")
+    add("--quick-count", 12, "prompts for the sections with no peer, and for plain")
     add("--search-count", 6, "short prompts that llama-server's draft setting is chosen on")
     add("--search-tokens", 48, "of an answer to one of those")
     add("--memory-count", 6, "prompts for the peak memory")
     add("--transformers-count", 2, "prompts for assisted generation")
     add("--chunks", 4, "of 512 tokens, for perplexity")
-    add("--repeats", 2, "of prefill, batch, streams and context")
+    add("--repeats", 2, "of prefill, batch and streams")
+    add("--batch", 16, "streams of the section batch")
+    add("--context", 7100, "tokens of the section context")
+    add("--context-flash", list(tuning.FLASH), "llama-server's -fa there", choices=tuning.FLASH)
     add("--max-tokens", 96, "of an answer")
     add("--threads", host.cores(), "for every engine")
 
@@ -76,16 +81,24 @@ def plan(options):
         impossible = dict.fromkeys(_NEED_SAFETENSORS, "a safetensors checkpoint as --model")
     elif not options.draft_model:
         impossible["transformers"] = "a --draft-model"
+    if options.peer:
+        impossible.pop("batch", None)
+    if any("=" not in peer for peer in options.peer):
+        raise DraftmeshError("give each --peer as NAME=URL")
     # `greedy` holds all that `plain` measures.
     wanted = options.only or SECTIONS.keys() - impossible.keys() - {"plain"}
     sections = [name for name in SECTIONS if name in wanted]
     for name in sections:
         if name in impossible:
             raise DraftmeshError(f"the section {name} needs {impossible[name]}")
+    given, options.llama_server = options.llama_server, []
     if _USE_PEER.intersection(sections):
         if gguf:
-            options.llama_server = _find_server(options.llama_server, "perplexity" in sections)
-        elif options.llama_server:
+            options.llama_server = [
+                _find_server(each, "perplexity" in sections and not n)
+                for n, each in enumerate(given or [None])
+            ]
+        elif given:
             raise DraftmeshError(f"llama-server needs a GGUF file; {_GIVE_GGUF}")
         else:
             say(f"to compare with llama-server too, {_GIVE_GGUF}")

@@ -61,12 +61,12 @@ def footprint(rig):
             while file.read(1 << 24):
                 continue
     (ready, first), (held, cache) = _start(rig), _memory(rig)
-    weights = sum(map(weight_bytes, rig.models)) / 1e9
+    weights = weight_bytes(rig.model) / 1e9
     row = {
         "seconds until ready": ready,
         "until the first token": first,
         "peak GB, less the used cache": held / 1e9,
         "used cache then, GB": cache / 1e9,
-        "weights, GB": weights,
+        "the target's weights, GB": weights,
     }
     yield [Table("Start and memory", [row])]

@@ -14,11 +14,8 @@ from benchmarks.shared.turns import lead, rate, ratio, require_equal, take_turns
 _MODEL_PASSES = ("draft", "execute", "local_draft")
 
 
-def lead_over_best(runs, peers):
-    """The first peer ran every prompt. Another counts if it beat that one on those that it ran."""
-    first, *others = peers
-    best = [first, *(name for name in others if lead(runs[name], runs[first]) > 1)]
-    return min(lead(runs[DRAFTED], runs[name]) for name in best)
+def lead_over_best(runs, peers, ours=DRAFTED):
+    return min(lead(runs[ours], runs[name]) for name in peers)
 
 
 def _with_stages(setting, url):
@@ -41,19 +38,16 @@ def greedy(rig):
     """The headline, and what the same runs show of the memory limit, sub-tasks and overhead."""
     options, memory, read_rates = rig.options, ReadRate(rig.options.threads), []
     ours = pair(rig.mesh, cache_salt="greedy")
-    with rig.peers(tuning.finalists(rig) if rig.has_peer else []) as peers:
-        names = list(peers)
-        counts = dict.fromkeys([PLAIN, *names[1:]], options.quick_count)
+    with rig.peers(tuning.finalists(rig)) as peers:
         engines = [{name: _with_stages(each, rig.mesh.url) for name, each in ours.items()}]
         engines += [{name: peer.answer} for name, peer in peers.items()]
-        for runs in take_turns(engines, rig.prompts[: options.count], options.max_tokens, counts):
+        for runs in take_turns(engines, rig.prompts[: options.count], options.max_tokens):
             read_rates.append(memory.sample())
             require_equal(runs[DRAFTED], runs[PLAIN])
             tables = [speed_table("One stream, greedy", runs, PLAIN)]
             if peers:
-                row = {"drafted to its best": lead_over_best(runs, names)}
-                row["plain to its plain"] = lead(runs[PLAIN], runs[names[-1]])
-                tables.append(Table("Ours against llama-server", [row]))
+                rows = [{"setting": n, "times": lead_over_best(runs, peers, n)} for n in ours]
+                tables.append(Table("Ours against the fastest peer", rows))
             tables += [_memory_limit(rig, runs, read_rates), _sub_tasks(rig, runs)]
             yield [*tables, _overhead(runs[DRAFTED], "drafted"), _overhead(runs[PLAIN], "plain")]
 
@@ -99,12 +93,12 @@ def _overhead(runs, kind):
 
 
 def plain(rig):
-    """The plain pair of `greedy` alone, which needs no search for a drafter."""
-    with rig.peers([tuning.best_flash(rig)]) as peers:
-        [(name, peer)] = peers.items()
-        engines = [{PLAIN: pair(rig.mesh, cache_salt="greedy")[PLAIN]}, {name: peer.answer}]
+    """The plain settings of `greedy` alone, which needs no search for a drafter."""
+    with rig.peers(tuning.best_plain(rig)) as peers:
+        engines = [{PLAIN: pair(rig.mesh, cache_salt="greedy")[PLAIN]}]
+        engines += [{name: peer.answer} for name, peer in peers.items()]
         for runs in take_turns(engines, rig.quick_prompts, rig.options.max_tokens):
-            yield [speed_table("One stream, plain", runs, name)]
+            yield [speed_table("One stream, plain", runs, PLAIN)]
 
 
 def _against_plain(title, rig, mesh, **fields):

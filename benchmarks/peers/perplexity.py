@@ -27,8 +27,7 @@ def _text(rig, tokens):
     return text.strip()  # llama-perplexity drops a last newline
 
 
-def _theirs(rig, text, count):
-    llama = rig.llama
+def _theirs(llama, text, count):
     path, log = llama.work_dir / "perplexity.txt", llama.work_dir / "llama-perplexity.log"
     path.write_bytes(text.encode())
     command = [llama.program.with_name("llama-perplexity"), "--model", llama.model, "--file", path]
@@ -42,11 +41,11 @@ def _theirs(rig, text, count):
 
 
 def perplexity(rig):
-    count = rig.options.chunks
+    count, llama = rig.options.chunks, next(iter(rig.llamas.values()))
     text = _text(rig, CHUNK * max(2, count))  # it refuses a text of less than two chunks
-    with rig.llama.serve(Choice("plain", "on"), CHUNK, mapped=True) as peer:
+    with llama.serve(Choice("plain", "on"), CHUNK, mapped=True) as peer:
         tokens, start = peer.tokenize(text), peer.tokenize("")
-    theirs, logprobs = _theirs(rig, text, count), []
+    theirs, logprobs = _theirs(llama, text, count), []
     for chunk in chunks_of(tokens, start, count):
         answer = rig.mesh.client.generate(chunk, max_tokens=1, prompt_logprobs=0, draft_tokens=0)
         # Entry n is position n's prediction of the next token. It scores the second half's.

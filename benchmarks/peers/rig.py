@@ -1,19 +1,23 @@
 """What the sections share for one target model. Each part is made when it is first needed."""
 
 import itertools
+import shlex
 import statistics
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
-from benchmarks.peers.llama_server import LlamaCpp
+from benchmarks.peers.llama_server import engine_of
 from benchmarks.peers.results import DRAFTED, PLAIN
-from benchmarks.shared.servers import DRAFTMESH, mesh_process, tokenized
+from benchmarks.shared.servers import DRAFTMESH, Server, mesh_process, tokenized
+from benchmarks.shared.turns import say
+from draftmesh.client import join
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.gguf.locate import locate
 from draftmesh.tools.bench.prompts import read_prompts
 
 DTYPE = "bfloat16"
-_POOL_TOKENS = 8192  # enough for the longest context, and for the most streams
+# A peer's first tokens count as nonsense if they are this many nats less likely than ours.
+_CHECKED_TOKENS, _MAX_SURPRISE = 8, 8
 
 
 def is_gguf(model):
@@ -24,10 +28,6 @@ def weight_bytes(model):
     if is_gguf(model):
         return sum(part.stat().st_size for part in locate(model, None))
     return Checkpoint(model).config.weight_bytes(DTYPE)
-
-
-def kv_bytes_per_token(model):
-    return Checkpoint(model).config.kv_bytes_per_token(DTYPE)
 
 
 def pair(mesh, **fields):
@@ -41,35 +41,55 @@ class Rig:
         self.model, self.options, self._stack = model, options, stack
         self.models = list(filter(None, (model, options.draft_model)))
         self.conversations = read_prompts(options.prompts)
-        self.has_peer = is_gguf(model)
-        self.llama = LlamaCpp(
-            options.llama_server, model, options.draft_model, options.threads, options.work_dir
-        )
+        made = (model, options.draft_model, options.threads, options.work_dir)
+        llamas = [engine_of(program)(program, *made) for program in options.llama_server]
+        self.llamas = {llama.name: llama for llama in llamas}
         self.searched = {}  # the rates of each of `tuning.py`'s heats
 
     def start_mesh(self, name, *flags):
-        command = [*DRAFTMESH, "serve", self.model, *flags]
-        command += ["--device", "cpu", "--dtype", DTYPE, "--threads", self.options.threads]
-        if draft := self.options.draft_model:
-            command += [f"--drafter={spec}" for spec in (f"model:{draft}", "suffix", "recycle")]
+        command = [*DRAFTMESH, "serve", self.model, *flags, *shlex.split(self.options.flags)]
+        command += ["--device", "cpu", "--threads", self.options.threads]
         return mesh_process(command, self.options.work_dir / f"draftmesh-{name}.log")
 
     @cached_property
     def mesh(self):
-        pool = _POOL_TOKENS * sum(map(kv_bytes_per_token, self.models))
-        mesh = self._stack.enter_context(self.start_mesh("main", "--kv-cache-memory-bytes", pool))
+        mesh = self._stack.enter_context(self.start_mesh("main"))
         mesh.warm_up()
         return mesh
 
     @contextmanager
-    def peers(self, choices, length=0, **settings):
-        """llama-servers by name, by default with room for any prompt and its answer."""
+    def llama_servers(self, choices, length=0, **settings):
+        """By name, and by default with room for any prompt and its answer."""
         length = length or max(map(len, self.prompts)) + self.options.max_tokens
         with ExitStack() as stack:
-            yield {
-                str(choice): stack.enter_context(self.llama.serve(choice, length, **settings))
-                for choice in choices
-            }
+            serving = {str(c): self.llamas[c.engine].serve(c, length, **settings) for c in choices}
+            yield self._sensible({name: stack.enter_context(s) for name, s in serving.items()})
+
+    @contextmanager
+    def peers(self, choices, length=0, **settings):
+        """Those llama-servers, and the servers of `--peer`."""
+        given = dict(each.split("=", 1) for each in self.options.peer)
+        running = self._sensible({name: Server(url.rstrip("/")) for name, url in given.items()})
+        with self.llama_servers(choices, length, **settings) as started:
+            yield started | running
+
+    def _sensible(self, servers):
+        """Leaves out those that write nonsense, which can be very fast."""
+        prompt, client = min(self.prompts, key=len), self.mesh.client
+
+        def surprise(tokens):
+            scored = client.generate(prompt + tokens, max_tokens=1, prompt_logprobs=0)
+            return -sum(entry.logprob for entry in join(scored).prompt_logprobs[-len(tokens) :])
+
+        kept = {}
+        for name, server in servers.items():
+            text, ours = (s.complete(prompt, _CHECKED_TOKENS).answer for s in (server, self.mesh))
+            theirs = client.tokenize(text)[len(client.tokenize("")) :]
+            if theirs and surprise(theirs) < surprise(ours) + _MAX_SURPRISE:
+                kept[name] = server
+            else:
+                say(f"{name} is left out, since it writes {text!r}")
+        return kept
 
     @cached_property
     def prompts(self):
@@ -85,8 +105,8 @@ class Rig:
         short = (prompt for prompt in self.prompts if len(prompt) <= median)
         return list(itertools.islice(itertools.cycle(short), count))
 
-    def text(self, tokens):
+    def text(self, tokens, start=0):
         """The prompts' words, joined and cut to this length."""
         pieces = (self.mesh.client.tokenize(c.to_send(chat=False)) for c in self.conversations)
         endless = itertools.cycle(itertools.chain.from_iterable(pieces))
-        return list(itertools.islice(endless, tokens))
+        return list(itertools.islice(endless, start, start + tokens))

@@ -1,12 +1,12 @@
 """The sections on long prompts and many streams."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.peers import tuning
-from benchmarks.peers.llama_server import Choice
 from benchmarks.peers.results import DRAFTED, PLAIN, Table
-from benchmarks.peers.rig import kv_bytes_per_token, pair, weight_bytes
+from benchmarks.peers.rig import pair
 from benchmarks.shared.turns import (
     alternating,
     first_seconds,
@@ -19,13 +19,7 @@ from benchmarks.shared.turns import (
 )
 
 _PREFILL_TOKENS = 1000
-_BATCH = 8
 _STREAMS = {1: 48, 4: 32, 16: 24, 64: 16}  # and the tokens of each one's answer
-_CONTEXTS = (400, 4000)
-
-
-def _plain_choices(rig):
-    return [Choice("plain", flash) for flash in tuning.FLASH if rig.has_peer]
 
 
 def _against_ours(title, rates, runs):
@@ -38,29 +32,43 @@ def _against_ours(title, rates, runs):
 
 def prefill(rig):
     """The answers go on after their first token, or the drafter would have nothing to do."""
-    settings = {name: uncached(each) for name, each in pair(rig.mesh, ignore_eos=True).items()}
-    with rig.peers(_plain_choices(rig), _PREFILL_TOKENS) as peers:
-        settings |= {name: partial(p.complete, cache_prompt=False) for name, p in peers.items()}
-        runs = alternating(settings, [rig.text(_PREFILL_TOKENS)] * rig.options.repeats, 8)
+    settings = {DRAFTED: partial(rig.mesh.complete, ignore_eos=True)}
+    texts = [rig.text(_PREFILL_TOKENS, 1 + n * _PREFILL_TOKENS) for n in range(rig.options.repeats)]
+    with rig.peers(tuning.best_plain(rig, tuning.PREFILL), _PREFILL_TOKENS) as peers:
+        settings |= {name: peer.complete for name, peer in peers.items()}
+        runs = alternating(settings, texts, 8)
     rates = {name: _PREFILL_TOKENS / first_seconds(its) for name, its in runs.items()}
     yield _against_ours(f"Prefill of {_PREFILL_TOKENS:,} tokens", rates, runs)
 
 
+def context(rig):
+    """One long prompt, and its answer. Attention is most of the work, so -fa is chosen again."""
+    options, length = rig.options, rig.options.context
+    best = tuning.best_plain(rig, tuning.PREFILL)
+    choices = [replace(choice, flash=flash) for choice in best for flash in options.context_flash]
+    engines = [pair(rig.mesh, ignore_eos=True)]
+    with rig.peers(choices, length + options.max_tokens) as peers:
+        engines += [{name: partial(p.complete, ignore_eos=True)} for name, p in peers.items()]
+        [runs] = take_turns(engines, [rig.text(length, 2)], options.max_tokens)
+    require_equal(runs[DRAFTED], runs[PLAIN])
+    prefills = {name: length / first_seconds(its) for name, its in runs.items() if name != PLAIN}
+    tables = _against_ours(f"Prefill of {length:,} tokens", prefills, runs)
+    yield tables + _against_ours("Decoding after it", {n: rate(r) for n, r in runs.items()}, runs)
+
+
 def batch(rig):
     """Short prompts, uncached. No answer may end early, so all streams run throughout."""
-    repeats, max_tokens = rig.options.repeats, rig.options.max_tokens
-    prompts = rig.short_prompts(_BATCH * repeats)
-    choices = [*_plain_choices(rig), tuning.finalists(rig)[0]]
+    count, repeats, max_tokens = rig.options.batch, rig.options.repeats, rig.options.max_tokens
+    prompts = rig.short_prompts(count * repeats)
+    choices = dict.fromkeys([*tuning.best_plain(rig), *tuning.best_plain(rig, tuning.PREFILL)])
     settings = {DRAFTED: together(uncached(partial(rig.mesh.complete, min_tokens=max_tokens)))}
-    with rig.peers(choices, max(map(len, prompts)) + max_tokens, slots=_BATCH) as peers:
-        for (
-            name,
-            peer,
-        ) in peers.items():  # its `ignore_eos` forbids end tokens, as `min_tokens` does
+    with rig.peers(choices, max(map(len, prompts)) + max_tokens, slots=count) as peers:
+        for name, peer in peers.items():
+            # llama-server's `ignore_eos` forbids end tokens, as `min_tokens` does.
             settings[name] = together(partial(peer.complete, cache_prompt=False, ignore_eos=True))
         runs = alternating(settings, [prompts[n::repeats] for n in range(repeats)], max_tokens)
     rates = {name: rate(its) for name, its in runs.items()}
-    yield _against_ours(f"{_BATCH} streams, all their tokens together", rates, runs)
+    yield _against_ours(f"{count} streams, all their tokens together", rates, runs)
 
 
 def streams(rig):
@@ -78,28 +86,3 @@ def streams(rig):
         row = {"streams": count, "drafted tokens/s": rate(drafted), "plain tokens/s": rate(plain)}
         rows.append(row | {"times plain": lead(drafted, plain), "by repeat": ", ".join(each)})
         yield [Table("Streams at once, all their tokens together", rows, "times plain")]
-
-
-def context(rig):
-    """The long text is read once. The short one is its start, and so is cached with it."""
-    text, ours = rig.text(max(_CONTEXTS)), pair(rig.mesh, cache_salt="context", ignore_eos=True)
-    ours[DRAFTED](text, 8)
-
-    def at(length, name, prompt, max_tokens):
-        return ours[name](prompt[:length], max_tokens)
-
-    engines = [{(name, n): partial(at, n, name) for name in ours} for n in _CONTEXTS]
-    *_, runs = take_turns(engines, [text] * 2 * rig.options.repeats, 16)
-    for length in _CONTEXTS:
-        require_equal(runs[DRAFTED, length], runs[PLAIN, length])
-    weights, token = weight_bytes(rig.model), kv_bytes_per_token(rig.model)
-    rows = [
-        {
-            "tokens of context": length,
-            "GB of weights and cache": (weights + length * token) / 1e9,
-            "plain ms a token": 1000 / rate(runs[PLAIN, length]),
-            "drafted ms a token": 1000 / rate(runs[DRAFTED, length]),
-        }
-        for length in _CONTEXTS
-    ]
-    yield [Table("By tokens of context", rows, "plain ms a token")]

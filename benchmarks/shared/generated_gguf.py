@@ -110,6 +110,41 @@ def gemma3(hidden=1152, layers=26, vocabulary=262144):
     return Model("gemma3", settings, tensors)
 
 
+def qwen3_moe(hidden=2048, layers=12, vocabulary=151936):
+    """By default a quarter of Qwen3-30B-A3B's layers, which have 128 small experts each."""
+    inner, experts, head_dim = 3 * hidden // 8, 128, 128
+    heads, kv_heads = hidden // 64, max(1, hidden // 512)
+    layer = {
+        "attn_q.weight": (heads * head_dim, hidden),
+        **{f"attn_{n}.weight": (kv_heads * head_dim, hidden) for n in "kv"},
+        **{f"attn_{n}_norm.weight": (head_dim,) for n in "qk"},
+        "attn_output.weight": (hidden, heads * head_dim),
+        **{f"{n}_norm.weight": (hidden,) for n in ("attn", "ffn")},
+        "ffn_gate_inp.weight": (experts, hidden),
+        **{f"ffn_{n}_exps.weight": (experts, inner, hidden) for n in ("gate", "up")},
+        "ffn_down_exps.weight": (experts, hidden, inner),
+    }
+    tensors = {f"{name}.weight": (vocabulary, hidden) for name in ("token_embd", "output")}
+    tensors["output_norm.weight"] = (hidden,)
+    tensors |= {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    settings = {
+        "block_count": layers,
+        "context_length": 32768,
+        "embedding_length": hidden,
+        "feed_forward_length": 3 * hidden,
+        "expert_feed_forward_length": inner,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "head_count": heads,
+        "head_count_kv": kv_heads,
+        "key_length": head_dim,
+        "value_length": head_dim,
+        "layer_norm_rms_eps": 1e-6,
+        "rope_freq_base": 1e6,
+    }
+    return Model("qwen3moe", settings, tensors)
+
+
 def write(model: Model, kind: str, path: Path) -> Path:
     """`kind` is Q8_0 or Q4_K_M. Matrices repeat a few random blocks, so nothing is rounded."""
     writer, rng = gguf.GGUFWriter(path, model.architecture), np.random.default_rng(0)
@@ -132,18 +167,21 @@ def write(model: Model, kind: str, path: Path) -> Path:
 def _type(model: Model, name: str, kind: str) -> Type:
     """Q4_K_M has 6 bits for the output layer, and for half of the layers' values and down."""
     shape = model.tensors[name]
-    if len(shape) == 1 or "conv1d" in name:
+    if len(shape) == 1 or "conv1d" in name or "gate_inp" in name:
         return Type.F32
     if kind == "Q8_0":
         return Type.Q8_0
     *layer, part, _ = name.split(".")
-    wide = not layer or (part in ("attn_v", "attn_qkv", "ffn_down") and int(layer[1]) % 2 == 0)
+    widened = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
+    wide = not layer or (part in widened and int(layer[1]) % 2 == 0)
     if shape[-1] % 256:  # too short for whole K blocks
         return Type.Q8_0 if wide else Type.Q5_0
     return Type.Q6_K if wide else Type.Q4_K
 
 
 def _values(rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type) -> np.ndarray:
+    if "gate_inp" in name:  # a router, which should not prefer any expert
+        return rng.normal(0, 0.02, shape).astype(np.float32)
     if kind == Type.F32:
         factor = -0.1 if name.endswith("ssm_a") else 1
         return factor * rng.uniform(0.5, 1, shape).astype(np.float32)

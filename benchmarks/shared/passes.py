@@ -20,9 +20,9 @@ class Passes:
         self._blocks = [range(n * each, (n + 1) * each) for n in range(sequences)]
         self._cache = self.model.passes.private_cache(sequences * each, BLOCK_SIZE, sequences)
 
-    def prefill(self, tokens):
-        span = Span(self._blocks[0], 0, len(tokens))
-        return self._sample(self.model.forward(tokens, [span], self._cache)[-1:], 0)
+    def prefill(self, tokens, start=0):
+        span = Span(self._blocks[0], start, start + len(tokens))
+        return self._sample(self.model.forward(list(tokens), [span], self._cache)[-1:], 0)
 
     def verify(self, tokens, sequences=1, temperature=0):
         """From a chain of tokens for each sequence to a sample for each row. Accepts the chain."""

@@ -75,8 +75,8 @@ def services():
 class Server:
     """Any server of OpenAI's API."""
 
-    def __init__(self, port, **fields):
-        self.url, self._fields = f"http://{HOST}:{port}", {"temperature": 0} | fields
+    def __init__(self, url, **fields):
+        self.url, self._fields = url, {"temperature": 0} | fields
         self._client = HttpClient(f"{self.url}/v1", None, None)
         self._model = self._client.first_model()
 
@@ -88,13 +88,15 @@ class Server:
             raise DraftmeshError(f"{self.url} read {read} tokens of a prompt of {len(prompt)}")
         return Run.of(measured)
 
+    answer = complete
+
     def warm_up(self):
         self.complete(list(range(100, 108)), 8, ignore_eos=True)
 
 
 class Mesh(Server):
     def __init__(self, port, client):
-        super().__init__(port, return_token_ids=True)
+        super().__init__(f"http://{HOST}:{port}", return_token_ids=True)
         self.client = client  # over gRPC
 
 
