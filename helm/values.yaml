@@ -78,6 +78,8 @@ gateway:
   grpcRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}}
   # One API key, or several with commas between them.
   apiKeySecret: {name: "", key: api-key}
+  # Turns on the routes that pause, and that load weights or adapters, for this key.
+  adminKeySecret: {name: "", key: admin-key}
   # Without a key, the chart refuses an Ingress, a route, or a Service that is no ClusterIP. This
   # allows them: anyone who reaches one may then use the model and read the metrics.
   allowAnonymous: false

@@ -35,6 +35,7 @@ securityContext:
 {{- end }}
 {{- if eq (last .) "gateway" }}
 {{ include "draftmesh.secretVariable" (list "DRAFTMESH_API_KEY" $values.gateway.apiKeySecret) }}
+{{ include "draftmesh.secretVariable" (list "DRAFTMESH_ADMIN_KEY" ($values.gateway.adminKeySecret | default dict)) }}
 {{- end }}
 {{- end }}
 

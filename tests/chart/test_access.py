@@ -60,3 +60,11 @@ def test_a_key_opens_the_way_and_helm_test_has_it(values):
 def test_a_key_that_the_gateway_may_not_get_does_not_count(values):
     with pytest.raises(HelmError, match="has no API key"):
         render_open(**values)
+
+
+def test_only_the_gateway_gets_the_admin_key():
+    objects = render(model=MODEL, gateway={"adminKeySecret": {"name": "keys"}})
+    secret = {"secretKeyRef": {"name": "keys", "key": "admin-key"}}
+    [gateway] = objects["Deployment"].pop("gateway")["spec"]["template"]["spec"]["containers"]
+    assert {"name": "DRAFTMESH_ADMIN_KEY", "valueFrom": secret} in gateway["env"]
+    assert "ADMIN_KEY" not in str(objects)

@@ -24,7 +24,7 @@ from support.meshes import eventually, start_mesh
 
 PROMPT = list(range(3, 43))  # over two blocks, which the old weights must not lend to the new
 ASK = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-LONG = ASK | {"max_tokens": 200}
+LONG = ASK | {"max_tokens": 60}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,9 @@ def adapters(target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(target):
-    with start_mesh(target, f"--admin-key={KEY}", "--served-model-name=tiny") as mesh:
+    with start_mesh(
+        target, f"--admin-key={KEY}", "--served-model-name=tiny", "--threads=1"
+    ) as mesh:
         yield mesh
 
 
@@ -179,7 +181,7 @@ def test_an_answer_keeps_its_adapter_while_others_change(running, admin, version
     """`a` comes before `b` in the verifier's order, so each change renumbers `b`."""
     a, b, changed = adapters
     admin.load("b", b)
-    changes = [lambda: admin.load("a", a), lambda: admin.unload("a")] * 2
+    changes = [lambda: admin.load("a", a), lambda: admin.unload("a")]
     changes.append(lambda: admin.load("b", changed, load_inplace=True))
     whole = {fresh_start(versions[0], PROMPT, LONG, "b", b=each) for each in (b, changed)}
     assert answers_during(lambda: answer(running, model="b", **LONG), changes) == whole

@@ -54,13 +54,13 @@ def fresh_start(model, prompt, settings, adapter="", /, **adapters):
 
 class Admin:
     def __init__(self, url):
-        self._url = url
+        self.url = url
         self._request = partial(
             httpx2.request, headers={"authorization": f"Bearer {KEY}"}, timeout=120, verify=False
         )
 
     def post(self, path, status=200, **arguments):
-        reply = self._request("POST", self._url + path, **arguments)
+        reply = self._request("POST", self.url + path, **arguments)
         assert reply.status_code == status, reply.text
         return reply
 
@@ -78,7 +78,7 @@ class Admin:
         return self.post("/v1/unload_lora_adapter", json={"lora_name": name})
 
     def is_paused(self):
-        return self._request("GET", f"{self._url}/is_paused").json()["is_paused"]
+        return self._request("GET", f"{self.url}/is_paused").json()["is_paused"]
 
 
 def open_requests(mesh):
