@@ -58,7 +58,7 @@ class Assistant:
         """
         embedded = self._target.embeddings.embed(tokens)
         both = self.passes(spans, _SlotsBefore(cache), embedded, states)
-        normed, states = both.split([self.config.block.hidden_size, states.shape[1]], 1)
+        normed, states = torch.split(both, [self.config.block.hidden_size, states.shape[1]], 1)
         return self._output.logits(normed.contiguous()), states
 
     def warm_up(
