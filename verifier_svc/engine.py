@@ -92,6 +92,14 @@ class Engine:
         if not chunks:
             self._idle()
             return
+        if computing := [chunk for chunk in chunks if not chunk.tile]:
+            self._step(computing, timings, started_ns)
+        for chunk in chunks:  # after the reply, so that the drafter works meanwhile
+            if chunk.tile:
+                self._runner.encode(chunk)
+                self._last_step = time.monotonic()
+
+    def _step(self, chunks: list[Chunk], timings: Timings, started_ns: int) -> None:
         with telemetry.timed(timings, "execute_ns"):
             outputs = self._runner.execute(chunks)
         self._last_step = time.monotonic()

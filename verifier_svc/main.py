@@ -29,6 +29,7 @@ from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
 from verifier_svc.engine import Engine
+from verifier_svc.images import Images
 from verifier_svc.liveness import Liveness
 from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
@@ -82,8 +83,10 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         own = pools.attach(options, ranks, stack)
         others = followers.attach(target.block_fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
+        vision = target.vision
+        chunk = max(max_rows, vision.indivisible_tokens if vision else 0)
         groups = sharding.groups(
-            parallelism, checkpoint.config, target.block_bytes, options.block_size, max_rows
+            parallelism, checkpoint.config, target.block_bytes, options.block_size, chunk
         )
         max_length = longest_sequence(options, checkpoint, groups, blocks)
         if max_length < (options.max_model_len or 0):
@@ -99,6 +102,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
             block_size=options.block_size,
             max_num_seqs=max_num_seqs,
             layout=str(parallelism),
+            image_input=vision.input if vision else None,
         )
         hello.MergeFrom(weights_hello(options, target))
         del target  # new weights may replace it, so only `ranks` keeps it
@@ -108,7 +112,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         def terminated() -> float | None:
             return sigterm() or followers.draining_since
 
-        liveness = Liveness(lambda: ranks.target.model.progress, options.stall_timeout, terminated)
+        liveness = Liveness(lambda: ranks.target.progress, options.stall_timeout, terminated)
         make_pool = partial(Coordinator, fingerprint=hello.block_fingerprint, groups=groups)
         schedulers = [
             Scheduler(make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows)
@@ -116,7 +120,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         ]
         telemetry.watch(schedulers)
         steppers = partial(_steppers, options, samplers, cost, schedulers)
-        make_session = partial(Session, checkpoint.config.vocab_size, max_length)
+        make_session = partial(Session, checkpoint.config.vocab_size, max_length, vision)
         engine = Engine(inbox, schedulers, *steppers(ranks.target), liveness, make_session)
         engine.serve(hello.model_fingerprint, ranks.target.adapters)
 
@@ -140,7 +144,9 @@ def _steppers(
     target: Target,
 ) -> tuple[Runner, Speculator]:
     """The parts of the engine that belong to one target."""
-    runner = Runner(target, samplers, options.logprobs_mode)
+    encoder, row_weights = target.image_encoder, target.checkpoint.config.weights_read(1)
+    images = Images(encoder, cost, row_weights) if encoder else None
+    runner = Runner(target, samplers, options.logprobs_mode, images)
 
     def reserve(sequence: Sequence, nodes: int) -> int:
         return schedulers[sequence.dp_rank].reserve(sequence, nodes)

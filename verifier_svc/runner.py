@@ -14,6 +14,7 @@ from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
+from verifier_svc.images import Images
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
@@ -61,9 +62,13 @@ def _span(chunk: Chunk) -> Span:
 
 class Runner:
     def __init__(
-        self, target: Target, make_sampler: SamplerFactory, logprobs_mode: LogprobsMode
+        self,
+        target: Target,
+        make_sampler: SamplerFactory,
+        logprobs_mode: LogprobsMode,
+        images: Images | None = None,
     ) -> None:
-        self._target = target
+        self._target, self._images = target, images
         self._logprobs_mode = logprobs_mode
         self.samplers = Samplers(make_sampler)
 
@@ -80,7 +85,10 @@ class Runner:
         hits = [chunk.sequence for chunk in chunks if chunk.sequence.table.restore]
         if hits:
             self._target.restore([(s.dp_rank, s.table.state, s.table.restore) for s in hits])
-        features = self._target.forward(tokens, spans)
+        if self._images and (images := self._images.rows_of(chunks, tokens)):
+            features = self._target.forward_with_images(tokens, spans, *images)
+        else:
+            features = self._target.forward(tokens, spans)
         adapters = [s.adapter for s, count in zip(spans, counts, strict=True) for _ in range(count)]
         logits = self._target.logits(take(features, wanted), adapters)
         by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
@@ -89,6 +97,10 @@ class Runner:
         if not wanted:  # sampling has not waited for a GPU, and the pass is to be timed
             features[:1, :1].cpu()
         return outputs
+
+    def encode(self, chunk: Chunk) -> None:
+        assert self._images
+        self._images.encode(chunk)
 
     def advance(self, output: Output) -> Update | None:
         """Samples and appends the chunk's new tokens. None if the gateway needs no update."""

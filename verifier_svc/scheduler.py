@@ -6,6 +6,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from math import ceil
 from operator import attrgetter
 from typing import TypeVar
@@ -13,12 +14,12 @@ from typing import TypeVar
 from draftmesh.drafting.tree import Tree
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.service import Preparing
+from draftmesh.kv.table import ImagePlace
 from verifier_svc.sequence import Sequence
 
 Key = TypeVar("Key")
 
 _PRIORITY = attrgetter("priority")
-_UNCOMPUTED = attrgetter("num_uncomputed_tokens")
 # A step admits no more past this. Even cached tokens must be hashed and looked up.
 ADMITTED_TOKENS = 1 << 17
 ADMITTED_SEQUENCES = 16  # each admission waits for a call to the KV-cache service
@@ -33,6 +34,9 @@ class Chunk:
     end: int
     samples: bool  # it reaches the sequence's last token, so the step gives a new one
     tree: Tree
+    # Set on a chunk of no tokens: a tile to encode, for the time that this many rows would take.
+    tile: ImagePlace | None = None
+    tile_rows: int = 0
 
     @property
     def rows(self) -> int:
@@ -111,17 +115,14 @@ class Scheduler:
         decoding = [sequence for sequence in decoding if not sequence.deferred][: self._max_rows]
         prefilling = [sequence for sequence in active if sequence.num_uncomputed_tokens > 1]
         rows = self._max_rows - len(decoding)
-        reserved = min((rows + 1) // 2, prefill_rows, sum(map(_UNCOMPUTED, prefilling)))
+        demands = {sequence: self._prefill_demand(sequence) for sequence in prefilling}
+        reserved = min((rows + 1) // 2, prefill_rows, sum(demands.values()))
         chunks = []
         for sequence, nodes in _share_drafts(rows - reserved, decoding).items():
             chunks.append(self._chunk(sequence, 1, nodes))
             rows -= len(chunks[-1].tree)
-        shares = _share_prefill(min(rows, prefill_rows), prefilling)
-        rows -= sum(shares.values())
-        for sequence in filter(shares.get, prefilling):
-            chunks.append(self._chunk(sequence, shares[sequence], rows))
-            rows -= len(chunks[-1].tree)
-        return chunks
+        shares = _share_prefill(min(rows, prefill_rows), demands)
+        return chunks + self._prefill(shares, rows - sum(shares.values()))
 
     def commit(self, chunk: Chunk) -> None:
         """Call once the chunk's new tokens are appended and the accepted ones' slots are kept."""
@@ -179,6 +180,31 @@ class Scheduler:
                 self.remove(sequence)
                 self.add(sequence)
 
+    def _next_to_encode(self, sequence: Sequence) -> ImagePlace | None:
+        """Images are encoded a whole chunk ahead, so that their tokens take few passes."""
+        start = sequence.table.computed
+        return sequence.images.next_to_encode(start, start + self._max_rows)
+
+    def _prefill_demand(self, sequence: Sequence) -> int:
+        """Encoding takes all the rows that it gets, after the shorter prompts and images."""
+        if tile := self._next_to_encode(sequence):
+            return self._max_rows + tile.end - tile.start
+        return sequence.num_uncomputed_tokens
+
+    def _prefill(self, shares: dict[Sequence, int], spare_rows: int) -> list[Chunk]:
+        chunks, overrun = [], False
+        for sequence in filter(shares.get, self.running):
+            start, share = sequence.table.computed, shares[sequence]
+            if tile := self._next_to_encode(sequence):
+                chunks.append(Chunk(sequence, start, start, False, Tree(), tile, share))
+                continue
+            count = sequence.images.chunk_end(start, start + share) - start
+            if count <= share or not overrun:  # one image a step may take more than its share
+                overrun |= count > share
+                chunks.append(self._chunk(sequence, count, spare_rows))
+                spare_rows -= len(chunks[-1].tree)
+        return chunks
+
     def _chunk(self, sequence: Sequence, count: int, nodes: int) -> Chunk:
         table, end = sequence.table, sequence.table.computed + count
         if end < len(sequence.tokens):
@@ -212,12 +238,12 @@ def _fair_shares(rows: int, demands: dict[Key, int]) -> dict[Key, int]:
     return shares
 
 
-def _share_prefill(rows: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
+def _share_prefill(rows: int, demands: dict[Sequence, int]) -> dict[Sequence, int]:
     """Splits prefill rows: half to the oldest prompt, then shortest first, so neither starves."""
-    shares = {s: min(s.num_uncomputed_tokens, (rows + 1) // 2) for s in prefilling[:1]}
+    shares = {s: min(demands[s], (rows + 1) // 2) for s in islice(demands, 1)}
     rows -= sum(shares.values())
-    for sequence in sorted(prefilling, key=_UNCOMPUTED):
-        extra = min(rows, sequence.num_uncomputed_tokens - shares.setdefault(sequence, 0))
+    for sequence in sorted(demands, key=demands.__getitem__):
+        extra = min(rows, demands[sequence] - shares.setdefault(sequence, 0))
         shares[sequence] += extra
         rows -= extra
     return shares

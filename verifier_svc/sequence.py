@@ -9,6 +9,7 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.kv.table import BlockTable
 from draftmesh.v1.common_pb2 import FinishReason
 from draftmesh.v1.verifier_pb2 import Admission
+from verifier_svc.prompt_images import PromptImages
 
 _arrivals = itertools.count()
 
@@ -18,6 +19,7 @@ class Sequence(proposer.Sequence):
     """The verifier's state for one answer. Only `append` adds to its tokens."""
 
     adapter: int | None = None  # its number among the verifier's
+    images: PromptImages = field(default_factory=lambda: PromptImages([]))
     finish_reason: FinishReason.ValueType = FinishReason.FINISH_REASON_UNSPECIFIED
     refused: bool = False
     in_transit: bool = False  # its blocks are being pulled

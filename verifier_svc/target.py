@@ -20,6 +20,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, find_head
 from draftmesh.model.layers.cache import Kept, ModelCache
+from draftmesh.model.layers.images import ImageRows
 from draftmesh.model.layers.passes import Passes
 from draftmesh.model.loading import LoadedModel, settings_for
 from draftmesh.model.ranks import RankGroup
@@ -53,7 +54,13 @@ def span_of(
     table, adapter = sequence.table, NO_ADAPTER if sequence.adapter is None else sequence.adapter
     settled = min([end - len(parents), *table.due]) - start if advances_state else 0
     rows = (table.blocks, start, end, parents, sequence.dp_rank, adapter)
-    return Span(*rows, windows=table.windows, state=table.state, settled=settled)
+    return Span(
+        *rows,
+        windows=table.windows,
+        state=table.state,
+        settled=settled,
+        images=sequence.images.places,
+    )
 
 
 def on_all_ranks(
@@ -112,7 +119,9 @@ class Target(LoadedModel):
             head = find_head(options.drafters, checkpoint)
             settings = settings_for(options, checkpoint, group)
         adapters = [] if successor else open_adapters(options.lora_modules, checkpoint)
-        super().__init__(checkpoint, settings, head, adapters=adapters, checks_head=not successor)
+        super().__init__(
+            checkpoint, settings, head, adapters=adapters, checks_head=not successor, images=options
+        )
         if successor:
             self.use_adapters(self.pack_adapters(successor.adapters))
         self.head_checkpoint = head
@@ -179,6 +188,19 @@ class Target(LoadedModel):
     @on_all_ranks
     def forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
         return self.model.forward(tokens, self.local_spans(spans), self.cache)
+
+    @on_all_ranks
+    def forward_with_images(
+        self,
+        tokens: list[int],
+        spans: list[Span],
+        rows: list[int],
+        features: Tensor,
+        bidirectional: str,
+    ) -> Tensor:
+        """Takes the fields of `ImageRows`, since only a tensor of its own reaches other ranks."""
+        images = ImageRows(rows, features, bidirectional)
+        return self.model.forward(tokens, self.local_spans(spans), self.cache, images)
 
     @on_all_ranks
     def logits(self, features: Tensor, adapters: Sequence[int] = ()) -> Tensor:

@@ -50,6 +50,11 @@ class Targets:
         if checkpoint:
             successor = Successor(checkpoint, self._head_for(checkpoint), target.settings, weights)
             new = Target(self._options, self._group, self.announce, successor)
+            if new.vision != target.vision:
+                raise DraftmeshError(
+                    f"{path} is not a version of the model that runs: its image encoder differs or "
+                    "is missing; restart to serve it"
+                )
             if new.fingerprint != target.fingerprint:  # else answers may run through the commit
                 new.share_pool(target)
                 self._staged = new, new.adapter_set

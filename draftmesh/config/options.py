@@ -9,6 +9,7 @@ from draftmesh.config.compute import ComputeFlags, LoraModule, ModelFlags, StepF
 from draftmesh.config.drafting import DraftFlags, RoundFlags
 from draftmesh.config.flags import REQUIRED, flag
 from draftmesh.config.front import FrontFlags, RelayFlags, TextFlags
+from draftmesh.config.images import ImageFlags
 from draftmesh.config.pools import Pool, PoolFlags, PoolSize
 from draftmesh.config.values import Address, Device, Folder, Seconds, Size, between, spelt
 
@@ -97,7 +98,7 @@ class WorkerOptions(InnerOptions, ComputeFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifierOptions(RoundFlags, StepFlags, WorkerOptions):
+class VerifierOptions(ImageFlags, RoundFlags, StepFlags, WorkerOptions):
     listen: Address = flag(_VERIFIER, "HOST:PORT or unix:PATH")
 
 
@@ -123,7 +124,7 @@ class KVCacheOptions(InnerOptions, PoolFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(
-    PeerFlags, PoolFlags, DraftFlags, RoundFlags, StepFlags, ComputeFlags, ServedFlags
+    PeerFlags, PoolFlags, DraftFlags, RoundFlags, ImageFlags, StepFlags, ComputeFlags, ServedFlags
 ):
     verifiers: Annotated[int, between(1, 64)] = flag(1, "decoding verifiers")
     draft_device: Device | None = flag(None, "the draft model's (default: --device)")

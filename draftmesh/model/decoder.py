@@ -7,13 +7,14 @@ from torch import Tensor
 
 from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.ends import Ends, TokenMatrix, by_adapter
+from draftmesh.model.layers.images import ImageRows
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment, adapters_of
 from draftmesh.model.layers.per_layer import PerLayerInputs
 from draftmesh.model.spec import ModelConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh_kernels import Kernels, Span
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import indices, take
 
 
 def scaled_logits(kernels: Kernels, logits: Tensor, config: ModelConfig) -> Tensor:
@@ -48,7 +49,13 @@ class Decoder:
         self._taps = taps
         self.passes = Passes(config, load.settings, self._through_layers)
 
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], cache: ModelCache) -> Tensor:
+    def forward(
+        self,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        cache: ModelCache,
+        images: ImageRows | None = None,
+    ) -> Tensor:
         """Computes the spans' slots from `tokens`, one a row.
 
         Returns each row's features: the last hidden state, then the tapped ones.
@@ -60,7 +67,7 @@ class Decoder:
             x = by_adapter(
                 self._ends, ends, adapters, lambda its, rows: its.embed([tokens[n] for n in rows])
             )
-        return self.passes(spans, cache, x, *looked_up)
+        return self.passes(spans, cache, x, *looked_up, images=images)
 
     def normed(self, features: Tensor) -> Tensor:
         return self.last_norm(features[:, : self.config.hidden_size].contiguous())
@@ -82,9 +89,20 @@ class Decoder:
         """Those of the output layer, with its multiplier."""
         return self.output.embed(tokens) * self.config.logit_scale
 
-    def _through_layers(self, segments: list[Segment], x: Tensor, *looked_up: Tensor) -> Tensor:
+    def _through_layers(
+        self,
+        segments: list[Segment],
+        x: Tensor,
+        *looked_up: Tensor,
+        images: ImageRows | None = None,
+    ) -> Tensor:
         if self.config.embedding_scale != 1:
             x = self.kernels.scale_add(x, self.config.embedding_scale)
+        deepstack: list[Tensor] = []
+        if images:
+            image_rows = indices(images.rows, x.device)
+            seen, *deepstack = images.features.split(x.shape[1], 1)
+            x[image_rows] = seen
         embedded: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._per_layer:
             embedded = self._per_layer(x, looked_up[0], adapters_of(segments))
@@ -93,6 +111,8 @@ class Decoder:
             if number in self._taps:
                 inputs[number] = x
             x = layer(x, segments, embedded=embedded[number])
+            if number < len(deepstack):
+                x[image_rows] += deepstack[number]
             self.progress += 1
         tapped = [inputs.get(tap, x) for tap in self._taps]
         return self.kernels.concat([x, *tapped]) if tapped else x

@@ -11,6 +11,7 @@ import torch
 
 import draftmesh_kernels
 from draftmesh.config.drafters import MAX_BRANCHES
+from draftmesh.config.images import ImageFlags
 from draftmesh.config.options import ComputeFlags, WorkerOptions
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
@@ -25,8 +26,11 @@ from draftmesh.model.dflash import DFlash
 from draftmesh.model.fingerprint import digest_of
 from draftmesh.model.heads import HEADS, Head
 from draftmesh.model.ranks import RankGroup
+from draftmesh.model.vision import find_vision
+from draftmesh.model.vision.encoder import ImageEncoder
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
+from draftmesh.model.weights.mmproj import MmprojWeights
 from draftmesh.model.weights.opening import head_weights, open_weights
 from draftmesh.model.weights.unused import require_head_used, require_model_used
 from draftmesh.runtime import host, process
@@ -137,8 +141,12 @@ class LoadedModel:
         taps: Sequence[int] = (),
         adapters: Sequence[AdapterCheckpoint] = (),
         checks_head: bool = True,
+        images: ImageFlags | None = None,
     ) -> None:
-        """Without `checks_head`, the head may have been made for earlier weights."""
+        """Without `checks_head`, the head may have been made for earlier weights.
+
+        With `images`, the first rank also loads the model's image encoder, if it has one.
+        """
         config = checkpoint.config
         weights = open_weights(checkpoint.files, config)
         identity = head.identity if head and checks_head and weights.original else None
@@ -151,7 +159,14 @@ class LoadedModel:
         self.head: Head | DFlash | Assistant | None = None
         group, arithmetic = settings.group, settings.kernels.arithmetic
         in_blocks: list[object] = [group.parallelism]
+        vision = images and find_vision(checkpoint, images, settings.max_model_len, group.rank == 0)
+        encoder_weights = MmprojWeights(vision.mmproj) if vision and vision.mmproj else weights
+        self.vision = vision.spec if vision else None
+        self.image_encoder: ImageEncoder | None = None
         with _packing, _enough_memory(checkpoint.name):
+            if vision and group.rank == 0:
+                own = Loader(encoder_weights, settings).for_tokens()
+                self.image_encoder = ImageEncoder(vision.spec, own)
             self.model = Decoder(
                 config, load := Loader(weights, settings), head.config.taps if head else taps
             )
@@ -172,12 +187,18 @@ class LoadedModel:
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
         facts.append(weights.digest(group))
+        if vision:
+            facts += [vision.spec, encoder_weights.digest(group)]
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
         self.fingerprint = digest_of(facts)
         self.block_fingerprint = digest_of([self.fingerprint, *in_blocks])
         self._slots = load.slots
         self.use_adapters(self.pack_adapters([*map(AdapterWeights, adapters)]))
+
+    @property
+    def progress(self) -> int:
+        return self.model.progress + (self.image_encoder.progress if self.image_encoder else 0)
 
     def pack_adapters(self, adapters: Sequence[AdapterWeights]) -> AdapterSet:
         with _packing if adapters else nullcontext(), _enough_memory("the adapters"):

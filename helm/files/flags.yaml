@@ -63,11 +63,13 @@ verifier:
   - lora-modules
   - master-addr
   - master-port
+  - max-image-tokens
   - max-model-len
   - max-num-batched-tokens
   - max-num-seqs
   - mesh-tls-dir
   - mla-prefill
+  - mmproj
   - nnodes
   - no-data-parallel-attention
   - no-enforce-eager

@@ -19,13 +19,24 @@ BEST = draftmesh_kernels.available()[0]
 
 
 def load(
-    folder, kernels=BEST, dtype="float32", cache_dtype=None, drafter="none", adapters=(), **settings
+    folder,
+    kernels=BEST,
+    dtype="float32",
+    cache_dtype=None,
+    drafter="none",
+    adapters=(),
+    images=None,
+    **settings,
 ):
     checkpoint, kernels = Checkpoint(str(folder)), draftmesh_kernels.load(kernels, threads=2)
     settings = Settings(kernels, dtype, cache_dtype or dtype, **settings)
     adapters = open_adapters([LoraModule(each.name, str(each)) for each in adapters], checkpoint)
     return LoadedModel(
-        checkpoint, settings, find_head(Drafters([drafter]), checkpoint), adapters=adapters
+        checkpoint,
+        settings,
+        find_head(Drafters([drafter]), checkpoint),
+        adapters=adapters,
+        images=images,
     )
 
 

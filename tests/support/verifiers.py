@@ -14,10 +14,12 @@ from draftmesh.tools.cli.main import parse
 from draftmesh.v1.common_pb2 import Lease, Transfer
 from support.checkpoints import VOCAB_SIZE
 from support.fakes import LocalService, audit_writer
+from verifier_svc.images import Images
 from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
+from verifier_svc.session import images_of
 from verifier_svc.target import Target
 
 NAN = 0xFF
@@ -51,8 +53,9 @@ class Verifier:
         _, options = parse(["verifier", str(model), f"--drafter={drafter}", "--threads=1", *flags])
         checkpoint, target = Checkpoint(str(model)), Target(options, RankGroup(), None)
         size, block_size = target.block_bytes, options.block_size
+        chunk = max(rows, target.vision.indivisible_tokens if target.vision else 0)
         self.groups = sharding.groups(
-            options.parallelism, checkpoint.config, size, block_size, rows
+            options.parallelism, checkpoint.config, size, block_size, chunk
         )
         total = self.groups.blocks_needed(tokens)
         file.write_bytes(bytes([NAN]) * total * size)
@@ -60,9 +63,10 @@ class Verifier:
         self.service = Pool(total, map_slice(own))
         self.pool = Coordinator(self.service, target.block_fingerprint, self.groups)
         self.scheduler = Scheduler(self.pool, options.max_num_seqs, rows)
-        self.runner = Runner(target, sampler_factory(Vocabulary(checkpoint)), "raw_logprobs")
+        cost, samplers = CostModel(1e6, 1e4), sampler_factory(Vocabulary(checkpoint))
+        images = target.image_encoder and Images(target.image_encoder, cost, 1e5)
+        self.runner = Runner(target, samplers, "raw_logprobs", images)
         self.target, self.accepted = target, 0
-        cost = CostModel(1e6, 1e4)
         self.proposers = create_proposers(
             Context(options, target, self.runner, cost, self.scheduler.reserve)
         )
@@ -72,10 +76,15 @@ class Verifier:
 
         `right` has each one's whole text, from which trees are drafted.
         """
-        answers = {Sequence(request, adapter): [] for request in requests}
+        vision = self.target.vision
+        answers = {Sequence(each, adapter, images_of(each, vision)): [] for each in requests}
         for sequence in answers:
             self.scheduler.add(sequence)
         while chunks := self.scheduler.plan():
+            for chunk in (chunk for chunk in chunks if chunk.tile):
+                self.runner.encode(chunk)
+            if not (chunks := [chunk for chunk in chunks if not chunk.tile]):
+                continue
             outputs = self.runner.execute(chunks)
             for chunk, output in zip(chunks, outputs, strict=True):
                 if update := self.runner.advance(output):

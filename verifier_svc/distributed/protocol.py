@@ -9,7 +9,7 @@ import torch
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
-from draftmesh.kv.table import Window
+from draftmesh.kv.table import ImagePlace, Window
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.layers.cache import Kept
@@ -18,9 +18,17 @@ from draftmesh_kernels import Span
 
 Call = tuple[str, list[Any]]  # a name for `Target.repeat`, and arguments with shapes for tensors
 
-_SHARED_FLAGS = ("block_size", "dtype", "kv_cache_dtype", "quantization", "mla_prefill")
+_SHARED_FLAGS = (
+    "block_size",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "mla_prefill",
+    "max_image_tokens",
+)
 _ARGUMENT_TYPES = {
-    (kind.__module__, kind.__name__): kind for kind in (Span, Window, Kept, torch.Size, range)
+    (kind.__module__, kind.__name__): kind
+    for kind in (Span, Window, ImagePlace, Kept, torch.Size, range)
 }
 
 

@@ -102,7 +102,8 @@ class HeadProposer(CompanionProposer[HeadModel]):
             before = [index, *range(len(outputs) + row, len(outputs) + row + end - start)]
             row += end - start
             if slots := range(max(1, start), end + (sequence in drafting)):
-                spans.append(Span(blocks, slots.start, slots.stop, rank=rank))
+                images = sequence.images.places
+                spans.append(Span(blocks, slots.start, slots.stop, rank=rank, images=images))
                 tokens += sequence.tokens[slots.start : slots.stop]
                 inputs += before[slots.start - start : slots.stop - start]
             if sequence in drafting:
@@ -132,7 +133,8 @@ class HeadProposer(CompanionProposer[HeadModel]):
                 if paths[0]:  # a root comes alone, and has its state already
                     sequence, end = each.sequence, len(each.sequence.tokens) + len(each.paths)
                     blocks, start = sequence.table.blocks, end - len(paths)
-                    spans.append(Span(blocks, start, end, each.parents, sequence.dp_rank))
+                    rank, images = sequence.dp_rank, sequence.images.places
+                    spans.append(Span(blocks, start, end, each.parents, rank, images=images))
             before = torch.stack([states[path[:-1]] for states, path in nodes])
             after = self._model.forward([path[-1] for _, path in nodes], before, spans)
             for (states, path), state in zip(nodes, after, strict=True):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +11,13 @@ import torch
 from torch import Tensor
 
 from draftmesh.model.layers.cache import ModelCache
+from draftmesh.model.layers.images import (
+    BidirectionalAttention,
+    ImageRows,
+    cut_at_images,
+    is_in_image,
+    positions_on_axes,
+)
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.model.spec import CacheSpec, ModelConfig, RopeSpec, StateSpec
 from draftmesh.model.weights.loader import DTYPES, Settings
@@ -133,14 +141,21 @@ class Passes:
             rotations = self._rotations_of([Span([], 0, 1)]).values()
             first.record(sequences, self._whole, *rotations, *self._example, others=others)
 
-    def __call__(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
+    def __call__(
+        self,
+        spans: Sequence[Span],
+        cache: ModelCache,
+        *inputs: Tensor,
+        images: ImageRows | None = None,
+    ) -> Tensor:
+        """`layers` gets the `images` too, if there are any."""
         self._example = self._example or [x[:1].clone() for x in inputs]
         group, segments = self._settings.group, []
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
         dp_ranks = None
         if group.parallelism.data_parallel:
             dp_ranks = self._by_row(spans, [span.rank for span in spans])
-        if self._replayable(spans, len(inputs[0])):
+        if not images and self._replayable(spans, len(inputs[0])):
             # The first cache can replay the pass from a tape or a CUDA graph.
             owned = [span for span in spans if group.owns(span.rank)]
             (first, own_spans), *paged = cache.spans_by_cache(owned)
@@ -152,13 +167,26 @@ class Passes:
                 inputs = (*inputs, *self._adapters_of(spans))
             layers = self._whole_adapted if adapted else self._whole
             return first.run(own_spans, layers, *inputs, others=others)
-        for (own, alone), run in groupby(spans, lambda s: (group.owns(s.rank), self._expanded(s))):
-            for its in [[span] for span in run] if alone else [list(run)]:
+        bidirectional = images.bidirectional if images else "none"
+        if bidirectional != "none":
+            spans = [part for span in spans for part in cut_at_images(span)]
+
+        def kind(span: Span) -> tuple[bool, bool, bool]:
+            in_image = bidirectional != "none" and is_in_image(span)
+            return group.owns(span.rank), self._expanded(span), in_image
+
+        for (own, expands, in_image), run in groupby(spans, kind):
+            for its in [[span] for span in run] if expands or in_image else [list(run)]:
                 rows = sum(span.end - span.start for span in its)
                 paged = cache.spans_by_cache(its) if own else []
-                attentions = dict(zip(cache, (c.attention(s) for c, s in paged), strict=False))
+                attentions = {}
+                for spec, (each, its_spans) in zip(self._groups, paged, strict=False):
+                    attention = each.attention(its_spans)
+                    if in_image and (spec.window or bidirectional == "all"):
+                        attention = BidirectionalAttention(each, its_spans[0], attention)
+                    attentions[spec] = attention
                 recurrence = cache.states.attention(its) if own and cache.states else None
-                expanded = (cache, its[0]) if alone else None
+                expanded = (cache, its[0]) if expands else None
                 rotations = self._rotations_of(its)
                 adapters: tuple[Tensor | None, Tensor | None] = (None, None)
                 if adapted:
@@ -166,7 +194,8 @@ class Passes:
                 segments.append(
                     Segment(rows, rotations, attentions, expanded, *adapters, recurrence, dp_ranks)
                 )
-        return self._layers(segments, *inputs)
+        layers = partial(self._layers, images=images) if images else self._layers
+        return layers(segments, *inputs)
 
     def _replayable(self, spans: Sequence[Span], rows: int) -> bool:
         """Of several ranks' passes, those that fit a tape and have this rank's rows together."""
@@ -221,4 +250,10 @@ class Passes:
 
     def _rotations_of(self, spans: Sequence[Span]) -> dict[RopeSpec, Tensor]:
         positions = [position for span in spans for position in span.positions()]
-        return {rope: table.at(positions) for rope, table in self._rotations.items()}
+        has_images = any(span.images for span in spans)
+        return {
+            rope: table.on_axes(*positions_on_axes(spans))
+            if has_images and rope.sections
+            else table.at(positions)
+            for rope, table in self._rotations.items()
+        }

@@ -102,7 +102,10 @@ class _Given:
 
 class Header:
     def __init__(
-        self, paths: Sequence[Path], remote: Mapping[Path, tuple[Remote, int]] | None = None
+        self,
+        paths: Sequence[Path],
+        remote: Mapping[Path, tuple[Remote, int]] | None = None,
+        kinds: Sequence[str] = ("model",),
     ) -> None:
         """`remote` has the parts that are not downloaded yet, with their sizes."""
         self._remote = remote or {}
@@ -113,8 +116,10 @@ class Header:
                 f"{self.path} is one of {parts} parts; put them in one folder, named as they "
                 f"were: NAME-00001-of-{parts:05}.gguf and so on"
             )
-        if (kind := self.get("general.type", "model")) != "model":
-            raise DraftmeshError(f"{self.path} holds no model, but: {kind}; give the model's file")
+        if (kind := self.get("general.type", kinds[0])) not in kinds:
+            raise DraftmeshError(
+                f"{self.path} holds no {kinds[0]}, but: {kind}; give the {kinds[0]}'s file"
+            )
         self.architecture: str = self.get("general.architecture")
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:

@@ -53,14 +53,11 @@ def _parts(path: Path) -> list[Path]:
 
 def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
     """If a file has yet to be downloaded: where each part will be, where it is, and its size."""
-    tagged = _TAGGED.fullmatch(model)
-    if not tagged or os.path.exists(os.path.expanduser(model)) or not _on_hub(tagged[1]):
-        return {}
-    if find_blob(model):
+    if not (name := hub_name(model)):
         return {}
     from huggingface_hub import errors, utils
 
-    name, tag = tagged.groups()
+    tag = model.rpartition(":")[2]
     with hub_errors(name, revision, f"{tag} file"), utils.disable_progress_bars():
         try:
             listed = _snapshot(name, tag, revision, dry_run=True)
@@ -111,6 +108,14 @@ def _file_names(name: str, revision: str | None) -> list[str]:
 
 def _names_companion(tag: str) -> bool:
     return is_gguf_companion(f"{tag.removesuffix('.gguf')}.gguf")
+
+
+def hub_name(model: str) -> str | None:
+    """The repository, if the model is given as one with a tag."""
+    tagged = _TAGGED.fullmatch(model)
+    if tagged and not os.path.exists(os.path.expanduser(model)) and _on_hub(tagged[1]):
+        return None if find_blob(model) else tagged[1]
+    return None
 
 
 def _on_hub(name: str) -> bool:

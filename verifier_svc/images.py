@@ -1,0 +1,92 @@
+"""Encodes images between steps, in pieces, and keeps the results for other requests."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import torch
+
+from draftmesh.drafting.cost_model import CostModel
+from draftmesh.model.layers.images import ImageRows
+from draftmesh.model.vision.encoder import ImageEncoder
+from draftmesh.runtime.telemetry import metrics
+from verifier_svc.prompt_images import Encoding
+from verifier_svc.scheduler import Chunk
+
+_CACHE_BYTES = 256 << 20
+_PIECE_ROWS = 10  # a piece has the arithmetic of this many of the text model's rows
+_TILES = metrics.counter("draftmesh_image_tiles_total", "Encoded, or reused.", "outcome")
+
+_Key = tuple[str, bytes, bytes]  # those who share blocks share encodings: salt, nonce and digest
+
+
+class Images:
+    def __init__(
+        self,
+        encoder: ImageEncoder,
+        cost: CostModel,
+        row_multiplications: float,
+        clock: Callable[[], int] = time.monotonic_ns,
+    ) -> None:
+        self._encoder, self._cost, self._clock = encoder, cost, clock
+        self._piece_multiplications = _PIECE_ROWS * row_multiplications
+        # An unfinished one ends with the last sequence that waits for it.
+        self._encodings = WeakValueDictionary[_Key, Encoding]()
+        self._recent = OrderedDict[_Key, Encoding]()  # finished, least recently used first
+        self._recent_bytes = 0
+
+    def encode(self, chunk: Chunk) -> None:
+        """Works on the chunk's tile for the time that its rows would have added to a pass."""
+        sequence, place = chunk.sequence, chunk.tile
+        assert place
+        tile, request = sequence.images.tiles[place], sequence.request
+        key = (request.cache_salt, request.cache_nonce, tile.digest)
+        if (encoding := self._encodings.get(key)) is None:
+            pieces = self._encoder.pieces(tile, self._piece_multiplications)
+            encoding = self._encodings[key] = Encoding(pieces)
+        elif place not in sequence.images.encodings:
+            _TILES.labels("reused").inc()
+        sequence.images.encodings[place] = encoding
+        if encoding.features is None:
+            self._advance(encoding, self._cost.ns(1 + chunk.tile_rows) - self._cost.ns(1))
+        if encoding.features is not None and not request.cache_nonce:
+            self._keep(key, encoding)
+
+    def rows_of(self, chunks: list[Chunk], tokens: list[int]) -> ImageRows | None:
+        """For a pass over the chunks. It puts the stand-in token into `tokens` at those rows."""
+        rows, features, first, spec = list[int](), [], 0, self._encoder.spec
+        for chunk in chunks:
+            images = chunk.sequence.images
+            for place in images.within(chunk.start, chunk.end):
+                start, end = max(chunk.start, place.start), min(chunk.end, place.end)
+                rows += range(first + start - chunk.start, first + end - chunk.start)
+                whole = images.encodings[place].features
+                features.append(whole[start - place.start : end - place.start])
+                if end == place.end:
+                    del images.encodings[place]
+            first += chunk.rows
+        for row in rows:
+            tokens[row] = spec.stand_in_token
+        return ImageRows(rows, torch.cat(features), spec.bidirectional) if rows else None
+
+    def _advance(self, encoding: Encoding, ns: float) -> None:
+        """Runs one piece, and more while the longest so far would still fit."""
+        now, longest = self._clock(), 0
+        deadline = now + ns
+        try:
+            while not longest or now + longest <= deadline:
+                next(encoding.pieces)
+                self._encoder.end_piece()
+                before, now = now, self._clock()
+                longest = max(1, longest, now - before)
+        except StopIteration as end:
+            encoding.features = end.value
+            _TILES.labels("encoded").inc()
+
+    def _keep(self, key: _Key, encoding: Encoding) -> None:
+        if self._recent.pop(key, None) is None:
+            self._recent_bytes += encoding.features.nbytes
+        self._recent[key] = encoding
+        while self._recent_bytes > _CACHE_BYTES:
+            self._recent_bytes -= self._recent.popitem(last=False)[1].features.nbytes
