@@ -148,6 +148,20 @@ def test_a_call_that_the_limit_cuts_is_never_given_as_finished():
     assert [*map(content_block, whole(message_writer(False), made)["content"])] == [F]
 
 
+def test_a_call_that_has_begun_to_stream_is_ended_as_unfinished():
+    strict = [{"type": "function", "name": "f", "strict": True}]
+    made = parsed([CALL[:-16], ""], LENGTH)
+    writer = message_writer(True, tools=[{"name": "f", "strict": True}])
+    *_, piece, stop, delta, _ = streamed(writer, made)
+    assert (piece["delta"]["partial_json"], stop["type"]) == ('{"a": "', "content_block_stop")
+    assert delta["delta"]["stop_reason"] == "max_tokens"
+    *_, cut, _ = streamed(response_writer(True, strict), made)
+    (writer := response_writer(True, strict)).events(made[0])
+    *_, failed, _, _ = events_in(writer.error_events(no_verifier()))
+    for done in (cut, failed):
+        assert (done["item"]["status"], done["item"]["arguments"]) == ("incomplete", '{"a": "')
+
+
 def test_an_error_ends_a_stream_in_each_apis_shape():
     writer, [first, _] = response_writer(True), parsed(["Hi", ""])
     writer.events(first)
