@@ -5,7 +5,7 @@ from draftmesh.config.drafters import Service
 from draftmesh.config.options import DrafterOptions
 from draftmesh.drafting.engine import Engine
 from draftmesh.drafting.proposers import Context
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.pooling import open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import process
 from draftmesh.runtime.telemetry import metrics
@@ -16,7 +16,7 @@ from draftmesh.v1.common_pb2 import Hello
 def run(options: DrafterOptions) -> None:
     if options.drafters.is_auto:  # of this service's methods, only `ngram` needs no argument
         options = replace(options, drafter=(*options.drafter, "ngram"))
-    vocabulary = Vocabulary(Checkpoint(options.model, options.revision))
+    vocabulary = Vocabulary(open_checkpoint(options))
     hello = Hello(
         protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
     )

@@ -10,7 +10,7 @@ import grpc
 from draftmesh.runtime.transport import client_options
 from draftmesh.runtime.transport.tls import read_authority
 from draftmesh.v1 import gateway_pb2 as pb
-from draftmesh.v1.common_pb2 import Sampling
+from draftmesh.v1.common_pb2 import Sampling, TokenIds
 from draftmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 
 DEFAULT_TARGET = "127.0.0.1:50051"
@@ -18,6 +18,7 @@ KEEP_ALIVE = "x-draftmesh-keep-alive"  # metadata that asks for an empty respons
 
 # Text to continue, token ids, or chat messages such as {"role": "user", "content": "Hi"}.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Texts = str | Iterable[str] | Iterable[Sequence[int]]  # to embed
 # True trusts the public authorities, and a path the certificates in that PEM file.
 Tls = bool | str | Path
 Metadata = tuple[tuple[str, str], ...]
@@ -53,6 +54,22 @@ def _request(prompt: Prompt, options: dict[str, Any]) -> pb.GenerateRequest:
     if isinstance(sampling.get("stop"), str):  # or each character would be one
         sampling["stop"] = [sampling["stop"]]
     return pb.GenerateRequest(sampling=Sampling(**sampling), **fields)
+
+
+def _embed_request(texts: Texts, options: dict[str, Any]) -> pb.EmbedRequest:
+    given: list[Any] = [texts] if isinstance(texts, str) else list(texts)
+    return pb.EmbedRequest(
+        texts=[each for each in given if isinstance(each, str)],
+        token_ids=[TokenIds(token_ids=each) for each in given if not isinstance(each, str)],
+        **options,
+    )
+
+
+def _rerank_request(
+    query: str, documents: Iterable[str], options: dict[str, Any]
+) -> pb.RerankRequest:
+    listed = [documents] if isinstance(documents, str) else documents
+    return pb.RerankRequest(queries=[query], documents=listed, **options)
 
 
 def join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
@@ -131,6 +148,20 @@ class Client:
         request, sent = _request(prompt, options), (*self._metadata, *metadata)
         return self._stub.Complete(request, timeout=timeout, metadata=sent)
 
+    def embed(
+        self, texts: Texts, *, timeout: float | None = None, **options: Any
+    ) -> pb.EmbedResponse:
+        """Each text's vector. The options are the fields of `EmbedRequest`."""
+        request = _embed_request(texts, options)
+        return self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Any
+    ) -> pb.RerankResponse:
+        """Their indices and scores, best first. The options are the fields of `RerankRequest`."""
+        request = _rerank_request(query, documents, options)
+        return self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
+
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         request = pb.TokenizeRequest(**_fields(prompt, options))
         return list(self._stub.Tokenize(request, metadata=self._metadata).token_ids)
@@ -190,6 +221,24 @@ class AsyncClient:
         request, sent = _request(prompt, options), (*self._metadata, *metadata)
         response: pb.CompleteResponse = await self._stub.Complete(
             request, timeout=timeout, metadata=sent
+        )
+        return response
+
+    async def embed(
+        self, texts: Texts, *, timeout: float | None = None, **options: Any
+    ) -> pb.EmbedResponse:
+        request = _embed_request(texts, options)
+        response: pb.EmbedResponse = await self._stub.Embed(
+            request, timeout=timeout, metadata=self._metadata
+        )
+        return response
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Any
+    ) -> pb.RerankResponse:
+        request = _rerank_request(query, documents, options)
+        response: pb.RerankResponse = await self._stub.Rerank(
+            request, timeout=timeout, metadata=self._metadata
         )
         return response
 

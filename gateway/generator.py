@@ -8,15 +8,19 @@ from typing import TypeVar
 
 from draftmesh.v1 import gateway_pb2 as pb
 from gateway.admission import AdmissionControl
+from gateway.errors import invalid
 from gateway.model_table import ModelTable, ServedModel
 from gateway.preparers import Preparers
 from gateway.request.job import Job, Jobs
 from gateway.request.models import Models
+from gateway.request.pooling import PoolingJob, PoolingJobs, PoolingRequest
 from gateway.telemetry import Call
+from gateway.tenants import cache_scope
 
 Kept = TypeVar("Kept")
 # From a request's bytes to the native requests, and what the frontend keeps to write its reply.
 Translate = Callable[[bytes], tuple[list[pb.GenerateRequest], Kept]]
+TranslatePooling = Callable[[bytes], tuple[PoolingRequest, Kept]]
 _COPIES = 3  # of what a request keeps: its own, and two in events that repeat it
 
 
@@ -30,6 +34,17 @@ class Texts:
     def __getitem__(self, name: str) -> Jobs:
         model = self.models.model_of(name)
         return self._jobs[model].taking(self.models.image_inputs.get(model))
+
+    def pooling(self, request: PoolingRequest) -> tuple[str, PoolingJobs]:
+        """The model that it names, or else the first of the kind that it calls for."""
+        able = {name: jobs for name, jobs in self._jobs.items() if isinstance(jobs, PoolingJobs)}
+        scores = isinstance(request, pb.RerankRequest)
+        usual = min(able, key=lambda name: able[name].spec.scores != scores, default="")
+        if (name := self.models.model_of(request.model or usual)) not in able:
+            remedy = "serve an embedding model or a reranker beside it"
+            remedy = f"use {' or '.join(map(repr, able))}" if able else remedy
+            raise invalid("model", f"{name!r} only generates; {remedy}")
+        return name, able[name]
 
 
 Task = Callable[[Texts, bytes], Kept]
@@ -48,6 +63,14 @@ def _prepare(
         request.model = models.adapter_of(name)
     jobs = texts[name].prepare(requests, models.max_model_len(name), tenant)
     return models.model_of(name), jobs, kept
+
+
+def _prepare_pooling(
+    translate: TranslatePooling[Kept], tenant: str, texts: Texts, data: bytes
+) -> tuple[str, PoolingJob, Kept]:
+    request, kept = translate(data)
+    name, jobs = texts.pooling(request)
+    return name, jobs.pool(request, texts.models.max_model_len(name), cache_scope(tenant, "")), kept
 
 
 class Generator:
@@ -88,6 +111,17 @@ class Generator:
             job.opening.request_id, job.opening.traceparent = call.id, call.traceparent
         call.tokenized(started)
         return model, jobs, kept
+
+    async def prepare_pooling(
+        self, translate: TranslatePooling[Kept], data: bytes, call: Call
+    ) -> tuple[ServedModel, PoolingJob, Kept]:
+        """As `prepare`, for a request to embed or to rerank."""
+        started, task = time.monotonic_ns(), partial(_prepare_pooling, translate, call.tenant)
+        (name, job, kept), size = await self._run_sized(task, data, call)
+        model = self.table[name]
+        self._admission.start(call, model, len(job.openings), _COPIES * (size + job.result_bytes))
+        call.tokenized(started)
+        return model, job, kept
 
     async def _run_sized(self, task: Task[Kept], data: bytes, call: Call) -> tuple[Kept, int]:
         with_texts = partial(_with_texts, task, self.table.names())

@@ -22,6 +22,7 @@ from gateway.frontends import grpc as grpc_frontend
 from gateway.frontends.anthropic import routes as anthropic
 from gateway.frontends.exchange import Frontend
 from gateway.frontends.open_responses import routes as open_responses
+from gateway.frontends.openai import pooling
 from gateway.frontends.openai import routes as openai
 from gateway.generator import Generator
 from gateway.model_table import ModelTable, ServedModel
@@ -66,6 +67,7 @@ async def _serve(
         frontend = Frontend(generator, admission, options.strict_fields)
         paths = [
             *openai.make_routes(frontend),
+            *pooling.make_routes(frontend),
             *open_responses.make_routes(frontend, options.responses_store_bytes),
             *anthropic.make_routes(frontend),
             *admin_routes.make_routes(table, options.admin_key),

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, closing
 from draftmesh.config.options import GatewayOptions
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.token_bytes import TokenBytes
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.transport import PROTOCOL_VERSION
@@ -15,6 +16,7 @@ from gateway.errors import UnknownModel
 from gateway.request.chat import Chat
 from gateway.request.job import Job, Jobs
 from gateway.request.models import Models
+from gateway.request.pooling import PoolingJobs
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
 from gateway.responses import Responses
@@ -22,22 +24,34 @@ from gateway.routing import Relay
 from gateway.telemetry import Call
 
 
+def _text_handling(
+    options: GatewayOptions, checkpoint: Checkpoint, vocabulary: Vocabulary
+) -> tuple[Jobs, str | None]:
+    """Of a model that generates, with its chat template."""
+    templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
+    parsers = options.tool_call_parser, options.reasoning_parser
+    chat = templates and Chat(*templates, *parsers, options.default_chat_template_kwargs or "")
+    jobs = Jobs(
+        vocabulary,
+        Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
+        SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
+        options.allowed_media_domains,
+    )
+    return jobs, templates[0].source if templates else None
+
+
 class ServedModel:
     def __init__(self, options: GatewayOptions) -> None:
-        checkpoint = Checkpoint(options.model, options.revision)
+        checkpoint = open_checkpoint(options)
         self.name, *self.aliases = options.served_names
         self.vocabulary = vocabulary = Vocabulary(checkpoint)
         self.token_bytes = TokenBytes(vocabulary.tokenizer, MARKERS)
-        templates = load_templates(checkpoint.files, vocabulary.named_tokens, options.chat_template)
-        self.chat_template = templates[0].source if templates else None
-        parsers = options.tool_call_parser, options.reasoning_parser
-        chat = templates and Chat(*templates, *parsers, options.default_chat_template_kwargs or "")
-        self.jobs = Jobs(
-            vocabulary,
-            Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
-            SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
-            options.allowed_media_domains,
-        )
+        self.jobs: Jobs
+        self.chat_template: str | None = None
+        if isinstance(checkpoint, PoolingCheckpoint):
+            self.jobs = PoolingJobs(checkpoint, vocabulary, options.chat_template)
+        else:
+            self.jobs, self.chat_template = _text_handling(options, checkpoint, vocabulary)
         hello = Hello(
             protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
         )

@@ -16,6 +16,7 @@ from gateway.errors import RequestError
 log = logging.getLogger(__name__)
 
 CHAT, COMPLETION, TOKENIZE, STORE = "chat", "text_completion", "tokenize", "stored_response"
+EMBEDDINGS, RERANK = "embeddings", "rerank"
 _LABELS = ("gen_ai_operation_name", "gen_ai_request_model", "gen_ai_provider_name")
 _FIRST_TOKEN = metrics.histogram(
     "gen_ai_server_time_to_first_token_seconds", "From a request's arrival.", *_LABELS
@@ -114,7 +115,7 @@ class Call:
         now, outcome, counter = time.monotonic_ns(), _outcome(error), self.counter
         seconds, error_type = (now - self._started) / 1e9, outcome if error else ""
         OUTCOMES[outcome].inc()
-        if self._labels[0] in (CHAT, COMPLETION):
+        if self._labels[0] in (CHAT, COMPLETION, EMBEDDINGS, RERANK):
             _DURATION.labels(*self._labels, error_type).observe(seconds)
         if not error and counter.tokens > counter.answers:
             each = (now - self._first_token) / 1e9 / (counter.tokens / counter.answers - 1)

@@ -10,6 +10,7 @@ from draftmesh.kv.coordinator import Coordinator
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.loading import longest_sequence
 from draftmesh.runtime import process
@@ -31,6 +32,7 @@ from verifier_svc.distributed.ranks import loading
 from verifier_svc.engine import Engine
 from verifier_svc.images import Images
 from verifier_svc.liveness import Liveness
+from verifier_svc.pooling import main as pooling
 from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
@@ -46,7 +48,9 @@ _WARM_UP_ROWS = 8  # of logits, for each sequence
 
 
 def run(options: VerifierOptions) -> None:
-    checkpoint = Checkpoint(options.model, options.revision)
+    checkpoint = open_checkpoint(options)
+    if isinstance(checkpoint, PoolingCheckpoint):
+        return pooling.run(options, checkpoint)
     checkpoint.require_context(options.max_model_len)
     options = with_drafters_chosen(options, checkpoint)
     while True:

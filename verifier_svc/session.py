@@ -32,6 +32,8 @@ class Session:
 
     def open(self, request: Open) -> Sequence:
         """Raises ValueError for a sequence that cannot be served."""
+        if request.HasField("pooling"):
+            raise ValueError("this verifier only generates; give all services the same --convert")
         check_open(request, self._vocab_size)
         adapter = (request.adapter, request.adapter_fingerprint)
         if any(adapter) and adapter not in self._adapters:

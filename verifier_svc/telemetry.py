@@ -1,6 +1,6 @@
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -10,6 +10,7 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import Update
+from verifier_svc.pooling.queue import Text
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 
@@ -29,15 +30,21 @@ _ROWS = metrics.histogram(
 LATE_DRAFTS = metrics.counter("draftmesh_late_drafts_total", "Asked for, and not there in time.")
 
 
-def watch(schedulers: list[Scheduler]) -> None:
+def watch_sequences(counts: Callable[[], dict[str, int]]) -> None:
     metrics.watch(
         "draftmesh_sequences",
-        "Answers on this verifier.",
+        "Answers, or texts to pool, on this verifier.",
         ["state"],
+        lambda: {(state,): count for state, count in counts().items()},
+    )
+
+
+def watch(schedulers: list[Scheduler]) -> None:
+    watch_sequences(
         lambda: {
-            (state,): sum(len(getattr(each, state)) for each in schedulers)
+            state: sum(len(getattr(each, state)) for each in schedulers)
             for state in ("waiting", "running")
-        },
+        }
     )
     metrics.watch(
         "draftmesh_preemptions_total",
@@ -100,3 +107,12 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
             trace.span("prefill", start, end, **counts)
         else:
             trace.round("verify", start, end, **counts)
+
+
+def record_batch(batch: list[Text], start: int) -> None:
+    """Of a verifier that pools."""
+    end = time.monotonic_ns()
+    _ROWS.observe(sum(text.rows for text in batch))
+    for text in batch:
+        metrics.REQUEST_STAGES.labels("queue").observe((start - text.queued_ns) / 1e9)
+        metrics.REQUEST_STAGES.labels("prefill").observe((end - start) / 1e9)

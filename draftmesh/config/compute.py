@@ -43,6 +43,9 @@ _X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni",
 class ModelFlags:
     model: Model = flag(REQUIRED, "a Hugging Face name or a folder", positional=True)
     revision: str | None = flag(None, "the model's branch, tag or commit on the Hub")
+    convert: Literal["auto", "none", "embed", "classify"] = flag(
+        "auto", "have a decoder embed, or rerank by yes and no; auto goes by its files"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,9 +51,12 @@ REMEDIES = {
     "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
     "override_generation_config": "edit generation_config.json in a copy of the checkpoint",
     "pipeline_parallel_size": "use --tensor-parallel-size",
+    "runner": "embedding models and rerankers are known by their files; else use --convert",
     "scheduling_policy": "a request's priority always counts; drop it",
+    "pooler_config": "the checkpoint's modules.json says how it pools; drop it",
     "seed": "give `seed` in a request",
     "swap_space": _NO_OFFLOAD,
+    "task": "embedding models and rerankers are known by their files; else use --convert",
     "tokenizer": "the checkpoint's own is used; put another's files in a copy of it",
     "uvicorn_log_level": "use --log-level",
 }

@@ -18,7 +18,7 @@ from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.groups import Groups
 from draftmesh.model.adapter_set import AdapterSet
 from draftmesh.model.assistant import Assistant
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import AnyCheckpoint, Checkpoint
 from draftmesh.model.checkpoint.adapters import AdapterCheckpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, HeadConfig, another_model
 from draftmesh.model.decoder import Decoder
@@ -92,7 +92,7 @@ def _is_exact(options: ComputeFlags, group: RankGroup) -> bool:
 
 
 def settings_for(
-    options: ComputeFlags, checkpoint: Checkpoint, group: RankGroup | None = None
+    options: ComputeFlags, checkpoint: AnyCheckpoint, group: RankGroup | None = None
 ) -> Settings:
     group, resolve = group or RankGroup(), checkpoint.config.resolve_dtype
     exact = _is_exact(options, group)
@@ -108,6 +108,14 @@ def settings_for(
     )
 
 
+def require_finite(model: str, results: torch.Tensor) -> None:
+    if not results.isfinite().all():
+        raise DraftmeshError(
+            f"the weights of {model} are damaged (they give NaN or infinite logits); "
+            "download or copy the checkpoint again"
+        )
+
+
 def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
     """Returns a function that runs a decoding pass outside the pool and gives its logits."""
     cache = model.passes.private_cache(rows, block_size=2)
@@ -118,7 +126,7 @@ def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
 def rounded_copy(checkpoint: Checkpoint, settings: Settings, quantization: str = "int4") -> Decoder:
     """The model in fewer bits, to draft with. It may load beside the target's passes."""
     weights, name = open_weights(checkpoint.files, checkpoint.config), checkpoint.name
-    with _packing, _enough_memory(f"a copy of {name} in {quantization}"):
+    with _packing, enough_memory(f"a copy of {name} in {quantization}"):
         rounding = replace(settings, quantization=quantization)
         copy = Decoder(checkpoint.config, Loader(weights, rounding))
     host.return_freed_memory()
@@ -163,7 +171,7 @@ class LoadedModel:
         encoder_weights = MmprojWeights(vision.mmproj) if vision and vision.mmproj else weights
         self.vision = vision.spec if vision else None
         self.image_encoder: ImageEncoder | None = None
-        with _packing, _enough_memory(checkpoint.name):
+        with _packing, enough_memory(checkpoint.name):
             if vision and group.rank == 0:
                 own = Loader(encoder_weights, settings).for_tokens()
                 self.image_encoder = ImageEncoder(vision.spec, own)
@@ -176,11 +184,7 @@ class LoadedModel:
                 digest = its.digest(group)
                 if not head.config.assistant:  # which writes to no block
                     in_blocks += [head.config, self.head.passes.variant, digest]
-        if not probe_pass(self.model, rows=1)().isfinite().all():
-            raise DraftmeshError(
-                f"the weights of {checkpoint.name} are damaged (they give NaN or infinite logits); "
-                "download or copy the checkpoint again"
-            )
+        require_finite(checkpoint.name, probe_pass(self.model, rows=1)())
         log.info(
             "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name
         )
@@ -201,7 +205,7 @@ class LoadedModel:
         return self.model.progress + (self.image_encoder.progress if self.image_encoder else 0)
 
     def pack_adapters(self, adapters: Sequence[AdapterWeights]) -> AdapterSet:
-        with _packing if adapters else nullcontext(), _enough_memory("the adapters"):
+        with _packing if adapters else nullcontext(), enough_memory("the adapters"):
             return AdapterSet(adapters, self._slots, self.fingerprint, self.model.settings.group)
 
     def use_adapters(self, adapters: AdapterSet) -> None:
@@ -234,7 +238,7 @@ class LoadedModel:
 
 
 @contextmanager
-def _enough_memory(model: str) -> Iterator[None]:
+def enough_memory(model: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:

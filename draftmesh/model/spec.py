@@ -356,8 +356,29 @@ class Storage:
     fp8_block: tuple[int, ...] = ()  # the rows and columns of fp8 weights that share a scale
 
 
+class NumberFormats:
+    """What the config of any model says of the types of its weights."""
+
+    stored_as_float32: bool
+    storage: Storage | None
+
+    def resolve_dtype(self, dtype: str) -> str:
+        if dtype != "auto":
+            return dtype
+        return "float32" if self.stored_as_float32 else "bfloat16"
+
+    def bytes_per_weight(self, dtype: str, quantization: str = "none") -> float:
+        """In the layers, on a CPU."""
+        floats = _ROUNDED_BYTES.get(quantization, DTYPE_BYTES[self.resolve_dtype(dtype)])
+        if not self.storage:
+            return floats
+        return (
+            floats if self.storage.bits >= 16 and quantization != "none" else self.storage.bits / 8
+        )
+
+
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(NumberFormats):
     vocab_size: int
     hidden_size: int
     max_length: int
@@ -372,25 +393,11 @@ class ModelConfig:
     mtp_layer: LayerSpec | None = None  # one that config.json claims to follow the last
     storage: Storage | None = None  # None for plain floats
 
-    def resolve_dtype(self, dtype: str) -> str:
-        if dtype != "auto":
-            return dtype
-        return "float32" if self.stored_as_float32 else "bfloat16"
-
     def weights_read(self, rows: float) -> float:
         """How many weights a pass over that many rows is expected to read."""
         layers = sum(layer.weights_read(rows) for layer in self.layers)
         projection = self.per_layer.projection.weights if self.per_layer else 0
         return layers + projection + self.vocab_size * self.hidden_size
-
-    def bytes_per_weight(self, dtype: str, quantization: str = "none") -> float:
-        """In the layers, on a CPU."""
-        floats = _ROUNDED_BYTES.get(quantization, DTYPE_BYTES[self.resolve_dtype(dtype)])
-        if not self.storage:
-            return floats
-        return (
-            floats if self.storage.bits >= 16 and quantization != "none" else self.storage.bits / 8
-        )
 
     def weight_bytes(self, dtype: str, quantization: str = "none") -> int:
         layers = sum(layer.weights_read() for layer in self.layers)

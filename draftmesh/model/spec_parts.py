@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 
+from draftmesh.model.encoder_spec import LayerNormSpec
 from draftmesh.model.spec import ExpertsSpec, LinearSpec, NormSpec
 
+Part = str | LinearSpec | NormSpec | LayerNormSpec
 
-def parts(spec: object, copies: int = 1) -> Iterator[tuple[str | LinearSpec | NormSpec, int]]:
+
+def parts(spec: object, copies: int = 1) -> Iterator[tuple[Part, int]]:
     """Each with its number of copies: an expert's matrix stands for every expert's."""
     match spec:
-        case str() | LinearSpec() | NormSpec():
+        case str() | LinearSpec() | NormSpec() | LayerNormSpec():
             yield spec, copies
         case tuple():
             yield from (part for each in spec for part in parts(each, copies))
@@ -23,6 +26,6 @@ def parts(spec: object, copies: int = 1) -> Iterator[tuple[str | LinearSpec | No
 def tensor_names(spec: object) -> Iterator[str]:
     for part, copies in parts(spec):
         names = [part if isinstance(part, str) else f"{part.name}.weight"]
-        if isinstance(part, LinearSpec) and part.bias:
+        if isinstance(part, LayerNormSpec) or (isinstance(part, LinearSpec) and part.bias):
             names.append(f"{part.name}.bias")
         yield from (name.format(number) for name in names for number in range(copies))

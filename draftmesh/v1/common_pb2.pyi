@@ -698,6 +698,42 @@ class TokenIds(_message.Message):
 Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
+class Pooling(_message.Message):
+    """How a text's hidden states become its vector or its score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
+    SKIPPED_TOKENS_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
+    second_segment: _builtins.int
+    """Where the second text of a pair starts, for a model that tells them apart. Else 0."""
+    skipped_tokens: _builtins.int
+    """Leading tokens that are left out of the pooling."""
+    dimensions: _builtins.int
+    """Keep this many of a vector's first elements. 0 keeps all."""
+    use_activation: _builtins.bool
+    """Scale a vector to the length 1, or take a score's sigmoid. Default: as the checkpoint says."""
+    def __init__(
+        self,
+        *,
+        second_segment: _builtins.int = ...,
+        skipped_tokens: _builtins.int = ...,
+        dimensions: _builtins.int = ...,
+        use_activation: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "use_activation", b"use_activation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "dimensions", b"dimensions", "second_segment", b"second_segment", "skipped_tokens", b"skipped_tokens", "use_activation", b"use_activation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
+
+Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
+
+@_typing.final
 class Open(_message.Message):
     """Starts a sequence on a worker. Its id belongs to the stream, whose end closes it."""
 
@@ -727,6 +763,7 @@ class Open(_message.Message):
     ALONE_FIELD_NUMBER: _builtins.int
     NO_DRAFTER_FIELD_NUMBER: _builtins.int
     HEAD_DRAFT_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     choice: _builtins.int
@@ -787,6 +824,10 @@ class Open(_message.Message):
         """What the prefill node's head guessed after the first token."""
 
     @_builtins.property
+    def pooling(self) -> Global___Pooling:
+        """Set for an embedding model or a reranker, which gives one Update and no tokens."""
+
+    @_builtins.property
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tile]:
         """The prompt's images, in order."""
 
@@ -817,11 +858,12 @@ class Open(_message.Message):
         alone: _builtins.bool = ...,
         no_drafter: _builtins.bool = ...,
         head_draft: Global___Draft | None = ...,
+        pooling: Global___Pooling | None = ...,
         tiles: _abc.Iterable[Global___Tile] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["head_draft", b"head_draft", "lease", b"lease", "pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "model_fingerprint", b"model_fingerprint", "no_drafter", b"no_drafter", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "tiles", b"tiles", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "alone", b"alone", "bad_words", b"bad_words", "cache_nonce", b"cache_nonce", "cache_salt", b"cache_salt", "choice", b"choice", "generated_token_ids", b"generated_token_ids", "grammar", b"grammar", "hand_off", b"hand_off", "head_draft", b"head_draft", "lease", b"lease", "min_cached_tokens", b"min_cached_tokens", "model_fingerprint", b"model_fingerprint", "no_drafter", b"no_drafter", "pooling", b"pooling", "prediction_token_ids", b"prediction_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumptions", b"resumptions", "sampling", b"sampling", "scored_tokens", b"scored_tokens", "sequence_id", b"sequence_id", "tiles", b"tiles", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

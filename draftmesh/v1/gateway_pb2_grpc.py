@@ -44,6 +44,16 @@ class GatewayServiceStub:
                 request_serializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/draftmesh.v1.GatewayService/Embed',
+                request_serializer=draftmesh_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/draftmesh.v1.GatewayService/Rerank',
+                request_serializer=draftmesh_dot_v1_dot_gateway__pb2.RerankRequest.SerializeToString,
+                response_deserializer=draftmesh_dot_v1_dot_gateway__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/draftmesh.v1.GatewayService/Tokenize',
                 request_serializer=draftmesh_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
@@ -82,6 +92,20 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Each text's vector, from an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Documents in the order of their relevance. An embedding model scores them by cosines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -112,6 +136,16 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Complete,
                     request_deserializer=draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=draftmesh_dot_v1_dot_gateway__pb2.EmbedRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_gateway__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=draftmesh_dot_v1_dot_gateway__pb2.RerankRequest.FromString,
+                    response_serializer=draftmesh_dot_v1_dot_gateway__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -183,6 +217,60 @@ class GatewayService:
             '/draftmesh.v1.GatewayService/Complete',
             draftmesh_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             draftmesh_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.GatewayService/Embed',
+            draftmesh_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+            draftmesh_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftmesh.v1.GatewayService/Rerank',
+            draftmesh_dot_v1_dot_gateway__pb2.RerankRequest.SerializeToString,
+            draftmesh_dot_v1_dot_gateway__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

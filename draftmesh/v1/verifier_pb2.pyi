@@ -285,6 +285,7 @@ class Update(_message.Message):
     HEAD_DRAFT_FIELD_NUMBER: _builtins.int
     DRAFT_DEPTH_FIELD_NUMBER: _builtins.int
     DRAFT_LATE_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     finish_reason: _common_pb2.FinishReason.ValueType
     refusal: _builtins.str
@@ -299,6 +300,8 @@ class Update(_message.Message):
     """The depth of the deepest node that was checked."""
     draft_late: _builtins.bool
     """The step went without a draft that had been asked for."""
+    pooled: _builtins.bytes
+    """See Open.pooling: the vector or the one score, as little-endian float32."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -347,10 +350,11 @@ class Update(_message.Message):
         head_draft: _common_pb2.Draft | None = ...,
         draft_depth: _builtins.int = ...,
         draft_late: _builtins.bool = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "budget", b"budget", "head_draft", b"head_draft", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_sources", b"accepted_sources", "admission", b"admission", "budget", b"budget", "declined", b"declined", "draft_depth", b"draft_depth", "draft_late", b"draft_late", "drafted_sources", b"drafted_sources", "finish_reason", b"finish_reason", "head_draft", b"head_draft", "lease", b"lease", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refusal", b"refusal", "retryable", b"retryable", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trial_begun", b"trial_begun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_sources", b"accepted_sources", "admission", b"admission", "budget", b"budget", "declined", b"declined", "draft_depth", b"draft_depth", "draft_late", b"draft_late", "drafted_sources", b"drafted_sources", "finish_reason", b"finish_reason", "head_draft", b"head_draft", "lease", b"lease", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "refusal", b"refusal", "retryable", b"retryable", "sequence_id", b"sequence_id", "token_ids", b"token_ids", "trial_begun", b"trial_begun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

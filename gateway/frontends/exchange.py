@@ -30,10 +30,12 @@ from gateway.frontends.bodies import AnyBody, Json, Parser
 from gateway.generator import Generator, Texts
 from gateway.model_table import ServedModel
 from gateway.request.job import Job
+from gateway.request.pooling import PoolingJob, PoolingRequest
 from gateway.responses import Responses
 from gateway.telemetry import Call
 from gateway.uploads import Charge
 
+Native = TypeVar("Native")
 Result = TypeVar("Result")
 Parse = Callable[[bytes], tuple[AnyBody, list[str]]]
 Translate = Callable[[AnyBody], tuple[list[GenerateRequest], Result]]
@@ -118,8 +120,8 @@ def _run_parsed(
 
 
 def _translate_parsed(
-    parse: Parse[AnyBody], translate: Translate[AnyBody, Result], data: bytes
-) -> tuple[list[GenerateRequest], tuple[Result, list[str]]]:
+    parse: Parse[AnyBody], translate: Callable[[AnyBody], tuple[Native, Result]], data: bytes
+) -> tuple[Native, tuple[Result, list[str]]]:
     body, ignored = parse(data)
     requests, kept = translate(body)
     return requests, (kept, ignored)
@@ -172,6 +174,15 @@ class Exchange:
             partial(_translate_parsed, self._parse(shape), translate), self._data, self.call
         )
         return jobs, kept
+
+    async def prepare_pooling(
+        self, shape: type[AnyBody], translate: Callable[[AnyBody], tuple[PoolingRequest, Result]]
+    ) -> tuple[PoolingJob, Result]:
+        """As `prepare`, for a request to embed or to rerank."""
+        self.model, job, (kept, self._ignored) = await self._frontend.generator.prepare_pooling(
+            partial(_translate_parsed, self._parse(shape), translate), self._data, self.call
+        )
+        return job, kept
 
     @asynccontextmanager
     async def receiving(self) -> AsyncIterator[None]:

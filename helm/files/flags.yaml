@@ -7,6 +7,7 @@ gateway:
   - api-key
   - chat-template
   - client-timeout
+  - convert
   - default-chat-template-kwargs
   - drafter-address
   - drain-timeout
@@ -42,6 +43,7 @@ gateway:
 verifier:
   - admin-address
   - block-size
+  - convert
   - data-parallel-attention
   - device
   - draft-branches
@@ -86,6 +88,7 @@ verifier:
 drafter:
   - admin-address
   - block-size
+  - convert
   - device
   - draft-ahead
   - draft-quantization

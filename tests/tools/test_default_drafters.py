@@ -62,7 +62,7 @@ def launch(copy, monkeypatch):
         options = parse(argv.split())[1]
         replicas = 1 + options.prefill
         free = replicas * (config.weight_bytes("bfloat16") + 8 * GB)
-        free += (replicas + 1) * memory._PROCESS_BYTES
+        free += (replicas + 1) * memory.PROCESS_BYTES
         free += int(copies * config.weight_bytes("bfloat16", "int4"))
         monkeypatch.setattr(host, "free_memory_bytes", lambda: free)
         with pytest.raises(Planned) as planned, launcher.LocalMesh(options):

@@ -1,8 +1,10 @@
 """Hugging Face checkpoints and GGUF files, read without torch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, split_revision
@@ -11,9 +13,12 @@ from draftmesh.model.checkpoint.tensors import index_tensors, stored_names
 from draftmesh.model.checkpoint.unused import model_names, unaccounted, unused
 from draftmesh.model.families import modelopt, parse_config
 from draftmesh.model.families.multimodal import text_config
+from draftmesh.model.pooling_spec import EncoderConfig
+from draftmesh.model.spec import ModelConfig
 
-__all__ = ["Checkpoint"]
+__all__ = ["AnyCheckpoint", "BaseCheckpoint", "Checkpoint", "open_files"]
 
+Config = TypeVar("Config", bound=ModelConfig | EncoderConfig, covariant=True)
 _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
@@ -31,17 +36,27 @@ def _modelopt_settings(files: Files) -> dict[str, object]:
     return {"quantization_config": settings} if settings else {}
 
 
-class Checkpoint:
+def open_files(model: str, revision: str | None) -> Files:
+    model, revision = split_revision(model, revision)
+    return (GgufFiles if names_gguf(model) else Files)(model, revision)
+
+
+class BaseCheckpoint(ABC, Generic[Config]):
     """Opening one reads its config. Its other files are downloaded when they are first needed."""
 
     def __init__(self, model: str, revision: str | None = None, files: Files | None = None) -> None:
         self.name = model
-        model, revision = split_revision(model, revision)
-        self.files = files or (GgufFiles if names_gguf(model) else Files)(model, revision)
-        self.text_config = text_config(self.files.json("config.json"), model)
+        self.files = files or open_files(model, revision)
+        self.text_config = text_config(self.files.json("config.json"), self.files.model)
         if not self.text_config.get("quantization_config"):
             self.text_config |= _modelopt_settings(self.files)
-        self.config = parse_config(self.text_config, model, self.files.stored_keys)
+        self.config: Config = self._parse()
+
+    @abstractmethod
+    def _parse(self) -> Config: ...
+
+    @abstractmethod
+    def _used_tensors(self) -> set[str]: ...
 
     @property
     def location(self) -> Path:
@@ -69,7 +84,7 @@ class Checkpoint:
     def require_known_tensors(self) -> None:
         """Downloads no weights. So biases pass, since one of zeros would be harmless."""
         names, storage = self.tensor_names, self.config.storage
-        used = model_names(self.config, names)
+        used = self._used_tensors()
         others = unused(names, used, storage.method if storage else "")
         if name := min((each for each in others if not each.endswith(".bias")), default=None):
             raise unaccounted(self.name, name)
@@ -80,3 +95,16 @@ class Checkpoint:
                 f"{self.name} has a context of {self.config.max_length} tokens; "
                 "set --max-model-len no higher"
             )
+
+
+class Checkpoint(BaseCheckpoint[ModelConfig]):
+    """Of a model that generates."""
+
+    def _parse(self) -> ModelConfig:
+        return parse_config(self.text_config, self.files.model, self.files.stored_keys)
+
+    def _used_tensors(self) -> set[str]:
+        return model_names(self.config, self.tensor_names)
+
+
+AnyCheckpoint = BaseCheckpoint[ModelConfig | EncoderConfig]

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -63,6 +63,7 @@ def _is_adapter(model: str) -> DraftmeshError:
 class Files:
     config_name = "config.json"  # the file that must be there
     stored_keys: Mapping[str, str] | None = None  # where config.json's keys are called otherwise
+    rename: Callable[[str], str] = str  # gives a stored tensor the name that its model reads
 
     def __init__(self, model: str, revision: str | None) -> None:
         model, self.revision = split_revision(model, revision)

@@ -28,7 +28,7 @@ class TensorInfo:
 def index_tensors(files: Files) -> dict[str, TensorInfo]:
     """By their names in the text model, if the checkpoint is a multimodal one."""
     infos = (info for path in _weight_files(files) for info in tensors_in(path).values())
-    return {text_name(info.name): info for info in infos}
+    return {files.rename(text_name(info.name)): info for info in infos}
 
 
 def tensors_in(path: Path) -> dict[str, TensorInfo]:
@@ -50,7 +50,7 @@ def stored_names(files: Files) -> set[str]:
     if files.on_hub and not names and not (files.folder / _SINGLE).exists():
         shards = files.json(_INDEX).get("weight_map")
         names = shards if isinstance(shards, dict) else ()
-    return set(map(text_name, names) if names else index_tensors(files))
+    return {files.rename(text_name(name)) for name in names} or set(index_tensors(files))
 
 
 def has_tensor(files: Files, name: str) -> bool:

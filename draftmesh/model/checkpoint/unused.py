@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.families.multimodal import is_encoders
+from draftmesh.model.pooling_spec import EncoderConfig
 from draftmesh.model.spec import ModelConfig
 from draftmesh.model.spec_parts import tensor_names
 
@@ -48,7 +49,7 @@ def _read_as(name: str, method: str) -> str:
     return f"{layer}.weight" if re.fullmatch(_PARTS.get(method, "weight"), part) else name
 
 
-def layer_names(config: ModelConfig, prefix: str) -> set[str]:
+def layer_names(config: ModelConfig | EncoderConfig, prefix: str) -> set[str]:
     layers = enumerate(config.layers)
     return {f"{prefix}.{n}.{name}" for n, layer in layers for name in tensor_names(layer)}
 

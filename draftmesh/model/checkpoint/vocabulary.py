@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import AnyCheckpoint
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.tiktoken import tiktoken_text
 
@@ -40,7 +40,7 @@ def _set_start_token(tokenizer: Tokenizer, start: int, wanted: bool) -> None:
         tokenizer.post_processor = TemplateProcessing(names, None, tokens)
 
 
-def tokenizer_text(checkpoint: Checkpoint) -> str:
+def tokenizer_text(checkpoint: AnyCheckpoint) -> str:
     text = checkpoint.files.text("tokenizer.json")
     if text is None and (text := tiktoken_text(checkpoint.files)) is None:
         raise DraftmeshError(
@@ -51,7 +51,7 @@ def tokenizer_text(checkpoint: Checkpoint) -> str:
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         self.location = checkpoint.location
         text = tokenizer_text(checkpoint)
         try:

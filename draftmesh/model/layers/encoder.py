@@ -23,10 +23,11 @@ Pieces = Generator[None, None, T]  # work that pauses after each piece, and retu
 _Function = Callable[[Tensor], Tensor]
 
 
-def finish(pieces: Pieces[T]) -> T:
+def finish(pieces: Pieces[T], after_each: Callable[[], None] = lambda: None) -> T:
     try:
         while True:
             next(pieces)
+            after_each()
     except StopIteration as end:
         result: T = end.value
         return result

@@ -6,14 +6,14 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
-from draftmesh.model.spec import ModelConfig
+from draftmesh.model.spec import NumberFormats
 from draftmesh.model.weights.gguf import GgufWeights
 from draftmesh.model.weights.interleaved import InterleavedWeights, interleaves_experts
 from draftmesh.model.weights.quantized import QuantizedWeights
 from draftmesh.model.weights.reader import HeldWeights, Weights
 
 
-def open_weights(files: Files, config: ModelConfig) -> Weights:
+def open_weights(files: Files, config: NumberFormats) -> Weights:
     if isinstance(files, GgufFiles):
         return GgufWeights(files)
     if interleaves_experts(files):

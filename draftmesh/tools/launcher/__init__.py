@@ -14,7 +14,7 @@ from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
-from draftmesh.tools.launcher.model_plan import ModelPlan, pools_of
+from draftmesh.tools.launcher.model_plan import Plan, plan_model, pools_of
 from draftmesh.tools.launcher.services import plan_services, with_one_gateway
 from draftmesh.tools.launcher.supervisor import Service, Supervisor
 
@@ -44,7 +44,7 @@ class LocalMesh:
         tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
         Network(options.mesh_tls_dir)
         export.protocol()
-        plans = [ModelPlan(each) for each in _separately(options)]
+        plans = [plan_model(each) for each in _separately(options)]
         pools = pools_of(plans, options.shm_dir)
 
         with ExitStack() as stack:
@@ -56,7 +56,7 @@ class LocalMesh:
                 plan.choose_drafters()  # one may have come meanwhile
             services = _services(plans, pools_of(plans, options.shm_dir), run_dir)
             self.hints = list(dict.fromkeys(hint for plan in plans for hint in plan.hints))
-            self.drafting = [plan.choice.summary for plan in plans]
+            self.drafting = [plan.summary for plan in plans]
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)
@@ -84,9 +84,7 @@ class LocalClient(Client):
         self.address, self.url = mesh.address, mesh.url  # for other clients, of gRPC and of HTTP
 
 
-def _services(
-    plans: list[ModelPlan], pools: list[tuple[PoolSize, ...]], run_dir: str
-) -> list[Service]:
+def _services(plans: list[Plan], pools: list[tuple[PoolSize, ...]], run_dir: str) -> list[Service]:
     return with_one_gateway(
         [
             plan_services(p.options, run_dir, p.target, p.draft, p.head, its, number)

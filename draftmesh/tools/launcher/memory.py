@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from draftmesh.config.options import DRAFT_POOL, PoolSize, ServeOptions, step_rows, target_pools
 from draftmesh.errors import DraftmeshError
@@ -15,7 +16,7 @@ from draftmesh.runtime.host import format_bytes
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
 
-_PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
+PROCESS_BYTES = 384 << 20  # Python, torch and activations: for each verifier, and for the rest
 _LEAST_DEFAULT_TOKENS = 2048  # an automatically sized pool holds at least this many
 _PLENTY = 1 << 62  # bytes
 
@@ -51,7 +52,7 @@ class Footprint:
     @property
     def process_bytes(self) -> int:
         replicas = self.options.verifiers + self.options.prefill
-        return (replicas * self.options.parallelism.local.ranks + 1) * _PROCESS_BYTES
+        return (replicas * self.options.parallelism.local.ranks + 1) * PROCESS_BYTES
 
     def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
         parts = self.options, self.target, self.draft
@@ -59,8 +60,23 @@ class Footprint:
         return plan_pools(*parts, free_memory, free_shm, *held)
 
 
+class Held(Protocol):
+    """A Footprint, or that of a model with no pools."""
+
+    @property
+    def options(self) -> ServeOptions: ...
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def process_bytes(self) -> int: ...
+
+    def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]: ...
+
+
 def share_memory(
-    models: Sequence[Footprint], free_memory: int, free_shm: int
+    models: Sequence[Held], free_memory: int, free_shm: int
 ) -> list[tuple[PoolSize, ...]]:
     """Each model gets the least that it needs. Those whose pools can grow share the rest evenly."""
     if len(models) == 1:

@@ -14,6 +14,9 @@ _READ = (
     "*.index.json",
     "pytorch_model.bin",
     "*config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/*",  # the modules of sentence-transformers
     "tokenizer.json",
     "tiktoken.model",
     "special_tokens_map.json",

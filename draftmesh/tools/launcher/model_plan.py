@@ -13,15 +13,17 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import held_weights, open_adapters
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.tools.launcher.memory import Footprint, share_memory, total_bytes
+from draftmesh.tools.launcher.pooling_plan import PoolingPlan
 
 
 class ModelPlan:
-    def __init__(self, options: ServeOptions) -> None:
-        self.target = target = Checkpoint(options.model, options.revision)
+    def __init__(self, options: ServeOptions, target: Checkpoint) -> None:
+        self.target = target
         target.require_context(options.max_model_len)
         vocabulary = Vocabulary(target)
         load_templates(target.files, vocabulary.named_tokens, options.chat_template)
@@ -60,6 +62,10 @@ class ModelPlan:
         return True
 
     @property
+    def summary(self) -> str:
+        return self.choice.summary
+
+    @property
     def hints(self) -> list[str]:
         hints = [self.choice.hint] if self.choice.hint else []
         if self.options.device == "auto" and not gpus("auto") and Path("/dev/nvidiactl").exists():
@@ -79,7 +85,16 @@ class ModelPlan:
             self.head.download()
 
 
-def pools_of(plans: Sequence[ModelPlan], shm_dir: str) -> list[tuple[PoolSize, ...]]:
+Plan = ModelPlan | PoolingPlan
+
+
+def plan_model(options: ServeOptions) -> Plan:
+    if isinstance(target := open_checkpoint(options), PoolingCheckpoint):
+        return PoolingPlan(options, target)
+    return ModelPlan(options, target)
+
+
+def pools_of(plans: Sequence[Plan], shm_dir: str) -> list[tuple[PoolSize, ...]]:
     """Each model's. Where memory is short, later models lose what `auto` chose first."""
     host.return_freed_memory()  # the tokenizers'
     free = host.free_memory_bytes(), host.free_shm_bytes(shm_dir)

@@ -19,7 +19,7 @@ from draftmesh.config.options import (
     VerifierOptions,
 )
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import AnyCheckpoint, Checkpoint
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
 from draftmesh.runtime.host import MAX_SOCKET_PATH_BYTES, address_towards, listen
 from draftmesh.runtime.telemetry.admin import SOCKET_SUFFIX
@@ -43,7 +43,7 @@ def _address_for_node_0(options: ServeOptions) -> str | None:
 def plan_services(
     options: ServeOptions,
     run_dir: str,
-    target: Checkpoint,
+    target: AnyCheckpoint,
     draft: Checkpoint | None,
     head: HeadCheckpoint | None,
     pools: tuple[PoolSize, ...],
@@ -97,21 +97,22 @@ def plan_services(
         first = name == verifiers[0]
         cache = f"{prefix}kvcache" if first else f"{name}-kvcache"
         its_pools = tuple(pool for pool in pools if first or pool.name != DRAFT_POOL)
-        add(
-            cache,
-            "kvcache",
-            KVCacheOptions,
-            shm_dir=run_dir,
-            pool=its_pools,
-            listen=at(cache),
-            also_listen=exposed,
-            advertise_address=exposed,
-            device=device.partition(":")[0],
-            # A folder of its own, so that it finds its blocks in whatever order they all start.
-            kv_disk_dir=options.kv_disk_dir and f"{options.kv_disk_dir}/{name}",
-            kv_disk_bytes=options.kv_disk_bytes // len(device_map.verifiers),
-            kv_host_bytes=options.kv_host_bytes // len(device_map.verifiers),
-        )
+        if its_pools:
+            add(
+                cache,
+                "kvcache",
+                KVCacheOptions,
+                shm_dir=run_dir,
+                pool=its_pools,
+                listen=at(cache),
+                also_listen=exposed,
+                advertise_address=exposed,
+                device=device.partition(":")[0],
+                # A folder of its own, so that it finds its blocks in whatever order they all start.
+                kv_disk_dir=options.kv_disk_dir and f"{options.kv_disk_dir}/{name}",
+                kv_disk_bytes=options.kv_disk_bytes // len(device_map.verifiers),
+                kv_host_bytes=options.kv_host_bytes // len(device_map.verifiers),
+            )
         add(
             name,
             "verifier",

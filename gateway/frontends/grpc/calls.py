@@ -16,8 +16,9 @@ from draftmesh.client import KEEP_ALIVE
 from draftmesh.v1.gateway_pb2 import GenerateResponse
 from gateway.admission import AdmissionControl
 from gateway.errors import ClientGone, InvalidRequest, RequestError
-from gateway.generator import Generator, Task, Translate
+from gateway.generator import Generator, Task, Translate, TranslatePooling
 from gateway.model_table import ServedModel
+from gateway.pooled import Pooled, pool
 from gateway.request.job import Job
 from gateway.responses import Responses
 from gateway.telemetry import COMPLETION, TOKENIZE, Call, request_id
@@ -73,6 +74,16 @@ class Calls:
                 model, jobs, kept = await self.generator.prepare(translate, data, call)
             del data
             yield model, jobs, kept, call
+
+    async def pool(
+        self, operation: str, translate: TranslatePooling[Result], context: Any
+    ) -> tuple[Pooled, Result]:
+        """Spans a call that embeds or reranks."""
+        with self._call(operation, context) as call:
+            async with self.admission.receiving(call, partial(_read, context)) as data:
+                model, job, kept = await self.generator.prepare_pooling(translate, data, call)
+            del data
+            return await pool(model.relay, job, call), kept
 
     async def run(self, task: Task[Result], context: Any) -> Result:
         with self._call(TOKENIZE, context) as call:

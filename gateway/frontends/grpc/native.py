@@ -13,8 +13,9 @@ from gateway.errors import invalid
 from gateway.frontends.grpc.calls import Calls, parse
 from gateway.generator import Texts
 from gateway.model_table import ServedModel
+from gateway.pooled import Pooled
 from gateway.request.job import Job
-from gateway.telemetry import CHAT, COMPLETION, Call
+from gateway.telemetry import CHAT, COMPLETION, EMBEDDINGS, RERANK, Call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
 _MAX_UNARY_LOGPROBS = 1 << 20
@@ -23,6 +24,31 @@ _MAX_UNARY_LOGPROBS = 1 << 20
 def _generate_request(data: bytes) -> tuple[list[pb.GenerateRequest], str]:
     request = parse(pb.GenerateRequest, data)
     return [request], CHAT if request.messages else COMPLETION
+
+
+def _embed_request(data: bytes) -> tuple[pb.EmbedRequest, None]:
+    return parse(pb.EmbedRequest, data), None
+
+
+def _embedded(pooled: Pooled) -> pb.EmbedResponse:
+    return pb.EmbedResponse(
+        embeddings=[pb.Embedding(values=vector.tolist()) for vector in pooled.vectors()],
+        usage=pooled.usage,
+        system_fingerprint=pooled.fingerprint,
+    )
+
+
+def _rerank_request(data: bytes) -> tuple[pb.RerankRequest, int]:
+    request = parse(pb.RerankRequest, data)
+    return request, request.top_n
+
+
+def _reranked(pooled: Pooled, top_n: int) -> pb.RerankResponse:
+    return pb.RerankResponse(
+        results=[pb.RankedDocument(index=n, relevance_score=s) for n, s in pooled.ranked(top_n)],
+        usage=pooled.usage,
+        system_fingerprint=pooled.fingerprint,
+    )
 
 
 def _tokenize(texts: Texts, data: bytes) -> pb.TokenizeResponse:
@@ -94,6 +120,14 @@ class Methods:
             async with model.answering([job], call) as responses:
                 pieces = [each async for each in responses]
             return await asyncio.to_thread(_completed, model, job, pieces)
+
+    async def Embed(self, context: Any) -> pb.EmbedResponse:
+        pooled, _ = await self._calls.pool(EMBEDDINGS, _embed_request, context)
+        return await asyncio.to_thread(_embedded, pooled)
+
+    async def Rerank(self, context: Any) -> pb.RerankResponse:
+        pooled, top_n = await self._calls.pool(RERANK, _rerank_request, context)
+        return await asyncio.to_thread(_reranked, pooled, top_n)
 
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         return await self._calls.run(_tokenize, context)

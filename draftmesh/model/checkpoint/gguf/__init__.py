@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from draftmesh.model.checkpoint.files import Files
-from draftmesh.model.checkpoint.gguf import config, ollama, tokenizer
+from draftmesh.model.checkpoint.gguf import bert, config, ollama, tokenizer
 from draftmesh.model.checkpoint.gguf.header import Header, unusable
 from draftmesh.model.checkpoint.gguf.locate import locate, names_gguf, preview
 from draftmesh.model.checkpoint.gguf.names import Source, sources
@@ -47,6 +47,8 @@ class GgufFiles(Files):
     @cached_property
     def sources(self) -> dict[str, Source]:
         """By the tensors' Hugging Face names."""
+        if self.header.architecture == "bert":
+            return bert.sources(self.header)
         return sources(self.header, self.json("config.json"))
 
     def path_of(self, name: str) -> Path:

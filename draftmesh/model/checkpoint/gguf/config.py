@@ -6,7 +6,9 @@ from math import prod
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.gguf import bert
 from draftmesh.model.checkpoint.gguf.header import Header
+from draftmesh.model.checkpoint.gguf.pooling import pooling
 from draftmesh.model.checkpoint.gguf.unused import require_all_read
 
 Config = dict[str, Any]
@@ -96,6 +98,7 @@ def model_config(header: Header, like: str = "", **known: int) -> Config:
             config[key] = per_layer[0]
     family = _FAMILIES[like or header.architecture]
     config |= {"model_type": family} if isinstance(family, str) else family(header, config)
+    config |= pooling(header)
     require_all_read(header, config)
     return config
 
@@ -290,6 +293,7 @@ def _gpt_oss(header: Header, config: Config) -> Config:
 
 # By `general.architecture`: the `model_type`, or what gives it and the family's own keys.
 _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
+    "bert": lambda header, _: bert.config(header),
     "deepseek2": _deepseek,
     "gemma3": _gemma3,
     "gemma4": _gemma4,

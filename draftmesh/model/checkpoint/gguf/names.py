@@ -12,6 +12,7 @@ _OUTER = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "cls.output": "score",
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
@@ -113,7 +114,7 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
             normed = plus_one and "norm" in name
             found[f"{outer}.weight"] = Source(stored.shape, (stored,), plus_one=normed)
         elif name not in _ROPES:
-            raise _unknown(header, name)
+            raise unknown_tensor(header, name)
     names = _IN_LAYER | _OF_FAMILY.get(config["model_type"], {})
     for number, tensors in layers.items():
         layer = _take_experts(tensors, config["model_type"]) | _take_up_projection(tensors)
@@ -129,7 +130,7 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
             module = stem if _EXPERT.fullmatch(stem) else names.get(stem)
             original = f"{module}.{kind}"
             if not module or kind not in ("weight", "bias") or original in layer:
-                raise _unknown(header, f"blk.{number}.{name}")
+                raise unknown_tensor(header, f"blk.{number}.{name}")
             count = _HEAD_COUNTS.get(stem) if header.architecture in _INTERLEAVED else None
             heads = config.get(count, config["num_attention_heads"]) if count else 0
             normed = plus_one and "norm" in stem and stored.converted
@@ -207,7 +208,7 @@ def _take_delta_net(tensors: dict[str, Stored], config: dict[str, Any]) -> dict[
     }
 
 
-def _unknown(header: Header, name: str) -> DraftmeshError:
+def unknown_tensor(header: Header, name: str) -> DraftmeshError:
     return DraftmeshError(
         f"{header.path} has the tensor {name}, which no {header.architecture} model that is "
         "supported has; use another model"

@@ -1,5 +1,6 @@
 """Writes the tokenizer's files and the sampling defaults that GGUF metadata stands for."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.gguf import bert
 from draftmesh.model.checkpoint.gguf.header import Header
 
 Json = dict[str, Any]
@@ -106,6 +108,8 @@ _SAMPLING = {
 
 
 def tokenizer(header: Header) -> Json:
+    if header.architecture == "bert":
+        return dict(json.loads(bert.tokenizer(header).to_str()))
     tokens, types = _tokens(header)
     if (model := header.get("tokenizer.ggml.model")) == "llama":
         tokens = [token.replace(" ", _SPACE) for token in tokens]
@@ -132,6 +136,8 @@ def tokenizer(header: Header) -> Json:
 
 
 def tokenizer_config(header: Header) -> Json:
+    if header.architecture == "bert":  # whose tokenizer has all its settings
+        return {}
     tokens, config = header.get("tokenizer.ggml.tokens"), dict[str, Any]()
     for name, key in _NAMED.items():
         if (number := header.get(f"tokenizer.ggml.{key}_token_id", len(tokens))) < len(tokens):

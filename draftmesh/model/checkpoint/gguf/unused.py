@@ -18,7 +18,6 @@ _HARMLESS = {
         r"|\.attention\.(value_length(_swa)?|recurrent_layers)"
     ),
     "it is for images or audio": r"\.((vision|audio)\..*|.*deepstack.*)",
-    "it is for embeddings": r"\.pooling_type",
     "llama.cpp reads it for no architecture of ours": (
         r"\.(use_parallel_residual|tensor_data_layout|attention\.layer_norm_epsilon)"
     ),
@@ -33,7 +32,7 @@ def require_all_read(header: Header, config: dict[str, Any]) -> None:
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     # The values that say what we compute anyway. For any other key, those that switch it off.
     plain = {
-        ".attention.causal": (True,),
+        ".attention.causal": (config["model_type"] != "bert",),
         ".expert_gating_func": (0, 2 if config["model_type"] in _SIGMOID_ROUTED else 1),
         ".rope.dimension_count": (head_dim,),
         ".rope.dimension_count_swa": (header.get(".attention.key_length_swa", head_dim),),
