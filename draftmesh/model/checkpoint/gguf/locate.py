@@ -100,7 +100,9 @@ def _file_names(name: str, revision: str | None) -> list[str]:
         with suppress(Exception):
             return list_repo_files(name, revision=revision)
         try:
-            folder = Path(snapshot_download(name, revision=revision, local_files_only=True))
+            folder = Path(  # with no patterns, it would want every file to be there
+                snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+            )
         except Exception:
             return []
     return [path.name for path in folder.rglob("*.gguf")]
