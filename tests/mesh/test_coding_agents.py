@@ -16,13 +16,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tokenizers import Tokenizer
 
-from support.checkpoints import AGENT_TEMPLATE, VOCAB_SIZE, write_checkpoint
+from support.checkpoints import AGENT_TEMPLATE, write_checkpoint
 from support.commands import require_program
-from support.families import VISION
 from support.meshes import start_mesh
 from support.pictures import picture
+from support.vision import write_seeing
 from support.web import fetch
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -32,7 +31,6 @@ PORT = 8000  # as on that page
 CONTEXT, OPENCODE_LIMIT = 49_152, 32_000
 SMALL = {"max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
 TASK, ANSWER = "What is in photo.png?", "The loop has ended."
-IMAGE_TOKENS = ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
 
 
 def documented(language):
@@ -101,25 +99,15 @@ def proxy(mesh, steer):
             server.shutdown()
 
 
-def write_text_model(folder):
-    write_checkpoint(folder, **SMALL)
-
-
-def write_seeing_model(folder):
-    wrapper = {"family": "Gemma3", "vision_config": VISION, "mm_tokens_per_image": 4}
-    sizes = SMALL | {"vocab_size": VOCAB_SIZE + len(IMAGE_TOKENS), "head_dim": 16}
-    write_checkpoint(folder, "Gemma3Text", wrapper=wrapper, **sizes)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(IMAGE_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-
 @pytest.fixture(scope="module", params=["text", "seeing"])
 def model(request, tmp_path_factory):
     if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
         pytest.skip("the agents must have only loopback; run make test-agents")
     folder, sees = tmp_path_factory.mktemp(request.param), request.param == "seeing"
-    (write_seeing_model if sees else write_text_model)(folder)
+    if sees:
+        write_seeing(folder, "smolvlm", **SMALL)
+    else:
+        write_checkpoint(folder, **SMALL)
     flags = [f"--chat-template={AGENT_TEMPLATE}", "--served-model-name=local"]
     with start_mesh(folder, *flags, f"--max-model-len={CONTEXT}") as mesh:
         yield mesh, sees
