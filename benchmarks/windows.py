@@ -62,7 +62,7 @@ def run(options):
         assert len(sequence.tokens) == tokens
         taken = 512 * Path(service.slices[0].path).stat().st_blocks
         reusable = scheduler.pool.lookup(sequence.table, tokens)
-    caches = [layer.attention.cache for layer in config.layers]
+    caches = [each.cache for each in config.attentions().values()]
     needed = sum(2 * c.values_per_token * min(tokens, c.window or tokens) for c in caches)
     figures = {
         "MiB taken": taken / 2**20,

@@ -2,16 +2,7 @@
 
 from dataclasses import dataclass
 
-from draftmesh.model.spec import LinearSpec, MlpSpec, NormSpec
-
-
-@dataclass(frozen=True)
-class LayerNormSpec:
-    """It centres its input, and has a bias."""
-
-    name: str
-    size: int
-    eps: float
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,10 @@ _MOST_RANKS = 64
 def divides(parallelism: Parallelism, config: ModelConfig) -> bool:
     parts = parallelism.slices
     experts = (layer.mlp for layer in config.layers if isinstance(layer.mlp, ExpertsSpec))
-    if any(state.key_heads % parts for state in config.state_groups()):
-        return False
+    heads = [(cache.heads, cache.kv_heads) for cache in config.cache_groups()]
+    heads += [(state.value_heads, state.key_heads) for state in config.state_groups()]
     return all(each.count % parallelism.ranks == 0 for each in experts) and all(
-        cache.heads % parts == 0 and (cache.kv_heads % parts == 0 or parts % cache.kv_heads == 0)
-        for cache in config.cache_groups()
+        own % parts == 0 and (shared % parts == 0 or parts % shared == 0) for own, shared in heads
     )
 
 

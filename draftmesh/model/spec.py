@@ -26,6 +26,15 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class LayerNormSpec:
+    """It centres its input, and has a bias."""
+
+    name: str
+    size: int
+    eps: float
+
+
+@dataclass(frozen=True)
 class LinearSpec:
     name: str
     outputs: int
@@ -119,6 +128,7 @@ class CacheSpec:
     latent: int = 0  # MLA: there are only keys, and this many of a key's elements are its value
     window: int | None = None  # in tokens
     part: int = 0  # tells apart the groups of windowed layers that are alike
+    chosen: int = 0  # sparse MLA: the most keys that a row attends to
 
     @property
     def group(self) -> "CacheSpec":
@@ -143,6 +153,7 @@ class StateSpec:
     key_dim: int
     value_dim: int
     conv_width: int
+    delta_rule: bool = True  # false for Mamba-2
 
     @property
     def channels(self) -> int:
@@ -155,9 +166,8 @@ class StateSpec:
         return matrices + self.channels * (self.conv_width - 1)
 
     def of_rank(self, ranks: int) -> "StateSpec":
-        return replace(
-            self, key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks
-        )
+        key_heads = max(1, self.key_heads // ranks)
+        return replace(self, key_heads=key_heads, value_heads=self.value_heads // ranks)
 
 
 @dataclass(frozen=True)
@@ -193,6 +203,17 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """Chooses the keys of sparse MLA; see `SparseAttention`. Its key follows MLA's in the cache."""
+
+    rope: RopeSpec  # attention's, though it may pair other elements
+    query: LinearSpec  # of the low-rank query
+    key: LinearSpec
+    key_norm: LayerNormSpec
+    head_weights: LinearSpec
+
+
+@dataclass(frozen=True)
 class LatentAttentionSpec:
     """Multi-head latent attention. A head's key is `nope_dim` from the latent, then rope's part."""
 
@@ -207,28 +228,34 @@ class LatentAttentionSpec:
     kv_norm: NormSpec
     kv_up: LinearSpec
     output: LinearSpec
+    indexer: IndexerSpec | None = None  # a sparse layer with none takes the last one's choice
     shares: None = None
+
+    @property
+    def matrices(self) -> tuple[LinearSpec, ...]:
+        its = self.indexer
+        indexing = (its.query, its.key, its.head_weights) if its else ()
+        down = (self.query_down or ())[:1]
+        return self.query, self.kv_down, self.kv_up, self.output, *down, *indexing
 
     @property
     def weights(self) -> int:
         """`kv_up` counts twice, as it is held in the absorbed form too."""
-        parts = (self.query, self.kv_down, self.kv_up, self.kv_up, self.output)
-        return sum(each.weights for each in (*parts, *(self.query_down or ())[:1]))
+        return sum(each.weights for each in (*self.matrices, self.kv_up))
 
 
 @dataclass(frozen=True)
-class DeltaNetSpec:
-    """A gated delta net, in place of attention; see `Recurrence.delta_net`."""
+class RecurrentSpec:
+    """A layer that keeps a state, in place of attention; see `Recurrence`."""
 
     cache: StateSpec
     query: LinearSpec
     key: LinearSpec
     value: LinearSpec
     gate: LinearSpec
-    beta: LinearSpec
     step: LinearSpec
     output: LinearSpec
-    norm: NormSpec  # of each head's result
+    norm: NormSpec
     # The whole names of tensors:
     convolution: str
     log_rates: str
@@ -237,12 +264,36 @@ class DeltaNetSpec:
     shares: None = None
 
     @property
+    def convolved(self) -> tuple[LinearSpec, ...]:
+        """In the order of the stored convolution's channels."""
+        return self.query, self.key, self.value
+
+    @property
     def matrices(self) -> tuple[LinearSpec, ...]:
-        return self.query, self.key, self.value, self.gate, self.beta, self.step, self.output
+        return tuple(each for each in vars(self).values() if isinstance(each, LinearSpec))
 
     @property
     def weights(self) -> int:
         return sum(each.weights for each in self.matrices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(RecurrentSpec):
+    """A gated delta net. Its norm is of each head's result."""
+
+    beta: LinearSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec(RecurrentSpec):
+    """Mamba-2. Its groups are the key heads, and its norm is of each group's results."""
+
+    convolution_bias: str | None
+    skip: str
+
+    @property
+    def convolved(self) -> tuple[LinearSpec, ...]:
+        return self.value, self.key, self.query
 
 
 @dataclass(frozen=True)
@@ -255,15 +306,20 @@ class Clamped:
 
 @dataclass(frozen=True)
 class MlpSpec:
-    """`down(activation(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`, or with no gate, `down(activation(up(x)))`."""
 
-    activation: str | Clamped  # silu or gelu
-    gate: LinearSpec
+    activation: str | Clamped  # silu or gelu; with no gate, see `Kernels.activate`
+    gate: LinearSpec | None
     up: LinearSpec
     down: LinearSpec
 
+    @property
+    def first(self) -> tuple[LinearSpec, ...]:
+        """The matrices before the activation."""
+        return (self.gate, self.up) if self.gate else (self.up,)
+
     def weights_read(self, rows: float) -> float:
-        return self.gate.weights + self.up.weights + self.down.weights
+        return sum(each.weights for each in (*self.first, self.down))
 
 
 @dataclass(frozen=True)
@@ -289,6 +345,7 @@ class ExpertsSpec:
     router_bias: str | None = None  # the whole name of a tensor that biases the choice alone
     expert_scales: str | None = None  # the same, of one that multiplies each expert's result
     norms: ExpertNorms | None = None
+    latent: tuple[LinearSpec, LinearSpec] | None = None  # before all routed experts, and after
     # As in draftmesh_kernels.Routing:
     normalize: bool = True
     groups: int = 1
@@ -304,7 +361,8 @@ class ExpertsSpec:
         """If each row chose its experts at random."""
         active = self.count * (1 - (1 - self.top_k / self.count) ** rows)
         shared = self.shared.weights_read(rows) if self.shared else 0
-        return float(active * self.expert.weights_read(rows) + shared)
+        latent = sum(each.weights for each in self.latent or ())
+        return float(active * self.expert.weights_read(rows) + shared + latent)
 
 
 @dataclass(frozen=True)
@@ -330,8 +388,8 @@ class LayerEmbeddingSpec:
 class LayerSpec:
     """Attention, then an MLP. Each adds `residual_scale * after(block(before(x)))` to x."""
 
-    attention: AttentionSpec | LatentAttentionSpec | DeltaNetSpec
-    mlp: MlpSpec | ExpertsSpec
+    attention: AttentionSpec | LatentAttentionSpec | RecurrentSpec | None
+    mlp: MlpSpec | ExpertsSpec | None
     before_attention: NormSpec | None = None
     after_attention: NormSpec | None = None
     before_mlp: NormSpec | None = None
@@ -343,7 +401,8 @@ class LayerSpec:
     def weights_read(self, rows: float = float("inf")) -> float:
         """By a pass over that many rows. By default, all that it has."""
         embedding = 2 * self.embedding.gate.weights if self.embedding else 0
-        return self.attention.weights + self.mlp.weights_read(rows) + embedding
+        attention = self.attention.weights if self.attention else 0
+        return attention + (self.mlp.weights_read(rows) if self.mlp else 0) + embedding
 
 
 @dataclass(frozen=True)
@@ -412,47 +471,51 @@ class ModelConfig(NumberFormats):
         each = like.bytes_per_weight(dtype, quantization.replace("int4", "int8"))
         return round(layers * self.bytes_per_weight(dtype, quantization) + tokens * each)
 
+    def attentions(self) -> dict[int, AttentionSpec | LatentAttentionSpec | RecurrentSpec]:
+        """By the number of each layer that has one."""
+        return {n: layer.attention for n, layer in enumerate(self.layers) if layer.attention}
+
     def ropes(self) -> list[RopeSpec]:
         """Each one that a layer uses, once."""
-        specs = [layer.attention for layer in self.layers]
+        specs = self.attentions().values()
         ropes = [spec.rope for spec in specs]
         ropes += [spec.query_rope for spec in specs if isinstance(spec, AttentionSpec)]
         return [rope for rope in dict.fromkeys(ropes) if rope]
 
-    def cache_places(self) -> list[CachePlace]:
-        """Each layer's. Layers that keep every token share a block, side by side.
+    def cache_places(self) -> dict[int, CachePlace]:
+        """By layer. Layers that keep every token share a block, side by side.
 
         Windowed layers form groups that each fill another such block. Where all layers have a
         window, they keep every token, as a prefix is found by its whole chain of blocks.
         """
-        caches = [layer.attention.cache for layer in self.layers if layer.attention.shares is None]
+        caches = [spec.cache for spec in self.attentions().values() if spec.shares is None]
         paged = [cache for cache in caches if isinstance(cache, CacheSpec)]
         sliding = {cache for cache in paged if cache.window and cache.window < self.max_length}
         room = sum(cache.values_per_token for cache in paged if cache not in sliding)
         counts: Counter[CacheSpec | StateSpec] = Counter()
-        places: list[CachePlace] = []
-        for layer in self.layers:
-            kind: CacheSpec | StateSpec = layer.attention.cache
-            if layer.attention.shares is not None:
-                places.append(places[layer.attention.shares])
+        places: dict[int, CachePlace] = {}
+        for number, spec in self.attentions().items():
+            kind: CacheSpec | StateSpec = spec.cache
+            if spec.shares is not None:
+                places[number] = places[spec.shares]
                 continue
             if isinstance(kind, CacheSpec) and room and kind in sliding:
                 part, index = divmod(counts[kind], max(1, room // kind.values_per_token))
-                places.append(CachePlace(replace(kind, part=part), index))
+                places[number] = CachePlace(replace(kind, part=part), index)
             else:
                 kind = kind.group if isinstance(kind, CacheSpec) else kind
-                places.append(CachePlace(kind, counts[kind]))
+                places[number] = CachePlace(kind, counts[kind])
             counts[kind] += 1
         return places
 
     def cache_groups(self) -> Counter[CacheSpec]:
         """Each paged group's number of layers. Those with a window give back old blocks."""
-        places = dict.fromkeys(self.cache_places())
+        places = dict.fromkeys(self.cache_places().values())
         return Counter(place.group for place in places if isinstance(place.group, CacheSpec))
 
     def state_groups(self) -> Counter[StateSpec]:
         """The number of recurrent layers. They are all alike."""
-        places = self.cache_places()
+        places = self.cache_places().values()
         return Counter(place.group for place in places if isinstance(place.group, StateSpec))
 
     def kv_bytes_per_token(self, dtype: str, ranks: int = 1) -> int:

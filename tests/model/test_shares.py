@@ -47,6 +47,9 @@ CASES = {
     "recurrent": (RECURRENT | {"num_experts": 12}, BFLOAT16, None),
     "gemma4": (GEMMA4 | HEADS | {"num_experts": 12}, BFLOAT16, None),
     "gpt-oss": (GPT_OSS | HEADS | {"num_local_experts": 12}, BFLOAT16, store_as_mxfp4),
+    "sparse-mla": (VARIANTS["glm5"] | HEADS | {"n_routed_experts": 12}, FP8_CACHE, None),
+    "mamba": (VARIANTS["nemotron3"] | {"n_routed_experts": 12}, BFLOAT16, None),
+    "mamba-of-one-group": (VARIANTS["granite4"] | {"num_local_experts": 4}, {}, None),
 }
 
 

@@ -122,6 +122,31 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_head
 QWEN3_VL_VISION = QWEN_VISION | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 KIMI_VISION = {"vision_config": VISION | {"pos_emb_height": 4}, "projection_hidden_size": 16}
 MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [4, 2, 2]}
+# With fewer heads, scores of 0 would tie, and transformers breaks ties in its own way.
+INDEXER = {"index_n_heads": 20, "index_head_dim": 14, "index_topk": 12, "num_hidden_layers": 3}
+NEMOTRON = {
+    "family": "NemotronH",
+    "layers_block_type": ["linear_attention", "mlp", "linear_attention", "full_attention", "moe"],
+    "head_dim": 24,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 10,
+    "ssm_state_size": 12,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE4 = GRANITE | {
+    "family": "GraniteMoeHybrid",
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 40,
+    "tie_word_embeddings": True,
+}
 VARIANTS = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True},
@@ -176,6 +201,14 @@ VARIANTS = {
     | {"n_group": 1, "topk_group": 1}
     | {"wrapper": {"family": "Kimi_K25", "tie_word_embeddings": False} | KIMI_VISION},
     "glm4.7-flash": LATENT | {"family": "Glm4MoeLite", "norm_topk_prob": True},
+    "sparse-deepseek": V3 | INDEXER | {"family": "DeepseekV32", "rope_parameters": DEEPSEEK_YARN},
+    "glm5": LATENT | INDEXER | {"family": "GlmMoeDsa", "indexer_types": ["full", "shared", "full"]},
+    "nemotron-h": NEMOTRON
+    | {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "n_groups": 4}
+    | {"mlp_bias": True, "use_bias": True, "use_conv_bias": False, "conv_kernel": 3},
+    "nemotron3": NEMOTRON | {"moe_latent_size": 32},
+    "granite4-dense": GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "granite4": GRANITE4 | {"num_local_experts": 6},
     "smollm3": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layer_interval": 2},
     "smollm3-sliding": {"family": "SmolLM3", "pad_token_id": 0, "no_rope_layers": [0, 1]}
     | {"use_sliding_window": True, "sliding_window": 20},
@@ -205,4 +238,5 @@ HYBRIDS = {
     "gemma4": GEMMA4,
     "gpt-oss": VARIANTS["gpt-oss"],
     "qwen3.5": QWEN3_5,
+    "nemotron3": VARIANTS["nemotron3"],
 }

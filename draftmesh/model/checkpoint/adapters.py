@@ -19,7 +19,6 @@ from draftmesh.model.families.unused import changes_computation
 from draftmesh.model.spec import (
     AttentionSpec,
     ExpertsSpec,
-    LatentAttentionSpec,
     LayerSpec,
     LinearSpec,
     MlpSpec,
@@ -104,14 +103,13 @@ def _projections(layer: LayerSpec) -> Iterator[LinearSpec]:
     attention, mlp = layer.attention, layer.mlp
     if isinstance(attention, AttentionSpec):
         yield from (attention.query, attention.key, attention.value, attention.output)
-    elif isinstance(attention, LatentAttentionSpec):
-        yield from (attention.query, attention.kv_down, attention.kv_up, attention.output)
-        yield from [attention.query_down[0]] if attention.query_down else []
-    else:
+    elif attention:
         yield from attention.matrices
     dense = mlp.shared if isinstance(mlp, ExpertsSpec) else mlp
     if isinstance(dense, MlpSpec):
-        yield from (dense.gate, dense.up, dense.down)
+        yield from (*dense.first, dense.down)
+    if isinstance(mlp, ExpertsSpec):
+        yield from mlp.latent or ()
     if layer.embedding:
         yield from (layer.embedding.gate, layer.embedding.up)
 

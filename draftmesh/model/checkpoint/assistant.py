@@ -94,5 +94,5 @@ def beside_target(block: ModelConfig, spec: AssistantSpec, target: ModelConfig) 
         cache = replace(stored, heads=own.cache.heads)
         return replace(layer, attention=replace(attention, cache=cache, shares=shares))
 
-    theirs = (changed(layer, layer.attention.shares) for layer in target.layers)
+    theirs = (changed(target.layers[n], its.shares) for n, its in target.attentions().items())
     return replace(target, layers=(*theirs, *map(changed, block.layers, spec.sources)))

@@ -27,7 +27,6 @@ from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.unused import require_all_read
 from draftmesh.model.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     LatentAttentionSpec,
     LinearSpec,
     ModelConfig,
@@ -58,6 +57,11 @@ class MtpNames:
 
 
 _TRAINED_MTP = MtpNames.in_layer(0)
+_NEMOTRON_MTP = MtpNames(
+    "mtp.layers",
+    *(f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")),
+    last_norm="mtp.layers.1.final_layernorm",
+)
 _QWEN_MTP = MtpNames(
     "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
 )
@@ -90,7 +94,7 @@ class HeadConfig:
     def attention(self) -> AttentionSpec | LatentAttentionSpec:
         """Its first layer's. A head has no recurrent layer."""
         spec = self.block.layers[0].attention
-        assert not isinstance(spec, DeltaNetSpec)
+        assert isinstance(spec, AttentionSpec | LatentAttentionSpec)
         return spec
 
     def weights(self, target: ModelConfig) -> int:
@@ -136,7 +140,7 @@ def find_head(drafters: Drafters, target: Checkpoint) -> HeadCheckpoint | None:
     if drafters and not spec:
         return None
     config = target.config
-    for names in (MtpNames.in_layer(len(config.layers)), _QWEN_MTP):
+    for names in (MtpNames.in_layer(len(config.layers)), _QWEN_MTP, _NEMOTRON_MTP):
         if config.mtp_layer and target.has_tensor(f"{names.token_norm}.weight"):
             return HeadCheckpoint(target.files, _mtp_of(config, names))
     if spec:

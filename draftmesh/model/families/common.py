@@ -19,6 +19,7 @@ from draftmesh.model.spec import (
     MlpSpec,
     ModelConfig,
     NormSpec,
+    RecurrentSpec,
     RopeSpec,
 )
 
@@ -68,6 +69,7 @@ def attention(
     bias: bool = False,
     window: int | None = None,
     rope: RopeSpec | None = None,
+    name: str = "self_attn",
     **changes: Any,
 ) -> AttentionSpec:
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
@@ -78,10 +80,10 @@ def attention(
         CacheSpec(heads, kv_heads, size, window=window),
         rope or read_rope(fields, size),
         scale=1 / math.sqrt(size),
-        query=LinearSpec("self_attn.q_proj", heads * size, hidden, bias),
-        key=LinearSpec("self_attn.k_proj", kv_heads * size, hidden, bias),
-        value=LinearSpec("self_attn.v_proj", kv_heads * size, hidden, bias),
-        output=LinearSpec("self_attn.o_proj", hidden, heads * size, bias),
+        query=LinearSpec(f"{name}.q_proj", heads * size, hidden, bias),
+        key=LinearSpec(f"{name}.k_proj", kv_heads * size, hidden, bias),
+        value=LinearSpec(f"{name}.v_proj", kv_heads * size, hidden, bias),
+        output=LinearSpec(f"{name}.o_proj", hidden, heads * size, bias),
     )
     return replace(spec, **changes)
 
@@ -130,7 +132,7 @@ def experts(fields: Fields, router: str, count: int, expert: MlpSpec, **rest: An
 
 def pre_norm_layer(
     fields: Fields,
-    attention: AttentionSpec | LatentAttentionSpec,
+    attention: AttentionSpec | LatentAttentionSpec | RecurrentSpec,
     mlp: MlpSpec | ExpertsSpec,
     residual_scale: float = 1.0,
 ) -> LayerSpec:
@@ -149,7 +151,7 @@ def decoder(fields: Fields, layer: Callable[[int], LayerSpec], **changes: Any) -
         raise fields.invalid(f"num_hidden_layers is {count}")
     layers = tuple(map(layer, range(count)))
     # Qwen's instructions for YaRN leave max_position_embeddings as it was.
-    ropes = [each.attention.rope for each in layers if each.attention.rope]
+    ropes = [each.attention.rope for each in layers if each.attention and each.attention.rope]
     stretched = [int(rope.original_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
     has_mtp = fields.count("num_nextn_predict_layers") or fields.count("num_mtp_layers")
     config = ModelConfig(

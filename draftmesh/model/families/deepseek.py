@@ -23,22 +23,22 @@ _LOW_RANK_EPS = 1e-6  # of the two norms inside attention, whatever the config s
 
 
 def v2(fields: Fields) -> ModelConfig:
-    attention = _attention(fields)
+    latent = attention(fields)
     grouped = fields.get("topk_method", str) == "group_limited_greedy"
     bias, normalize = fields.flag("mlp_bias"), fields.flag("norm_topk_prob")
     fields.read.update(("n_group", "topk_group"))  # the other method has no groups
 
     def layer(number: int) -> LayerSpec:
         mlp = _mlp(fields, number, grouped, bias, normalize=normalize)
-        return common.pre_norm_layer(fields, attention, mlp)
+        return common.pre_norm_layer(fields, latent, mlp)
 
     return common.decoder(fields, layer)
 
 
 def v3(fields: Fields) -> ModelConfig:
-    attention = _attention(fields)
+    latent = attention(fields)
     return common.decoder(
-        fields, lambda number: common.pre_norm_layer(fields, attention, v3_mlp(fields, number))
+        fields, lambda number: common.pre_norm_layer(fields, latent, v3_mlp(fields, number))
     )
 
 
@@ -78,7 +78,7 @@ def _mlp(
     )
 
 
-def _attention(fields: Fields) -> LatentAttentionSpec:
+def attention(fields: Fields) -> LatentAttentionSpec:
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     rank, query_rank = fields.size("kv_lora_rank"), fields.count("q_lora_rank", 1536)
     nope_dim, rope_dim = fields.size("qk_nope_head_dim"), fields.size("qk_rope_head_dim")

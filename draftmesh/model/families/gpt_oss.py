@@ -48,5 +48,5 @@ def gpt_oss(fields: Fields) -> ModelConfig:
     config = common.decoder(fields, layer)
     if not (storage := config.storage) or storage.method != "mxfp4":
         return config
-    floats = config.layers[0].attention.weights / config.layers[0].weights_read()
+    floats = config.attentions()[0].weights / config.layers[0].weights_read()
     return replace(config, storage=replace(storage, bits=16 * floats + storage.bits * (1 - floats)))

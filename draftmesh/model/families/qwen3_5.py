@@ -128,7 +128,8 @@ def _delta_net(fields: Fields, fused_qkvz: bool = False, fused_ba: bool = False)
     )
     return DeltaNetSpec(
         StateSpec(groups, heads, key_dim, value_dim, fields.size("linear_conv_kernel_dim")),
-        *(query, key, value, gate, beta, step),
+        *(query, key, value, gate, step),
+        beta=beta,
         output=LinearSpec("linear_attn.out_proj", hidden, values),
         norm=common.norm(fields, "linear_attn.norm", value_dim),
         convolution="linear_attn.conv1d.weight",

@@ -11,9 +11,9 @@ from draftmesh.model.layers.rope import head_order
 from draftmesh.model.spec import (
     AttentionSpec,
     CachePlace,
-    DeltaNetSpec,
     LatentAttentionSpec,
     LinearSpec,
+    RecurrentSpec,
 )
 from draftmesh.model.weights.loader import GatheringLinear, Linear, Loader, Norm, Projection
 from draftmesh_kernels.tape import taping_only
@@ -24,7 +24,7 @@ class SelfAttention(ABC):
 
     def __init__(
         self,
-        spec: AttentionSpec | LatentAttentionSpec | DeltaNetSpec,
+        spec: AttentionSpec | LatentAttentionSpec | RecurrentSpec,
         load: Loader,
         place: CachePlace,
     ) -> None:

@@ -87,7 +87,7 @@ class PlainMlp:
 class _GatedMlp:
     def __init__(self, spec: MlpSpec, load: Loader, clipped: bool) -> None:
         self._activate = partial(gated, load.kernels, spec.activation)
-        self._gate_up = _linear(load, clipped, spec.gate, spec.up)
+        self._gate_up = _linear(load, clipped, *spec.first)
         self._down = _linear(load, clipped, spec.down)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -2,21 +2,24 @@
 
 The absorbed form moves the queries into the latent's space and attends to the cache as it is.
 The expanded form, for long chunks, projects the cache up to keys and values a piece at a time.
+Sparse MLA is always absorbed, and attends to the keys that an indexer has chosen.
 """
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.layers.attention import SelfAttention
 from draftmesh.model.layers.fp8_scales import ROTATED, scale_for
+from draftmesh.model.layers.indexer import Indexer
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import head_order
 from draftmesh.model.spec import CachePlace, LatentAttentionSpec
 from draftmesh.model.weights.adapters import Deltas
 from draftmesh.model.weights.loader import Loader, Projection
-from draftmesh_kernels import NO_ADAPTER, KVCache, Partial, Span, Stack
+from draftmesh_kernels import NO_ADAPTER, KVCache, Partial, Span, SparseAttention, Stack
 from draftmesh_kernels.formats import as_floats
 
 PIECE_TOKENS = 1024
@@ -71,6 +74,7 @@ class LatentAttention(SelfAttention):
         values = load.stack(([w[nope_dim:]] for w in by_head), len(by_head))
         self._value_up = _ByHead(load, values, deltas.each(lambda d: d.rows(slice(nope_dim, None))))
         self._output = load.last_linear(spec.output, self._sharing)
+        self._indexer = Indexer(spec.indexer, load) if spec.indexer else None
 
     def _for_rope(self, projection: Projection, size: int, factor: float) -> Projection:
         """Scales the rotary end of each head of `size`, and orders it as the kernels take it."""
@@ -85,10 +89,18 @@ class LatentAttention(SelfAttention):
         rotations, adapters = segment.rotations[spec.rope], segment.adapters
         query, latent, rope_key = kernels.split(self._down(x, adapters=adapters), self._down_sizes)
         rope_key = kernels.rotate(rope_key.view(rows, 1, -1), rotations).view(rows, -1)
-        attention.store_latents(self._index, kernels.concat([self._kv_norm(latent), rope_key]))
+        key = [self._kv_norm(latent), rope_key]
+        low_rank = self._query_norm(query) if spec.query_down else None
+        sparse = cast(SparseAttention, attention)
+        if self._indexer and low_rank is not None:
+            index_key, queries, weights = self._indexer(x, low_rank, rotations, segment)
+            attention.store_latents(self._index, kernels.concat([*key, index_key]))
+            segment.chosen[:] = [sparse.choose_keys(self._index, queries, weights)]
+        else:
+            attention.store_latents(self._index, kernels.concat(key))
 
-        if spec.query_down:
-            query = self._query_up(self._query_norm(query), adapters=adapters)
+        if low_rank is not None:
+            query = self._query_up(low_rank, adapters=adapters)
         sizes = [spec.nope_dim, spec.rope.size]
         nope, rotary = kernels.split(query.view(rows, -1, sum(sizes)), sizes)
         rotary = kernels.rotate(rotary, rotations)
@@ -97,7 +109,10 @@ class LatentAttention(SelfAttention):
             queries = kernels.concat([nope, rotary])
             return self._attend_expanded(queries, caches[self._cache], span).flatten(1)
         absorbed = kernels.concat([self._absorb(nope, segment), rotary]).view(rows, -1)
-        mixed = attention.attend(self._index, absorbed, spec.scale, None)
+        if spec.cache.chosen:
+            mixed = sparse.attend_chosen(self._index, absorbed, segment.chosen[0], spec.scale)
+        else:
+            mixed = attention.attend(self._index, absorbed, spec.scale, None)
         return self._value_up(mixed.view(rows, -1, spec.cache.latent), segment).view(rows, -1)
 
     def _attend_expanded(self, queries: Tensor, cache: KVCache, span: Span) -> Tensor:

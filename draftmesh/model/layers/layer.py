@@ -9,6 +9,7 @@ from torch import Tensor
 from draftmesh.model.layers.attention import GroupedAttention, SelfAttention, SharingAttention
 from draftmesh.model.layers.delta_net import DeltaNet
 from draftmesh.model.layers.latent import LatentAttention
+from draftmesh.model.layers.mamba import Mamba
 from draftmesh.model.layers.mlp import FeedForward, Mlp, experts
 from draftmesh.model.layers.passes import Segment, adapters_of
 from draftmesh.model.layers.per_layer import LayerEmbedding
@@ -17,6 +18,7 @@ from draftmesh.model.spec import (
     DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
+    MambaSpec,
     MlpSpec,
     ModelConfig,
 )
@@ -26,6 +28,7 @@ _ATTENTIONS: dict[type, Callable[..., SelfAttention]] = {
     AttentionSpec: GroupedAttention,
     DeltaNetSpec: DeltaNet,
     LatentAttentionSpec: LatentAttention,
+    MambaSpec: Mamba,
 }
 _MLPS: dict[type, Callable[[Any, Loader], FeedForward]] = {MlpSpec: Mlp, ExpertsSpec: experts}
 
@@ -51,16 +54,16 @@ class Layer:
         )
         if self._before_attention:
             input_norm = self._before_attention.weight
-        place = config.cache_places()[number]
-        self._attention: SelfAttention
+        places = config.cache_places()
+        self._attention: SelfAttention | None = None
         if isinstance(spec.attention, AttentionSpec) and spec.attention.shares is not None:
             source = cast(GroupedAttention, earlier[spec.attention.shares]._attention)
-            self._attention = SharingAttention(spec.attention, load, place, source)
-        else:
+            self._attention = SharingAttention(spec.attention, load, places[number], source)
+        elif spec.attention:
             self._attention = _ATTENTIONS[type(spec.attention)](
-                spec.attention, load, place, input_norm
+                spec.attention, load, places[number], input_norm
             )
-        self._mlp = _MLPS[type(spec.mlp)](spec.mlp, load)
+        self._mlp = _MLPS[type(spec.mlp)](spec.mlp, load) if spec.mlp else None
         self._embedding = spec.embedding and LayerEmbedding(spec.embedding, load)
         self._output_scale = float(load.vector(spec.output_scale, 1)) if spec.output_scale else 1
 
@@ -76,11 +79,13 @@ class Layer:
         `embedded` has the rows' per-layer embeddings for this layer.
         """
         adapters, residual = adapters_of(segments), x if residual is None else residual
-        normed = _normed(self._before_attention, x, adapters)
-        attention = partial(self._attention, normed, segments=segments)
-        x = self._add(attention, self._after_attention, residual, adapters)
-        feed = partial(self._mlp, _normed(self._before_mlp, x, adapters), adapters=adapters)
-        x = self._add(feed, self._after_mlp, x, adapters)
+        if self._attention:
+            normed = _normed(self._before_attention, x, adapters)
+            attention = partial(self._attention, normed, segments=segments)
+            x = self._add(attention, self._after_attention, residual, adapters)
+        if self._mlp:
+            feed = partial(self._mlp, _normed(self._before_mlp, x, adapters), adapters=adapters)
+            x = self._add(feed, self._after_mlp, x, adapters)
         if self._embedding and embedded is not None:
             x = self._embedding(x, embedded, adapters)
         return x if self._output_scale == 1 else self._kernels.scale_add(x, self._output_scale)

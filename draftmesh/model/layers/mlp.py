@@ -17,6 +17,13 @@ def gated(kernels: Kernels, activation: str | Clamped, x: Tensor) -> Tensor:
     return kernels.gated_gelu(x) if activation == "gelu" else kernels.gated_silu(x)
 
 
+def _activated(kernels: Kernels, spec: MlpSpec, x: Tensor) -> Tensor:
+    """From the results of `spec.first`."""
+    if spec.gate:
+        return gated(kernels, spec.activation, x)
+    return kernels.activate(x, str(spec.activation))
+
+
 class FeedForward(ABC):
     def __init__(self, load: Loader) -> None:
         self._kernels, self._group = load.kernels, load.group
@@ -33,12 +40,12 @@ class FeedForward(ABC):
 class Mlp(FeedForward):
     def __init__(self, spec: MlpSpec, load: Loader) -> None:
         super().__init__(load)
-        self._activation, own = spec.activation, load.group.share(spec.gate.outputs)
-        self._gate_up = load.linear(load.projection(spec.gate, own), load.projection(spec.up, own))
+        self._spec, own = spec, load.group.share(spec.up.outputs)
+        self._gate_up = load.linear(*(load.projection(each, own) for each in spec.first))
         self._down = load.last_linear(spec.down, load.group)
 
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        inner = gated(self._kernels, self._activation, self._gate_up(x, adapters=adapters))
+        inner = _activated(self._kernels, self._spec, self._gate_up(x, adapters=adapters))
         return self._down(inner, residual, adapters)
 
 
@@ -69,7 +76,7 @@ class Experts(FeedForward):
 
     def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
         super().__init__(load)
-        self._activation = spec.expert.activation
+        self._expert = spec.expert
         self._routing = Routing(
             spec.top_k, spec.groups, spec.top_groups, spec.sigmoid, spec.normalize, spec.scale
         )
@@ -88,11 +95,12 @@ class Experts(FeedForward):
         scales = None
         if spec.expert_scales:
             scales = load.vector(spec.expert_scales, spec.count)[own.start : own.stop]
-        self._gate_up = _Stacked(load, own, spec.expert.gate, spec.expert.up)
+        self._gate_up = _Stacked(load, own, *spec.expert.first)
         self._down = _Stacked(load, own, spec.expert.down, scales=scales)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
         gate = spec.shared_gate
         self._shared_gate = gate and load.kernels.matrix(load.projection(gate).weight.float())
+        self._latent = [load.linear(load.projection(each)) for each in spec.latent or ()]
 
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
         if self._shared and self._shared_gate:
@@ -102,14 +110,17 @@ class Experts(FeedForward):
             )
         elif self._shared:
             residual = self._shared.term(x, residual, adapters)
-        return self._routed(x, x, residual)
+        if not self._latent:
+            return self._routed(x, x, residual)
+        narrow, widen = self._latent
+        return widen(self._routed(narrow(x, None, adapters), x, None), residual, adapters)
 
     def _routed(self, x: Tensor, for_router: Tensor, residual: Tensor | None) -> Tensor:
         kernels = self._kernels
         logits = self._router.linear(for_router, self._logit_bias)
         experts, weights = kernels.route(logits, self._bias, self._routing)
         which = experts - self._first if self._first else experts
-        inner = gated(kernels, self._activation, self._gate_up(x.view(len(x), 1, -1), which))
+        inner = _activated(kernels, self._expert, self._gate_up(x.view(len(x), 1, -1), which))
         outputs = self._down(inner, which)
         if not self._group.sums:  # every rank adds all of them, in the router's order
             outputs = self._group.merge(outputs, experts, self._count)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -49,6 +49,8 @@ class Segment:
     recurrence: Recurrence | None = None  # for the recurrent layers
     # With data-parallel attention, int32 [rows of the whole pass, 1]: the rank that has each row.
     dp_ranks: Tensor | None = None
+    # Sparse MLA: the slots that the last layer with an indexer chose. That layer writes them.
+    chosen: list[Tensor] = field(default_factory=list, kw_only=True)
 
 
 def adapters_of(segments: Sequence[Segment]) -> Tensor | None:
@@ -81,7 +83,8 @@ class Passes:
         # The two forms differ in rounding, which an fp8 cache would magnify to whole steps.
         by_default = math.inf if settings.cache_dtype == "fp8" else _ROWS_WORTH_EXPANDING
         least = {"auto": by_default, "expanded": 2, "absorbed": math.inf}[settings.mla_prefill]
-        self._least_expanded = least if any(group.latent for group in self._groups) else math.inf
+        expands = any(group.latent and not group.chosen for group in self._groups)
+        self._least_expanded = least if expands else math.inf
         self._example: list[Tensor] = []  # a row of each input of the first pass
         # What the settings change in this model's bits, and how its layers share blocks.
         factors = [rope.factors(context) for rope in ropes]
@@ -230,7 +233,7 @@ class Passes:
         for spec, layers in self._groups.items():
             own = spec.of_rank(ranks)
             sizes = (layers, own.heads, own.kv_heads, own.head_dim, block_size)
-            shapes[spec] = CacheShape(*sizes, dtype, own.latent, self._first_slot)
+            shapes[spec] = CacheShape(*sizes, dtype, own.latent, self._first_slot, own.chosen)
         return shapes
 
     def _expanded(self, span: Span) -> bool:

@@ -202,7 +202,8 @@ def total_bytes(options: ServeOptions, pools: tuple[PoolSize, ...]) -> int:
 def _verifier_weight_bytes(
     options: ServeOptions, config: ModelConfig, head: HeadConfig | None
 ) -> int:
-    count = (options.parallelism.pools - 1) * sum(each.attention.weights for each in config.layers)
+    attention = sum(each.weights for each in config.attentions().values())
+    count = (options.parallelism.pools - 1) * attention
     count += head.weights(config) if head else 0
     held = (options.dtype, options.quantization)
     return config.weight_bytes(*held) + round(count * config.bytes_per_weight(*held))

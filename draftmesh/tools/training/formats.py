@@ -9,7 +9,7 @@ from torch import Tensor
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import FORMAT_VERSIONS, RECORD, default_taps
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.spec import DeltaNetSpec
+from draftmesh.model.spec import RecurrentSpec
 from draftmesh.tools.training.answers import Answer
 from draftmesh.tools.training.trainable import SPREAD
 
@@ -98,8 +98,8 @@ def _looking_back(block: dict[str, Any]) -> dict[str, Tensor]:
 
 def _block(target: Checkpoint) -> dict[str, Any]:
     """One Llama layer of the target's width, whatever the target's own layers are."""
-    config, specs = target.config, (layer.attention for layer in target.config.layers)
-    attention = next(each for each in specs if not isinstance(each, DeltaNetSpec))
+    config, specs = target.config, target.config.attentions().values()
+    attention = next(each for each in specs if not isinstance(each, RecurrentSpec))
     cache, inner = attention.cache, target.text_config.get("intermediate_size") or math.inf
     return {
         "model_type": "llama",
