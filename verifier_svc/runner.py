@@ -1,6 +1,6 @@
 """Executes a step: one forward pass over all chunks, and the verification of their drafts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
@@ -55,9 +55,10 @@ class Output:
         return any(isinstance(sample, GrammarError) for sample in self.samples.values())
 
 
-def _span(chunk: Chunk) -> Span:
+def _span(chunk: Chunk, unread: int = 0) -> Span:
     end = chunk.end + len(chunk.tree)
-    return span_of(chunk.sequence, chunk.start, end, chunk.tree.parents, advances_state=True)
+    span = span_of(chunk.sequence, chunk.start, end, chunk.tree.parents, advances_state=True)
+    return replace(span, unread=unread) if unread else span
 
 
 class Runner:
@@ -79,8 +80,9 @@ class Runner:
         for chunk in chunks:
             sequence, tree = chunk.sequence, chunk.tree
             tokens += sequence.tokens[chunk.start : chunk.end] + tree.tokens
-            spans.append(_span(chunk))
             counts.append(1 + len(tree) if chunk.samples else 0)
+            all_read = self._target.head_checkpoint or sequence.owes_logprobs
+            spans.append(_span(chunk, unread=0 if all_read else chunk.rows - counts[-1]))
             wanted += range(len(tokens) - counts[-1], len(tokens))
         hits = [chunk.sequence for chunk in chunks if chunk.sequence.table.restore]
         if hits:

@@ -92,6 +92,10 @@ class Sequence(proposer.Sequence):
             self.finish_reason = FinishReason.FINISH_REASON_LENGTH
         return bool(self.finish_reason)
 
+    @property
+    def owes_logprobs(self) -> bool:
+        return bool(self._owed)
+
     def take_owed(self, end: int) -> range:
         """Pops the positions before `end` whose prompt logprobs have not been computed yet."""
         count = max(0, end - self._owed.start)

@@ -9,9 +9,9 @@ from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.ends import Ends, TokenMatrix, by_adapter
 from draftmesh.model.layers.images import ImageRows
 from draftmesh.model.layers.layer import Layer
-from draftmesh.model.layers.passes import Passes, Segment, adapters_of
+from draftmesh.model.layers.passes import Passes, ReadRows, Segment, adapters_of
 from draftmesh.model.layers.per_layer import PerLayerInputs
-from draftmesh.model.spec import ModelConfig
+from draftmesh.model.spec import AttentionSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh_kernels import Kernels, Span
 from draftmesh_kernels.indexing import indices, take
@@ -22,6 +22,17 @@ def scaled_logits(kernels: Kernels, logits: Tensor, config: ModelConfig) -> Tens
     if config.logit_scale != 1:
         logits = kernels.scale_add(logits, config.logit_scale)
     return kernels.soft_cap(logits, config.logit_cap) if config.logit_cap else logits
+
+
+def _last_to_cache(config: ModelConfig) -> int | None:
+    """The last layer that writes a cache, if it can do so and no more."""
+    for number, layer in reversed(list(enumerate(config.layers))):
+        if isinstance(layer.attention, AttentionSpec):
+            if layer.attention.shares is None:
+                return number
+        elif layer.attention:
+            break
+    return None
 
 
 class Decoder:
@@ -47,6 +58,9 @@ class Decoder:
         self._ends = Ends(self.embeddings, self.last_norm, self.output)
         self._adapted_ends = load.slot_for(partial(self._ends.adapted, config, load.settings))
         self._taps = taps
+        # A head reads every row, and a GPU's passes have graphs and fixed shapes.
+        whole = taps or self.kernels.asynchronous or load.group.parallelism.data_parallel
+        self._last_to_cache = None if whole else _last_to_cache(config)
         self.passes = Passes(config, load.settings, self._through_layers)
 
     def forward(
@@ -67,6 +81,9 @@ class Decoder:
             x = by_adapter(
                 self._ends, ends, adapters, lambda its, rows: its.embed([tokens[n] for n in rows])
             )
+        unread = sum(span.unread for span in spans)
+        if self._last_to_cache is not None and unread > self.kernels.taped_rows and not images:
+            return self.passes.for_read_rows(spans, cache, x, *looked_up)
         return self.passes(spans, cache, x, *looked_up, images=images)
 
     def normed(self, features: Tensor) -> Tensor:
@@ -95,6 +112,7 @@ class Decoder:
         x: Tensor,
         *looked_up: Tensor,
         images: ImageRows | None = None,
+        read: ReadRows | None = None,
     ) -> Tensor:
         if self.config.embedding_scale != 1:
             x = self.kernels.scale_add(x, self.config.embedding_scale)
@@ -108,6 +126,8 @@ class Decoder:
             embedded = self._per_layer(x, looked_up[0], adapters_of(segments))
         inputs = {}
         for number, layer in enumerate(self.layers):
+            if read and number == self._last_to_cache:
+                return self._rest_of_layers(number, segments, x, embedded, read)
             if number in self._taps:
                 inputs[number] = x
             x = layer(x, segments, embedded=embedded[number])
@@ -116,3 +136,22 @@ class Decoder:
             self.progress += 1
         tapped = [inputs.get(tap, x) for tap in self._taps]
         return self.kernels.concat([x, *tapped]) if tapped else x
+
+    def _rest_of_layers(
+        self,
+        first: int,
+        segments: list[Segment],
+        x: Tensor,
+        embedded: Sequence[Tensor | None],
+        read: ReadRows,
+    ) -> Tensor:
+        """Once layer `first` has cached all rows, only those that are read go on."""
+        [segment] = segments
+        self.layers[first].cache(x, segment)
+        features = x.new_zeros(x.shape)
+        if read.rows:
+            x = take(x, read.rows)
+            for layer, own in zip(self.layers[first:], embedded[first:], strict=True):
+                x = layer(x, read.segments, embedded=None if own is None else take(own, read.rows))
+            features[read.rows] = x
+        return features

@@ -114,6 +114,7 @@ class Span:
     dropped: int = 0  # in such a span, the tokens before its slot 0
     state: int = 0  # which recurrent state is that of the slots before `start`
     settled: int | None = None  # see `committed_rows`; by default, all of the trunk's
+    unread: int = 0  # leading rows that only fill the cache, and whose features may be zeros
     # The first slot, rows and columns of each of the sequence's images. Kernels ignore these.
     images: Sequence[tuple[int, int, int]] = ()
 

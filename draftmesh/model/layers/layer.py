@@ -95,6 +95,10 @@ class Layer:
         assert isinstance(self._attention, GroupedAttention)
         self._attention.store(x, segment)
 
+    def cache(self, x: Tensor, segment: Segment) -> None:
+        """The same for the layer's input."""
+        self.store(_normed(self._before_attention, x, segment.adapters), segment)
+
     def _add(
         self,
         block: Callable[[Tensor | None], Tensor],

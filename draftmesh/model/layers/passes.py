@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from draftmesh_kernels import (
     Others,
     Recurrence,
     Span,
+    StateCache,
     StateShape,
 )
 
@@ -51,6 +52,13 @@ class Segment:
     dp_ranks: Tensor | None = None
     # Sparse MLA: the slots that the last layer with an indexer chose. That layer writes them.
     chosen: list[Tensor] = field(default_factory=list, kw_only=True)
+
+
+class ReadRows(NamedTuple):
+    """The rows of a pass whose features are read, and segments of those alone."""
+
+    rows: list[int]
+    segments: list[Segment]
 
 
 def adapters_of(segments: Sequence[Segment]) -> Tensor | None:
@@ -153,7 +161,7 @@ class Passes:
     ) -> Tensor:
         """`layers` gets the `images` too, if there are any."""
         self._example = self._example or [x[:1].clone() for x in inputs]
-        group, segments = self._settings.group, []
+        group = self._settings.group
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
         dp_ranks = None
         if group.parallelism.data_parallel:
@@ -171,6 +179,31 @@ class Passes:
             layers = self._whole_adapted if adapted else self._whole
             return first.run(own_spans, layers, *inputs, others=others)
         bidirectional = images.bidirectional if images else "none"
+        segments = self._segments(spans, cache, cache.states, bidirectional, dp_ranks)
+        layers = partial(self._layers, images=images) if images else self._layers
+        return layers(segments, *inputs)
+
+    def for_read_rows(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
+        """`layers` gets the `read` rows too. Layers that take only those must not be recurrent."""
+        rows, end = [], 0
+        for span in spans:
+            end += span.end - span.start
+            rows += range(end - (span.end - span.start - span.unread), end)
+        rests = [replace(span, start=span.start + span.unread, unread=0) for span in spans]
+        segments = self._segments([rest for rest in rests if rest.start < rest.end], cache, None)
+        whole = self._segments(spans, cache, cache.states)
+        return self._layers(whole, *inputs, read=ReadRows(rows, segments))
+
+    def _segments(
+        self,
+        spans: Sequence[Span],
+        cache: ModelCache,
+        states: StateCache | None,
+        bidirectional: str = "none",
+        dp_ranks: Tensor | None = None,
+    ) -> list[Segment]:
+        group, segments = self._settings.group, []
+        adapted = any(span.adapter != NO_ADAPTER for span in spans)
         if bidirectional != "none":
             spans = [part for span in spans for part in cut_at_images(span)]
 
@@ -188,7 +221,7 @@ class Passes:
                     if in_image and (spec.window or bidirectional == "all"):
                         attention = BidirectionalAttention(each, its_spans[0], attention)
                     attentions[spec] = attention
-                recurrence = cache.states.attention(its) if own and cache.states else None
+                recurrence = states.attention(its) if own and states else None
                 expanded = (cache, its[0]) if expands else None
                 rotations = self._rotations_of(its)
                 adapters: tuple[Tensor | None, Tensor | None] = (None, None)
@@ -197,8 +230,7 @@ class Passes:
                 segments.append(
                     Segment(rows, rotations, attentions, expanded, *adapters, recurrence, dp_ranks)
                 )
-        layers = partial(self._layers, images=images) if images else self._layers
-        return layers(segments, *inputs)
+        return segments
 
     def _replayable(self, spans: Sequence[Span], rows: int) -> bool:
         """Of several ranks' passes, those that fit a tape and have this rank's rows together."""
