@@ -4,17 +4,19 @@ A tokenizer numbers its tokens roughly by frequency, so that part is the first i
 of an answer mostly come from its own text, so each sequence adds those.
 """
 
+from collections import abc
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from draftmesh.drafting.background import Background
 from draftmesh.drafting.proposer import Sequence
-from draftmesh.model.decoder import Decoder
 from draftmesh.model.spec import ModelConfig
-from draftmesh_kernels import Matrix
+from draftmesh.model.weights.loader import Settings
+from draftmesh_kernels import Kernels, Matrix
 from draftmesh_kernels.formats import joined
 from draftmesh_kernels.indexing import indices
 from draftmesh_kernels.quantize import quantize
@@ -28,10 +30,20 @@ _MOST_MISSES, _MEMORY = 0.2, 0.98  # a text with more, as in another script, get
 OutputLayer = Callable[[Tensor], Tensor]  # from normed states to logits
 
 
+class HasOutput(Protocol):
+    """A model, or a head with an output layer over the whole vocabulary."""
+
+    config: ModelConfig
+    settings: Settings
+    kernels: Kernels
+
+    def output_rows(self, tokens: abc.Sequence[int]) -> Tensor: ...
+
+
 class _Added:
     """A sequence's rare tokens, with their rows of the output layer."""
 
-    def __init__(self, model: Decoder, common: int) -> None:
+    def __init__(self, model: HasOutput, common: int) -> None:
         self._model, self._common = model, common
         self._places: dict[int, int] = {}  # by token, oldest first
         self._tokens = torch.empty(_MOST_ADDED, dtype=torch.int64)
@@ -61,13 +73,13 @@ class _Added:
 class Shortlist:
     """Stands in for a model's output layer, on a CPU with one rank."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: HasOutput) -> None:
         self._model, self._common = model, _common_tokens(model)
         self._packing = Background("the shortlist", self._pack, wait=False)
         self._added: dict[Sequence, _Added] = {}
 
     @classmethod
-    def if_it_pays(cls, model: Decoder, drafter: ModelConfig) -> "Shortlist | None":
+    def if_it_pays(cls, model: HasOutput, drafter: ModelConfig) -> "Shortlist | None":
         """For a drafter with those layers, and with `model`'s output layer."""
         config, settings = model.config, model.settings
         pays = (
@@ -109,5 +121,5 @@ class Shortlist:
         return self._model.kernels.matrix(*joined([quantize(each, "int8") for each in pieces]))
 
 
-def _common_tokens(model: Decoder) -> int:
+def _common_tokens(model: HasOutput) -> int:
     return min(_MOST_TOKENS, int(_SHARE * model.config.vocab_size))

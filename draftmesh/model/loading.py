@@ -17,14 +17,12 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.kv.attachment import Attachment
 from draftmesh.kv.groups import Groups
 from draftmesh.model.adapter_set import AdapterSet
-from draftmesh.model.assistant import Assistant
 from draftmesh.model.checkpoint import AnyCheckpoint, Checkpoint
 from draftmesh.model.checkpoint.adapters import AdapterCheckpoint
-from draftmesh.model.checkpoint.heads import HeadCheckpoint, HeadConfig, another_model
+from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.dflash import DFlash
 from draftmesh.model.fingerprint import digest_of
-from draftmesh.model.heads import HEADS, Head
+from draftmesh.model.heads import HEADS, AnyHead
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.vision import find_vision
 from draftmesh.model.vision.encoder import ImageEncoder
@@ -40,13 +38,6 @@ from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 from draftmesh_kernels.interface import ONE_ARITHMETIC
 
 log = logging.getLogger(__name__)
-
-_HEADS: dict[str, Callable[[HeadConfig, Loader, Decoder], Head | DFlash | Assistant]] = {
-    **HEADS,
-    "dflash": DFlash,
-    "dspark": DFlash,
-    "assistant": Assistant,
-}
 
 _packing = threading.Lock()  # the kernels allocate for one model at a time
 
@@ -164,7 +155,7 @@ class LoadedModel:
         its = head and head_weights(head)
         if checks_head and head and its and head.files is not checkpoint.files:
             require_head_used(its, head.config)
-        self.head: Head | DFlash | Assistant | None = None
+        self.head: AnyHead | None = None
         group, arithmetic = settings.group, settings.kernels.arithmetic
         in_blocks: list[object] = [group.parallelism]
         vision = images and find_vision(checkpoint, images, settings.max_model_len, group.rank == 0)
@@ -179,7 +170,7 @@ class LoadedModel:
                 config, load := Loader(weights, settings), head.config.taps if head else taps
             )
             if head and its:
-                build = _HEADS[head.config.kind]
+                build = HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
                 digest = its.digest(group)
                 if not head.config.assistant:  # which writes to no block

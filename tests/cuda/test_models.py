@@ -13,8 +13,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import open_adapters
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.dflash import DFlash
-from draftmesh.model.heads import Mtp
+from draftmesh.model.heads import DFlash, Mtp
 from draftmesh.model.loading import LoadedModel
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings

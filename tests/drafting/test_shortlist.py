@@ -5,6 +5,7 @@ from torch.testing import assert_close
 from draftmesh.drafting import shortlist
 from draftmesh.drafting.proposer import Sequence
 from draftmesh.drafting.shortlist import Shortlist
+from support import agreeing
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.dflash import write_head
 from support.driver import COST, Driver
@@ -15,6 +16,7 @@ from support.verifiers import Verifier
 from verifier_svc.speculation.policy import DraftPolicy
 
 COMMON = VOCAB_SIZE // 6
+HEADS = ["dspark-gguf", "assistant", "eagle3-borrowing"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +58,12 @@ def test_a_text_of_rare_tokens_gets_the_whole_vocabulary_until_it_turns_common(s
     assert short.for_rows({sequence: 1})
 
 
-@pytest.mark.parametrize("method", ["sibling", "self", "mtp", "dflash"])
+@pytest.mark.parametrize("method", ["sibling", "self", "mtp", "dflash", *HEADS])
 def test_each_method_drafts_from_it(method, target, trained, tmp_path, monkeypatch):
     drafter = {"sibling": f"sibling:{target}", "dflash": f"dflash:{write_head(tmp_path / 'head')}"}
     model, flag = trained if method == "mtp" else target, "--draft-timeout=none"
+    if method in HEADS:
+        model, drafter[method] = agreeing.PAIRS[method](tmp_path)
     verifier = Verifier(model, tmp_path / "pool", flag, drafter=drafter.get(method, method))
     proposer = verifier.proposers[-1]
     short = (proposer._loading.model if method == "sibling" else proposer)._shortlist
@@ -82,4 +86,4 @@ def test_each_method_drafts_from_it(method, target, trained, tmp_path, monkeypat
     tokens, accepted = answer()
     assert tokens == plain and passes and not short._added
     if method != "dflash":  # that head has random weights
-        assert accepted >= {"sibling": 20, "self": 15, "mtp": 3}[method]
+        assert accepted >= {"sibling": 20, "self": 15, "mtp": 3}.get(method, 15)

@@ -70,6 +70,6 @@ def assistant_logits(loaded, tokens, guesses=()):
     )
     state, cache, rows = head.states(features[-1:]), head.passes.cache(memory, 16), []
     for token in (tokens[-1], *guesses):
-        logits, state = head.forward([token], state, [Span(blocks, end - 1, end)], cache)
-        rows.append(logits)
+        normed, state = head.forward([token], state, [Span(blocks, end - 1, end)], cache)
+        rows.append(head.output.logits(normed))
     return torch.cat(rows)

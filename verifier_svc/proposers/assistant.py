@@ -7,8 +7,9 @@ from torch import Tensor
 
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
+from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.drafting.tree import Path
-from draftmesh.model.assistant import Assistant
+from draftmesh.model.heads.assistant import Assistant, WholeOutput
 from draftmesh_kernels import NO_ADAPTER, Span
 from verifier_svc.proposers import Context
 from verifier_svc.proposers.companion import CompanionProposer
@@ -29,9 +30,12 @@ class AssistantModel(Companion):
 
     @on_all_ranks
     def forward(
-        self, tokens: list[int], states: Tensor, spans: list[Span]
+        self, tokens: list[int], states: Tensor, spans: list[Span], output: OutputLayer | None
     ) -> tuple[Tensor, Tensor]:
-        return self.head.forward(tokens, states, self._target.local_spans(spans), self._cache)
+        """The logits and the states after the tokens."""
+        own = self._target.local_spans(spans)
+        normed, states = self.head.forward(tokens, states, own, self._cache)
+        return (output or self.head.output.logits)(normed), states
 
 
 class AssistantProposer(CompanionProposer[AssistantModel]):
@@ -42,6 +46,8 @@ class AssistantProposer(CompanionProposer[AssistantModel]):
         super().__init__(context)
         # For each computed node, the state that its children take. Under None, the root's own.
         self._states: dict[Sequence, dict[Path | None, Tensor]] = {}
+        if isinstance(output := self._model.head.output, WholeOutput):
+            self._shortlist = Shortlist.if_it_pays(output, output.config)
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:
         asked = {ask.sequence for ask in asks}
@@ -70,7 +76,8 @@ class AssistantProposer(CompanionProposer[AssistantModel]):
             tokens.append(path[-1] if path else sequence.tokens[-1])
             before.append(self._states[sequence][path[:-1] if path else None])
             spans.append(replace(span_of(sequence, end - 1, end), adapter=NO_ADAPTER))
-        logits, after = self._model.forward(tokens, torch.stack(before), spans)
+        output = self._short_output(batch)
+        logits, after = self._model.forward(tokens, torch.stack(before), spans, output)
         for (sequence, path), state in zip(rows, after, strict=True):
             self._states[sequence][path] = state
         return logits

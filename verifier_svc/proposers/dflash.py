@@ -13,7 +13,7 @@ from draftmesh.drafting.model_proposer import Batch, top_choices
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.drafting.tree import Choices, Path
-from draftmesh.model.dflash import DFlash
+from draftmesh.model.heads import DFlash
 from draftmesh.sampling.sampler import Sampler
 from draftmesh_kernels import Span
 from verifier_svc.proposers import Context
@@ -72,8 +72,10 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
         model = cast(DFlashModel, context.target.companions[cls.companion.__name__])
         proposer = (_CorrectedProposer if model.correction else cls)(context)
         proposer.name = model.config.kind
-        if not model.config.draft_vocab_size:
-            proposer._shortlist = Shortlist.if_it_pays(context.target.model, model.config.block)
+        own, target = model.config.block, context.target.model
+        scales = {(each.logit_scale, each.logit_cap) for each in (own, target.config)}
+        if not model.config.draft_vocab_size and len(scales) == 1:  # its logits are the target's
+            proposer._shortlist = Shortlist.if_it_pays(target, own)
         return [proposer]
 
     def observe(self, outputs: list[Output], asks: list[Ask[Sequence]]) -> None:

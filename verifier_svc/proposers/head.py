@@ -77,7 +77,7 @@ class HeadProposer(CompanionProposer[HeadModel]):
         super().__init__(context)
         self.name = self._model.head.config.kind
         self._states: dict[Sequence, dict[Path, Tensor]] = {}  # after each computed node
-        if self.name == "mtp":  # EAGLE-3 is trained with a short vocabulary of its own
+        if self._model.head.borrows_output:  # or it was trained with a short one of its own
             self._shortlist = Shortlist.if_it_pays(
                 context.target.model, self._model.head.config.block
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from draftmesh.model.dflash import DFlash
+from draftmesh.model.heads import DFlash
 from draftmesh.model.layers.passes import Segment
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.tools.training.answers import Answer

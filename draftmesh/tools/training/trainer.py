@@ -16,8 +16,7 @@ from tqdm import tqdm
 from draftmesh.model.checkpoint.files import damaged
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.dflash import DFlash
-from draftmesh.model.heads import HEADS, Head
+from draftmesh.model.heads import HEADS, DFlash, Head
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.model.weights.loader import DTYPES
 from draftmesh.tools.training.answers import Answer, interval, write_whole
@@ -43,13 +42,13 @@ class Trainer:
         self._load = TrainableLoader(fixed, self._device)
         rope = config.attention.rope
         rotations = Rotations(rope, self._device, config.block.max_length)
-        self._head: Head | DFlash
+        head = HEADS[config.kind](config, self._load, model)
+        assert isinstance(head, Head | DFlash)
+        self._head = head
         self._guesses: Unrolled | Blocks
-        if config.dflash:
-            self._head = DFlash(config, self._load, model)
+        if isinstance(self._head, DFlash):
             self._guesses = Blocks(self._head, rotations, answers, self._device)
         else:
-            self._head = HEADS[config.kind](config, self._load, model)
             self._guesses = Unrolled(self._head, rotations, DEPTHS, self._device)
         fast = self._device.type == "cuda" or model.kernels.name in ("amx", "avx512_bf16")
         self._dtype = torch.bfloat16 if fast else torch.float32

@@ -15,9 +15,9 @@ from torch import Tensor
 from draftmesh.model.checkpoint.dflash import DFlashSpec, MarkovSpec, SelectorSpec
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.decoder import Decoder, scaled_logits
-from draftmesh.model.dflash2 import ConvolvedLayer, Selector
-from draftmesh.model.dspark import Markov
-from draftmesh.model.heads import DraftVocabulary
+from draftmesh.model.heads.dflash2 import ConvolvedLayer, Selector
+from draftmesh.model.heads.dspark import Markov
+from draftmesh.model.heads.vocabulary import DraftVocabulary
 from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment

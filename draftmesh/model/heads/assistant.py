@@ -18,7 +18,7 @@ from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.layers.ends import TokenMatrix
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.layers.passes import Passes, Segment
-from draftmesh.model.spec import LinearSpec
+from draftmesh.model.spec import LinearSpec, ModelConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh_kernels import KVCache, Span
 
@@ -37,12 +37,11 @@ class Assistant:
             for n in range(len(block.layers))
         ]
         self._last_norm = load.norm(block.last_norm)
-        output = spec.output
-        self._output: _Clusters | TokenMatrix
+        self.output: WholeOutput | _Clusters
         if spec.clusters:
-            self._output = _Clusters(spec.clusters, output, load)
+            self.output = _Clusters(spec.clusters, spec.output, load)
         else:
-            self._output = TokenMatrix(load, output.name, output.outputs, output.inputs)
+            self.output = WholeOutput(block, spec.output, load)
         self.passes = Passes(both, load.settings, self._step)
 
     def states(self, features: Tensor) -> Tensor:
@@ -52,21 +51,21 @@ class Assistant:
     def forward(
         self, tokens: Sequence[int], states: Tensor, spans: Sequence[Span], cache: ModelCache
     ) -> tuple[Tensor, Tensor]:
-        """The logits and the states after the tokens. Each has a span of its sequence's last slot.
+        """What `output` takes, and the states after the tokens.
 
-        `cache` is this model's view of the target's blocks.
+        Each token has a span of its sequence's last slot, in `cache`, a view of the target's.
         """
         embedded = self._target.embeddings.embed(tokens)
         both = self.passes(spans, _SlotsBefore(cache), embedded, states)
         normed, states = torch.split(both, [self.config.block.hidden_size, states.shape[1]], 1)
-        return self._output.logits(normed.contiguous()), states
+        return normed.contiguous(), states
 
     def warm_up(
         self, features: Tensor, spans: Sequence[Span], cache: ModelCache, logit_rows: int
     ) -> None:
         last = [replace(span, start=span.end - 1, parents=()) for span in spans]
         states = self.states(features[: len(last)])
-        self.forward([0] * len(last), states, last, cache)
+        self.output.logits(self.forward([0] * len(last), states, last, cache)[0])
 
     def _step(self, segments: list[Segment], embedded: Tensor, states: Tensor) -> Tensor:
         embedded = self._kernels.scale_add(embedded, self._target.config.embedding_scale)
@@ -87,6 +86,18 @@ class _SlotsBefore(ModelCache):
     def spans_by_cache(self, spans: Sequence[Span]) -> list[tuple[KVCache, Sequence[Span]]]:
         earlier = [replace(span, start=span.start - 1, end=span.end - 1) for span in spans]
         return self._cache.spans_by_cache(earlier)
+
+
+class WholeOutput(TokenMatrix):
+    """An output layer that computes every token, so that a shortlist can stand in for it."""
+
+    def __init__(self, block: ModelConfig, spec: LinearSpec, load: Loader) -> None:
+        super().__init__(load, spec.name, spec.outputs, spec.inputs)
+        self.config = replace(block, logit_cap=None)  # transformers caps no assistant's logits
+        self.settings, self.kernels = load.settings, load.kernels
+
+    def output_rows(self, tokens: Sequence[int]) -> Tensor:
+        return self.embed(tokens)
 
 
 class _Clusters:
