@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <set>
 
 #include "arrays.h"
 #include "pack.h"
@@ -88,27 +89,46 @@ PackedMatrix packed_fp8(const Ops &ops, nb::callable allocate, Table<uint8_t> we
     return packed;
 }
 
+// Equal codebooks are held once, so that a layer's experts have one Grouping. Call with the GIL.
+Codebook shared_codebook(int span, int high_bits, const std::vector<uint32_t> &words) {
+    static std::set<std::vector<uint32_t>> held;
+    require((span == 4 || span == 8) && 0 <= high_bits && high_bits <= 4, "there is no kernel for this codebook");
+    require(!high_bits || (8 % high_bits == 0 && RUN / span * high_bits % 8 == 0), "a run's indices must be whole bytes");
+    require(words.size() == 256u << high_bits, "a codebook must have a word for each index");
+    return {held.insert(words).first->data(), span, high_bits};
+}
+
 // Each field is its bytes, its width and its run.
 PackedMatrix packed_grouped(const Ops &ops, nb::callable allocate, int64_t inputs, int bits, int zero,
                             std::vector<uint8_t> table, std::vector<int32_t> order,
                             std::vector<std::tuple<Table<uint8_t>, int, int>> fields, AnyTable scales,
                             std::optional<AnyTable> offsets, std::optional<Table<int8_t>> scale_factors,
-                            std::optional<Table<int8_t>> offset_factors) {
+                            std::optional<Table<int8_t>> offset_factors, bool fp8_factors,
+                            std::optional<std::tuple<int, int, std::vector<uint32_t>>> codebook,
+                            std::optional<Table<uint8_t>> indices) {
     const int64_t outputs = scales.shape(0), blocks = scales.shape(1);
     PackedMatrix packed{&ops, {nullptr, DType::grouped, outputs, inputs, grouped::OUTPUTS}};
     Grouping &g = packed.matrix.grouping;
     GroupedSource source{{}, static_cast<const char *>(scales.data())};
+    require(codebook.has_value() == indices.has_value(), "a codebook needs indices");
+    if (codebook) {
+        g.codebook = std::apply(shared_codebook, *codebook), source.indices = indices->data();
+        const int run_bytes = grouped::index_bytes(g.codebook);
+        g.columns = indices->shape(1) / run_bytes * RUN;
+        require(has_shape(*indices, outputs, g.columns / RUN * run_bytes), "indices must be whole runs");
+    }
     int all_widths = 0;
     for (const auto &[bytes, width, run] : fields) {
         require(width > 0 && 8 % width == 0 && run > 0 && bytes.shape(1) % run == 0, "a field must be whole runs");
-        if (source.fields.empty()) g.columns = bytes.shape(1) * 8 / width;
+        if (source.fields.empty() && !codebook) g.columns = bytes.shape(1) * 8 / width;
         require(has_shape(bytes, outputs, g.columns * width / 8), "each field must have all the codes");
         source.fields.push_back({bytes.data(), width, run});
         all_widths += width;
     }
     require(all_widths <= 8 && 0 <= zero && zero < 256, "codes must fit a byte");
     require(blocks > 0 && g.columns > 0 && g.columns % (blocks * RUN) == 0, "blocks must be whole runs of 32");
-    g.bits = bits, g.zero = zero, g.block = g.columns / blocks, g.groups = 1, g.scale_type = float_type(scales);
+    g.bits = codebook ? all_widths : bits, g.fp8_factors = fp8_factors;
+    g.zero = zero, g.block = g.columns / blocks, g.groups = 1, g.scale_type = float_type(scales);
     if ((g.has_offsets = offsets.has_value())) {
         require(has_shape(*offsets, outputs, blocks), "offsets must be as many as scales");
         g.offset_type = float_type(*offsets), source.offsets = static_cast<const char *>(offsets->data());

@@ -40,7 +40,7 @@ struct Place {
     int64_t run;  // of the block
 };
 
-template <int BITS, bool TABLE, int GROUPS, bool OFFSETS> class PackedRuns {
+template <int BITS, bool TABLE, int GROUPS, bool OFFSETS, class Factor = int8_t> class PackedRuns {
   public:
     using Format = Codes<TABLE ? 8 : BITS, GROUPS, OFFSETS>;
 
@@ -53,7 +53,7 @@ template <int BITS, bool TABLE, int GROUPS, bool OFFSETS> class PackedRuns {
     // Goes to the next run; the first call, to the first.
     INLINE void next() {
         if (!left) enter(at);
-        factors = reinterpret_cast<const int8_t *>(at), words = at + sizes.factors;
+        factors = reinterpret_cast<const Factor *>(at), words = at + sizes.factors;
         at += sizes.run, left--;
     }
 
@@ -67,7 +67,7 @@ template <int BITS, bool TABLE, int GROUPS, bool OFFSETS> class PackedRuns {
     INLINE Floats scale(int group, int v) const { return times_factor(scales, group, v); }
     INLINE Floats offset(int group, int v) const { return times_factor(offsets, GROUPS + group, v); }
 
-  private:
+  protected:
     INLINE void enter(const char *block) {
         scales.read_from(block, g.scale_type);
         if constexpr (OFFSETS) offsets.read_from(block + sizes.scales, g.offset_type);
@@ -83,7 +83,7 @@ template <int BITS, bool TABLE, int GROUPS, bool OFFSETS> class PackedRuns {
     Words table;
     Header scales, offsets;
     const char *at, *words;
-    const int8_t *factors;
+    const Factor *factors;
     int64_t left;  // runs of this block
 };
 

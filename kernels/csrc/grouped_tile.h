@@ -3,6 +3,7 @@
 #pragma once
 
 #include "amx.h"
+#include "grouped_codebook.h"
 #include "grouped_inputs.h"
 #include "grouped_runs.h"
 
@@ -188,6 +189,8 @@ using MultiplyPanel = void (*)(const Grouping &, const Sizes &, const PanelProdu
 
 // The combinations are those that `has_kernel` allows.
 MultiplyPanel kernel_for(const Grouping &g) {
+    if (g.codebook.words) return g.groups == 1 ? multiply_panel<CodebookRuns<1>> : multiply_panel<CodebookRuns<2>>;
+    if (g.fp8_factors) return multiply_panel<PackedRuns<4, true, 2, false, fp8>>;
     MultiplyPanel kernel = multiply_panel<PackedRuns<4, true, 1, false>>;
     if (!g.has_table)
         with_bits(g.bits, [&]<int BITS>() {

@@ -32,7 +32,8 @@ NB_MODULE(_cpu, m) {
         .def_static("fp8", &packed_fp8)
         .def_static("grouped", &packed_grouped, "ops"_a, "allocate"_a, nb::kw_only(), "inputs"_a, "bits"_a,
                     "zero"_a, "table"_a, "order"_a, "fields"_a, "scales"_a, "offsets"_a = nb::none(),
-                    "scale_factors"_a = nb::none(), "offset_factors"_a = nb::none());
+                    "scale_factors"_a = nb::none(), "offset_factors"_a = nb::none(), "fp8_factors"_a,
+                    "codebook"_a.none(), "indices"_a = nb::none());
     nb::class_<PackedStack>(m, "PackedStack").def(nb::init<std::vector<PackedMatrix>>());
     nb::class_<PagedCache>(m, "PagedCache")
         .def(nb::init<const Ops &, PagedCache::Blocks, int, int, int, int, int, int, int, int>())

@@ -31,6 +31,14 @@ constexpr int LANES = 16;
 constexpr int RUN = 2 * LANES;
 
 // Weights that are small integers: `scale * (code - zero) + offset`. See draftmesh_kernels.Grouped.
+// Gives the low three bits of `span` codes at a time, for an index of 8 + high_bits bits.
+struct Codebook {
+    const uint32_t *words;  // byte i has code i, and in its high nibble code 4 + i
+    int span, high_bits;
+
+    bool operator==(const Codebook &) const = default;
+};
+
 struct Grouping {
     int bits, zero;
     int block;  // columns that share a stored scale and offset
@@ -40,6 +48,8 @@ struct Grouping {
     uint8_t table[16];  // the code that each stored value stands for
     int64_t columns;
     const int32_t *order;  // the input that each column meets, or -1; null if they are the same
+    Codebook codebook;     // if it has words, `bits` counts only those above the codebook's
+    bool fp8_factors;
 
     bool operator==(const Grouping &) const = default;
 };

@@ -22,6 +22,7 @@ struct GroupedSource {
     std::vector<BitField> fields;
     const char *scales, *offsets;
     const int8_t *scale_factors, *offset_factors;
+    const uint8_t *indices;
 };
 
 // Each sets m.data. `scales` is [outputs][blocks], for fp8.

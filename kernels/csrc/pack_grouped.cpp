@@ -54,6 +54,8 @@ template <int BITS> void pack_output(const Grouping g, const GroupedSource &from
         below += field.width;
     }
 
+    const int index_bytes = grouped::index_bytes(g.codebook);
+    const uint8_t *indices = from.indices + output * g.columns / RUN * index_bytes;
     int64_t group = output * g.columns / RUN * g.groups;
     for (int64_t block = output * blocks; block < (output + 1) * blocks; block++) {
         copy_float(to + n * scale_size, from.scales, block, scale_size);
@@ -64,7 +66,8 @@ template <int BITS> void pack_output(const Grouping g, const GroupedSource &from
                 to[i * OUTPUTS + n] = from.scale_factors[group];
                 if (g.has_offsets) to[(g.groups + i) * OUTPUTS + n] = from.offset_factors[group];
             }
-            pack_run<BITS>(codes, reinterpret_cast<uint32_t *>(to + sizes.factors) + n);
+            if constexpr (BITS > 0) pack_run<BITS>(codes, reinterpret_cast<uint32_t *>(to + sizes.factors) + n);
+            for (int i = 0; i < index_bytes; i++) to[sizes.factors + (4 * BITS + i) * OUTPUTS + n] = *indices++;
         }
     }
 }
@@ -80,13 +83,15 @@ float float_at(const char *array, DType type, int n) {
 void pack_grouped(Matrix &m, const GroupedSource &from, const Allocate &allocate) {
     const int64_t bytes = grouped::Sizes(m.grouping).panel;
     m.data = allocate(panel_count(m) * bytes);
-    grouped::with_bits(m.grouping.bits, [&]<int BITS>() {
+    const auto pack = [&]<int BITS>() {
         parallel_for(panel_count(m), [&](int64_t index) {
             char *panel = static_cast<char *>(memset(m.data + index * bytes, 0, bytes));
             for (int64_t output = index * OUTPUTS; output < lesser(m.outputs, (index + 1) * OUTPUTS); output++)
                 pack_output<BITS>(m.grouping, from, output, panel);
         });
-    });
+    };
+    if (!m.grouping.codebook.words) grouped::with_bits(m.grouping.bits, pack);
+    else m.grouping.bits ? pack.operator()<1>() : pack.operator()<0>();
 }
 
 void embed_grouped(const Matrix &m, int64_t output, float *y) {
@@ -99,11 +104,17 @@ void embed_grouped(const Matrix &m, int64_t output, float *y) {
         const auto *factors = reinterpret_cast<const int8_t *>(run) + first % RUN * g.groups / RUN * OUTPUTS + n;
         float scale = float_at(block, g.scale_type, n);
         float offset = g.has_offsets ? float_at(block + sizes.scales, g.offset_type, n) : 0;
-        if (g.has_factors) scale *= factors[0];
+        if (g.has_factors) scale *= g.fp8_factors ? widen(*reinterpret_cast<const fp8 *>(factors)) : factors[0];
         if (g.has_factors && g.has_offsets) offset *= factors[g.groups * OUTPUTS];
         const auto word = [&](int i) { return reinterpret_cast<const uint32_t *>(run + sizes.factors)[i * OUTPUTS + n]; };
         uint32_t quad = 0;
-        grouped::with_bits(g.bits, [&]<int BITS>() { quad = grouped::quad_of<BITS, uint32_t>(first % RUN / 4, word); });
+        if (const Codebook &book = g.codebook; book.words) {
+            const auto byte = [&](int i) { return uint32_t(uint8_t(run[sizes.factors + (4 * g.bits + i) * OUTPUTS + n])); };
+            const uint32_t found = book.words[grouped::index_of(book, first % RUN / book.span, byte)];
+            const auto quad_of = book.span == 4 ? grouped::looked_up_quad<4, uint32_t> : grouped::looked_up_quad<8, uint32_t>;
+            quad = quad_of(first % RUN / 4, found, g.bits ? word(0) : 0);
+        } else
+            grouped::with_bits(g.bits, [&]<int BITS>() { quad = grouped::quad_of<BITS, uint32_t>(first % RUN / 4, word); });
         for (int64_t column = first; column < first + 4; column++, quad >>= 8) {
             const int code = g.has_table ? g.table[quad & 15] : quad & 255;
             const int64_t input = g.order ? g.order[column] : column;

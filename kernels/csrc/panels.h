@@ -77,15 +77,15 @@ inline const bf16 *exception(const Mask *masks, const bf16 *exceptions, uint64_t
 }  // namespace twelve
 
 // Grouped integers. A panel is a stream of blocks. A block is its scales, its offsets and its runs.
-// A run is its scale factors, its offset factors, and `bits` words for each output. Each of these
-// is an array over the panel's outputs.
+// A run is its scale factors, its offset factors, `bits` words for each output, and any bytes of a
+// codebook's indices. Each of these is an array over the panel's outputs.
 namespace grouped {
 
 constexpr int OUTPUTS = 2 * LANES;  // of a panel, on every instruction set
 constexpr int QUADS = RUN / 4;      // a quad is four neighbouring codes, a byte each
 
 // A code is split into two bit planes. A plane of w bits fills w words, each with 8 / w quads.
-constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : bits >= 2 ? 2 : 1; }
 
 template <int BITS, class Word, class Read> inline Word quad_of(int quad, Read word) {
     constexpr int LOW = low_bits(BITS), HIGH = BITS - LOW;
@@ -97,6 +97,20 @@ template <int BITS, class Word, class Read> inline Word quad_of(int quad, Read w
         codes |= (shift < 0 ? high << -shift : high >> shift) & BYTES * ((1 << HIGH) - 1) << LOW;
     }
     return codes;
+}
+
+// A run has its indices' low bytes, and then their high bits.
+inline int index_bytes(const Codebook &book) { return book.words ? RUN / book.span * (8 + book.high_bits) / 8 : 0; }
+
+template <class Read> inline auto index_of(const Codebook &book, int entry, Read byte) {
+    if (!book.high_bits) return byte(entry);
+    const int bit = entry * book.high_bits;
+    return byte(entry) | (byte(RUN / book.span + bit / 8) >> bit % 8 & ((1 << book.high_bits) - 1)) << 8;
+}
+
+// `signs` is the run's plane of one bit, and `word` the codebook's word that has the quad.
+template <int SPAN, class Word> inline Word looked_up_quad(int quad, Word word, Word signs) {
+    return (word >> quad * 4 % SPAN & 0x07070707) | quad_of<1, Word>(quad, [&](int) { return signs; }) << 3;
 }
 
 // Calls body.template operator()<bits>().
@@ -114,7 +128,9 @@ template <class Body> inline void with_bits(int bits, const Body &body) {
 // Each combination costs a kernel, so there are only those that some file format has.
 inline bool has_kernel(const Grouping &g) {
     if (g.has_offsets ? g.zero != 0 : g.bits == 6 && g.zero != 32) return false;
-    if (g.has_table) return g.bits == 4 && g.groups == 1 && !g.has_offsets;
+    if (g.codebook.words) return g.has_table && g.bits <= 1 && (g.groups == 1 || g.groups == 2) && !g.has_offsets && !g.fp8_factors;
+    if (g.has_table) return g.bits == 4 && g.groups == 1 + g.fp8_factors && !g.has_offsets;
+    if (g.fp8_factors) return false;
     if (g.bits == 2 || g.bits == 3 || g.bits == 6) return g.groups == 2 && g.has_offsets == (g.bits == 2);
     return (g.bits == 4 || g.bits == 5 || g.bits == 8) && g.groups == 1;
 }
@@ -123,7 +139,8 @@ inline bool has_kernel(const Grouping &g) {
 struct Sizes {
     explicit Sizes(const Grouping &g)
         : scales(OUTPUTS * size_of(g.scale_type)), header(scales + g.has_offsets * OUTPUTS * size_of(g.offset_type)),
-          factors(g.has_factors * (1 + g.has_offsets) * g.groups * OUTPUTS), run(factors + g.bits * 4 * OUTPUTS),
+          factors(g.has_factors * (1 + g.has_offsets) * g.groups * OUTPUTS),
+          run(factors + (g.bits * 4 + index_bytes(g.codebook)) * OUTPUTS),
           block(header + g.block / RUN * run), panel(g.columns / g.block * block) {}
 
     int64_t scales, header, factors, run, block, panel;

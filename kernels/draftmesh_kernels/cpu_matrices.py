@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,9 +47,16 @@ class Packer:
                 return new.int8(*where, arrays["values"], arrays["scales"])
             case Quantized(BlockFp8(block)):
                 return new.fp8(*where, arrays["values"], arrays["scales"], block)
-            case Quantized(Grouped(bits, fields, zero, table, order), inputs):
+            case Quantized(Grouped(bits, fields, zero, table, order, book, fp8_factors), inputs):
                 planes = [(arrays.pop(field.name), field.width, field.run) for field in fields]
-                layout = {"bits": bits, "zero": zero, "table": table, "order": order}
+                layout: dict[str, Any] = {
+                    "bits": bits,
+                    "zero": zero,
+                    "table": table,
+                    "order": order,
+                }
+                codebook = book and (book.span, book.high_bits, book.words)
+                layout |= {"codebook": codebook, "fp8_factors": fp8_factors}
                 return new.grouped(*where, inputs=inputs, fields=planes, **layout, **arrays)
         return new.floats(*where, arrays["values"], self._compress)
 

@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 RUN = 32  # inputs that the grouped kernel rounds to int8 with one scale
+_NIBBLE_SHIFTS = (0, 8, 16, 24, 4, 12, 20, 28)  # of the codes in a codebook's word
 
 Tensors = dict[str, Tensor]  # each is `[outputs, ...]`
 
@@ -166,6 +167,39 @@ class BitField:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """Gives the low three bits of `span` codes at a time, for an index of `8 + high_bits` bits.
+
+    For each run, the uint8 tensor `indices` has the low bytes of its indices, and then their high
+    bits, from each byte's low bits up.
+    """
+
+    BITS: ClassVar[int] = 3
+    span: int  # 4 or 8
+    high_bits: int
+    words: tuple[int, ...]  # by index. Byte i has code i, and in its high nibble code 4 + i.
+
+    @classmethod
+    def of(cls, entries: Tensor, high_bits: int) -> "Codebook":
+        """From codes `[indices, span]`. Any further indices give zeros."""
+        span, unused = entries.shape[1], (256 << high_bits) - len(entries)
+        words = (entries.long() << torch.tensor(_NIBBLE_SHIFTS[:span])).sum(1).tolist()
+        return cls(span, high_bits, (*words, *[0] * unused))
+
+    @property
+    def run_bytes(self) -> int:
+        return RUN // self.span * (8 + self.high_bits) // 8
+
+    def unpack(self, data: Tensor) -> Tensor:
+        runs, count = data.reshape(-1, self.run_bytes), RUN // self.span
+        indices = runs[:, :count].int()
+        if self.high_bits:
+            indices |= BitField("", self.high_bits).unpack(runs[:, count:]).int() << 8
+        entries = torch.tensor(self.words)[:, None] >> torch.tensor(_NIBBLE_SHIFTS[: self.span]) & 7
+        return entries.to(torch.uint8)[indices].view(len(data), -1)
+
+
+@dataclass(frozen=True)
 class Grouped(Format):
     """Small integers in groups: `scale * (code - zero) + offset`. Meets int8 inputs.
 
@@ -179,17 +213,31 @@ class Grouped(Format):
     zero: int = 0
     table: tuple[int, ...] = ()  # the code that each stored value stands for
     order: tuple[int, ...] = ()  # the input that each column meets, or -1; by default, its own
+    codebook: Codebook | None = None  # gives the bits below the fields'
+    fp8_factors: bool = False  # the bytes of `scale_factors` are e4m3 numbers
 
     def codes(self, tensors: Tensors) -> Tensor:
         """uint8 `[outputs, columns]`, as they are stored."""
-        low, *higher = (field.unpack(tensors[field.name]) for field in self.fields)
-        for field, below in zip(higher, accumulate(f.width for f in self.fields), strict=False):
-            low |= field << below
-        return low
+        parts = [(field.unpack(tensors[field.name]), field.width) for field in self.fields]
+        if self.codebook:
+            parts.insert(0, (self.codebook.unpack(tensors["indices"]), Codebook.BITS))
+        (codes, below), *higher = parts
+        for bits, width in higher:
+            codes |= bits << below
+            below += width
+        return codes
+
+    def columns(self, tensors: Tensors) -> int:
+        if self.codebook:
+            return math.prod(tensors["indices"].shape[1:]) // self.codebook.run_bytes * RUN
+        return math.prod(tensors[self.fields[0].name].shape[1:]) * 8 // self.fields[0].width
 
     def dequantize(self, tensors: Tensors, inputs: int) -> Tensor:
         codes = self.codes(tensors).int()
         codes = torch.tensor(self.table)[codes] if self.table else codes
+        if self.fp8_factors:
+            factors = tensors["scale_factors"].view(torch.float8_e4m3fn)
+            tensors = tensors | {"scale_factors": factors}
 
         def spread(name: str) -> Tensor | float:
             if name not in tensors:
@@ -205,7 +253,7 @@ class Grouped(Format):
 
     def cut(self, tensors: Tensors, inputs: range) -> Quantized:
         """Keeps whole units, and has the columns that are not wanted meet no input."""
-        columns = math.prod(tensors[self.fields[0].name].shape[1:]) * 8 // self.fields[0].width
+        columns = self.columns(tensors)
         unit = columns // tensors["scales"].shape[1]
         unit = math.lcm(unit, *(field.run * 8 // field.width for field in self.fields))
         met = (torch.tensor(self.order) if self.order else torch.arange(columns)) - inputs.start

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from draftmesh_kernels.cpu import CpuKernels
-from draftmesh_kernels.formats import RUN, BitField, BlockFp8, Grouped, Int8, Quantized, Weight
+from draftmesh_kernels.formats import (
+    RUN,
+    BitField,
+    BlockFp8,
+    Codebook,
+    Grouped,
+    Int8,
+    Quantized,
+    Weight,
+)
 from draftmesh_kernels.interface import (
     ONE_ARITHMETIC,
     CacheShape,
@@ -75,7 +84,7 @@ def _bytes(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
 
 
 def _grouped(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
-    """Each kernel of `grouped::has_kernel`."""
+    """Each kernel of `grouped::has_kernel` for plain codes and tables."""
     outputs, inputs = draw.size(33), draw.size(120)
     blocks = -(-inputs // (2 * RUN))
     table = tuple(draw.bytes(16).view(torch.uint8).tolist())
@@ -91,6 +100,24 @@ def _grouped(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
             tensors[f"{name}s"] = draw.floats(outputs, blocks).half()
             tensors[f"{name}_factors"] = draw.bytes(outputs, blocks * 2 * groups)
         layout = Grouped(bits, fields, 0 if offsets else 1 << bits - 1, codes)
+        yield from _products(kernels, draw, Quantized(layout, inputs, tensors))
+
+
+def _small_codes(kernels: Kernels, draw: Inputs) -> Iterator[Tensor]:
+    """The kernels for codebooks, and for fp8 factors."""
+    outputs, inputs = draw.size(33), draw.size(120)
+    runs, table = -(-inputs // RUN), tuple(draw.bytes(16).view(torch.uint8).tolist())
+    layouts = [(2, Grouped(4, (BitField("codes", 4),), 128, table, fp8_factors=True))]
+    for groups, span, high_bits, signs in ((1, 4, 1, 1), (2, 8, 2, 1), (1, 8, 0, 0)):
+        book = Codebook.of(draw.bytes(256 << high_bits, span) & 7, high_bits)
+        fields = (BitField("signs", 1),) * signs
+        layouts.append((groups, Grouped(4, fields, 128, table, codebook=book)))
+    for groups, layout in layouts:
+        sizes = {field.name: field.width * RUN // 8 for field in layout.fields}
+        sizes |= {"indices": layout.codebook.run_bytes} if layout.codebook else {}
+        tensors = {n: draw.bytes(outputs, runs * k).view(torch.uint8) for n, k in sizes.items()}
+        tensors["scales"] = draw.floats(outputs, 1)
+        tensors["scale_factors"] = draw.bytes(outputs, runs * groups)
         yield from _products(kernels, draw, Quantized(layout, inputs, tensors))
 
 
@@ -189,6 +216,7 @@ CASES: dict[str, tuple[Case, str]] = {
     "whole bfloat16 weights": (_whole_numbers, "6660352f4ebd"),
     "int8 and fp8 weights": (_bytes, "cc795fccc58b"),
     "grouped weights": (_grouped, "84f3f9b9cf2e"),
+    "codebooks and fp8 factors": (_small_codes, "53fc6515b77f"),
     "float32 attention": (partial(_attention, torch.float32), "b014ac66ba0b"),
     "bfloat16 attention": (partial(_attention, torch.bfloat16), "acb051717b8a"),
     "fp8 attention": (partial(_attention, torch.float8_e4m3fn), "f57570d222b5"),

@@ -26,6 +26,7 @@ DIGESTS = {
     "whole bfloat16 weights": "36c49e32d28d",
     "int8 and fp8 weights": "119db3a9ed58",
     "grouped weights": "6b03f71f1b43",
+    "codebooks and fp8 factors": "d9e3e3ab96cf",
     "float32 attention": "13c732ef57d3",
     "bfloat16 attention": "484188ad585a",
     "fp8 attention": "62b820f00738",

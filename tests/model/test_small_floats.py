@@ -8,12 +8,22 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import draftmesh_kernels
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.weights.fp4 import nvfp4
 from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights, write_checkpoint
 from support.families import MOE
-from support.models import load, logits_of
-from support.quantized import as_fp8, stack_experts, store_narrow, store_quantized
+from support.models import BEST, load, logits_of
+from support.quantized import (
+    as_fp8,
+    as_mxfp4,
+    as_nvfp4,
+    compressed,
+    stack_experts,
+    store_narrow,
+    store_quantized,
+)
 
 TOKENS = torch.randint(VOCAB_SIZE, (50,), generator=torch.Generator().manual_seed(0)).tolist()
 # A writer, and a quantization_config.
@@ -28,12 +38,16 @@ KINDS = {
         partial(as_fp8, per_output=True),
         {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
     ),
+    "modelopt-nvfp4": (as_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "nvfp4": (partial(as_nvfp4, inverted=True), compressed("nvfp4-pack-quantized", 4, "float")),
+    "mxfp4": (as_mxfp4, compressed("mxfp4-pack-quantized", 4, "float")),
 }
 
 
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("experts"), dtype=torch.float32, **MOE)
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32}  # whole groups
+    return write_checkpoint(tmp_path_factory.mktemp("experts"), dtype=torch.float32, **MOE | sizes)
 
 
 @pytest.fixture
@@ -56,6 +70,12 @@ def test_a_checkpoint_is_the_model_that_its_values_make(kind, experts, narrow, t
     actual = logits_of(model, TOKENS)
     assert (actual - expected).norm(dim=1).median() < 0.05 * expected.norm(dim=1).median()
     assert torch.equal(actual, logits_of(model, TOKENS, [1, 8, 9, 46]))
+
+
+def test_nvfp4_keeps_its_values_where_a_run_is_not_full():
+    parts, values = as_nvfp4(torch.randn(5, 80))
+    weight = nvfp4(parts["weight_scale_2"], parts["weight_scale"], parts["weight"])
+    assert torch.equal(draftmesh_kernels.load(BEST, 1).matrix(weight).embed(range(5)), values)
 
 
 def test_modelopts_settings_may_have_a_file_of_their_own(narrow):

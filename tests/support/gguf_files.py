@@ -62,7 +62,8 @@ SETTINGS = {
 }
 # Where each type's float16 scales and offsets lie in a block.
 _HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}
-_HALVES |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
+_HALVES |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "NVFP4": (), "IQ1_M": ()}
+_HALVES |= {"TQ1_0": (52,), "TQ2_0": (64,)}
 
 
 def random_blocks(kind, outputs, inputs, seed=0):
@@ -73,6 +74,10 @@ def random_blocks(kind, outputs, inputs, seed=0):
         data[..., at : at + 2] = rng.normal(0, 1e-3, (*data.shape[:2], 1)).astype("f2").view("u1")
     if kind == "MXFP4":
         data[..., 0] = rng.integers(115, 125, data.shape[:2])
+    if kind == "NVFP4":
+        data[..., :4] = rng.choice([*range(40), 127], data[..., :4].shape)
+    if kind == "IQ1_M":  # its scale's exponent lies in the top nibbles of its last words
+        data[..., -1] = data[..., -1] & 0x8F | 0x10
     return data.reshape(outputs, -1)
 
 

@@ -41,8 +41,8 @@ def _int8(codes, zeros, scales, group_of, bits):
     return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}
 
 
-def _compressed(layout, bits):
-    groups = {"group_0": {"weights": {"num_bits": bits, "type": "int"}, "targets": ["Linear"]}}
+def compressed(layout, bits, kind="int"):
+    groups = {"group_0": {"weights": {"num_bits": bits, "type": kind}, "targets": ["Linear"]}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
 
 
@@ -57,9 +57,9 @@ METHODS = {
         _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
         {"bits": 8, "group": 0},
     ),
-    "w4a16": (_packed, _compressed("pack-quantized", 4), {"symmetric": True}),
-    "w4a16-asymmetric": (_packed, _compressed("pack-quantized", 4), {"shuffled": True}),
-    "w8a8": (_int8, _compressed("int-quantized", 8), {"bits": 8, "group": 0, "symmetric": True}),
+    "w4a16": (_packed, compressed("pack-quantized", 4), {"symmetric": True}),
+    "w4a16-asymmetric": (_packed, compressed("pack-quantized", 4), {"shuffled": True}),
+    "w8a8": (_int8, compressed("int-quantized", 8), {"bits": 8, "group": 0, "symmetric": True}),
 }
 
 
@@ -109,6 +109,33 @@ def as_fp8(weight, scale_name="weight_scale", per_output=False):
     codes = (weight / scale.view(-1, 1)).to(torch.float8_e4m3fn)
     parts = {"weight": codes, scale_name: scale, "input_scale": torch.tensor(0.1)}
     return parts, codes.float() * scale.view(-1, 1)
+
+
+def _e2m1(weight, steps):
+    """The nearest codes, two a byte, and their values. `steps` has one for each group."""
+    steps = steps.repeat_interleave(weight.shape[1] // steps.shape[1], 1)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([sizes, -sizes])
+    codes = ((weight / steps)[..., None] - values).abs().argmin(2)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), values[codes] * steps
+
+
+def as_nvfp4(weight, inverted=False):
+    scale = weight.abs().max() / (6 * 448)
+    tops = weight.abs().unflatten(1, (-1, 16)).amax(2)
+    factors = (tops / 6 / scale).to(torch.float8_e4m3fn)
+    codes, values = _e2m1(weight, factors.float() * scale)
+    parts = {"weight": codes, "weight_scale_2": scale, "input_scale": torch.tensor(0.1)}
+    if inverted:
+        parts = {"weight_packed": codes, "weight_global_scale": 1 / scale[None]}
+        parts["input_global_scale"] = torch.ones(1)
+    return parts | {"weight_scale": factors}, values
+
+
+def as_mxfp4(weight):
+    exponents = weight.abs().unflatten(1, (-1, 32)).amax(2).log2().floor() - 2
+    codes, values = _e2m1(weight, 2**exponents)
+    return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values
 
 
 def stack_experts(folder, outputs_axis, rename=lambda part: f".{part}"):

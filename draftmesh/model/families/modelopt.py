@@ -10,7 +10,7 @@ from draftmesh.model.spec_parts import parts
 
 CONFIG = "hf_quant_config.json"
 # That a weight takes in memory, by `quant_algo`.
-BITS = {"FP8": 8.0, "FP8_PER_CHANNEL_PER_TOKEN": 8.0}
+BITS = {"FP8": 8.0, "FP8_PER_CHANNEL_PER_TOKEN": 8.0, "NVFP4": 4.625, "W4A16_NVFP4": 4.625}
 _MIXED, _FLOAT_BITS = "MIXED_PRECISION", 16
 
 

@@ -6,7 +6,12 @@ from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import LayerSpec, Storage
 
 _SCALE_BITS = 0.5  # a float16 scale and a float32 offset for a group of about 128
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_PLAIN_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+# compressed-tensors' formats, by the weights' type.
+_COMPRESSED_FORMATS = {
+    **dict.fromkeys(("int4", "int8", "float8"), _PLAIN_FORMATS),
+    "float4": ("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+}
 
 
 def read_storage(config: Fields, layers: tuple[LayerSpec, ...]) -> Storage | None:
@@ -54,7 +59,7 @@ def _compressed_tensors(fields: Fields) -> Storage:
         layout = group.get("format", str) or fields.get("format", str)
         weights = group.within("weights")
         bits, kind = weights.size("num_bits", 8), weights.get("type", str, "int")
-        if layout not in _COMPRESSED_FORMATS or f"{kind}{bits}" not in ("int4", "int8", "float8"):
+        if layout not in _COMPRESSED_FORMATS.get(f"{kind}{bits}", ()):
             raise _unsupported(fields, f"compressed-tensors weights of type {kind}{bits}, {layout}")
         most, block = max(most, bits), weights.integers("block_structure") or block
     return Storage("compressed-tensors", most + _SCALE_BITS if most else 16, fp8_block=block)
@@ -64,5 +69,5 @@ def _unsupported(fields: Fields, what: str) -> DraftmeshError:
     return DraftmeshError(
         f"{fields.model} holds {what}, which are not supported; use the unquantized checkpoint, "
         "a GGUF file, 4-bit AWQ, 4-bit or 8-bit GPTQ or compressed-tensors, "
-        "or plain or block-scaled FP8"
+        "NVFP4, or plain or block-scaled FP8"
     )

@@ -1,17 +1,16 @@
 """gpt-oss's safetensors files, which stack a layer's experts and alternate gate and up outputs."""
 
 import re
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.tensors import has_tensor
-from draftmesh.model.weights.gguf_blocks import BLOCKS
+from draftmesh.model.weights import fp4
 from draftmesh.model.weights.reader import ALL, EXPERT, Weights
-from draftmesh_kernels import Quantized, Weight
-from draftmesh_kernels.formats import RUN, BitField
+from draftmesh_kernels import Weight
+from draftmesh_kernels.formats import RUN
 
 
 def interleaves_experts(files: Files) -> bool:
@@ -38,7 +37,7 @@ class InterleavedWeights(Weights):
             return stored[0].T[rows, columns]
         scales = self._bytes(f"{stack}_scales", (*sizes, -(-inputs // RUN)), own)
         codes = self._bytes(f"{stack}_blocks", (*sizes, -(-inputs // RUN), RUN // 2), own)
-        return _mxfp4(scales, codes, inputs)[rows].columns(columns)
+        return fp4.mxfp4(scales, codes, inputs)[rows].columns(columns)
 
     def _find(
         self, expert: re.Match[str], outputs: int
@@ -54,11 +53,3 @@ class InterleavedWeights(Weights):
         if (stored := self._checked(name, shape)).dtype != torch.uint8:
             raise self._mismatch(f"{name} is {stored.dtype}, not uint8")
         return stored[part][0].contiguous()
-
-
-def _mxfp4(scales: Tensor, codes: Tensor, inputs: int) -> Quantized:
-    """As GGUF's blocks, but that a byte holds two neighbouring inputs."""
-    layout, split = BLOCKS["MXFP4"]
-    tensors = split(torch.cat([scales[..., None], codes], 2))
-    layout = replace(layout, fields=(BitField("low", 4, 1),))
-    return Quantized(layout, inputs, {name: each.flatten(1) for name, each in tensors.items()})

@@ -8,6 +8,7 @@ from torch import Tensor
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.unused import split_stack
 from draftmesh.model.spec import Storage
+from draftmesh.model.weights import fp4
 from draftmesh.model.weights.reader import ALL, EXPERT, Weights
 from draftmesh_kernels import Quantized, Weight
 from draftmesh_kernels.formats import RUN, BitField, BlockFp8, Grouped
@@ -56,6 +57,10 @@ class QuantizedWeights(Weights):
             whole = (self._awq if self.method == "awq" else self._gptq)(layer, *shape)
         elif self._dtype(f"{layer}.weight") == torch.float8_e4m3fn:
             return self._fp8(layer, shape, rows, columns)
+        elif self._dtype(f"{layer}.weight_scale") == torch.float8_e4m3fn:
+            whole = self._nvfp4(layer, *shape)
+        elif self._dtype(f"{layer}.weight_scale") == torch.uint8:
+            whole = self._mxfp4(layer, *shape)
         else:
             whole = self._compressed(layer, *shape)
         return whole[rows].columns(columns)
@@ -91,6 +96,27 @@ class QuantizedWeights(Weights):
         height, width = by_shape[scales.shape]
         scales = scales[torch.arange(shape[0])[rows] // height]
         return BlockFp8(width).cut({"values": values, "scales": scales}, range(shape[1])[columns])
+
+    def _nvfp4(self, layer: str, outputs: int, inputs: int) -> Quantized:
+        """ModelOpt stores the matrix's scale, and compressed-tensors its reciprocal."""
+        inverted = f"{layer}.weight_packed" in self
+        name = f"{layer}.weight_global_scale" if inverted else f"{layer}.weight_scale_2"
+        scale = self._checked(name, (), (1,)).float()
+        codes, factors = self._fp4(layer, outputs, inputs, fp4.NVFP4_GROUP)
+        return fp4.nvfp4(1 / scale if inverted else scale, factors, codes)
+
+    def _mxfp4(self, layer: str, outputs: int, inputs: int) -> Quantized:
+        codes, exponents = self._fp4(layer, outputs, inputs, RUN)
+        return fp4.mxfp4(exponents, codes.view(outputs, -1, RUN // 2), inputs)
+
+    def _fp4(self, layer: str, outputs: int, inputs: int, group: int) -> tuple[Tensor, Tensor]:
+        """Two codes a byte, and a byte for each group."""
+        if inputs % group:
+            raise self._mismatch(f"the {inputs} inputs of {layer} are not whole groups of {group}")
+        name = f"{layer}.weight" + "_packed" * (f"{layer}.weight_packed" in self)
+        if (codes := self._checked(name, (outputs, inputs // 2))).dtype != torch.uint8:
+            raise self._mismatch(f"{name} is {codes.dtype}, not uint8")
+        return codes, self._checked(f"{layer}.weight_scale", (outputs, inputs // group))
 
     def _awq(self, layer: str, outputs: int, inputs: int) -> Quantized:
         """Words hold eight outputs each."""

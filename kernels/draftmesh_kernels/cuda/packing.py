@@ -1,13 +1,22 @@
 """Weights of every format in one layout on the device, as narrow as they came. No value changes."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.formats import BlockFp8, Grouped, Int8, Quantized, Weight, as_floats
+from draftmesh_kernels.formats import (
+    BlockFp8,
+    Codebook,
+    Grouped,
+    Int8,
+    Quantized,
+    Weight,
+    as_floats,
+)
 
 TILE = 128  # the columns of narrow weights that a kernel unpacks at a time
 _LOW_BITS = {2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 8: 8}  # by a code's bits; the rest are a second plane
@@ -31,6 +40,9 @@ class Layout:
     blocks: int = 0
     group: int = 0  # the same for the factors
     groups: int = 0
+    fp8_factors: bool = False
+    span: int = 0  # with a codebook, whose indices take the low plane's place
+    high_bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,12 @@ class Packed:
     layout: Layout
     tensors: tuple[Tensor | None, ...]  # the floats or the low plane, the high one, and `_SCALING`
     order: Tensor | None = None  # the input that each column meets; one past the last for none
+    codebook: Tensor | None = None  # one for all matrices of its format
+
+    @property
+    def arguments(self) -> tuple[Tensor | None, ...]:
+        """The kernels' `tensors`."""
+        return (*self.tensors, self.codebook)
 
     @property
     def first(self) -> Tensor:
@@ -51,7 +69,8 @@ class Packed:
         return torch.bfloat16 if self.layout.low else self.first.dtype
 
     def kind(self) -> object:
-        return self.layout, [each is None or each.dtype for each in (*self.tensors, self.order)]
+        types = [each is None or each.dtype for each in (*self.tensors, self.order)]
+        return self.layout, types, id(self.codebook)
 
 
 def pack(weight: Weight, device: torch.device) -> Packed:
@@ -73,7 +92,8 @@ def stacked(alike: list[Packed]) -> Packed:
         return None if tensors[0] is None else torch.cat(tensors)
 
     order = join(*(each.order for each in alike))
-    return Packed(alike[0].layout, tuple(map(join, *(each.tensors for each in alike))), order)
+    tensors = tuple(map(join, *(each.tensors for each in alike)))
+    return replace(alike[0], tensors=tensors, order=order)
 
 
 def _narrow(
@@ -87,27 +107,47 @@ def _narrow(
     elif isinstance(stored, BlockFp8):
         codes, layout = tensors["values"], replace(layout, fp8=True, block=stored.block)
     else:
-        codes, low, table = stored.codes(tensors), _LOW_BITS[stored.bits], bytes(stored.table)
-        groups = scaling.get("scale_factors", scaling["scales"]).shape[2]
-        layout = replace(
-            layout,
-            inputs=len(stored.order) or inputs,
-            low=low,
-            high=stored.bits - low,
-            zero=stored.zero,
-            table_start=int.from_bytes(table[:8], "little"),
-            table_end=int.from_bytes(table[8:], "little"),
-            block=codes.shape[1] // layout.blocks,
-            group=codes.shape[1] // groups,
-            groups=groups,
-        )
+        layout = _grouped_layout(stored, tensors, layout)
         if stored.order:
-            order = torch.tensor([stored.order], device=codes.device) % (inputs + 1)
+            order = torch.tensor([stored.order], device=tensors["scales"].device) % (inputs + 1)
+        if book := stored.codebook:  # its columns are whole tiles
+            indices = tensors["indices"].flatten(1).contiguous()[None]
+            signs = next((_plane(f.unpack(tensors[f.name]), 1) for f in stored.fields), None)
+            held = (indices, signs, *map(scaling.get, _SCALING))
+            return Packed(layout, held, order, _on_device(book, indices.device))
+        codes = stored.codes(tensors)
     codes = functional.pad(codes, (0, -codes.shape[1] % TILE))
     high = _plane(codes >> layout.low, layout.high) if layout.high else None
     planes = _plane(codes & (1 << layout.low) - 1, layout.low), high
     layout = replace(layout, columns=codes.shape[1])
     return Packed(layout, (*planes, *map(scaling.get, _SCALING)), order)
+
+
+def _grouped_layout(stored: Grouped, tensors: dict[str, Tensor], layout: Layout) -> Layout:
+    book, columns, table = stored.codebook, stored.columns(tensors), bytes(stored.table)
+    low = Codebook.BITS if book else _LOW_BITS[stored.bits]
+    groups = tensors.get("scale_factors", tensors["scales"])[0].numel()
+    return replace(
+        layout,
+        inputs=len(stored.order) or layout.inputs,
+        columns=columns,
+        low=low,
+        high=len(stored.fields) if book else stored.bits - low,
+        zero=stored.zero,
+        table_start=int.from_bytes(table[:8], "little"),
+        table_end=int.from_bytes(table[8:], "little"),
+        block=columns // layout.blocks,
+        group=columns // groups,
+        groups=groups,
+        fp8_factors=stored.fp8_factors,
+        span=book.span if book else 0,
+        high_bits=book.high_bits if book else 0,
+    )
+
+
+@cache
+def _on_device(codebook: Codebook, device: torch.device) -> Tensor:
+    return torch.tensor(codebook.words, dtype=torch.int32, device=device)
 
 
 def _plane(codes: Tensor, width: int) -> Tensor:

@@ -26,6 +26,23 @@ def _codes(words, row, start, width: tl.constexpr, columns: tl.constexpr, tile: 
 
 
 @triton.jit
+def _looked_up(tensors, row, start, layout: tl.constexpr, tile: tl.constexpr):
+    """The low bits of the codes; see `formats.Codebook`."""
+    each: tl.constexpr = 32 // layout.span  # indices of a run
+    run_bytes: tl.constexpr = each * (8 + layout.high_bits) // 8
+    entry = start // layout.span + tl.arange(0, tile // layout.span)[None, :]
+    run = tensors[0] + (row * (layout.columns // 32) + entry // each) * run_bytes
+    index = tl.load(run + entry % each).to(tl.int32)
+    if layout.high_bits > 0:
+        bit = entry % each * layout.high_bits
+        high = tl.load(run + each + bit // 8).to(tl.int32) >> bit % 8
+        index |= (high & ((1 << layout.high_bits) - 1)) << 8
+    place = tl.arange(0, layout.span)[None, None, :]
+    codes = tl.load(tensors[6] + index)[:, :, None] >> (place % 4 * 8 + place // 4 * 4)
+    return tl.reshape(codes & 7, (row.shape[0], tile))
+
+
+@triton.jit
 def _spread(values, row, start, each: tl.constexpr, count: tl.constexpr, tile: tl.constexpr):
     """A row has `count` values, each for `each` columns. Gives one for each column of a tile."""
     step: tl.constexpr = (each | tile) & -(each | tile)  # their greatest common divisor
@@ -38,7 +55,10 @@ def _spread(values, row, start, each: tl.constexpr, count: tl.constexpr, tile: t
 @triton.jit
 def _unscaled(tensors, row, start, layout: tl.constexpr, tile: tl.constexpr):
     """Narrow weights before their scales, in float32. bfloat16 holds them too."""
-    code = _codes(tensors[0], row, start, layout.low, layout.columns, tile)
+    if layout.span > 0:
+        code = _looked_up(tensors, row, start, layout, tile)
+    else:
+        code = _codes(tensors[0], row, start, layout.low, layout.columns, tile)
     if layout.high > 0:
         code |= _codes(tensors[1], row, start, layout.high, layout.columns, tile) << layout.low
     if layout.table_end > 0:
@@ -61,7 +81,10 @@ def _weights(tensors, row, start, layout: tl.constexpr, tile: tl.constexpr):
     else:
         scale = _spread(tensors[2], row, start, layout.block, layout.blocks, tile)
         if tensors[4] is not None:
-            scale *= _spread(tensors[4], row, start, layout.group, layout.groups, tile)
+            factor = _spread(tensors[4], row, start, layout.group, layout.groups, tile)
+            if layout.fp8_factors:
+                factor = e4m3(factor.to(tl.int32))
+            scale *= factor
         values = scale * _unscaled(tensors, row, start, layout, tile)
         if tensors[3] is not None:
             offset = _spread(tensors[3], row, start, layout.block, layout.blocks, tile)
@@ -186,7 +209,7 @@ def product(x: Tensor, packed: Packed, y: Tensor, exact: bool) -> None:
     across = triton.cdiv(packed.layout.outputs, constants["tile_outputs"])
     with torch.cuda.device(x.get_device()):
         product_kernel[(triton.cdiv(len(x), constants["tile_rows"]), across)](
-            x, y, y.stride(0), packed.tensors, len(x), **constants
+            x, y, y.stride(0), packed.arguments, len(x), **constants
         )
 
 
@@ -200,7 +223,7 @@ def grouped_product(
     slots = max(2, triton.next_power_of_2(count))
     with torch.cuda.device(x.get_device()):
         grouped_kernel[(most_tiles, triton.cdiv(packed.layout.outputs, constants["tile_outputs"]))](
-            x, y, y.stride(0), packed.tensors, order, bounds, count, slots=slots, **constants
+            x, y, y.stride(0), packed.arguments, order, bounds, count, slots=slots, **constants
         )
 
 
@@ -209,6 +232,6 @@ def embed(ids: Tensor, packed: Packed) -> Tensor:
     y = ids.new_empty(len(ids), packed.layout.inputs, dtype=torch.float32)
     with torch.cuda.device(ids.get_device()):
         embed_kernel[(triton.cdiv(len(ids), _EMBEDDED_ROWS), triton.cdiv(y.shape[1], TILE))](
-            ids, y, packed.tensors, len(ids), packed.layout, _EMBEDDED_ROWS, TILE
+            ids, y, packed.arguments, len(ids), packed.layout, _EMBEDDED_ROWS, TILE
         )
     return y
