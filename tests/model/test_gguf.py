@@ -1,5 +1,6 @@
 import shutil
 import struct
+from math import prod
 
 import gguf
 import numpy as np
@@ -12,7 +13,9 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.gguf import GgufFiles
+from draftmesh.model.checkpoint.gguf.header import TYPES
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
+from draftmesh.model.weights.gguf_codebooks import CODEBOOK_BLOCKS
 from draftmesh.model.weights.opening import open_weights
 from support.checkpoints import CHAT_TEMPLATE, CORPUS, END, V3, VOCAB_SIZE, write_checkpoint
 from support.families import GPT_OSS, MOE, VARIANTS
@@ -101,6 +104,72 @@ def test_a_tensor_reaches_the_kernels_narrow_and_with_the_packages_values(kind, 
     assert checkpoint.config.weight_bytes("auto") == pytest.approx(file.stat().st_size, rel=0.05)
 
 
+def with_tensors(writer, kind, names):
+    """Gives them random blocks of that type. Returns their values."""
+    values = {}
+    for name in names:
+        *rows, inputs = writer.tensors[0].pop(name).shape
+        data = random_blocks(kind, prod(rows), inputs, len(values)).reshape(*rows, -1)
+        writer.add_tensor(name, data, raw_dtype=Type[kind])
+        values[name] = torch.from_numpy(gguf.dequantize(data, Type[kind]))
+    return values
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 1}
+    return write_checkpoint(
+        tmp_path_factory.mktemp("wide"), **FAMILIES["qwen3-moe"] | sizes | {"mlp_only_layers": []}
+    )
+
+
+def test_every_type_that_the_package_can_dequantise_is_read():
+    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16"} == set(TYPES)
+
+
+@pytest.mark.parametrize("kind", [*CODEBOOK_BLOCKS, "NVFP4"])
+def test_the_narrowest_types_stay_narrow_and_keep_their_values(kind, wide, tmp_path, caplog):
+    name, values = "token_embd.weight", {}
+    file = write_gguf(
+        wide, tmp_path / "m.gguf", edit=lambda w: values.update(with_tensors(w, kind, [name]))
+    )
+    assert torch.equal(load(file).model.embeddings.embed(range(VOCAB_SIZE)), values[name])
+    assert ("widened" in caplog.text) == (kind == "TQ1_0")
+    checkpoint = Checkpoint(str(file))
+    stored, weights = (
+        checkpoint.files.header.tensors[name],
+        open_weights(checkpoint.files, checkpoint.config),
+    )
+    held = weights.matrix("model.embed_tokens", (VOCAB_SIZE, 256)).nbytes
+    assert held == stored.held_bytes < 1.25 * stored.rows * stored.row_bytes
+
+
+def test_nvfp4s_scales_lie_beside_their_tensors(wide, tmp_path):
+    query, experts, values = "blk.0.attn_q", "blk.0.ffn_up_exps", {}
+    scales = {query: np.float32([0.25]), experts: 2 ** np.arange(MOE["num_experts"], dtype="f4")}
+
+    def edit(writer):
+        values.update(with_tensors(writer, "NVFP4", [f"{name}.weight" for name in scales]))
+        for name, scale in scales.items():
+            writer.add_tensor(f"{name}.scale", scale)
+            writer.add_tensor(f"{name}.input_scale", scale)
+
+    checkpoint = Checkpoint(str(file := write_gguf(wide, tmp_path / "m.gguf", edit=edit)))
+    weights = open_weights(checkpoint.files, checkpoint.config)
+    for name, expected in {
+        "self_attn.q_proj": values[f"{query}.weight"] / 4,
+        "mlp.experts.3.up_proj": values[f"{experts}.weight"][3] * 8,
+    }.items():
+        assert torch.equal(
+            weights.matrix(f"model.layers.0.{name}", expected.shape).float(), expected
+        )
+    scales[query] *= 2
+    assert (
+        load(file).fingerprint
+        != load(write_gguf(wide, tmp_path / "other.gguf", edit=edit)).fingerprint
+    )
+
+
 def test_the_tokenizer_template_and_defaults_come_from_the_file_alone(target, tmp_path):
     def add(writer):
         writer.add_eot_token_id(7)
@@ -185,7 +254,7 @@ def test_a_cut_file_is_named(file):
     refused(file, "git lfs pull")
 
 
-@pytest.mark.parametrize(("number", "name"), [(Type.IQ2_XXS, "IQ2_XXS"), (200, "type 200")])
+@pytest.mark.parametrize(("number", "name"), [(Type.Q1_0, "Q1_0"), (200, "type 200")])
 def test_another_type_is_named(file, number, name):
     data = bytearray(file.read_bytes())
     struct.pack_into("<I", data, data.index(b"token_embd.weight") + 17 + 4 + 16, number)

@@ -1,5 +1,6 @@
 """Reads GGUF tensors under their Hugging Face names, and undoes its converter's changes."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from draftmesh.model.weights.reader import ALL, Weights
 from draftmesh_kernels import Quantized, Weight, elementary
 from draftmesh_kernels.formats import Floats, Grouped, as_floats
 
+log = logging.getLogger(__name__)
+
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IDS = {"I32": torch.int32, "I64": torch.int64, "F32": torch.float32}
 
@@ -24,6 +27,8 @@ class GgufWeights(Weights):
         files.download()
         self.model, self._digests = files.model, {}
         self._index = self._sources = files.sources
+        if any(tensor.type == "TQ1_0" for tensor in files.header.tensors.values()):
+            log.warning("%s: its TQ1_0 tensors are widened from 1.7 bits to 2.1", self.model)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._sources[name].shape if name in self else ()
@@ -79,13 +84,17 @@ class GgufWeights(Weights):
         layout, split = BLOCKS[stored.type]
         tensors = split(data.view(len(data), -1, stored.block_bytes))
         codes = {field.name: tensors.pop(field.name) for field in layout.fields}  # not copied yet
-        return Quantized(layout, inputs, codes | {n: t.flatten(1) for n, t in tensors.items()})
+        weight = Quantized(layout, inputs, codes | {n: t.flatten(1) for n, t in tensors.items()})
+        if stored.scales:
+            return weight.times(_mapped(stored.scales[0]).view(torch.float32)[0].expand(len(data)))
+        return weight
 
     def _require(self, name: str, shape: tuple[int, ...]) -> None:
         if (found := self.shape(name)) != shape:
             problem = f"is {list(found)}, not {list(shape)}" if found else "is missing"
             raise self._mismatch(f"{name} {problem}")
-        self._hash(name, map(_mapped, self._sources[name].pieces))
+        pieces = self._sources[name].pieces
+        self._hash(name, (_mapped(each) for piece in pieces for each in (piece, *piece.scales)))
 
     def stored(self, name: str) -> Tensor:
         return _mapped(self._sources[name].pieces[0])

@@ -78,7 +78,7 @@ def model_config(header: Header, like: str = "", **known: int) -> Config:
             f"use a GGUF file of one of {', '.join(_FAMILIES)}"
         )
     tensors = header.tensors
-    sizes = [(prod(each.shape), each.rows * each.row_bytes) for each in tensors.values()]
+    sizes = [(prod(each.shape), each.held_bytes) for each in tensors.values()]
     weights, size = map(sum, zip(*sizes, strict=True))
     in_layers = {name.split(".", 2)[-1] for name in tensors if name.startswith("blk.")}
     config = _given(header, KEYS) | {

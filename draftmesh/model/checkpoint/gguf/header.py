@@ -19,9 +19,15 @@ from draftmesh.model.checkpoint.files import damaged, refuse_lfs_pointer
 from draftmesh.model.checkpoint.remote import Remote
 from draftmesh.runtime.textfile import unreadable
 
+# The bits that a weight takes in memory, for the types whose blocks gain some when they are repacked.
+_HELD_BITS = {
+    **{"IQ1_S": 1.875, "IQ1_M": 2.125, "IQ2_XXS": 2.375, "IQ2_XS": 2.875, "IQ2_S": 2.875},
+    **{"IQ3_XXS": 3.375, "IQ3_S": 3.5625, "TQ1_0": 2.0625, "TQ2_0": 2.0625, "NVFP4": 4.625},
+}
 TYPES = (
     *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    *_HELD_BITS,
 )
 _IDS, _ID_TYPES = ("d2t", "masked_embd_ordering"), ("I32", "I64", "F32")  # a head's lists of tokens
 _LENGTH = struct.Struct("<Q")
@@ -45,17 +51,28 @@ class Stored:
     block_bytes: int
     row_bytes: int
     converted: bool = True  # false if its values are the original's, with no 1 added to a norm
+    scales: tuple["Stored", ...] = ()  # NVFP4's: a float for each equal share of the rows
 
     @property
     def rows(self) -> int:
         return prod(self.shape[:-1])
+
+    @property
+    def held_bytes(self) -> int:
+        bits = _HELD_BITS.get(self.type)
+        return round(prod(self.shape) * bits / 8) if bits else self.rows * self.row_bytes
 
     def split(self, count: int) -> list["Stored"]:
         """Into matrices of one height."""
         rows = self.rows // count
         piece = replace(self, shape=(rows, self.shape[-1]))
         return [
-            replace(piece, offset=self.offset + n * rows * self.row_bytes) for n in range(count)
+            replace(
+                piece,
+                offset=self.offset + n * rows * self.row_bytes,
+                scales=self.scales[n * len(self.scales) // count :][:1],
+            )
+            for n in range(count)
         ]
 
     def cut(self, rows: int) -> tuple["Stored", "Stored"]:
@@ -121,6 +138,7 @@ class Header:
                 f"{self.path} holds no {kinds[0]}, but: {kind}; give the {kinds[0]}'s file"
             )
         self.architecture: str = self.get("general.architecture")
+        self._attach_scales()
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key that starts with a dot is the architecture's own."""
@@ -153,6 +171,22 @@ class Header:
         for key in [key for key in self._fields if key.startswith(f"{self.architecture}.")]:
             self._fields[name + key.removeprefix(self.architecture)] = self._fields.pop(key)
         self.architecture = name
+
+    def _attach_scales(self) -> None:
+        """An NVFP4 matrix's scale is a tensor of its own. Those of inputs and caches go unused."""
+        for name in list(self.tensors):
+            stem, _, kind = name.rpartition(".")
+            weight = self.tensors.get(f"{stem}.weight")
+            if kind in ("input_scale", "k_scale", "v_scale"):
+                del self.tensors[name]
+            elif kind == "scale" and weight and weight.type == "NVFP4":
+                if self.architecture == "gemma4" and stem.endswith("ffn_down_exps"):
+                    continue  # the model scales each expert's result anyway, by this product
+                scales = self.tensors.pop(name)
+                if (scales.type, prod(scales.shape)) != ("F32", count := prod(weight.shape[:-2])):
+                    raise unusable(self.path, f"{name} is not one F32 number for each matrix")
+                each = replace(scales, shape=(count, 1), row_bytes=scales.block_bytes).split(count)
+                self.tensors[f"{stem}.weight"] = replace(weight, scales=tuple(each))
 
     def _whole(self, key: str) -> str:
         return f"{self.architecture}{key}" if key.startswith(".") else key
