@@ -30,7 +30,8 @@ install: .venv/installed
 
 LONG_TESTS := tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
-	tests/faults/test_unlike_verifiers.py
+	tests/faults/test_unlike_verifiers.py \
+	tests/faults/test_changes.py tests/mesh/test_rollouts.py
 
 # The tests start hundreds of processes, which must not each compile the source.
 test: .venv/installed-dev
@@ -120,7 +121,8 @@ test-clang: build/clang/python
 # AVX-VNNI, AVX-512 and AMX on a processor with AVX2. Needs Debian's clang and libsimde-dev.
 test-emulated: build/emulated/python
 	$< -m pytest $(DIGEST_TESTS)
-	$< -m pytest tests/faults/test_unlike_verifiers.py -k back_end
+	$< -m pytest tests/faults/test_unlike_verifiers.py \
+	tests/faults/test_changes.py tests/mesh/test_rollouts.py -k back_end
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba for Arm's Python.
 test-arm: build/arm/python

@@ -19,21 +19,21 @@ PROMPT = list(range(100, 108))
 
 def add_arguments(parser):
     parser.add("--model", MODEL, "in one safetensors file")
+    parser.add("--next", help="its next version (default: a changed copy)", type=Path)
     parser.add("--rounds", 3)
     parser.add("--settle", 20.0, "seconds before each update, for drafters to load")
 
 
-def write_next(model, folder):
+def write_next(first, folder):
     """The model with one tensor changed. A verifier reads and packs all of them either way."""
-    checkpoint = Checkpoint(model)
-    checkpoint.download()
-    for file in checkpoint.location.iterdir():
+    folder.mkdir()
+    for file in first.iterdir():
         if file.suffix != ".safetensors":
             (folder / file.name).symlink_to(file)
-    tensors = load_file(checkpoint.location / "model.safetensors")
+    tensors = load_file(first / "model.safetensors")
     tensors["model.norm.weight"] = tensors["model.norm.weight"] * 1.5
     save_file(tensors, folder / "model.safetensors")
-    return checkpoint.location
+    return folder
 
 
 def first_token(mesh):
@@ -66,8 +66,9 @@ def one_round(options, start, then, log):
 
 def run(options):
     with tempfile.TemporaryDirectory() as temporary:
-        (new := Path(temporary, "new")).mkdir()
-        folders, log = [write_next(options.model, new), new], Path(temporary, "serve.log")
+        (first := Checkpoint(options.model)).download()
+        new = options.next or write_next(first.location, Path(temporary, "new"))
+        folders, log = [first.location, new.absolute()], Path(temporary, "serve.log")
         rows, fresh, updated = [], {}, {}
         for _ in range(options.rounds):
             start, then = folders

@@ -121,3 +121,10 @@ def test_models_on_one_gpu_need_their_shares(footprints, monkeypatch):
     assert sizes(footprints({"device": "cuda:0"}, {"device": "cuda:1"}), 1 << 40) == [0, 0]
     with pytest.raises(DraftmeshError, match="m0 and m1 would compete for the memory of cuda:0"):
         sizes(footprints({"device": "cuda"}, {"device": "cuda"}), 1 << 40)
+
+
+def test_an_admin_key_keeps_room_for_a_second_set_of_weights(footprints):
+    [plain], [changing] = footprints({}), footprints({"admin_key": ("s3cret",)})
+    free = plain.process_bytes + 5 * plain.weight_bytes + (1 << 20)
+    [[before], [after]] = sizes([plain], free), sizes([changing], free)
+    assert before - after == pytest.approx(plain.weight_bytes / 2, rel=0.1)

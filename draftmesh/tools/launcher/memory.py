@@ -132,7 +132,8 @@ def plan_pools(
     held = Footprint(options, target, draft, head, adapter_weights, sibling_bytes)
     weights, processes = held.weight_bytes, held.process_bytes
     spare = free_memory - weights - processes
-    default_bytes = min(spare // 2, free_shm * 9 // 10)  # of all pools in host memory
+    for_updates = weights if options.admin_key else 0  # new weights load beside the old
+    default_bytes = min((spare - for_updates) // 2, free_shm * 9 // 10)  # of all host pools
 
     def bytes_of(parallelism: Parallelism, config: ModelConfig, head: HeadConfig | None) -> int:
         return sharding.block_bytes(

@@ -75,7 +75,8 @@ def plan_services(
         its_options = narrow(options, kind, run_dir=run_dir, admin_address=admin, **fields)
         saves = command == "kvcache" and options.kv_disk_dir
         saving_seconds = options.kv_transfer_timeout if saves else 0
-        read = files.get(command, [])
+        # A trainer may write over them. The gateway keeps out a verifier that restarts on others.
+        read = [] if options.admin_key else files.get(command, [])
         services.append(
             Service(name, command, its_options, at(name), saving_seconds, read, (model_name,))
         )
