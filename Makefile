@@ -129,7 +129,7 @@ test-arm: build/arm/python
 	$< -m pytest --confcutdir=tests/kernels tests/kernels/test_back_ends.py
 	$(BIN)/pytest tests/kernels/test_arm.py
 
-# Three published models against transformers and the promise. Needs 16 GB of memory.
+# Four published models against transformers and the promise. Needs 16 GB of memory.
 models: .venv/installed-dev
 	$(BIN)/pytest --capture=no tests/mesh/test_real_models.py
 	$(BENCHMARK) experts

@@ -1,4 +1,4 @@
-"""Published checkpoints, by name and with no flag: `make models`. About 14 GB of downloads."""
+"""Published checkpoints, by name and with no flag: `make models`. About 17 GB of downloads."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +11,13 @@ from support.meshes import start_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"  # its chat template has no tools
 # What makes each think, if it can.
 MODELS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": None,
     "ibm-granite/granite-3.3-2b-instruct": {"thinking": True},
     "HuggingFaceTB/SmolLM3-3B": {"enable_thinking": True},
+    OLMO: None,
 }
 DIRECT = {"enable_thinking": False}
 QUESTIONS = [
@@ -102,7 +104,8 @@ def test_a_published_model(name):
         prompts = [mesh.client.tokenize(user(q), chat_template_kwargs=DIRECT) for q in QUESTIONS]
         plain = ask_all(mesh, draft_tokens=0, cache_salt="plain")
         check_the_promise(mesh, plain)
-        check_a_tool_call(chat)
+        if name != OLMO:
+            check_a_tool_call(chat)
         if MODELS[name]:
             check_reasoning(chat, MODELS[name])
     with start_mesh(name, "--max-num-batched-tokens=23") as mesh:

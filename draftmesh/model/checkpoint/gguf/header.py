@@ -19,7 +19,7 @@ from draftmesh.model.checkpoint.files import damaged, refuse_lfs_pointer
 from draftmesh.model.checkpoint.remote import Remote
 from draftmesh.runtime.textfile import unreadable
 
-# The bits that a weight takes in memory, for the types whose blocks gain some when they are repacked.
+# The bits that a weight takes in memory, for the types that gain some when they are repacked.
 _HELD_BITS = {
     **{"IQ1_S": 1.875, "IQ1_M": 2.125, "IQ2_XXS": 2.375, "IQ2_XS": 2.875, "IQ2_S": 2.875},
     **{"IQ3_XXS": 3.375, "IQ3_S": 3.5625, "TQ1_0": 2.0625, "TQ2_0": 2.0625, "NVFP4": 4.625},
