@@ -20,7 +20,7 @@ from support.eagle3 import write_eagle3
 from support.families import GEMMA4
 from support.gguf_files import write_gguf, write_gguf_dspark
 from support.models import head_logits, load
-from support.quantized import store_quantized
+from support.quantized import as_fp8, store_narrow, store_quantized
 
 TOKENS = torch.randint(3, VOCAB_SIZE, (30,), generator=torch.Generator().manual_seed(0)).tolist()
 NVIDIAS = {
@@ -100,6 +100,14 @@ def test_a_quantised_head_gives_the_logits_of_its_values(target, tmp_path, metho
     edit_weights(floats, lambda tensors: tensors.update(values))
     expected = dspark_logits(target, floats)
     assert (dspark_logits(target, rounded) - expected).abs().median() < 0.03 * expected.std()
+
+
+def test_nvidias_fp8_head_has_its_settings_in_a_file_of_their_own(target, tmp_path):
+    expected = eagle3_logits(target, write_eagle3(tmp_path, tokens=0, **NVIDIAS))
+    store_narrow(tmp_path, as_fp8, None)
+    settings = {"quantization": {"quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert 0 < (eagle3_logits(target, tmp_path) - expected).abs().median() < 0.1 * expected.std()
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("F32", 1e-5), ("Q8_0", 0.03)])

@@ -40,7 +40,7 @@ def samplers(target):
 def trees(samplers, budget):
     """Of all the samplings, in one batch."""
 
-    def logits(anchors, spans):
+    def logits(anchors, spans, output):
         return torch.cat([LOGITS[: span.end - span.start] for span in spans])
 
     head = SimpleNamespace(spec=SimpleNamespace(block_size=5, first_guess=0), logits=logits)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, split_revision
@@ -30,10 +30,12 @@ _SMALL_FILES = (
 )
 
 
-def _modelopt_settings(files: Files) -> dict[str, object]:
-    """Older ModelOpt checkpoints have them in a file of their own."""
+def with_storage(config: dict[str, Any], files: Files) -> dict[str, Any]:
+    """Older ModelOpt checkpoints have their `quantization_config` in a file of its own."""
+    if config.get("quantization_config"):
+        return config
     settings = files.json(modelopt.CONFIG).get("quantization")
-    return {"quantization_config": settings} if settings else {}
+    return config | {"quantization_config": settings} if settings else config
 
 
 def open_files(model: str, revision: str | None) -> Files:
@@ -48,8 +50,7 @@ class BaseCheckpoint(ABC, Generic[Config]):
         self.name = model
         self.files = files or open_files(model, revision)
         self.text_config = text_config(self.files.json("config.json"), self.files.model)
-        if not self.text_config.get("quantization_config"):
-            self.text_config |= _modelopt_settings(self.files)
+        self.text_config = with_storage(self.text_config, self.files)
         self.config: Config = self._parse()
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import Checkpoint, with_storage
 from draftmesh.model.checkpoint.assistant import AssistantSpec, is_assistant, parse_assistant
 from draftmesh.model.checkpoint.dflash import (
     DFlashSpec,
@@ -252,7 +252,7 @@ def _eagle3(fields: Fields, target: ModelConfig) -> HeadConfig:
 
 
 def _open(kind: str, files: Files, target: Checkpoint) -> HeadCheckpoint:
-    name, raw = files.model, files.json("config.json")
+    name, raw = files.model, with_storage(files.json("config.json"), files)
     record = Fields(raw, name).within(RECORD)
     if record.size("version", 1) > max(FORMAT_VERSIONS.values()):
         raise DraftmeshError(f"the head {name} was written by a later release; upgrade draftmesh")
