@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 import grpc
 
+from draftmesh.runtime.messages import with_images
 from draftmesh.runtime.transport import client_options
 from draftmesh.runtime.transport.tls import read_authority
 from draftmesh.v1 import gateway_pb2 as pb
@@ -17,6 +18,7 @@ DEFAULT_TARGET = "127.0.0.1:50051"
 KEEP_ALIVE = "x-draftmesh-keep-alive"  # metadata that asks for an empty response in each silence
 
 # Text to continue, token ids, or chat messages such as {"role": "user", "content": "Hi"}.
+# A content may be a list of texts and images: see `with_images`.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Texts = str | Iterable[str] | Iterable[Sequence[int]]  # to embed
 # True trusts the public authorities, and a path the certificates in that PEM file.
@@ -42,7 +44,7 @@ def _native(name: str, value: Any) -> Any:
 def _fields(prompt: Prompt, options: dict[str, Any]) -> dict[str, Any]:
     name = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
     if len(prompt) and isinstance(prompt[0], Mapping):
-        name = "messages"
+        name, prompt = "messages", [*map(with_images, cast(list[Mapping[str, Any]], prompt))]
     return cast(dict[str, Any], _native("", options | {name: prompt}))
 
 

@@ -1,8 +1,11 @@
 """What the commands that send requests share."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from draftmesh.client import DEFAULT_TARGET, Client
@@ -11,6 +14,7 @@ from draftmesh.config.options import ServeOptions
 from draftmesh.config.values import Count, File, Model, Port, between, spelt, with_home
 from draftmesh.config.variables import variable
 from draftmesh.errors import DraftmeshError
+from draftmesh.runtime.textfile import unreadable
 from draftmesh.tools.launcher import LocalMesh
 
 Target = Annotated[str, spelt("HOST:PORT", "an address", with_home)]
@@ -80,3 +84,13 @@ def connect(options: AskOptions) -> Iterator[Client]:
         return
     with LocalMesh(narrow(options, ServeOptions)) as mesh, mesh.client() as client:
         yield client
+
+
+def read_image(name: str) -> bytes:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not os.path.exists(name):  # noqa: PTH110 - pathlib raises for a name that is too long
+        name = re.sub(r"\\(.)", r"\1", re.sub(r"""^(['"])(.*)\1$""", r"\2", name))
+    try:
+        return Path(os.path.expanduser(name)).read_bytes()  # noqa: PTH111
+    except OSError as error:
+        raise unreadable(name, error) from None

@@ -4,15 +4,19 @@ import re
 import signal
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from draftmesh.config.flags import flag
 from draftmesh.errors import DraftmeshError, report
-from draftmesh.tools.cli.asking import connect
+from draftmesh.tools.cli.asking import connect, read_image
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer
 
-_HELP = "Ctrl-C stops an answer, /clear starts over, /help says this, /exit or Ctrl-D leaves."
+_HELP = (
+    "/image FILE adds an image to your next message. Ctrl-C stops an answer, /clear starts over,\n"
+    "/help says this, /exit or Ctrl-D leaves."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,20 +31,27 @@ def run(options: ChatOptions) -> None:
         import readline  # noqa: F401 - gives input() editing and history
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
-    opening = [{"role": "system", "content": options.system}] if options.system else []
+    opening: list[dict[str, Any]] = (
+        [{"role": "system", "content": options.system}] if options.system else []
+    )
     with connect(options) as client:
         if not client.model_info().has_chat_template:
             raise DraftmeshError("this model has no chat template; serve it with --chat-template")
         if sys.stdin.isatty():
             print(_HELP, file=sys.stderr)
-        messages = opening
+        messages, images = opening, list[bytes]()
         while (line := _read_line()) not in (None, "/exit", "/quit"):
             if line == "/clear":
-                messages = opening
+                messages, images = opening, []
+            elif line.startswith("/image "):
+                try:
+                    images.append(read_image(line.removeprefix("/image ").strip()))
+                except DraftmeshError as error:
+                    report(str(error))
             elif re.fullmatch(r"/([a-z]+|\?)", line):  # /help, or a command that we lack
                 print(_HELP, file=sys.stderr)
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                asked, images = [*messages, {"role": "user", "content": [*images, line]}], []
                 leave = signal.signal(signal.SIGINT, signal.default_int_handler)
                 try:
                     answer = stream_answer(client, asked, options)

@@ -7,14 +7,16 @@ from pathlib import Path
 from draftmesh.client import Client, Prompt, join
 from draftmesh.config.flags import REQUIRED, flag
 from draftmesh.config.values import File
+from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import decode_text, read_text
-from draftmesh.tools.cli.asking import connect
+from draftmesh.tools.cli.asking import connect, read_image
 from draftmesh.tools.cli.display import DisplayOptions, stream_answer
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(DisplayOptions):
     prompt: str = flag(REQUIRED, "the question, or - to read standard input", positional=True)
+    image: tuple[File, ...] = flag((), "an image that the question is about")
     prediction: File | None = flag(None, "text that the answer should mostly repeat")
     digest: bool = flag(False, "print a digest of the tokens and their logprobs, not the text")
 
@@ -35,9 +37,12 @@ def run(options: GenerateOptions) -> None:
     if text == "-":
         text = decode_text(sys.stdin.buffer.read(), "standard input")
     prediction = read_text(Path(options.prediction)) if options.prediction else ""
+    images = [*map(read_image, options.image)]
     with connect(options) as client:
         chat = not options.raw and client.model_info().has_chat_template
-        prompt: Prompt = [{"role": "user", "content": text}] if chat else text
+        if images and not chat:
+            raise DraftmeshError("--image needs a chat template; drop --raw, or serve one")
+        prompt: Prompt = [{"role": "user", "content": [*images, text]}] if chat else text
         if options.digest:
             print(_digest(client, prompt, options, prediction))
         else:

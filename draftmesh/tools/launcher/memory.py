@@ -12,6 +12,7 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.spec import DTYPE_BYTES, ModelConfig
+from draftmesh.model.vision.spec import VisionSpec
 from draftmesh.runtime.host import format_bytes
 from draftmesh.runtime.parallelism import Parallelism
 from draftmesh.tools.launcher.device_map import map_devices
@@ -31,6 +32,7 @@ class Footprint:
     head: HeadConfig | None = None
     adapter_weights: int = 0
     sibling_bytes: int = 0
+    vision: VisionSpec | None = None
 
     @property
     def weight_bytes(self) -> int:
@@ -40,6 +42,9 @@ class Footprint:
         adapters = self.adapter_weights * DTYPE_BYTES[config.resolve_dtype(options.dtype)]
         each = _verifier_weight_bytes(options, config, self.head) + parallelism.ranks * adapters
         each += parallelism.pools * config.state_bytes()  # further ones come out of the spare
+        if self.vision:
+            rounding = options.quantization.replace("int4", "int8")
+            each += round(self.vision.weights * config.bytes_per_weight(options.dtype, rounding))
         copies = options.verifiers * ("self" in options.drafters)  # a prefill node loads none
         on_verifiers = len(device_map.verifiers) * each
         on_verifiers += copies * config.weight_bytes(options.dtype, "int4")
@@ -56,7 +61,7 @@ class Footprint:
 
     def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
         parts = self.options, self.target, self.draft
-        held = self.head, self.adapter_weights, self.sibling_bytes
+        held = self.head, self.adapter_weights, self.sibling_bytes, self.vision
         return plan_pools(*parts, free_memory, free_shm, *held)
 
 
@@ -126,10 +131,11 @@ def plan_pools(
     head: HeadConfig | None = None,
     adapter_weights: int = 0,
     sibling_bytes: int = 0,
+    vision: VisionSpec | None = None,
 ) -> tuple[PoolSize, ...]:
     """One verifier's pools, and a draft pool for as many tokens as all decoders hold."""
     parallelism, device_map = options.parallelism, map_devices(options)
-    held = Footprint(options, target, draft, head, adapter_weights, sibling_bytes)
+    held = Footprint(options, target, draft, head, adapter_weights, sibling_bytes, vision)
     weights, processes = held.weight_bytes, held.process_bytes
     spare = free_memory - weights - processes
     for_updates = weights if options.admin_key else 0  # new weights load beside the old
@@ -154,6 +160,7 @@ def plan_pools(
         )
 
     chunk = step_rows(options.max_num_batched_tokens, device_map.on_gpus)
+    chunk = max(chunk, vision.indivisible_tokens if vision else 0)
     groups = sharding.groups(parallelism, target.config, whole, options.block_size, chunk)
     blocks_for = groups.blocks_needed
 

@@ -15,6 +15,7 @@ from draftmesh.model.checkpoint.chat_template import load_templates
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
+from draftmesh.model.vision import find_vision
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.tools.launcher.memory import Footprint, share_memory, total_bytes
@@ -35,6 +36,10 @@ class ModelPlan:
         self._adapter_weights = held_weights(adapters)
         on_disk = tuple(LoraModule(each.name, str(each.weights.parent)) for each in adapters)
         self._options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
+        vision = find_vision(target, options, options.max_model_len, warn=False)
+        self._vision = vision.spec if vision else None
+        if vision and vision.mmproj:
+            self._options = replace(self._options, mmproj=str(vision.mmproj.path))
         self._siblings = [Checkpoint(name) for name in options.drafters.arguments(SIBLING)]
         for sibling in self._siblings:
             tokenizer_text(sibling)
@@ -75,7 +80,7 @@ class ModelPlan:
     def footprint(self) -> Footprint:
         sibling_bytes = sum(each.config.weight_bytes("auto", "int8") for each in self._siblings)
         sibling_bytes += round(self.choice.found.weights) if self.choice.found else 0
-        held = self._head_config, self._adapter_weights, sibling_bytes
+        held = self._head_config, self._adapter_weights, sibling_bytes, self._vision
         return Footprint(self.options, self.target, self.draft, *held)
 
     def download(self) -> None:
