@@ -89,9 +89,9 @@ def beside_target(block: ModelConfig, spec: AssistantSpec, target: ModelConfig) 
     def changed(layer: LayerSpec, shares: int | None) -> LayerSpec:
         attention, own = layer.attention, block.layers[0].attention
         assert isinstance(attention, AttentionSpec) and isinstance(own, AttentionSpec)
-        stored = (attention if shares is None else target.layers[shares].attention).cache
-        assert isinstance(stored, CacheSpec)
-        cache = replace(stored, heads=own.cache.heads)
+        source = attention if shares is None else target.layers[shares].attention
+        assert isinstance(source, AttentionSpec)
+        cache = replace(source.cache, heads=own.cache.heads)
         return replace(layer, attention=replace(attention, cache=cache, shares=shares))
 
     theirs = (changed(target.layers[n], its.shares) for n, its in target.attentions().items())
