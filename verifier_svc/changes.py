@@ -1,6 +1,7 @@
 """A verifier's side of a change of weights or adapters. verifier.proto has the protocol."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -77,7 +78,6 @@ class Changes:
             self._report({gateway})
         elif step.HasField("stage"):
             staged = self._stage(gateway, step.stage)
-            staged.version = step.stage.version
             gateway.send(VerifyResponse(change=ChangeReport(staged=staged)))
         elif step.discard == version:
             self._withdraw(gateway)
@@ -109,7 +109,9 @@ class Changes:
             log.exception("new weights could not be loaded")
             refusal = f"they could not be loaded ({type(error).__name__}); see the verifier's log"
         self._targets.discard()
-        return Staged(refusal=refusal)
+        new = (each.path for each in wanted.adapters.values() if each.version == wanted.version)
+        missing = not all(map(os.path.exists, filter(None, new)))
+        return Staged(refusal=refusal, missing_adapter=missing)
 
     def _load(self, wanted: WeightSet) -> Hello:
         """Reads only what differs from the set that runs."""

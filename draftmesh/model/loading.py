@@ -162,7 +162,7 @@ class LoadedModel:
         encoder_weights = MmprojWeights(vision.mmproj) if vision and vision.mmproj else weights
         self.vision = vision.spec if vision else None
         self.image_encoder: ImageEncoder | None = None
-        with _packing, enough_memory(checkpoint.name):
+        with group.failing_together(), _packing, enough_memory(checkpoint.name):
             if vision and group.rank == 0:
                 own = Loader(encoder_weights, settings).for_tokens()
                 self.image_encoder = ImageEncoder(vision.spec, own)
@@ -172,9 +172,10 @@ class LoadedModel:
             if head and its:
                 build = HEADS[head.config.kind]
                 self.head = build(head.config, Loader(its, settings), self.model)
-                digest = its.digest(group)
-                if not head.config.assistant:  # which writes to no block
-                    in_blocks += [head.config, self.head.passes.variant, digest]
+        if head and its and self.head:
+            digest = its.digest(group)
+            if not head.config.assistant:  # which writes to no block
+                in_blocks += [head.config, self.head.passes.variant, digest]
         require_finite(checkpoint.name, probe_pass(self.model, rows=1)())
         log.info(
             "loaded %s: %s, %s kernels", checkpoint.name, settings.dtype, settings.kernels.name

@@ -176,14 +176,15 @@ Global___ChangeReport: _TypeAlias = ChangeReport  # noqa: Y015
 class Staged(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    VERSION_FIELD_NUMBER: _builtins.int
     HELLO_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     RETRYABLE_FIELD_NUMBER: _builtins.int
-    version: _builtins.int
+    MISSING_ADAPTER_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     """Or else why it could not be loaded."""
     retryable: _builtins.bool
+    missing_adapter: _builtins.bool
+    """A new adapter's folder is not there, perhaps not yet."""
     @_builtins.property
     def hello(self) -> _common_pb2.Hello:
         """The verifier's greeting as it would be."""
@@ -191,14 +192,14 @@ class Staged(_message.Message):
     def __init__(
         self,
         *,
-        version: _builtins.int = ...,
         hello: _common_pb2.Hello | None = ...,
         refusal: _builtins.str = ...,
         retryable: _builtins.bool = ...,
+        missing_adapter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "refusal", b"refusal", "retryable", b"retryable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "missing_adapter", b"missing_adapter", "refusal", b"refusal", "retryable", b"retryable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from draftmesh.v1.common_pb2 import Source, WeightSet
 from draftmesh.v1.verifier_pb2 import ChangeStep
-from gateway.errors import InvalidRequest, RequestError, Unavailable, no_verifier
+from gateway.errors import InvalidRequest, NotFound, RequestError, Unavailable, no_verifier
 from gateway.routing.gate import Gate
 from gateway.routing.replicas import Replicas
 from gateway.routing.verifier_link import VerifierLink
@@ -118,7 +118,8 @@ class Changes:
             if staged.retryable:
                 raise Unavailable(f"{staged.refusal}; try again")
             if staged.refusal:
-                raise InvalidRequest(f"nothing has changed: {staged.refusal}")
+                kind = NotFound if staged.missing_adapter else InvalidRequest  # as in vLLM
+                raise kind(f"nothing has changed: {staged.refusal}")
             after = (staged.hello.model_fingerprint, *sorted(staged.hello.adapters.values()))
             results.setdefault(frozenset(link.fingerprints.items()), set()).add(after)
         if any(len(each) > 1 for each in results.values()):

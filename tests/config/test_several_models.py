@@ -71,6 +71,11 @@ def test_a_further_key_is_not_taken_for_a_model():
         models_of("--api-key", "first", "s3cret", "a")
 
 
+def test_a_prompt_is_still_one_word():
+    with pytest.raises(DraftmeshError, match="unrecognized arguments: world"):
+        parse(["generate", "Hello", "world"])
+
+
 def test_a_gateway_needs_each_models_verifiers(from_file):
     with pytest.raises(DraftmeshError, match="its own `verifier-address`"):
         from_file("models: [a, b]", command="gateway")

@@ -8,6 +8,7 @@ from functools import partial
 import httpx2
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.adapters import write_adapter
 from support.changes import (
@@ -108,6 +109,17 @@ def test_a_pause_lets_running_answers_end_and_holds_new_ones(running, admin, ver
         assert new.result() == fresh_start(versions[1], PROMPT, ASK)
 
 
+def test_a_pause_may_abort_running_answers(running, admin):
+    verifier, body = running.processes["verifier"], {"prompt": "Hi", "stream": True}
+    verifier.send_signal(signal.SIGSTOP)
+    try:
+        with httpx2.stream("POST", f"{admin.url}/v1/completions", json=body) as stream:
+            admin.post("/pause?mode=abort")
+            assert b"aborted by a pause" in stream.read()
+    finally:
+        verifier.send_signal(signal.SIGCONT)
+
+
 def test_with_no_pause_no_answer_is_mixed_or_lost(running, admin, versions):
     updates = [partial(admin.update, each) for each in versions[::-1]]
     whole = {fresh_start(each, PROMPT, ASK) for each in versions}
@@ -150,6 +162,13 @@ def test_a_bad_folder_leaves_the_old_weights_serving(running, versions, tmp_path
     assert running.processes["verifier"] is verifier
 
 
+def _as_prime_rl_writes(adapter, folder):
+    weights = shutil.copytree(adapter, folder) / "adapter_model.safetensors"
+    tensors = load_file(adapter / weights.name).items()
+    save_file({name.removeprefix("base_model.model."): each for name, each in tensors}, weights)
+    return folder
+
+
 def test_adapters_come_and_go(running, admin, versions, adapters, tmp_path):
     a, b, changed = adapters
     assert admin.load("a", shutil.copytree(a, tmp_path / "a")).text.startswith("Success")
@@ -158,7 +177,7 @@ def test_adapters_come_and_go(running, admin, versions, adapters, tmp_path):
     assert [each.id for each in running.openai().models.list()] == ["tiny", "a", "b"]
     for name in ("a", "b", ""):
         assert answer(running, model=name) == fresh_start(versions[0], PROMPT, ASK, name, a=a, b=b)
-    again = {"lora_name": "b", "lora_path": str(changed)}
+    again = {"lora_name": "b", "lora_path": str(_as_prime_rl_writes(changed, tmp_path / "b"))}
     assert "already been loaded" in admin.refusal("/v1/load_lora_adapter", **again)
     assert admin.post("/load_lora_adapter", json=again).json() == {"status": "ok"}
     admin.update(versions[1])
@@ -169,6 +188,7 @@ def test_adapters_come_and_go(running, admin, versions, adapters, tmp_path):
     assert answer(running, model="b") == expected
     assert "only 'tiny', 'b'" in admin.refusal("/v1/completions", 404, model="a", prompt="Hi")
     assert "no adapter 'a'" in admin.refusal("/v1/unload_lora_adapter", 404, lora_name="a")
+    admin.refusal("/load_lora_adapter", 404, lora_name="c", lora_path=str(tmp_path / "a"))
     for name, path, cause in [
         ("tiny", a, "a model's name"),
         ("x y", a, "no space"),

@@ -56,7 +56,7 @@ def _takes_models(flags: Mapping[str, Flag], words: list[str]) -> bool:
     """Not after a flag that may have several words: a further key must not be taken for a model."""
     lists = tuple(map(dashed, from_vllm.SEVERAL_WORDS))
     unclear = any(word in lists for word in words) and words[0].startswith("-")
-    return "served_model_name" in flags and not unclear
+    return "served_model_name" in flags and flags["model"].positional and not unclear
 
 
 def _add(parser: Parser, name: str, flag: Flag, several: bool) -> None:

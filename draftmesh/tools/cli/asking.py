@@ -64,7 +64,7 @@ class TargetOptions(ClientOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class AskOptions(TargetOptions):
-    adapter: str | None = flag(None, "ask this one of the mesh's --lora-modules")
+    adapter: str | None = flag(None, "ask this one of the mesh's adapters or models")
     max_tokens: Count | None = flag(None, "most tokens an answer")
     temperature: Temperature | None = flag(None, "0 is greedy (default: the model's)")
     seed: Seed | None = flag(None, "repeats a sampled answer")

@@ -43,7 +43,7 @@ class BenchOptions(AskOptions):
 def _server(options: BenchOptions) -> Iterator[Ask]:
     if not options.base_url:
         with connect(options) as client:
-            chat = not options.raw and client.model_info().has_chat_template
+            chat = not options.raw and client.model_info(options.adapter or "").has_chat_template
             settings = options.sampling() | {"model": options.adapter}
             yield lambda prompt: measure(client, prompt.to_send(chat), **settings)
         return

@@ -35,7 +35,7 @@ def run(options: ChatOptions) -> None:
         [{"role": "system", "content": options.system}] if options.system else []
     )
     with connect(options) as client:
-        if not client.model_info().has_chat_template:
+        if not client.model_info(options.adapter or "").has_chat_template:
             raise DraftmeshError("this model has no chat template; serve it with --chat-template")
         if sys.stdin.isatty():
             print(_HELP, file=sys.stderr)

@@ -39,7 +39,7 @@ def run(options: GenerateOptions) -> None:
     prediction = read_text(Path(options.prediction)) if options.prediction else ""
     images = [*map(read_image, options.image)]
     with connect(options) as client:
-        chat = not options.raw and client.model_info().has_chat_template
+        chat = not options.raw and client.model_info(options.adapter or "").has_chat_template
         if images and not chat:
             raise DraftmeshError("--image needs a chat template; drop --raw, or serve one")
         prompt: Prompt = [{"role": "user", "content": [*images, text]}] if chat else text
