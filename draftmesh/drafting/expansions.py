@@ -19,8 +19,8 @@ from draftmesh.v1.common_pb2 import Budget
 # Where other proposers guess on below an accepted node, it brings this many tokens on average.
 _TOKENS_PER_HIT = 1.4
 _SURE = 0.97  # a model adds nothing to guesses that are together this likely
-# A drafting model's rows are cheaper than the target's, so it also tries unlikely guesses.
-_EXTRA_ROWS, _LEAST_PATH_PROB = 6, 0.015
+# A drafting model's rows are cheaper than the target's, so it also tries less likely guesses.
+_EXTRA_ROWS, _PRICE_SHARE, _LEAST_PATH_PROB = 2, 0.5, 0.015
 
 
 class Row(NamedTuple):
@@ -172,7 +172,8 @@ def _widened(budget: Budget) -> Budget:
     if not is_priced(budget):
         return budget
     tokens = budget.tokens + _EXTRA_ROWS
-    prices = [_LEAST_PATH_PROB] * tokens
+    shares = (_PRICE_SHARE * price(budget, min(node, budget.tokens - 1)) for node in range(tokens))
+    prices = [max(_LEAST_PATH_PROB, share) for share in shares]
     return Budget(tokens=tokens, min_acceptance=prices, token_ns=budget.token_ns)
 
 

@@ -1,9 +1,8 @@
 """Sets up what a worker computes with: kernels, a model and its cache in the pool."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import product
 
@@ -39,7 +38,7 @@ from draftmesh_kernels.interface import ONE_ARITHMETIC
 
 log = logging.getLogger(__name__)
 
-_packing = threading.Lock()  # the kernels allocate for one model at a time
+_LARGE_HEAD = 20e6  # weights, from which a pass is bound by reading them
 
 
 def _load_kernels(options: ComputeFlags, group: RankGroup, exact: bool) -> Kernels:
@@ -117,12 +116,19 @@ def probe_pass(model: Decoder, rows: int) -> Callable[[], torch.Tensor]:
 def rounded_copy(checkpoint: Checkpoint, settings: Settings, quantization: str = "int4") -> Decoder:
     """The model in fewer bits, to draft with. It may load beside the target's passes."""
     weights, name = open_weights(checkpoint.files, checkpoint.config), checkpoint.name
-    with _packing, enough_memory(f"a copy of {name} in {quantization}"):
+    with enough_memory(f"a copy of {name} in {quantization}"):
         rounding = replace(settings, quantization=quantization)
         copy = Decoder(checkpoint.config, Loader(weights, rounding))
     host.return_freed_memory()
     log.info("loaded a copy of %s in %s", name, quantization)
     return copy
+
+
+def _for_head(head: HeadCheckpoint, settings: Settings) -> Settings:
+    """A draft need not be exact, so on a CPU a large head's floats are rounded to 8 bits."""
+    is_large = sum(layer.weights_read(1) for layer in head.config.block.layers) >= _LARGE_HEAD
+    rounds = is_large and settings.quantization == "none" and not settings.kernels.asynchronous
+    return replace(settings, quantization="int8") if rounds else settings
 
 
 class LoadedModel:
@@ -162,7 +168,7 @@ class LoadedModel:
         encoder_weights = MmprojWeights(vision.mmproj) if vision and vision.mmproj else weights
         self.vision = vision.spec if vision else None
         self.image_encoder: ImageEncoder | None = None
-        with group.failing_together(), _packing, enough_memory(checkpoint.name):
+        with group.failing_together(), enough_memory(checkpoint.name):
             if vision and group.rank == 0:
                 own = Loader(encoder_weights, settings).for_tokens()
                 self.image_encoder = ImageEncoder(vision.spec, own)
@@ -170,8 +176,9 @@ class LoadedModel:
                 config, load := Loader(weights, settings), head.config.taps if head else taps
             )
             if head and its:
-                build = HEADS[head.config.kind]
-                self.head = build(head.config, Loader(its, settings), self.model)
+                build, rounded = HEADS[head.config.kind], _for_head(head, settings)
+                self.head = build(head.config, Loader(its, rounded), self.model)
+                its.note("" if rounded is settings else rounded.quantization)
         if head and its and self.head:
             digest = its.digest(group)
             if not head.config.assistant:  # which writes to no block
@@ -197,7 +204,7 @@ class LoadedModel:
         return self.model.progress + (self.image_encoder.progress if self.image_encoder else 0)
 
     def pack_adapters(self, adapters: Sequence[AdapterWeights]) -> AdapterSet:
-        with _packing if adapters else nullcontext(), enough_memory("the adapters"):
+        with enough_memory("the adapters"):
             return AdapterSet(adapters, self._slots, self.fingerprint, self.model.settings.group)
 
     def use_adapters(self, adapters: AdapterSet) -> None:

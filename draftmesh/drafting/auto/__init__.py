@@ -89,7 +89,7 @@ class Auto:
         """The best that is on disk, and a better one that is not."""
         missing = None
         for candidate in filter(self._suits, candidates_for(self._target)):
-            size = round(candidate.weights)  # in 8 bits
+            size = round(candidate.weights)  # in 4 bits, with its cache
             if size and not can_add_model(self._options, self._target.config, size, free_memory):
                 continue
             if on_disk := self._on_disk(candidate):

@@ -78,7 +78,7 @@ class ModelPlan:
         return hints
 
     def footprint(self) -> Footprint:
-        sibling_bytes = sum(each.config.weight_bytes("auto", "int8") for each in self._siblings)
+        sibling_bytes = sum(each.config.weight_bytes("auto", "int4") for each in self._siblings)
         sibling_bytes += round(self.choice.found.weights) if self.choice.found else 0
         held = self._head_config, self._adapter_weights, sibling_bytes, self._vision
         return Footprint(self.options, self.target, self.draft, *held)

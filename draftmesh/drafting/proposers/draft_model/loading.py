@@ -72,8 +72,9 @@ def load_private(
     config, dtype = checkpoint.config, checkpoint.config.resolve_dtype("auto")
     max_length = min(_PRIVATE_CONTEXT, config.max_length)
     settings = Settings(beside.kernels, dtype, dtype, "none", "absorbed", max_model_len=max_length)
+    # In 4 bits SmolLM2-135M agrees 3 points less with 1.7B, and its passes take a quarter less.
     is_target = checkpoint.location.samefile(target.location)
-    model = rounded_copy(checkpoint, settings, "none" if is_target else "int8")
+    model = rounded_copy(checkpoint, settings, "none" if is_target else "int4")
     block_bytes, groups = _layout(config, dtype, size)
     count = _PRIVATE_SEQUENCES * groups.blocks_needed(max_length)
     pages = mmap.mmap(-1, count * block_bytes, flags=mmap.MAP_PRIVATE)  # zeros, until written
