@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,15 +12,17 @@ from torch.testing import assert_close
 
 from draftmesh.config.drafters import Drafters
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.table import ImagePlace
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh_kernels import Span
 from support.assistants import write_assistant
 from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights
 from support.dflash import DFLASH2, DSPARK, LAYERS, block_logits, write_head
 from support.eagle3 import write_eagle3
 from support.families import GEMMA4
 from support.gguf_files import write_gguf, write_gguf_dspark
-from support.models import head_logits, load
+from support.models import cache_for, features_of, head_logits, load
 from support.quantized import as_fp8, store_narrow, store_quantized
 
 TOKENS = torch.randint(3, VOCAB_SIZE, (30,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -59,6 +62,23 @@ def test_m_rope_is_plain_rope_on_text(target, tmp_path):
     plain = eagle3_logits(target, write_eagle3(tmp_path))
     edit_json(tmp_path / "config.json", rope_scaling={"type": "mrope", "mrope_section": [2, 3, 3]})
     assert torch.equal(eagle3_logits(target, tmp_path), plain)
+
+
+def test_m_rope_counts_an_images_tokens_by_its_sides(target, tmp_path):
+    write_eagle3(tmp_path, rope_scaling={"type": "mrope", "mrope_section": [2, 3, 3]})
+    loaded = load(target, drafter=f"eagle3:{tmp_path}")
+    head, image = loaded.head, ImagePlace(start=8, rows=3, columns=4)
+    states = head.states(features_of(loaded.model, TOKENS[:-1]))
+
+    def run(*ends, images=(image,)):
+        cache, rows = cache_for(head, 32), []
+        for start, end in pairwise([1, *ends, len(TOKENS)]):
+            span = Span([0, 1], start, end, images=images)
+            rows.append(head.forward(TOKENS[start:end], states[start - 1 : end - 1], [span], cache))
+        return torch.cat(rows)
+
+    assert (run() != run(images=())).any(1).tolist() == [slot > 8 for slot in range(1, 30)]
+    assert torch.equal(run(10, 20, 21), run())
 
 
 def test_a_head_in_place_of_the_model_is_told_from_one(tmp_path):

@@ -8,11 +8,10 @@ from torch import Tensor
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.shortlist import OutputLayer, Shortlist
-from draftmesh.drafting.tree import Path
 from draftmesh.model.heads.assistant import Assistant, WholeOutput
 from draftmesh_kernels import NO_ADAPTER, Span
 from verifier_svc.proposers import Context
-from verifier_svc.proposers.companion import CompanionProposer
+from verifier_svc.proposers.companion import StatefulProposer
 from verifier_svc.runner import Output
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks, span_of
@@ -38,14 +37,11 @@ class AssistantModel(Companion):
         return (output or self.head.output.logits)(normed), states
 
 
-class AssistantProposer(CompanionProposer[AssistantModel]):
+class AssistantProposer(StatefulProposer[AssistantModel]):
     name, companion, cost_shares = "assistant", AssistantModel, (0.03, 0.03)
-    stages_guesses = False  # a node's input is the assistant's state after its parent
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # For each computed node, the state that its children take. Under None, the root's own.
-        self._states: dict[Sequence, dict[Path | None, Tensor]] = {}
         if isinstance(output := self._model.head.output, WholeOutput):
             self._shortlist = Shortlist.if_it_pays(output, output.config)
 
@@ -54,19 +50,11 @@ class AssistantProposer(CompanionProposer[AssistantModel]):
         if drafting := [each for each in outputs if each.sequence in asked and each.new_tokens]:
             features = torch.stack([each.committed_features[-1] for each in drafting])
             for each, state in zip(drafting, self._model.head.states(features), strict=True):
-                self._states[each.sequence] = {None: state}
-
-    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
-        super().advance(sequence, new_tokens)
-        self._states.pop(sequence, None)
-
-    def close(self, sequence: Sequence) -> None:
-        super().close(sequence)
-        self._states.pop(sequence, None)
+                self._states[each.sequence] = {None: state}  # None stands for the root's parent
 
     def _reserve(self, sequence: Sequence, nodes: int) -> int:
         """Its nodes take no slots."""
-        return nodes if sequence in self._states and super()._reserve(sequence, 0) >= 0 else -1
+        return nodes if super()._reserve(sequence, 0) >= 0 else -1
 
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         rows = [(each.sequence, path) for each in batch for path in batch[each]]

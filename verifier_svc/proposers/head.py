@@ -9,12 +9,11 @@ from torch import Tensor
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.shortlist import Shortlist
-from draftmesh.drafting.tree import Path
 from draftmesh.model.heads import Head
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, take
 from verifier_svc.proposers import Context
-from verifier_svc.proposers.companion import CompanionProposer
+from verifier_svc.proposers.companion import StatefulProposer
 from verifier_svc.runner import Output
 from verifier_svc.sequence import Sequence
 from verifier_svc.target import Companion, Target, on_all_ranks
@@ -69,14 +68,12 @@ class HeadModel(Companion):
         return self.head.logits(states)
 
 
-class HeadProposer(CompanionProposer[HeadModel]):
+class HeadProposer(StatefulProposer[HeadModel]):
     companion, cost_shares = HeadModel, (0.05, 0.05)
-    stages_guesses = False  # a node's input is the head's state after its parent
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.name = self._model.head.config.kind
-        self._states: dict[Sequence, dict[Path, Tensor]] = {}  # after each computed node
         if self._model.head.borrows_output:  # or it was trained with a short one of its own
             self._shortlist = Shortlist.if_it_pays(
                 context.target.model, self._model.head.config.block
@@ -113,17 +110,6 @@ class HeadProposer(CompanionProposer[HeadModel]):
         if spans:
             states = self._model.forward(tokens, take(states, inputs), spans)
         self._states |= {sequence: {(): states[row]} for sequence, row in roots.items()}
-
-    def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
-        super().advance(sequence, new_tokens)
-        self._states.pop(sequence, None)
-
-    def close(self, sequence: Sequence) -> None:
-        super().close(sequence)
-        self._states.pop(sequence, None)
-
-    def _reserve(self, sequence: Sequence, nodes: int) -> int:
-        return super()._reserve(sequence, nodes) if sequence in self._states else -1
 
     def _logits(self, batch: Batch[Sequence]) -> Tensor:
         rows = [(self._states[each.sequence], path) for each in batch for path in batch[each]]
