@@ -1,5 +1,6 @@
 """Files that llama.cpp's own converter writes. LLAMA_CPP names a checkout of it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,10 +12,18 @@ from tokenizers import Tokenizer, normalizers
 from torch.testing import assert_close
 
 from draftmesh.model.checkpoint.gguf import GgufFiles
-from support.checkpoints import CORPUS, VOCAB_SIZE, edit_json, store_as_mxfp4, write_checkpoint
+from support.checkpoints import (
+    CORPUS,
+    VOCAB_SIZE,
+    edit_json,
+    edit_weights,
+    store_as_mxfp4,
+    write_checkpoint,
+)
 from support.families import GPT_OSS, MOE, QWEN3_NEXT, VARIANTS, YARN
 from support.hybrids import write_hybrid
 from support.models import head_logits, load, logits_of
+from support.mtp import WITH_MTP, last_layers_as_mtp
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +43,17 @@ CASES = {name: settings for name, settings in VARIANTS.items() if name not in LO
     "gpt-oss": GPT_OSS,
     "gpt-oss-mxfp4": GPT_OSS,
     "qwen3-next": QWEN3_NEXT | {"mlp_only_layers": []},
+    "granite4-dense": VARIANTS["granite4-dense"] | {"position_embedding_type": "nope"},
+}
+CASES |= WITH_MTP
+# The converter knows these families' configs as they are published. None drops a key.
+_GRANITE4 = {"layer_types": ["mamba", "attention"]}
+PUBLISHED = {
+    "granite4": _GRANITE4,
+    "granite4-dense": _GRANITE4 | {"num_experts_per_tok": 0},
+    "nemotron-h": {"hybrid_override_pattern": "M*-", "layers_block_type": None},
+    "kimi-k2.5": {"architectures": ["KimiK25ForConditionalGeneration"]},
+    "glm4.7-flash": {"first_k_dense_replace": 1},
 }
 HYBRIDS = [name for name, settings in CASES.items() if "linear_key_head_dim" in settings]
 BYTE_LEVEL = (
@@ -59,6 +79,24 @@ def checkout():
     return Path(os.environ["LLAMA_CPP"])
 
 
+def as_published(folder):
+    changes, path = PUBLISHED.get(folder.name, {}), folder / "config.json"
+    dropped = [key for key, value in changes.items() if value is None]
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: config[key] for key in config if key not in dropped}))
+
+    def change(tensors):
+        """transformers calls Kimi's layers blocks, and leaves Qwen3-VL's experts untransposed."""
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            stacked = tensor.dim() == 3 and ".experts." in name
+            name = name.replace("model.blocks", "model.layers")
+            tensors[name] = tensor.mT.contiguous() if stacked else tensor
+
+    if folder.name in ("kimi-k2.5", "qwen3-vl-moe"):
+        edit_weights(folder, change)
+
+
 @pytest.fixture(scope="module")
 def converted(checkout, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
@@ -67,6 +105,10 @@ def converted(checkout, tmp_path_factory):
         for name, settings in CASES.items()
     ]
     store_as_mxfp4(root / "gpt-oss-mxfp4")
+    for folder in folders:
+        if folder.name in WITH_MTP:
+            last_layers_as_mtp(folder)
+        as_published(folder)
     done = subprocess.run(
         [sys.executable, "-c", CONVERT, *folders], cwd=checkout, capture_output=True, text=True
     )
@@ -80,7 +122,7 @@ def test_a_converted_file_gives_its_checkpoints_logits(converted, name):
     assert_close(logits_of(file, TOKENS), logits_of(folder, TOKENS), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", [*HYBRIDS, *WITH_MTP])
 def test_a_converted_file_has_its_checkpoints_mtp_layer(converted, name):
     file, folder = (load(converted / each, drafter="mtp") for each in (f"{name}.gguf", name))
     assert_close(head_logits(file, TOKENS), head_logits(folder, TOKENS), atol=2e-4, rtol=0)

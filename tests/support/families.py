@@ -129,7 +129,7 @@ NEMOTRON = {
     "layers_block_type": ["linear_attention", "mlp", "linear_attention", "full_attention", "moe"],
     "head_dim": 24,
     "mamba_num_heads": 8,
-    "mamba_head_dim": 10,
+    "mamba_head_dim": 24,
     "ssm_state_size": 12,
     "n_groups": 2,
     "chunk_size": 16,
@@ -238,5 +238,5 @@ HYBRIDS = {
     "gemma4": GEMMA4,
     "gpt-oss": VARIANTS["gpt-oss"],
     "qwen3.5": QWEN3_5,
-    "nemotron3": VARIANTS["nemotron3"],
+    "nemotron3": VARIANTS["nemotron3"] | {"mamba_head_dim": 8, "head_dim": 32},
 }

@@ -39,7 +39,7 @@ class Family:
 
     def check_hand_off_and_failover(self):
         prefill, decoder = self.start(rows=13), self.start(rows=40)
-        decoder.service.lender = prefill.service
+        decoder.service.lender, groups = prefill.service, prefill.groups
         for prompt, text, plain in list(zip(PROMPTS, self.texts, self.answers, strict=True))[1:]:
             fields = (
                 {"cache_nonce": b"1"} if len(prompt) == 33 else {"cache_salt": f"{len(prompt)}"}
@@ -49,7 +49,8 @@ class Family:
             decoder.pool.pull(Sequence(taken).table, len(prompt), transfers.append)
             [sequence], [rest] = decoder.answer([taken], [text])
             assert first + rest == plain
-            assert transfers[0].moved_blocks > len(prompt) // BLOCK
+            further = transfers[0].moved_blocks - len(prompt) // BLOCK
+            assert further > 0 if groups.windows or groups.snapshot_blocks else further == 0
             assert sequence.admission.cached_tokens == len(prompt) // BLOCK * BLOCK
 
             resumed = request(prompt, generated=text[len(prompt) :][:11], **fields)

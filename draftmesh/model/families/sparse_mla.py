@@ -37,6 +37,7 @@ def glm5(fields: Fields) -> ModelConfig:
 
 def _decoder(fields: Fields) -> ModelConfig:
     fields = fields.with_defaults(**_DEFAULTS)
+    fields.require(moe_router_dtype="float32")
     dense = deepseek.attention(fields)
     following = replace(dense, cache=replace(dense.cache, chosen=fields.size("index_topk")))
     indexer = _indexer(fields, dense)

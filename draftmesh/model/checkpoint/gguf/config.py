@@ -59,6 +59,29 @@ _HYBRID_KEYS = {
     "num_experts": ".expert_count",
     "shared_expert_intermediate_size": ".expert_shared_feed_forward_length",
 }
+_INDEXER_KEYS = {
+    "index_n_heads": ".attention.indexer.head_count",
+    "index_head_dim": ".attention.indexer.key_length",
+    "index_topk": ".attention.indexer.top_k",
+}
+_GRANITE_KEYS = {
+    "mamba_d_conv": ".ssm.conv_kernel",
+    "mamba_d_state": ".ssm.state_size",
+    "mamba_n_groups": ".ssm.group_count",
+    "mamba_n_heads": ".ssm.time_step_rank",
+    "shared_intermediate_size": ".expert_shared_feed_forward_length",
+}
+_NEMOTRON_KEYS = {
+    "conv_kernel": ".ssm.conv_kernel",
+    "ssm_state_size": ".ssm.state_size",
+    "n_groups": ".ssm.group_count",
+    "mamba_num_heads": ".ssm.time_step_rank",
+    "moe_shared_expert_intermediate_size": ".expert_shared_feed_forward_length",
+    "moe_latent_size": ".moe_latent_size",
+    "layer_norm_epsilon": ".attention.layer_norm_rms_epsilon",
+}
+_BLOCKS = {"ssm_in": "mamba", "attn_q": "attention", "ffn_gate_inp": "moe", "ffn_up": "mlp"}
+_GLM_5_2_CONTEXT = 1 << 20
 _SIGMOID = 2  # of expert_gating_func
 _SCORING = {0: "softmax", 1: "softmax", _SIGMOID: "sigmoid"}
 _GEMMA_27B_LAYERS = 62
@@ -175,8 +198,8 @@ def _qwen_hybrid(model_type: str, header: Header, config: Config) -> Config:
         "model_type": model_type,
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "linear_value_head_dim": header.get(".ssm.inner_size") // header.get(".ssm.time_step_rank"),
-        "attention_bias": any(name.endswith("attn_q.bias") for name in tensors),
-        "split_qkvz": not any(name.endswith("ssm_in.weight") for name in tensors),
+        "attention_bias": _has(header, "attn_q.bias"),
+        "split_qkvz": not _has(header, "ssm_in.weight"),
     }
 
 
@@ -207,7 +230,7 @@ def _deepseek(header: Header, config: Config) -> Config:
         for name in ("key", "value")
     )
     rope = header.get(".rope.dimension_count")
-    biased = any(name.endswith("exp_probs_b.bias") for name in header.tensors)
+    biased = _has(header, "exp_probs_b.bias")
     gating = header.get(".expert_gating_func", _SIGMOID if biased else 0)
     return _routing(header, config) | {
         "model_type": "deepseek_v3" if gating == _SIGMOID else "deepseek_v2",
@@ -218,6 +241,61 @@ def _deepseek(header: Header, config: Config) -> Config:
         "qk_nope_head_dim": key - rope,
         "qk_rope_head_dim": rope,
         "v_head_dim": value,
+    }
+
+
+def _sparse_mla(model_type: str, header: Header, config: Config) -> Config:
+    """Older files do not say which layers have an indexer; llama.cpp knows GLM-5.2's context."""
+    kinds = ["full" if each else "shared" for each in header.get(".attention.indexer.types", [])]
+    shares = {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+    if config["max_position_embeddings"] < _GLM_5_2_CONTEXT:
+        shares = {}
+    sparse = _given(header, _INDEXER_KEYS) | shares | {"indexer_types": kinds}
+    return _deepseek(header, config) | sparse | {"model_type": model_type, "mrope_section": None}
+
+
+def _mamba_hybrid(header: Header, config: Config) -> tuple[list[str], int, Config]:
+    """Each layer's first block, the size of Mamba's heads, and what both families' configs have."""
+    tensors = header.tensors
+    kinds = [
+        next((kind for stem, kind in _BLOCKS.items() if f"blk.{n}.{stem}.weight" in tensors), "")
+        for n in range(config["num_hidden_layers"])
+    ]
+    # Lists have 0 for the layers without that block.
+    sizes = {key: max(config[key]) for key in _PER_LAYER_KEYS if isinstance(config.get(key), list)}
+    header.get(".rope.dimension_count", 0)  # these have no rope
+    header.get(".rope.scaling.finetuned", False)
+    head_dim = header.get(".ssm.inner_size") // header.get(".ssm.time_step_rank")
+    return kinds, head_dim, sizes | {"attention_bias": _has(header, "attn_q.bias")}
+
+
+def _has(header: Header, ending: str) -> bool:
+    return any(name.endswith(ending) for name in header.tensors)
+
+
+def _granite_hybrid(header: Header, config: Config) -> Config:
+    kinds, head_dim, shared = _mamba_hybrid(header, config)
+    return (shared | _given(header, _GRANITE_KEYS)) | {
+        "model_type": "granitemoehybrid",
+        "layer_types": kinds,
+        "mamba_d_head": head_dim,
+        "mamba_proj_bias": _has(header, "ssm_in.bias"),
+        "mamba_conv_bias": _has(header, "ssm_conv1d.bias"),
+    }
+
+
+def _nemotron_h(header: Header, config: Config) -> Config:
+    kinds, head_dim, shared = _mamba_hybrid(header, config)
+    dense = (header.tensors.get(f"blk.{n}.ffn_up.weight") for n in range(len(kinds)))
+    return (shared | _routing(header, config) | _given(header, _NEMOTRON_KEYS)) | {
+        "model_type": "nemotron_h",
+        "layers_block_type": kinds,
+        # The converter writes 0 if it takes a dense model for one with experts.
+        "intermediate_size": next((each.rows for each in dense if each), None),
+        "mamba_head_dim": head_dim,
+        "mlp_bias": _has(header, "ffn_down.bias"),
+        "use_bias": _has(header, "ssm_in.bias"),
+        "use_conv_bias": _has(header, "ssm_conv1d.bias"),
     }
 
 
@@ -295,15 +373,20 @@ def _gpt_oss(header: Header, config: Config) -> Config:
 _FAMILIES: dict[str, str | Callable[[Header, Config], Config]] = {
     "bert": lambda header, _: bert.config(header),
     "deepseek2": _deepseek,
+    "deepseek32": partial(_sparse_mla, "deepseek_v32"),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "glm-dsa": partial(_sparse_mla, "glm_moe_dsa"),
     "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "granite": "granite",
+    "granitehybrid": _granite_hybrid,
     "granitemoe": "granitemoe",
     "llama": _llama,
     "minimax-m2": _minimax,
     "mistral3": _mistral3,
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_moe": _nemotron_h,
     "olmo2": _olmo,
     "phi3": _phi3,
     "qwen2": "qwen2",

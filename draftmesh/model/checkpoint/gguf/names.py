@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
@@ -30,6 +31,10 @@ _IN_LAYER = {
     **{f"ffn_{n}": f"mlp.{n}_proj" for n in ("gate", "up", "down")},
     **{f"ffn_{n}_shexp": f"mlp.shared_experts.{n}_proj" for n in ("gate", "up", "down")},
     "ffn_gate_inp": "mlp.gate",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
     **{f"nextn.{n}": n for n in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     **{f"nextn.shared_head_{n}": f"shared_head.{n}" for n in ("norm", "head")},
 }
@@ -49,6 +54,25 @@ _DELTA_NET = {
     "ssm_norm.weight": "norm.weight",
     "ssm_out.weight": "out_proj.weight",
 }
+_MAMBA = {
+    **{f"ssm_{n}.{kind}": f"{n}_proj.{kind}" for n in ("in", "out") for kind in ("weight", "bias")},
+    **{f"ssm_conv1d.{kind}": f"conv1d.{kind}" for kind in ("weight", "bias")},
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_norm.weight": "norm.weight",
+}
+_NEMOTRON = {
+    "attn_norm": "norm",
+    "attn_output": "mixer.o_proj",
+    **{f"attn_{n}": f"mixer.{n}_proj" for n in "qkv"},
+    **{f"ffn_{n}": f"mixer.{n}_proj" for n in ("up", "down")},
+    **{f"ffn_{n}_shexp": f"mixer.shared_experts.{n}_proj" for n in ("up", "down")},
+    "ffn_gate_inp": "mixer.gate",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+    "nextn.shared_head_norm": "final_layernorm",
+}
 _OF_FAMILY = {
     **dict.fromkeys(_HYBRIDS, _SHARED_EXPERT),
     "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"},
@@ -63,20 +87,28 @@ _OF_FAMILY = {
     },
     "gpt_oss": {"ffn_gate_inp": "mlp.router"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
+    "granitemoehybrid": {
+        "ffn_gate_inp": "block_sparse_moe.router.layer",
+        **dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear"),
+    },
+    "nemotron_h": _NEMOTRON,
     **{name: {"ffn_gate_inp": "block_sparse_moe.gate"} for name in _LIKE_MIXTRAL},
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
 }
 # Tensors that are no module's weight or bias, by the family and their whole names.
 _VECTORS = {
-    "deepseek_v3": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
+    **{
+        name: {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}
+        for name in ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa")
+    },
     "gemma4_text": {
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
         "layer_output_scale.weight": "layer_scalar",
     },
-    "glm4_moe": {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
     "gpt_oss": {"attn_sinks.weight": "self_attn.sinks"},
     "minimax_m2": {"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"},
+    "nemotron_h": {"exp_probs_b.bias": "mixer.gate.e_score_correction_bias"},
 }
 # These have gone into the config.
 _ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -84,6 +116,7 @@ _EXPERT = re.compile(r"mlp\.experts\.\d+\.\w+_proj")  # in the MTP layer of Olla
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
 _INTERLEAVED = ("llama", "eagle3", "granite", "granitemoe", "mistral3", "smollm3")
+_INTERLEAVED += ("granitehybrid", "nemotron_h", "nemotron_h_moe")
 _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
@@ -120,6 +153,10 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
         layer = _take_experts(tensors, config["model_type"]) | _take_up_projection(tensors)
         if "ssm_conv1d.weight" in tensors and config["model_type"] in _HYBRIDS:
             layer |= _take_delta_net(tensors, config)
+        if config["model_type"] == "granitemoehybrid":
+            layer |= _take_mamba(tensors, "mamba") | _take_shared_mlp(tensors)
+        elif config["model_type"] == "nemotron_h":
+            layer |= _take_mamba(tensors, "mixer")
         if gate := tensors.pop("ffn_gate_inp_shexp.weight", None):
             layer["mlp.shared_expert_gate.weight"] = Source((gate.rows, gate.shape[-1]), (gate,))
         for name, original in _VECTORS.get(config["model_type"], {}).items():
@@ -135,8 +172,16 @@ def sources(header: Header, config: dict[str, Any]) -> dict[str, Source]:
             heads = config.get(count, config["num_attention_heads"]) if count else 0
             normed = plus_one and "norm" in stem and stored.converted
             layer[original] = Source(stored.shape, (stored,), heads, normed)
-        found |= {f"model.layers.{number}.{name}": source for name, source in layer.items()}
+        found |= {_whole_name(config, number, name): source for name, source in layer.items()}
     return found
+
+
+def _whole_name(config: dict[str, Any], number: str, name: str) -> str:
+    """Nemotron's MTP layer was two: its attention, and its experts."""
+    if config["model_type"] != "nemotron_h" or int(number) < config["num_hidden_layers"]:
+        return f"model.layers.{number}.{name}"
+    is_first = re.match(r"mixer\.[qkvo]_proj|[eh]?norm|eh_proj", name)
+    return f"mtp.layers.{0 if is_first else 1}.{name.replace('post_attention_layernorm', 'norm')}"
 
 
 def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
@@ -148,7 +193,7 @@ def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
     if fused := tensors.pop("ffn_gate_up_exps.weight", None):
         halves = fused.split(2 * fused.shape[0])
         stacks |= {"gate": halves[::2], "up": halves[1::2]}
-    if family == "granitemoe" and len(stacks) == 3:
+    if family in ("granitemoe", "granitemoehybrid") and len(stacks) == 3:
         pairs = [each for pair in zip(stacks["gate"], stacks["up"], strict=False) for each in pair]
         count, (rows, inputs), down = len(stacks["up"]), pairs[0].shape, stacks["down"]
         return {
@@ -157,7 +202,8 @@ def _take_experts(tensors: dict[str, Stored], family: str) -> dict[str, Source]:
         }
     found = {}
     for part, experts in stacks.items():
-        name = f"{'' if family == 'gemma4_text' else 'mlp.'}experts.{{}}.{part}_proj"
+        block = {"gemma4_text": "", "nemotron_h": "mixer."}.get(family, "mlp.")
+        name = f"{block}experts.{{}}.{part}_proj"
         if family in _LIKE_MIXTRAL:
             name = f"block_sparse_moe.experts.{{}}.{_MIXTRAL_EXPERTS[part]}"
         for number, expert in enumerate(experts):
@@ -174,6 +220,28 @@ def _take_up_projection(tensors: dict[str, Stored]) -> dict[str, Source]:
         return {}
     shape = (keys.shape[0] * keys.shape[-1] + values.rows, values.shape[-1])
     return {"self_attn.kv_b_proj.weight": Source(shape, (keys, values), split_by_head=True)}
+
+
+def _take_shared_mlp(tensors: dict[str, Stored]) -> dict[str, Source]:
+    """Granite 4's, whose gate and up matrices were one."""
+    kind = "_shexp" if "ffn_gate_shexp.weight" in tensors else ""
+    gate, up = (tensors.pop(f"ffn_{part}{kind}.weight", None) for part in ("gate", "up"))
+    if not (gate and up):
+        return {}
+    shape = (gate.rows + up.rows, gate.shape[-1])
+    return {"shared_mlp.input_linear.weight": Source(shape, (gate, up))}
+
+
+def _take_mamba(tensors: dict[str, Stored], module: str) -> dict[str, Source]:
+    """The converter has reshaped its vectors and its convolution."""
+    found = {}
+    for name, ours in _MAMBA.items():
+        if stored := tensors.pop(name, None):
+            shape = stored.shape if "_proj" in ours else (prod(stored.shape),)
+            if ours == "conv1d.weight":
+                shape = (stored.rows, 1, stored.shape[-1])
+            found[f"{module}.{ours}"] = Source(shape, (stored,), negated_exp=ours == "A_log")
+    return found
 
 
 def _take_delta_net(tensors: dict[str, Stored], config: dict[str, Any]) -> dict[str, Source]:

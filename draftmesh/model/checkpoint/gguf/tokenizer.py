@@ -76,7 +76,7 @@ _BYTE_LEVEL = {
         "qwen2 deepseek-r1-qwen": _ByteLevel(_words(1), nfc=True),
         "qwen35": _ByteLevel(_words(1, r"\p{L}\p{M}"), nfc=True),
         "tekken pixtral": _ByteLevel(_cased_words(1, ""), whole_words=True, adds_start=True),
-        "gpt-4o": _ByteLevel(_cased_words(3, f"{_SUFFIXES}?")),
+        "gpt-4o minimax-m2": _ByteLevel(_cased_words(3, f"{_SUFFIXES}?")),
         "kimi-k2": _ByteLevel(_kimis_words(), whole_words=True),
         "deepseek-coder": _ByteLevel((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
         "deepseek-llm": _ByteLevel(_DEEPSEEK_V2),

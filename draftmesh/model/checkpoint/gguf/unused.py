@@ -23,7 +23,7 @@ _HARMLESS = {
     ),
     "it only qualifies another key": r".*\.(temperature_length|original_context_length)",
 }
-_SIGMOID_ROUTED = ("glm4_moe", "minimax_m2")
+_SIGMOID_ROUTED = ("glm4_moe", "minimax_m2", "nemotron_h")
 _IS_HARMLESS = re.compile("|".join(_HARMLESS.values()))
 
 
