@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from draftmesh.model.layers.cache import ModelCache
@@ -119,7 +120,7 @@ class Decoder:
         deepstack: list[Tensor] = []
         if images:
             image_rows = indices(images.rows, x.device)
-            seen, *deepstack = images.features.split(x.shape[1], 1)
+            seen, *deepstack = torch.split(images.features, x.shape[1], 1)
             x[image_rows] = seen
         embedded: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._per_layer:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from draftmesh.v1.gateway_pb2 import ChatMessage, Image, ToolCall
 from gateway.errors import InvalidRequest, invalid
@@ -38,14 +37,14 @@ class Turns:
         if unreadable and all(each.role in _INSTRUCTIONS for each in reversed(self._messages)):
             problem = f"this model can read text, but not {unreadable[0].kind}; leave the part out"
             self._refusal = invalid(where, problem)
-        texts, length = [], 0
-        for before, part in pairwise([None, *content]):
+        texts, length, after_text = [], 0, False
+        for part in content:
             if isinstance(part, Image):
                 message.images.add(url=part.url, text_offset=length)
             else:
-                separator = "\n" * isinstance(before, str | Unreadable)
-                texts.append(separator + (part if isinstance(part, str) else part.note))
+                texts.append("\n" * after_text + (part if isinstance(part, str) else part.note))
                 length += len(texts[-1])
+            after_text = not isinstance(part, Image)
         message.content = "".join(texts)
         self._messages.append(message)
 

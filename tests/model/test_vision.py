@@ -8,19 +8,33 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from draftmesh.config.images import ImageFlags
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.chat_template import ChatTemplate
+from draftmesh.model.layers.images import positions_on_axes
 from draftmesh.model.vision import find_vision
+from draftmesh_kernels import ARITHMETIC_VERSION, Span, available
 from gateway.request.images.resizing import tiled
 from support import vision
 from support.checkpoints import edit_json, edit_weights
+from support.digests import digest_of, invented
 from support.pictures import picture
 from support.vision import FAMILIES, FIRST, image_processor, load, logits_of, message, opening_of
 
 PICTURES = [picture(61, 43), picture(30, 90, seed=1)]
 QUESTION = [message("compare ", PICTURES[0], "\nwith", PICTURES[1], "and never guess the next")]
+# By ARITHMETIC_VERSION.
+DIGESTS = {
+    2: {
+        "smolvlm": "f1237a8ed43d",
+        "qwen3-vl": "593baa0f9d38",
+        "gemma3": "92d3d35a1a38",
+        "gemma4": "f727273ab025",
+    }
+}
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +145,33 @@ def test_a_checkpoint_whose_encoder_cannot_run_serves_text_and_says_why(tmp_path
     require_text_only("lacks the tensor")
     (folder / "preprocessor_config.json").unlink()
     require_text_only("preprocessor_config.json")
+
+
+def test_a_trees_nodes_go_on_from_an_images_greatest_position():
+    span = Span([], 1, 13, parents=[-1, 0, -1], images=[(2, 2, 3)])
+    assert positions_on_axes([span]) == [
+        [1, 2, 2, 2, 2, 2, 2, 5, 6, 7, 8, 7],
+        [1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 8, 7],
+        [1, 2, 3, 4, 2, 3, 4, 5, 6, 7, 8, 7],
+    ]
+
+
+def test_a_template_that_reads_only_parts_gets_each_text_as_one():
+    """As SmolVLM's first was, which its GGUF files still have."""
+    source = "{% for m in messages %}{% for p in m.content %}{{ p.text }};{% endfor %}{% endfor %}"
+    messages = [{"role": "user", "content": text} for text in ("ab", "cd")]
+    assert ChatTemplate(source, {}).render(messages, {}) == "ab;cd;"
+
+
+@pytest.mark.parametrize("name", DIGESTS[ARITHMETIC_VERSION])
+def test_every_back_end_gives_the_recorded_bits(name, tmp_path):
+    def invent(tensors):
+        for key, tensor in tensors.items():
+            tensor.copy_(invented(key, *tensor.shape) / 512 + ("norm" in key))
+
+    edit_weights(folder := vision.write_seeing(tmp_path, name), invent)
+    pixels = Image.fromarray(invented("pixels", 43, 61, 3).to(torch.uint8).numpy())
+    for kernels in available()[:-1]:
+        loaded = load(folder, kernels, "bfloat16")
+        opening = opening_of(folder, loaded.vision.input, [message("a", pixels, "b")])
+        assert digest_of([logits_of(loaded, opening)]) == DIGESTS[ARITHMETIC_VERSION][name]

@@ -104,9 +104,9 @@ FAMILIES = {
 }
 
 
-def write_seeing(folder, name, **settings):
+def write_seeing(folder, name, write=write_checkpoint, **settings):
     family = FAMILIES[name]
-    write_checkpoint(folder, **family.text | TEXT | {"wrapper": family.wrapper} | settings)
+    write(folder, **family.text | TEXT | {"wrapper": family.wrapper} | settings)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(family.tokens)
     assert tokenizer.token_to_id(family.tokens[0]) == FIRST

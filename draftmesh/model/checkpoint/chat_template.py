@@ -15,6 +15,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.runtime.textfile import read_text
 
+_PROBE = "Hello."
 _PASSING = "{% for ITEM in items %}{% if TEST %}{{ loop.index0 }} {% endif %}{% endfor %}"
 
 
@@ -98,6 +99,12 @@ def _look_ahead_once(loop: nodes.For, environment: jinja2.Environment) -> None:
     loop.iter = nodes.Filter(items, name, [start], [], None, None)
 
 
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -118,8 +125,22 @@ class ChatTemplate:
             _break_early(loop)
             _look_ahead_once(loop, environment)
         self._template = environment.from_string(tree)
+        # Some templates of models that see take a content only as a list of parts.
+        question = {"role": "user", "content": _PROBE}
+        self._needs_parts = not self._shows(question) and self._shows(_in_parts(question))
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        return self._render(
+            [*map(_in_parts, messages)] if self._needs_parts else messages, variables
+        )
+
+    def _shows(self, message: dict[str, Any]) -> bool:
+        try:
+            return _PROBE in self._render([message], {})
+        except Refused:
+            return False
+
+    def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render(defaults | variables | {"messages": messages})

@@ -215,7 +215,7 @@ class Passes:
             for its in [[span] for span in run] if expands or in_image else [list(run)]:
                 rows = sum(span.end - span.start for span in its)
                 paged = cache.spans_by_cache(its) if own else []
-                attentions = {}
+                attentions: dict[CacheSpec | StateSpec, Attention] = {}
                 for spec, (each, its_spans) in zip(self._groups, paged, strict=False):
                     attention = each.attention(its_spans)
                     if in_image and (spec.window or bidirectional == "all"):

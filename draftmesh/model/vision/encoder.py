@@ -7,10 +7,10 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from draftmesh.model.encoder_spec import LayerNormSpec, PlainMlpSpec
+from draftmesh.model.encoder_spec import PlainMlpSpec
 from draftmesh.model.layers.encoder import EncoderLayer, Pieces, PlainMlp, load_norm
 from draftmesh.model.layers.rope import Rotations
-from draftmesh.model.spec import LinearSpec, NormSpec, RopeSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, NormSpec, RopeSpec
 from draftmesh.model.vision.spec import (
     Merge,
     PositionsSpec,
@@ -76,10 +76,10 @@ def _step(spec: Step, load: Loader, patches_a_token: int) -> _Function:
             return load.linear(Projection(weight, bias))
         case PlainMlpSpec():
             return PlainMlp(spec, load)
-        case Merge(None):
-            return lambda x: x.view(-1, patches_a_token * x.shape[1])
-        case Merge(weight):
+        case Merge(weight) if weight is not None:
             return partial(_pooled, load, patches_a_token, weight)
+        case Merge():
+            return lambda x: x.view(-1, patches_a_token * x.shape[1])
         case Standardize(bias_name, scale_name, size):
             centre, scale = load.vector(bias_name, size), load.vector(scale_name, size)
             return lambda x: (x - centre) * scale
@@ -122,7 +122,7 @@ class ImageEncoder:
         spec, tokens = self.spec, tile.rows * tile.columns
         patches = tokens * spec.merge**2
         rows = self._piece_rows(patches, multiplications)
-        runs = torch.arange(tokens).split(max(1, rows // spec.merge**2))
+        runs = torch.split(torch.arange(tokens), max(1, rows // spec.merge**2))
         pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8)
         size, embedded, turns = (tile.rows * spec.merge, tile.columns * spec.merge), [], []
         for run in runs:
@@ -137,8 +137,8 @@ class ImageEncoder:
         for number, layer in enumerate(self._layers):
             x = yield from layer.pieces(x, [patches], rotations, rows)
             if project := self._deepstack.get(number):
-                stacked.append((yield from _in_pieces(project, x.split(run_rows))))
-        return torch.cat([(yield from _in_pieces(self._project, x.split(run_rows))), *stacked], 1)
+                stacked.append((yield from _in_pieces(project, x, run_rows)))
+        return torch.cat([(yield from _in_pieces(self._project, x, run_rows)), *stacked], 1)
 
     def end_piece(self) -> None:
         """Waits for the device, so that the piece can be timed."""
@@ -179,9 +179,9 @@ class ImageEncoder:
         return [torch.cat(by_axis, 2).flatten(1)]
 
 
-def _in_pieces(function: _Function, parts: Sequence[Tensor]) -> Pieces[Tensor]:
+def _in_pieces(function: _Function, x: Tensor, rows: list[int]) -> Pieces[Tensor]:
     results = []
-    for part in parts:
+    for part in torch.split(x, rows):
         results.append(function(part))
         yield
     return torch.cat(results)

@@ -7,10 +7,9 @@ from draftmesh.model.encoder_spec import (
     BlockNorms,
     EncoderAttentionSpec,
     EncoderLayerSpec,
-    LayerNormSpec,
 )
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import LinearSpec, MlpSpec, NormSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 from draftmesh.model.vision.source import BICUBIC, Source
 from draftmesh.model.vision.spec import (
     AxialRope,

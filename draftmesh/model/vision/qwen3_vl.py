@@ -7,10 +7,9 @@ from draftmesh.model.encoder_spec import (
     BlockNorms,
     EncoderAttentionSpec,
     EncoderLayerSpec,
-    LayerNormSpec,
     PlainMlpSpec,
 )
-from draftmesh.model.spec import LinearSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec
 from draftmesh.model.vision.source import BICUBIC, Source, activation
 from draftmesh.model.vision.spec import (
     AxialRope,

@@ -7,11 +7,10 @@ from draftmesh.model.encoder_spec import (
     BlockNorms,
     EncoderAttentionSpec,
     EncoderLayerSpec,
-    LayerNormSpec,
     PlainMlpSpec,
 )
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import LinearSpec, NormSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, NormSpec
 from draftmesh.model.vision.source import BILINEAR, LANCZOS, Source, activation
 from draftmesh.model.vision.spec import Merge, PositionsSpec, StoredMatrix, VisionSpec
 from draftmesh.v1.common_pb2 import ImageInput

@@ -60,9 +60,8 @@ class Footprint:
         return (replicas * self.options.parallelism.local.ranks + 1) * PROCESS_BYTES
 
     def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
-        parts = self.options, self.target, self.draft
         held = self.head, self.adapter_weights, self.sibling_bytes, self.vision
-        return plan_pools(*parts, free_memory, free_shm, *held)
+        return plan_pools(self.options, self.target, self.draft, free_memory, free_shm, *held)
 
 
 class Held(Protocol):

@@ -61,7 +61,7 @@ def read_images(
     if is_question and messages[last].images and not rule and _only_instructions(messages[:last]):
         raise invalid("messages", "this model can read text, but not images; leave the image out")
     for index in range(last, -1, -1):  # if there are too many, the oldest are left out
-        message, texts = messages[index], []
+        message, texts = marked.messages[index], list[str]()
         for number, image in reversed([*enumerate(message.images, 1)]):
             try:
                 if not rule or message.role not in ("user", "tool"):
@@ -92,7 +92,7 @@ def _insert(message: ChatMessage, texts: list[str]) -> None:
         offset = max(done, image.text_offset)
         pieces += [(content[done:offset], False), (text, text.startswith("["))]
         done = offset
-    joined, after_note = [], False
+    joined, after_note = list[str](), False
     for text, is_note in (*pieces, (content[done:], False)):
         if text:
             joined += ["\n", text] if joined and (is_note or after_note) else [text]

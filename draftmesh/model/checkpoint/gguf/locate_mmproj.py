@@ -13,6 +13,7 @@ from draftmesh.model.checkpoint.gguf.locate import hub_name
 log = logging.getLogger(__name__)
 
 _PREFERRED = ("q8_0", "bf16", "f16", "f32")  # the fastest first
+_UNNAMED = re.compile(r"mmproj([-_.](model|b?f\d+|q8_0|[\d.]+b))*\.gguf")
 _TYPE = re.compile(r"(ud[-_.])?(b?f|fp|i?q|mxfp)\d+(_[a-z\d]+)*(-\d{5}-of-\d{5})?\.gguf$")
 
 
@@ -23,7 +24,7 @@ def locate_mmproj(files: GgufFiles) -> Path | None:
 
         try:
             with hub_errors(name, files.revision, "mmproj file"):
-                chosen = _chosen(
+                chosen = choose_mmproj(
                     files.location.name, list_repo_files(name, revision=files.revision)
                 )
                 if not chosen:
@@ -32,16 +33,19 @@ def locate_mmproj(files: GgufFiles) -> Path | None:
         except DraftmeshError as error:
             log.info("looking for an mmproj file in the cache: %s", error)
     folder = files.location.parent
-    chosen = _chosen(files.location.name, [path.name for path in folder.glob("*.[gG][gG][uU][fF]")])
+    chosen = choose_mmproj(
+        files.location.name, [path.name for path in folder.glob("*.[gG][gG][uU][fF]")]
+    )
     return folder / chosen if chosen else None
 
 
-def _chosen(model: str, names: Collection[str]) -> str | None:
+def choose_mmproj(model: str, names: Collection[str]) -> str | None:
     """One that is named for the model. One with no name counts if it lies with no other model."""
     names = [n for n in names if n.lower().endswith(".gguf") and not Path(n).name.startswith("._")]
     models = {_stem(name) for name in names if not is_gguf_companion(name)}
-    stems = {_stem(model), *(["", "model"] if models <= {_stem(model)} else [])}
-    found = [name for name in names if "mmproj" in name and _stem(name) in stems]
+    found = [name for name in names if "mmproj" in name and _stem(name) == _stem(model)]
+    if not found and models <= {_stem(model)}:
+        found = [name for name in names if _UNNAMED.fullmatch(Path(name).name.lower())]
     return min(
         found,
         key=lambda name: (*(kind not in name.lower() for kind in _PREFERRED), name),

@@ -96,7 +96,8 @@ class Mmproj:
                 *("attention.head_count", "block_count"),
             )
         )
-        eps, merge = self._get("attention.layer_norm_epsilon"), self._get("projector.scale_factor")
+        eps = self._get("attention.layer_norm_epsilon", 1e-6)
+        merge = self._get("projector.scale_factor")
         vision = {
             **{"hidden_size": hidden, "mm_embed_dim": hidden},
             **{"image_size": side, "patch_size": patch},
@@ -122,7 +123,7 @@ class Mmproj:
             "vision_config": vision,
             "text_config": {"use_bidirectional_attention": None if causal else "vision"},
             "scale_factor": merge,
-            "mm_tokens_per_image": (side // patch // (merge or 4)) ** 2,
+            "mm_tokens_per_image": (side // (patch or 1) // (merge or 4)) ** 2,
         }
 
     def processor(self) -> Json:
