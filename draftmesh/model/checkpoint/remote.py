@@ -14,7 +14,8 @@ class Remote:
 
     def read(self, start: int, count: int) -> bytes:
         """Fewer bytes at the file's end, and none if there is no such file."""
-        from huggingface_hub import constants, get_session, hf_hub_url, utils
+        from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         span = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
         with (
@@ -22,14 +23,14 @@ class Remote:
             get_session().stream(
                 "GET",
                 hf_hub_url(self.model, self.name, revision=self.revision),
-                headers=utils.build_hf_headers() | span,
+                headers=build_hf_headers() | span,
                 follow_redirects=True,
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             ) as response,
         ):
             if response.status_code == HTTPStatus.NOT_FOUND:
                 return b""
-            utils.hf_raise_for_status(response)
+            hf_raise_for_status(response)
             # A mirror may send the whole file instead.
             skipped = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
             data = bytearray()

@@ -21,7 +21,7 @@ def _grid(kind: Any) -> Tensor:
 
 def _format(points: Tensor, high_bits: int, signed: bool = True) -> Grouped:
     """The codebook names each element's value, and a sign is the top bit of a table's index."""
-    values, entries = points.unique(return_inverse=True)
+    values, entries = torch.unique(points, return_inverse=True)
     eight = (values.tolist() * 8)[:8]
     table = [*eight, *(-value if signed else value for value in eight)]
     zero, book = -min(table), Codebook.of(entries, high_bits)
@@ -30,7 +30,7 @@ def _format(points: Tensor, high_bits: int, signed: bool = True) -> Grouped:
 
 def _by_run(data: Tensor) -> Tensor:
     """`[outputs, blocks, runs, bytes]`."""
-    return data.unflatten(2, (256 // RUN, -1))
+    return torch.unflatten(data, 2, (256 // RUN, -1))
 
 
 def _numbers(data: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,7 +44,7 @@ def _shifted(words: Tensor, *shifts: int) -> Tensor:
 def _packed(high: Tensor, width: int) -> Tensor:
     """Numbers of that width as bytes, from their low bits up."""
     shifts = torch.arange(0, 8, width, dtype=torch.int32)
-    return (high.unflatten(2, (-1, len(shifts))) << shifts).sum(3, dtype=torch.uint8)
+    return (torch.unflatten(high, 2, (-1, len(shifts))) << shifts).sum(3, dtype=torch.uint8)
 
 
 def _tensors(scales: Tensor, steps: Tensor, *indices: Tensor, **signs: Tensor) -> Tensors:

@@ -37,8 +37,8 @@ class QuantizedWeights(Weights):
         if not (place := self._in_stack(name)):
             return super().stored(name)
         key, number = place
-        stack = torch.atleast_1d(super().stored(self._stacks[key]))
-        if number >= len(stack):
+        stack = super().stored(self._stacks[key])
+        if stack.dim() == 0 or number >= len(stack):
             raise self._mismatch(f"{self._stacks[key]} lacks expert {number}")
         transposed = stack.dim() == 3 and self._lie_transposed(key[0])
         return stack[number].T if transposed else stack[number]

@@ -55,10 +55,11 @@ def preview(model: str, revision: str | None) -> dict[Path, tuple[Remote, int]]:
     """If a file has yet to be downloaded: where each part will be, where it is, and its size."""
     if not (name := hub_name(model)):
         return {}
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     tag = model.rpartition(":")[2]
-    with hub_errors(name, revision, f"{tag} file"), utils.disable_progress_bars():
+    with hub_errors(name, revision, f"{tag} file"), disable_progress_bars():
         try:
             listed = _snapshot(name, tag, revision, dry_run=True)
         except errors.DryRunError:  # `locate` turns to the cache, or says why it cannot
