@@ -26,6 +26,8 @@ from gateway.frontends.openai import pooling
 from gateway.frontends.openai import routes as openai
 from gateway.generator import Generator
 from gateway.model_table import ModelTable, ServedModel
+from gateway.routing.load_metrics import watch_load
+from gateway.routing.peers import Peers
 from gateway.routing.replica_metrics import watch_replicas
 
 _HUNG_SECONDS = 30
@@ -36,12 +38,13 @@ _GIL_SECONDS = 0.001  # how long the event loop waits for a thread that writes a
 def run(options: GatewayOptions) -> None:
     identity = front_identity(options.ssl_certfile, options.ssl_keyfile)
     host.allow_many_files()
-    table = ModelTable([ServedModel(each) for each in options.models])
+    peers = Peers()
+    table = ModelTable([ServedModel(each, peers) for each in options.models])
     admission = AdmissionControl(options, table)
     generator = Generator(table, admission)
     host.return_freed_memory()  # what loading needed
     gc.freeze()  # a full collection would walk all that has been loaded, while the streams wait
-    uvloop.run(_serve(options, identity, generator, admission))
+    uvloop.run(_serve(options, identity, generator, admission, peers))
 
 
 async def _serve(
@@ -49,13 +52,15 @@ async def _serve(
     identity: tuple[bytes, bytes] | None,
     generator: Generator,
     admission: AdmissionControl,
+    peers: Peers,
 ) -> None:
     table = generator.table
     terminated, health = _catch_signals(), grpc_frontend.Health()
     sys.setswitchinterval(_GIL_SECONDS)
     await health.set({model.name: False for model in table})
     metrics.watch("draftmesh_open_requests", "Admitted.", [], lambda: {(): admission.open_requests})
-    watch_replicas({model.name: model.relay for model in table})
+    for watch in (watch_replicas, watch_load):
+        watch({model.name: model.relay for model in table})
     async with contextlib.AsyncExitStack() as stack:
         services = grpc_frontend.make_services(generator, admission, health)
         address = join_address(options.host, options.port)
@@ -68,7 +73,7 @@ async def _serve(
         paths = [
             *openai.make_routes(frontend),
             *pooling.make_routes(frontend),
-            *open_responses.make_routes(frontend, options.responses_store_bytes),
+            *open_responses.make_routes(frontend, options.responses_store_bytes, peers),
             *anthropic.make_routes(frontend),
             *admin_routes.make_routes(table, options.admin_key),
             *dashboard.make_routes(options.run_dir),

@@ -21,6 +21,7 @@ from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules
 from gateway.responses import Responses
 from gateway.routing import Relay
+from gateway.routing.peers import Peers
 from gateway.telemetry import Call
 
 
@@ -41,7 +42,7 @@ def _text_handling(
 
 
 class ServedModel:
-    def __init__(self, options: GatewayOptions) -> None:
+    def __init__(self, options: GatewayOptions, peers: Peers | None = None) -> None:
         checkpoint = open_checkpoint(options)
         self.name, *self.aliases = options.served_names
         self.vocabulary = vocabulary = Vocabulary(checkpoint)
@@ -55,7 +56,7 @@ class ServedModel:
         hello = Hello(
             protocol_version=PROTOCOL_VERSION, vocabulary_fingerprint=vocabulary.fingerprint()
         )
-        self.relay = Relay(hello, options)
+        self.relay = Relay(hello, options, peers)
 
     def name_for(self, jobs: list[Job]) -> str:
         """The model that a reply names."""

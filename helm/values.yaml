@@ -76,6 +76,12 @@ gateway:
   # These two need the Gateway API. A timeout of 0s is none, as a streamed answer needs.
   httpRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}, paths: [/], timeout: 0s}
   grpcRoute: {enabled: false, parentRefs: [], hostnames: [], annotations: {}}
+  # For the Gateway API inference extension, whose endpoint picker you install yourself. The
+  # HTTPRoute then leads to this pool.
+  inferencePool:
+    enabled: false
+    labels: {}
+    endpointPickerRef: {name: "", port: {number: 9002}, failureMode: FailOpen}
   # One API key, or several with commas between them.
   apiKeySecret: {name: "", key: api-key}
   # Turns on the routes that pause, and that load weights or adapters, for this key.
@@ -216,6 +222,8 @@ serviceAccount:
   name: ""  # default: FULLNAME-pods if it is created, else the namespace's default
   annotations: {}
   automountToken: false  # the mesh itself never calls the API server
+# Further objects of the release, each a mapping or a string. They are templates.
+extraObjects: []
 podLabels: {}
 podAnnotations: {}
 podSecurityContext:

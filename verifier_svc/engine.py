@@ -22,6 +22,7 @@ from verifier_svc.sequence import Sequence
 from verifier_svc.session import OtherWeights, Session
 from verifier_svc.speculation.drafter import GatewayDrafter
 from verifier_svc.speculation.speculator import Speculator
+from verifier_svc.switchboard import Switchboard
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ class Engine:
         self._drafters: dict[Gateway, GatewayDrafter] = defaultdict(speculator.new_drafter)
         self._owners: dict[Sequence, Gateway] = {}
         self._make_session = make_session
+        self._switchboard = Switchboard()
+        self.cache_usage: Callable[[bool], float] = lambda is_idle: 0  # see `CacheUsage.read`
         self._weights: tuple[str, Mapping[str, str]] = ("", {})  # see `Session.serve`
         # For `between_turns` to take. None is a stream's end.
         self.change_steps: deque[tuple[Gateway, ChangeStep | None]] = deque()
@@ -112,10 +115,13 @@ class Engine:
     def heartbeat(self, gateway: Gateway) -> VerifyResponse:
         """Called from the gateway's own thread."""
         session = self._sessions.get(gateway)
+        waiting = [sequence for each in self._schedulers for sequence in each.waiting[:]]
         heartbeat = Heartbeat(
             other_sequences=max(0, len(self._owners) - (len(session.sequences) if session else 0)),
             draining=self.liveness.terminated() is not None,
             stalled=self.liveness.stalled(),
+            waiting_sequences=sum(self._owners.get(each) is gateway for each in waiting),
+            cache_usage=self.cache_usage(not self._owners),
         )
         return VerifyResponse(heartbeat=heartbeat)
 
@@ -131,6 +137,8 @@ class Engine:
                 message = VerifyRequest(closes=session.sequences)
                 del self._sessions[gateway], self._drafters[gateway]
                 self.change_steps.append((gateway, None))
+                self._switchboard.remove(gateway)
+            self._switchboard.take(gateway, message)
             self.change_steps += [(gateway, step) for step in message.change_steps]
             for sequence_id in message.closes:
                 self._close(session, sequence_id)

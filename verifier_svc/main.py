@@ -3,7 +3,7 @@ import logging
 from contextlib import ExitStack
 from functools import partial
 
-from draftmesh.config.options import VerifierOptions, step_rows
+from draftmesh.config.options import VerifierOptions, step_rows, target_pools
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.coordinator import Coordinator
@@ -19,12 +19,14 @@ from draftmesh.runtime.transport import PROTOCOL_VERSION
 from draftmesh.runtime.transport.health import Health
 from draftmesh.runtime.transport.inbox import Inbox
 from draftmesh.runtime.transport.interface import VERIFY
+from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.streams import serving_streams
 from draftmesh.sampling.sampler import SamplerFactory, sampler_factory
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.auto import with_drafters_chosen, without_optional_head
+from verifier_svc.cache_usage import CacheUsage
 from verifier_svc.changes import Changes, weights_hello
 from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
@@ -106,6 +108,8 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
             block_size=options.block_size,
             max_num_seqs=max_num_seqs,
             layout=str(parallelism),
+            cache_blocks=blocks * len(services),
+            passes_peer_messages=True,
             image_input=vision.input if vision else None,
         )
         hello.MergeFrom(weights_hello(options, target))
@@ -127,6 +131,8 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         make_session = partial(Session, checkpoint.config.vocab_size, max_length, vision)
         engine = Engine(inbox, schedulers, *steppers(ranks.target), liveness, make_session)
         engine.serve(hello.model_fingerprint, ranks.target.adapters)
+        kvcache = Network(options.mesh_tls_dir).channel(options.kvcache_address)
+        engine.cache_usage = CacheUsage(kvcache, target_pools(parallelism.local.pools)).read
 
         def on_new_target() -> None:
             for scheduler in schedulers:

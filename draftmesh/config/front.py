@@ -88,6 +88,9 @@ class FrontFlags:
     ssl_keyfile: File | None = flag(None, "its key (default: in the same file)")
     client_timeout: Seconds = flag(60, "how long a client may take to send, or to read")
     allowed_origins: tuple[Origins, ...] = flag((), "its web pages may call the HTTP API (CORS)")
+    keyless_load_metrics: bool = flag(
+        False, "/metrics gives a router that has no key the queue and the cache's use"
+    )
     strict_fields: bool = flag(False, "refuse a request that has unknown fields")
     responses_store_bytes: Size = flag(128 << 20, "memory for what /v1/responses stores")
 

@@ -532,6 +532,8 @@ class Hello(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     IMAGE_INPUT_FIELD_NUMBER: _builtins.int
+    CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
+    PASSES_PEER_MESSAGES_FIELD_NUMBER: _builtins.int
     PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
@@ -547,6 +549,10 @@ class Hello(_message.Message):
     """How a verifier's ranks share a block. Blocks move only between equal layouts."""
     block_fingerprint: _builtins.str
     """The model's fingerprint with the layout and the head: equal ones give equal blocks."""
+    cache_blocks: _builtins.int
+    """The blocks in a verifier's pools."""
+    passes_peer_messages: _builtins.bool
+    """See PeerMessage."""
     predictions_only: _builtins.bool
     """No longer read."""
     @_builtins.property
@@ -575,11 +581,13 @@ class Hello(_message.Message):
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         weights: Global___WeightSet | None = ...,
         image_input: Global___ImageInput | None = ...,
+        cache_blocks: _builtins.int = ...,
+        passes_peer_messages: _builtins.bool = ...,
         predictions_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "cache_blocks", b"cache_blocks", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "passes_peer_messages", b"passes_peer_messages", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

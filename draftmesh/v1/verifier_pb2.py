@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftmesh.v1 import common_pb2 as draftmesh_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64raftmesh/v1/verifier.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\xbb\x01\n\rVerifyRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12!\n\x05opens\x18\x02 \x03(\x0b\x32\x12.draftmesh.v1.Open\x12#\n\x06\x64rafts\x18\x03 \x03(\x0b\x32\x13.draftmesh.v1.Draft\x12\x0e\n\x06\x63loses\x18\x04 \x03(\x04\x12.\n\x0c\x63hange_steps\x18P \x03(\x0b\x32\x18.draftmesh.v1.ChangeStep\"\x8f\x02\n\x0eVerifyResponse\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12%\n\x07updates\x18\x02 \x03(\x0b\x32\x14.draftmesh.v1.Update\x12&\n\x07timings\x18\x03 \x01(\x0b\x32\x15.draftmesh.v1.Timings\x12\x1d\n\x10\x64raft_timeout_ns\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12*\n\theartbeat\x18\x05 \x01(\x0b\x32\x17.draftmesh.v1.Heartbeat\x12*\n\x06\x63hange\x18P \x01(\x0b\x32\x1a.draftmesh.v1.ChangeReportB\x13\n\x11_draft_timeout_ns\"\x87\x01\n\nChangeStep\x12\x0f\n\x05watch\x18\x01 \x01(\x08H\x00\x12(\n\x05stage\x18\x02 \x01(\x0b\x32\x17.draftmesh.v1.WeightSetH\x00\x12\x11\n\x07\x64iscard\x18\x03 \x01(\x04H\x00\x12\x10\n\x06\x63ommit\x18\x04 \x01(\x04H\x00\x12\x11\n\x07release\x18\x05 \x01(\x04H\x00\x42\x06\n\x04step\"}\n\x0c\x43hangeReport\x12$\n\x06staged\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Staged\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12#\n\x06\x63oming\x18\x03 \x01(\x0b\x32\x13.draftmesh.v1.Hello\"i\n\x06Staged\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x17\n\x0fmissing_adapter\x18\x04 \x01(\x08\"G\n\tHeartbeat\x12\x17\n\x0fother_sequences\x18\x01 \x01(\x05\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x0f\n\x07stalled\x18\x03 \x01(\x08\"L\n\tAdmission\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x12(\n\x08transfer\x18\x02 \x01(\x0b\x32\x16.draftmesh.v1.Transfer\"\x94\x04\n\x06Update\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x17\n\x0f\x64rafted_sources\x18\x04 \x03(\t\x12\x18\n\x10\x61\x63\x63\x65pted_sources\x18\x05 \x03(\t\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.draftmesh.v1.FinishReason\x12$\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x14.draftmesh.v1.Budget\x12\x0f\n\x07refusal\x18\x08 \x01(\t\x12/\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x11\n\tretryable\x18\n \x01(\x08\x12*\n\tadmission\x18\x0b \x01(\x0b\x32\x17.draftmesh.v1.Admission\x12\x10\n\x08\x64\x65\x63lined\x18\x0c \x01(\x08\x12\"\n\x05lease\x18\r \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\x13\n\x0btrial_begun\x18\x0e \x01(\x08\x12\'\n\nhead_draft\x18\x0f \x01(\x0b\x32\x13.draftmesh.v1.Draft\x12\x13\n\x0b\x64raft_depth\x18\x10 \x01(\x05\x12\x12\n\ndraft_late\x18\x11 \x01(\x08\x12\x0e\n\x06pooled\x18\x64 \x01(\x0c\x32Z\n\x0fVerifierService\x12G\n\x06Verify\x12\x1b.draftmesh.v1.VerifyRequest\x1a\x1c.draftmesh.v1.VerifyResponse(\x01\x30\x01\x42\x39\n\x0c\x64raftmesh.v1B\rVerifierProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64raftmesh/v1/verifier.proto\x12\x0c\x64raftmesh.v1\x1a\x19\x64raftmesh/v1/common.proto\"\x81\x02\n\rVerifyRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12!\n\x05opens\x18\x02 \x03(\x0b\x32\x12.draftmesh.v1.Open\x12#\n\x06\x64rafts\x18\x03 \x03(\x0b\x32\x13.draftmesh.v1.Draft\x12\x0e\n\x06\x63loses\x18\x04 \x03(\x04\x12.\n\x0c\x63hange_steps\x18P \x03(\x0b\x32\x18.draftmesh.v1.ChangeStep\x12\x12\n\ngateway_id\x18\x64 \x01(\t\x12\x30\n\rpeer_messages\x18\x65 \x03(\x0b\x32\x19.draftmesh.v1.PeerMessage\"\xc0\x02\n\x0eVerifyResponse\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12%\n\x07updates\x18\x02 \x03(\x0b\x32\x14.draftmesh.v1.Update\x12&\n\x07timings\x18\x03 \x01(\x0b\x32\x15.draftmesh.v1.Timings\x12\x1d\n\x10\x64raft_timeout_ns\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12*\n\theartbeat\x18\x05 \x01(\x0b\x32\x17.draftmesh.v1.Heartbeat\x12*\n\x06\x63hange\x18P \x01(\x0b\x32\x1a.draftmesh.v1.ChangeReport\x12/\n\x0cpeer_message\x18\x64 \x01(\x0b\x32\x19.draftmesh.v1.PeerMessageB\x13\n\x11_draft_timeout_ns\"v\n\x0bPeerMessage\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x10\n\x08is_reply\x18\x04 \x01(\x08\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x15\n\rundeliverable\x18\x06 \x01(\x08\"\x87\x01\n\nChangeStep\x12\x0f\n\x05watch\x18\x01 \x01(\x08H\x00\x12(\n\x05stage\x18\x02 \x01(\x0b\x32\x17.draftmesh.v1.WeightSetH\x00\x12\x11\n\x07\x64iscard\x18\x03 \x01(\x04H\x00\x12\x10\n\x06\x63ommit\x18\x04 \x01(\x04H\x00\x12\x11\n\x07release\x18\x05 \x01(\x04H\x00\x42\x06\n\x04step\"}\n\x0c\x43hangeReport\x12$\n\x06staged\x18\x01 \x01(\x0b\x32\x14.draftmesh.v1.Staged\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12#\n\x06\x63oming\x18\x03 \x01(\x0b\x32\x13.draftmesh.v1.Hello\"i\n\x06Staged\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftmesh.v1.Hello\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x17\n\x0fmissing_adapter\x18\x04 \x01(\x08\"w\n\tHeartbeat\x12\x17\n\x0fother_sequences\x18\x01 \x01(\x05\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x0f\n\x07stalled\x18\x03 \x01(\x08\x12\x19\n\x11waiting_sequences\x18\x64 \x01(\x05\x12\x13\n\x0b\x63\x61\x63he_usage\x18\x65 \x01(\x02\"L\n\tAdmission\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x12(\n\x08transfer\x18\x02 \x01(\x0b\x32\x16.draftmesh.v1.Transfer\"\x94\x04\n\x06Update\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x17\n\x0f\x64rafted_sources\x18\x04 \x03(\t\x12\x18\n\x10\x61\x63\x63\x65pted_sources\x18\x05 \x03(\t\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.draftmesh.v1.FinishReason\x12$\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x14.draftmesh.v1.Budget\x12\x0f\n\x07refusal\x18\x08 \x01(\t\x12/\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x16.draftmesh.v1.Logprobs\x12\x11\n\tretryable\x18\n \x01(\x08\x12*\n\tadmission\x18\x0b \x01(\x0b\x32\x17.draftmesh.v1.Admission\x12\x10\n\x08\x64\x65\x63lined\x18\x0c \x01(\x08\x12\"\n\x05lease\x18\r \x01(\x0b\x32\x13.draftmesh.v1.Lease\x12\x13\n\x0btrial_begun\x18\x0e \x01(\x08\x12\'\n\nhead_draft\x18\x0f \x01(\x0b\x32\x13.draftmesh.v1.Draft\x12\x13\n\x0b\x64raft_depth\x18\x10 \x01(\x05\x12\x12\n\ndraft_late\x18\x11 \x01(\x08\x12\x0e\n\x06pooled\x18\x64 \x01(\x0c\x32Z\n\x0fVerifierService\x12G\n\x06Verify\x12\x1b.draftmesh.v1.VerifyRequest\x1a\x1c.draftmesh.v1.VerifyResponse(\x01\x30\x01\x42\x39\n\x0c\x64raftmesh.v1B\rVerifierProtoP\x01Z\x18\x64raftmesh/v1;draftmeshv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,21 +34,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftmesh.v1B\rVerifierProtoP\001Z\030draftmesh/v1;draftmeshv1'
   _globals['_VERIFYREQUEST']._serialized_start=73
-  _globals['_VERIFYREQUEST']._serialized_end=260
-  _globals['_VERIFYRESPONSE']._serialized_start=263
-  _globals['_VERIFYRESPONSE']._serialized_end=534
-  _globals['_CHANGESTEP']._serialized_start=537
-  _globals['_CHANGESTEP']._serialized_end=672
-  _globals['_CHANGEREPORT']._serialized_start=674
-  _globals['_CHANGEREPORT']._serialized_end=799
-  _globals['_STAGED']._serialized_start=801
-  _globals['_STAGED']._serialized_end=906
-  _globals['_HEARTBEAT']._serialized_start=908
-  _globals['_HEARTBEAT']._serialized_end=979
-  _globals['_ADMISSION']._serialized_start=981
-  _globals['_ADMISSION']._serialized_end=1057
-  _globals['_UPDATE']._serialized_start=1060
-  _globals['_UPDATE']._serialized_end=1592
-  _globals['_VERIFIERSERVICE']._serialized_start=1594
-  _globals['_VERIFIERSERVICE']._serialized_end=1684
+  _globals['_VERIFYREQUEST']._serialized_end=330
+  _globals['_VERIFYRESPONSE']._serialized_start=333
+  _globals['_VERIFYRESPONSE']._serialized_end=653
+  _globals['_PEERMESSAGE']._serialized_start=655
+  _globals['_PEERMESSAGE']._serialized_end=773
+  _globals['_CHANGESTEP']._serialized_start=776
+  _globals['_CHANGESTEP']._serialized_end=911
+  _globals['_CHANGEREPORT']._serialized_start=913
+  _globals['_CHANGEREPORT']._serialized_end=1038
+  _globals['_STAGED']._serialized_start=1040
+  _globals['_STAGED']._serialized_end=1145
+  _globals['_HEARTBEAT']._serialized_start=1147
+  _globals['_HEARTBEAT']._serialized_end=1266
+  _globals['_ADMISSION']._serialized_start=1268
+  _globals['_ADMISSION']._serialized_end=1344
+  _globals['_UPDATE']._serialized_start=1347
+  _globals['_UPDATE']._serialized_end=1879
+  _globals['_VERIFIERSERVICE']._serialized_start=1881
+  _globals['_VERIFIERSERVICE']._serialized_end=1971
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,10 @@ class VerifyRequest(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     CLOSES_FIELD_NUMBER: _builtins.int
     CHANGE_STEPS_FIELD_NUMBER: _builtins.int
+    GATEWAY_ID_FIELD_NUMBER: _builtins.int
+    PEER_MESSAGES_FIELD_NUMBER: _builtins.int
+    gateway_id: _builtins.str
+    """Once, after the greeting: the id under which other gateways reach this one."""
     @_builtins.property
     def hello(self) -> _common_pb2.Hello:
         """The first message holds only this."""
@@ -40,6 +44,8 @@ class VerifyRequest(_message.Message):
     def closes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def change_steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChangeStep]: ...
+    @_builtins.property
+    def peer_messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerMessage]: ...
     def __init__(
         self,
         *,
@@ -48,10 +54,12 @@ class VerifyRequest(_message.Message):
         drafts: _abc.Iterable[_common_pb2.Draft] | None = ...,
         closes: _abc.Iterable[_builtins.int] | None = ...,
         change_steps: _abc.Iterable[Global___ChangeStep] | None = ...,
+        gateway_id: _builtins.str = ...,
+        peer_messages: _abc.Iterable[Global___PeerMessage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change_steps", b"change_steps", "closes", b"closes", "drafts", b"drafts", "hello", b"hello", "opens", b"opens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change_steps", b"change_steps", "closes", b"closes", "drafts", b"drafts", "gateway_id", b"gateway_id", "hello", b"hello", "opens", b"opens", "peer_messages", b"peer_messages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,6 +75,7 @@ class VerifyResponse(_message.Message):
     DRAFT_TIMEOUT_NS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     CHANGE_FIELD_NUMBER: _builtins.int
+    PEER_MESSAGE_FIELD_NUMBER: _builtins.int
     draft_timeout_ns: _builtins.int
     """How long the next step waits for the drafts. Unset: for ever."""
     @_builtins.property
@@ -79,6 +88,8 @@ class VerifyResponse(_message.Message):
     def heartbeat(self) -> Global___Heartbeat: ...
     @_builtins.property
     def change(self) -> Global___ChangeReport: ...
+    @_builtins.property
+    def peer_message(self) -> Global___PeerMessage: ...
     def __init__(
         self,
         *,
@@ -88,16 +99,58 @@ class VerifyResponse(_message.Message):
         draft_timeout_ns: _builtins.int | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
         change: Global___ChangeReport | None = ...,
+        peer_message: Global___PeerMessage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "peer_message", b"peer_message", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "timings", b"timings", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns", "change", b"change", "draft_timeout_ns", b"draft_timeout_ns", "heartbeat", b"heartbeat", "hello", b"hello", "peer_message", b"peer_message", "timings", b"timings", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft_timeout_ns: _TypeAlias = _typing.Literal["draft_timeout_ns"]  # noqa: Y015
     _WhichOneofArgType__draft_timeout_ns: _TypeAlias = _typing.Literal["_draft_timeout_ns", b"_draft_timeout_ns"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_timeout_ns) -> _WhichOneofReturnType__draft_timeout_ns | None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class PeerMessage(_message.Message):
+    """From one gateway to another, about a stored response. The verifier only passes it on, so gateways
+    need no address, port or certificate of each other.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: _builtins.int
+    RECEIVER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    IS_REPLY_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
+    UNDELIVERABLE_FIELD_NUMBER: _builtins.int
+    sender: _builtins.str
+    """Gateways' ids."""
+    receiver: _builtins.str
+    number: _builtins.int
+    """A reply has that of its question."""
+    is_reply: _builtins.bool
+    body: _builtins.bytes
+    undeliverable: _builtins.bool
+    """In the verifier's own reply: it has no stream from the receiver."""
+    def __init__(
+        self,
+        *,
+        sender: _builtins.str = ...,
+        receiver: _builtins.str = ...,
+        number: _builtins.int = ...,
+        is_reply: _builtins.bool = ...,
+        body: _builtins.bytes = ...,
+        undeliverable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "is_reply", b"is_reply", "number", b"number", "receiver", b"receiver", "sender", b"sender", "undeliverable", b"undeliverable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeerMessage: _TypeAlias = PeerMessage  # noqa: Y015
 
 @_typing.final
 class ChangeStep(_message.Message):
@@ -214,22 +267,30 @@ class Heartbeat(_message.Message):
     OTHER_SEQUENCES_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
+    WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
+    CACHE_USAGE_FIELD_NUMBER: _builtins.int
     other_sequences: _builtins.int
     """Open sequences of other gateways."""
     draining: _builtins.bool
     """It will exit when its sequences have ended, and wants no new ones."""
     stalled: _builtins.bool
     """It has work, and has made no progress for far longer than a step takes."""
+    waiting_sequences: _builtins.int
+    """This gateway's sequences that wait to be admitted."""
+    cache_usage: _builtins.float
+    """The share of its pools' blocks that are held, from 0 to 1."""
     def __init__(
         self,
         *,
         other_sequences: _builtins.int = ...,
         draining: _builtins.bool = ...,
         stalled: _builtins.bool = ...,
+        waiting_sequences: _builtins.int = ...,
+        cache_usage: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "other_sequences", b"other_sequences", "stalled", b"stalled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_usage", b"cache_usage", "draining", b"draining", "other_sequences", b"other_sequences", "stalled", b"stalled", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

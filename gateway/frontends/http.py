@@ -20,12 +20,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftmesh.config.options import GatewayOptions
 from draftmesh.runtime import host
+from draftmesh.runtime.telemetry.admin import CONTENT_TYPE
 from gateway.errors import RequestError, Unauthenticated, no_verifier
 from gateway.frontends.anthropic import errors as anthropic_errors
 from gateway.frontends.connection import KEEP_ALIVE_SECONDS, Connection
 from gateway.frontends.exchange import IGNORED_FIELDS, json_response
 from gateway.frontends.openai import errors as openai_errors
 from gateway.frontends.sites import Sites
+from gateway.routing.load_metrics import load_page
 from gateway.telemetry import OUTCOMES, request_id
 from gateway.tenants import Tenants
 
@@ -46,7 +48,13 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return response
 
 
-def _guarded(app: ASGIApp, tenants: Tenants, sites: Sites) -> ASGIApp:
+def _is_routers_scrape(request: Request) -> bool:
+    """It offers no key, and comes neither through a proxy nor from a web page."""
+    others = {"authorization", "x-api-key", "forwarded", "x-forwarded-for", "referer"}
+    return request.scope["path"] == "/metrics" and others.isdisjoint(request.headers)
+
+
+def _guarded(app: ASGIApp, tenants: Tenants, sites: Sites, shows_load: bool) -> ASGIApp:
     """Checks a request's key, or without keys its site, and gives it `request.state.id`."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,6 +73,8 @@ def _guarded(app: ASGIApp, tenants: Tenants, sites: Sites) -> ASGIApp:
             if scope["path"] != "/health" and not tenants.need_keys:
                 sites.check(request.method, request.headers)
         except Unauthenticated as error:
+            if shows_load and _is_routers_scrape(request):
+                return await Response(load_page(), media_type=CONTENT_TYPE)(scope, receive, send)
             OUTCOMES["unauthenticated"].inc()
             return await (await _on_error(request, error))(scope, receive, send_with_id)
         return await app(scope, receive, send_with_id)
@@ -104,7 +114,8 @@ class Server(uvicorn.Server):
         )
         self.listener = host.listen(options.host, options.http_port, "--http-port")
         origins = " ".join(options.allowed_origins).split()
-        app = _guarded(app, tenants, Sites(origins, options.host, self.listener.getsockname()[0]))
+        sites = Sites(origins, options.host, self.listener.getsockname()[0])
+        app = _guarded(app, tenants, sites, options.keyless_load_metrics and tenants.need_keys)
         if origins:
             app = _with_cors(app, origins)  # outside the key's check: a preflight has no key
         logging.getLogger("uvicorn.error").addFilter(_worth_logging)

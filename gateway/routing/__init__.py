@@ -22,6 +22,7 @@ from gateway.routing.changes import Changes
 from gateway.routing.drafter_link import DrafterLink
 from gateway.routing.fingerprints import Fingerprints
 from gateway.routing.gate import Gate
+from gateway.routing.peers import Peers
 from gateway.routing.placement import Placement
 from gateway.routing.replicas import Replicas
 from gateway.routing.sequence import Sequence, opening_with
@@ -37,10 +38,11 @@ def _record_of_changes(options: GatewayOptions) -> Path | None:
 
 
 class Relay:
-    def __init__(self, hello: Hello, options: GatewayOptions) -> None:
+    def __init__(self, hello: Hello, options: GatewayOptions, peers: Peers | None = None) -> None:
+        """`peers` is shared with the gateway's other models."""
         self.changed = asyncio.Event()  # set when a replica comes or goes
         common = {"hello": hello, "on_change": self._on_change}
-        events = {"on_step": self._on_step, "on_lost": self._on_lost}
+        events = {"on_step": self._on_step, "on_lost": self._on_lost, "peers": peers or Peers()}
         verifier = partial(VerifierLink, **common, **events, on_new_weights=self._on_new_weights)  # type: ignore[arg-type]
         drafter = partial(DrafterLink, **common, on_draft=self._on_draft)  # type: ignore[arg-type]
         self.decoders = Replicas(options.verifier_address, verifier)
@@ -73,6 +75,17 @@ class Relay:
     def load(self) -> int:
         """Open sequences."""
         return len(self._sequences)
+
+    @property
+    def waiting(self) -> int:
+        """Those of them that a verifier has yet to admit, or that have lost theirs."""
+        links = [*self.decoders.links.values(), *self.prefills.links.values()]
+        return min(self.load, self._placement.unassigned + sum(link.waiting for link in links))
+
+    @property
+    def verifiers(self) -> list[VerifierLink]:
+        """The ready decoding ones that have the served weights."""
+        return self._fingerprints.verifiers
 
     @property
     def slots(self) -> int:

@@ -54,6 +54,10 @@ class Placement:
         self._unassigned: dict[Sequence, _Assignment] = {}  # those with no decoder
         self._trials: dict[VerifierLink, Sequence] = {}  # the sequence that each runs alone
 
+    @property
+    def unassigned(self) -> int:
+        return len(self._unassigned)
+
     def verifier_of(self, sequence: Sequence) -> VerifierLink | None:
         assignment = self._assignments.get(sequence)
         return assignment.running_on if assignment else None

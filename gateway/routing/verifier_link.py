@@ -7,11 +7,13 @@ from draftmesh.v1.verifier_pb2 import (
     ChangeReport,
     ChangeStep,
     Heartbeat,
+    PeerMessage,
     Staged,
     VerifyRequest,
     VerifyResponse,
 )
 from gateway.routing.link import Link
+from gateway.routing.peers import GATEWAY_ID, Peers
 from gateway.routing.rounds import Rounds
 
 BASE = ""  # the adapter name of the base model
@@ -28,8 +30,10 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         on_step: Callable[["VerifierLink", VerifyResponse], None],
         on_lost: Callable[["VerifierLink", bool], None],
         on_new_weights: Callable[["VerifierLink", dict[str, str]], None],
+        peers: Peers,
     ) -> None:
         super().__init__(address, hello, on_change)
+        self._peers = peers
         self._on_step = on_step
         self._on_lost = on_lost
         self._on_new_weights = on_new_weights  # takes the fingerprints that it had
@@ -59,6 +63,15 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
     @property
     def load(self) -> int:
         return super().load + (self._heartbeat.other_sequences if self._heartbeat else 0)
+
+    @property
+    def waiting(self) -> int:
+        """Of this gateway's sequences."""
+        return min(len(self.sequences), self._heartbeat.waiting_sequences if self._heartbeat else 0)
+
+    @property
+    def cache_usage(self) -> float:
+        return self._heartbeat.cache_usage if self._heartbeat else 0
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -101,6 +114,10 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         super().received(response)
         if response.hello.HasField("weights"):
             self.send_change(ChangeStep(watch=True))
+        if response.hello.passes_peer_messages:
+            self._unsent.gateway_id = GATEWAY_ID
+            self._peers.connected(self._send_to_peer)
+            self._write_soon()
 
     def next_request(self) -> VerifyRequest | None:
         request, self._unsent = self._unsent, VerifyRequest()
@@ -110,8 +127,12 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
             size += request.opens[-1].ByteSize()
         if self._opens:
             self._write_soon()
-        has_news = request.opens or request.drafts or request.closes or request.change_steps
-        return request if has_news else None
+        return request if request.ListFields() else None
+
+    def _send_to_peer(self, message: PeerMessage) -> None:
+        if self.up:
+            self._unsent.peer_messages.append(message)
+            self._write_soon()
 
     def _expected_silence(self) -> float:
         return 0
@@ -120,6 +141,8 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         if response.HasField("change"):
             self._take_report(response.change)
             self._on_change()
+        elif response.HasField("peer_message"):
+            self._peers.received(self._send_to_peer, response.peer_message)
         elif not response.HasField("heartbeat"):
             self._on_step(self, response)
         elif response.heartbeat.stalled:
@@ -144,4 +167,5 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         crashed = self.ready  # it had not begun to drain
         self._opens, self._unsent, self._heartbeat = {}, VerifyRequest(), None
         self.staging, self.staged, self.coming, self.released = False, None, None, False
+        self._peers.lost(self._send_to_peer)
         self._on_lost(self, crashed)

@@ -16,6 +16,7 @@ gateway:
   - heartbeat-timeout
   - host
   - http-port
+  - keyless-load-metrics
   - log-format
   - log-level
   - max-logprobs
@@ -23,6 +24,7 @@ gateway:
   - mesh-tls-dir
   - min-prefill-tokens
   - no-enable-prefix-caching
+  - no-keyless-load-metrics
   - no-share-cache-between-keys
   - no-strict-fields
   - no-trust-control-tokens

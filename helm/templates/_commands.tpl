@@ -76,6 +76,9 @@ Takes (list pins flags).
   {{- range $name, $address := empty $values.models | ternary (include "draftmesh.addresses" .root | fromYaml) dict }}
 - --{{ $name }}={{ $address }}
   {{- end }}
+  {{- if ($values.gateway.inferencePool).enabled }}
+- --keyless-load-metrics
+  {{- end }}
   {{- if $values.gateway.tlsSecret }}
 - --ssl-certfile=/etc/draftmesh/front-tls/tls.crt
 - --ssl-keyfile=/etc/draftmesh/front-tls/tls.key

@@ -60,7 +60,12 @@ spec:
   rules:
     - backendRefs:
         - name: {{ $service }}
+          {{- if and (eq $kind "HTTPRoute") ($gateway.inferencePool).enabled }}
+          group: inference.networking.k8s.io
+          kind: InferencePool
+          {{- else }}
           port: {{ eq $kind "HTTPRoute" | ternary $gateway.service.httpPort $gateway.service.grpcPort }}
+          {{- end }}
       {{- with .paths }}
       matches:
         {{- range . }}

@@ -12,7 +12,8 @@ from draftmesh.runtime.transport.health import is_serving
 from support.certificates import write_certificates
 from support.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from support.kubernetes import fetch, render
-from support.meshes import collect
+from support.meshes import collect, eventually
+from support.pooling import TEXTS, Local, write_encoder
 
 PROMPT = [3 + 7 * number % (VOCAB_SIZE - 3) for number in range(100)]
 SETTINGS = {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "timeout": 120}
@@ -49,6 +50,20 @@ def test_a_model_is_all_that_it_needs(sources):
                 client.generate(PROMPT, **SETTINGS | {"max_tokens": 200}, draft_tokens=4)
             )
         assert answer.speculation.accepted > 0
+
+
+def test_an_embedding_model_runs_beside_the_model(sources):
+    (folder := sources / "models" / "embed").mkdir()
+    entry = {"id": "embed", "name": "/models/embed", "verifier": {"poolSize": "1Mi"}}
+    expected = Local(write_encoder(folder)).embed().tolist()
+    with Node(render(model=MODEL, verifier=SMALL, models=[entry]), sources, sources) as node:
+        node.start()
+        with Client(*node.endpoints("gateway", 50051)) as client:
+            eventually(
+                lambda: "embed" in fetch(f"http://{node.endpoints('gateway', 8000)[0]}/v1/models")
+            )
+            assert [each.values[:] for each in client.embed(TEXTS).embeddings] == expected
+        stop(node.pods["embed-verifier-0"])
 
 
 def test_a_pod_whose_gpu_does_not_work_does_not_serve(sources):

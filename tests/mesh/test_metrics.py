@@ -59,5 +59,5 @@ def test_every_metric_is_documented(mesh):
     samples = scrape(mesh.local.url).samples
     assert {sample.labels["service"] for sample in samples} == set(mesh.processes)
     names = {re.sub("_(bucket|sum|count)$", "", sample.name) for sample in samples}
-    documented = set(re.findall(r"`((?:draftmesh|gen_ai)_\w+)`", PAGE.read_text()))
+    documented = set(re.findall(r"`((?:draftmesh_|gen_ai_|vllm:)\w+)`", PAGE.read_text()))
     assert {name for name in names if not name.startswith("process_")} == documented

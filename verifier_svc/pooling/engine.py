@@ -63,10 +63,12 @@ class PoolingEngine:
     def heartbeat(self, gateway: Gateway) -> VerifyResponse:
         """Called from the gateway's own thread."""
         others = (texts for owner, texts in list(self._open.items()) if owner is not gateway)
+        running = sum(text.gateway is gateway for text in self._running)
         heartbeat = Heartbeat(
             other_sequences=sum(map(len, others)),
             draining=self._liveness.terminated() is not None,
             stalled=self._liveness.stalled(),
+            waiting_sequences=max(0, len(self._open.get(gateway, ())) - running),
         )
         return VerifyResponse(heartbeat=heartbeat)
 

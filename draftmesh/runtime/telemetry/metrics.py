@@ -30,7 +30,7 @@ def histogram(
     return prometheus.Histogram(name, help, labels, buckets=buckets, registry=REGISTRY)
 
 
-def watch(name: str, help: str, labels: Sequence[str], read: Reading) -> None:
+def watch(name: str, help: str, labels: Sequence[str], read: Reading) -> Collector:
     """Registers a metric whose values `read` returns at scrape time, on another thread."""
     family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
 
@@ -41,7 +41,8 @@ def watch(name: str, help: str, labels: Sequence[str], read: Reading) -> None:
                 metric.add_metric(values, number)
             yield metric
 
-    REGISTRY.register(Watched())
+    REGISTRY.register(collector := Watched())
+    return collector
 
 
 REQUEST_STAGES = histogram(

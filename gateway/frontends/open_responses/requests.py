@@ -38,7 +38,7 @@ class Wanted:
 class NeedsStored(RequestError):
     """A preparer cannot see the store, so it asks to be run again with these responses."""
 
-    ids: set[str]
+    ids: list[str]  # in the order in which they are read
     previous: str | None  # one of them
 
 
@@ -49,10 +49,9 @@ def _require_stored(
     if stored is not None:
         return stored
     needs = NeedsStored("the request names stored responses")
-    needs.ids = {response_of(item.id) for item in body.input if isinstance(item, schema.Reference)}
     needs.previous = body.previous_response_id
-    if needs.previous:
-        needs.ids.add(needs.previous)
+    named = (response_of(item.id) for item in body.input if isinstance(item, schema.Reference))
+    needs.ids = list(dict.fromkeys([needs.previous, *named] if needs.previous else named))
     if needs.ids:
         raise needs
     return {}
@@ -84,7 +83,7 @@ def _conversation(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> l
     if previous := body.previous_response_id:
         if previous not in stored:
             raise UnknownResponse(
-                f"previous_response_id: this gateway has not stored {previous!r}, or no longer; "
+                f"previous_response_id: {previous!r} is not stored, or no longer; "
                 "send the whole conversation",
                 "previous_response_id",
             )

@@ -1,26 +1,25 @@
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.routing import Route
 
-from gateway.errors import ContextLengthExceeded, NotFound, RequestError, invalid
+from gateway.errors import NotFound, RequestError, invalid
 from gateway.frontends.bodies import Json
 from gateway.frontends.exchange import Exchange, Frontend, until
 from gateway.frontends.open_responses import requests
 from gateway.frontends.open_responses.schema import ResponsesBody
-from gateway.frontends.open_responses.store import Store, Stored
+from gateway.frontends.open_responses.store import Stored
+from gateway.frontends.open_responses.stores import Action, Stores
 from gateway.frontends.open_responses.writer import ResponseWriter
 from gateway.generator import Texts
 from gateway.responses import Responses
+from gateway.routing.peers import Peers
 from gateway.telemetry import CHAT, STORE, TOKENIZE
 
 Result = TypeVar("Result")
 Named = Mapping[str, Stored] | None  # the stored responses that a request names, once looked up
-_MAX_NAMED_BYTES = 32 << 20  # as for a body
 _FIELDS = {
     "messages": "input",
     "prompt": "input",
@@ -31,34 +30,9 @@ _FIELDS = {
 }
 
 
-def _look_up(store: Store, needs: requests.NeedsStored) -> dict[str, Stored]:
-    """Those that are missing are left out, for the preparer to name."""
-    found, size = {}, 0
-    for id_ in needs.ids:
-        if stored := store.get(id_):
-            # Of a response whose items are named, the conversation is not needed.
-            found[id_] = stored if id_ == needs.previous else replace(stored, conversation=b"")
-            if (size := size + found[id_].size) > _MAX_NAMED_BYTES:
-                limit = f"{_MAX_NAMED_BYTES >> 20} MiB"
-                raise ContextLengthExceeded(
-                    f"input: the stored responses that it names take over {limit}", "input"
-                )
-    return found
-
-
 def _count(stored: Named, texts: Texts, body: ResponsesBody) -> Json:
     tokens = texts[body.model].tokenize(requests.tokenize_request(stored, body))
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}
-
-
-def _not_found() -> NotFound:
-    return NotFound("this gateway has not stored that response, or no longer", "response_id")
-
-
-async def _reply(exchange: Exchange, stored: Stored | None) -> None:
-    if stored is None:
-        raise _not_found()
-    await exchange.reply([stored.body])
 
 
 async def _deliver(
@@ -81,13 +55,13 @@ async def _deliver(
 
 
 class _Routes:
-    def __init__(self, frontend: Frontend, store_bytes: int) -> None:
+    def __init__(self, frontend: Frontend, store_bytes: int, peers: Peers) -> None:
         self._uploads = frontend.admission.uploads
         share = store_bytes // frontend.admission.tenants.count
-        self._stores = defaultdict[str, Store](partial(Store, share))
+        self._stores = Stores(share, peers)
 
     async def create(self, exchange: Exchange) -> None:
-        store = self._stores[exchange.call.tenant]
+        store = self._stores.own(exchange.call.tenant)
         async with exchange.receiving():
             jobs, wanted = await self._with_stored(
                 exchange,
@@ -117,21 +91,21 @@ class _Routes:
     async def retrieve(self, exchange: Exchange) -> None:
         if exchange.request.query_params.get("stream", "false") != "false":
             raise invalid("stream", "a stream cannot be resumed; ask without it")
-        store, id_ = self._named(exchange)
-        await _reply(exchange, store.get(id_))
+        await exchange.reply([(await self._apply("read", exchange)).body])
 
     async def cancel(self, exchange: Exchange) -> None:
-        store, id_ = self._named(exchange)
-        await _reply(exchange, await store.cancel(id_))
+        await exchange.reply([(await self._apply("cancel", exchange)).body])
 
     async def delete(self, exchange: Exchange) -> None:
-        store, id_ = self._named(exchange)
-        if not store.delete(id_):
-            raise _not_found()
+        await self._apply("delete", exchange)
+        id_ = exchange.request.path_params["id"]
         await exchange.reply([to_json({"id": id_, "object": "response", "deleted": True})])
 
-    def _named(self, exchange: Exchange) -> tuple[Store, str]:
-        return self._stores[exchange.call.tenant], exchange.request.path_params["id"]
+    async def _apply(self, action: Action, exchange: Exchange) -> Stored:
+        id_ = exchange.request.path_params["id"]
+        if (stored := await self._stores.apply(exchange.call.tenant, action, id_)) is None:
+            raise NotFound("that response is not stored, or no longer", "response_id")
+        return stored
 
     async def _with_stored(
         self, exchange: Exchange, attempt: Callable[[Named], Awaitable[Result]]
@@ -139,14 +113,14 @@ class _Routes:
         try:
             return await attempt(None)
         except requests.NeedsStored as needs:
-            stored = _look_up(self._stores[exchange.call.tenant], needs)
+            stored = await self._stores.look_up(exchange.call.tenant, needs.ids, needs.previous)
         async with self._uploads.holding(exchange.call.tenant) as charge:
             charge(sum(each.size for each in stored.values()))
             return await attempt(stored)
 
 
-def make_routes(frontend: Frontend, store_bytes: int) -> list[Route]:
-    routes = _Routes(frontend, store_bytes)
+def make_routes(frontend: Frontend, store_bytes: int, peers: Peers) -> list[Route]:
+    routes = _Routes(frontend, store_bytes, peers)
     return [
         frontend.route("POST", "/v1/responses", CHAT, routes.create, _FIELDS),
         frontend.route(

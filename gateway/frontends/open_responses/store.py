@@ -1,6 +1,7 @@
 """The responses that a gateway remembers: those that are running, and the most recently used."""
 
 import asyncio
+import re
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -8,12 +9,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gateway.errors import ClientGone
+from gateway.routing.peers import GATEWAY_ID
 
 _ENTRY_BYTES = 512  # Python's own, for each response
 
 
 def new_id() -> str:
-    return f"resp_{secrets.token_hex(16)}"
+    return f"resp_{GATEWAY_ID}{secrets.token_hex(16)}"
+
+
+def gateway_of(id_: str) -> str:
+    """Empty if no gateway could have made that id."""
+    match = re.fullmatch(r"resp_([0-9a-f]{8})[0-9a-f]{32}", id_)
+    return match[1] if match else ""
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:

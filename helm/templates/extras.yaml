@@ -1,0 +1,5 @@
+{{- include "draftmesh.requireDefaults" . -}}
+{{- range .Values.extraObjects }}
+---
+{{ tpl (kindIs "string" . | ternary . (toYaml .)) $ }}
+{{- end }}
