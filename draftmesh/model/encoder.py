@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from draftmesh.model.decoder import TokenMatrix
 from draftmesh.model.families.bert import LAYERS
 from draftmesh.model.layers.encoder import EncoderLayer, Pieces, load_norm
+from draftmesh.model.layers.ends import TokenMatrix
 from draftmesh.model.pooling_spec import EncoderConfig
 from draftmesh.model.weights.loader import Loader
 from draftmesh.v1.common_pb2 import Open

@@ -61,6 +61,12 @@ def test_the_drafter_is_the_one_that_auto_takes(report, tmp_path):
     assert re.search(r"drafter +mtp \(", report(write_hybrid(tmp_path)))
 
 
+def test_an_embedding_model_has_no_cache_and_no_drafter(target, report):
+    lines = report(target, convert="embed").splitlines()
+    assert [line.split()[0] for line in lines[1:]] == ["model", "weights", "memory"]
+    assert "an embedding model" in lines[1]
+
+
 def test_a_model_is_inspected_without_torch(target):
     program = (
         "import sys; from draftmesh.tools.cli.inspect import *; "

@@ -16,7 +16,7 @@ def bare_config_path(model: str) -> Path | None:
     return path if path.suffix.lower() == ".json" and os.path.isfile(path) else None
 
 
-class _ConfigFiles(Files):
+class ConfigFiles(Files):
     def __init__(self, model: str, path: Path) -> None:
         self.model, self.folder, self._path, self.on_hub = model, path.parent, path, False
 
@@ -31,8 +31,9 @@ class _ConfigFiles(Files):
 
 
 class BareConfig(Checkpoint):
-    def __init__(self, model: str, path: Path) -> None:
-        super().__init__(model, files=_ConfigFiles(model, path))
+    def __init__(self, files: ConfigFiles) -> None:
+        super().__init__(files.model, files=files)
+        self.tensor_names = ()
 
     def has_tensor(self, name: str) -> bool:
         """It is taken to have what its config claims."""

@@ -24,8 +24,10 @@ _DECODER_CONTEXT = 8192  # by default, since a text's whole KV cache is in memor
 _SIGMOID_KEY = "sbert_ce_default_activation_function"  # it is no part of the transformer
 
 
-def open_checkpoint(options: ModelFlags) -> "Checkpoint | PoolingCheckpoint":
-    files = open_files(options.model, options.revision)
+def open_checkpoint(
+    options: ModelFlags, files: Files | None = None
+) -> "Checkpoint | PoolingCheckpoint":
+    files = files or open_files(options.model, options.revision)
     fields = Fields(files.json("config.json"), options.model)
     if options.convert in ("embed", "classify") or (
         options.convert == "auto"

@@ -14,13 +14,17 @@ from draftmesh.drafting.defaults import can_add_model, default_drafters
 from draftmesh.errors import one_line
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.bare_config import BareConfig, bare_config_path
+from draftmesh.model.checkpoint.bare_config import BareConfig, ConfigFiles, bare_config_path
+from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.heads import find_head
+from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import tokenizer_text
 from draftmesh.model.spec import ModelConfig
+from draftmesh.model.vision import find_vision
 from draftmesh.runtime import host
 from draftmesh.runtime.host import format_bytes
 from draftmesh.tools.launcher.memory import Footprint, total_bytes
+from draftmesh.tools.launcher.pooling_plan import PoolingPlan
 
 _AMPLE_BYTES = 1 << 60
 
@@ -31,18 +35,36 @@ class InspectOptions(LogFlags, ComputeFlags):
 
 
 def run(options: InspectOptions) -> None:
-    if path := bare_config_path(options.model):
-        target: Checkpoint = BareConfig(options.model, path)
-        verdict = "can be served, going by its config alone"
-    else:
-        target, verdict = Checkpoint(options.model, options.revision), "can be served"
+    path = bare_config_path(options.model)
+    bare = ConfigFiles(options.model, path) if path else None
+    target, served = open_checkpoint(options, bare), narrow(options, ServeOptions)
+    target.require_context(options.max_model_len)
+    if not bare:
         target.require_known_tensors()
         tokenizer_text(target)  # raises if it has none that can be read
-    target.require_context(options.max_model_len)
-    facts = list(_facts(narrow(options, ServeOptions), target))
+    if isinstance(target, PoolingCheckpoint):
+        facts = list(_pooling_facts(served, target))
+    else:
+        facts = list(_facts(served, BareConfig(bare) if bare else target))
+    verdict = "can be served, going by its config alone" if bare else "can be served"
     print(one_line(f"{options.model} {verdict}"))
     for label, text in facts:
         print(f"  {label:<8} {one_line(text)}")
+
+
+def _pooling_facts(options: ServeOptions, target: PoolingCheckpoint) -> Iterator[tuple[str, str]]:
+    yield "model", f"{target.kind}, for texts of {target.context(options.max_model_len)} tokens"
+    stored = target.config.weight_bytes(options.dtype, options.quantization)
+    yield "weights", f"about {format_bytes(stored)}"
+    if not isinstance(target.files, ConfigFiles):
+        plan = PoolingPlan(replace(options, device="cpu"), target)
+        needed = plan.weight_bytes + plan.process_bytes
+        yield "memory", f"{format_bytes(needed)}; {_room_for(needed)}"
+
+
+def _room_for(needed: int) -> str:
+    free = host.free_memory_bytes()
+    return f"this host has {'only ' * (free < needed)}{format_bytes(free)} free"
 
 
 def _facts(options: ServeOptions, target: Checkpoint) -> Iterator[tuple[str, str]]:
@@ -63,14 +85,16 @@ def _facts(options: ServeOptions, target: Checkpoint) -> Iterator[tuple[str, str
     yield "weights", f"about {stored}, as {_held_as(options, config)}"
 
     on_cpu = replace(options, device="cpu", max_num_seqs=1)
-    held = Footprint(on_cpu, target, None, head_config)
+    # A GGUF file's encoder is another file, which would be downloaded.
+    has_encoder = not isinstance(target.files, GgufFiles)
+    vision = find_vision(target, options, options.max_model_len, False) if has_encoder else None
+    held = Footprint(on_cpu, target, None, head_config, vision=vision.spec if vision else None)
     # With no shared memory to spare, a pool has the least size at which `serve` starts.
     least, whole = (total_bytes(on_cpu, held.pools(_AMPLE_BYTES, n)) for n in (0, _AMPLE_BYTES))
     yield "cache", f"{format_bytes(whole)} for a sequence of {context} tokens"
     fixed = held.weight_bytes + held.process_bytes
     needs = f"{format_bytes(fixed + least)} to start, {format_bytes(fixed + whole)} with that cache"
-    has = "only " * (free < fixed + least) + format_bytes(free)
-    yield "memory", f"{needs}; this host has {has} free"
+    yield "memory", f"{needs}; {_room_for(fixed + least)}"
     yield "drafter", ", ".join([f"{best.drafter} ({best.why})", *lookups] if best else lookups)
 
 
