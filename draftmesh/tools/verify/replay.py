@@ -43,8 +43,7 @@ class Replayer:
         with self._reply_to(f"{base_url}/models") as reply:
             try:
                 listed = json.loads(reply.read())["data"]
-                named = {each["id"]: each["system_fingerprint"] for each in listed}
-                self._models = {name: its for name, its in named.items() if its}
+                self._models = [each["id"] for each in listed if each["system_fingerprint"]]
             except (ValueError, LookupError, TypeError):
                 raise DraftmeshError(f"{base_url} is no mesh's HTTP API; check --target") from None
 
@@ -73,11 +72,10 @@ class Replayer:
     def _replay(self, exchange: Exchange, index: int) -> dict[str, int]:
         """Stops at the first difference. Returns the counts of the answer's usage."""
         logged, seed = exchange.answers[index], _seed(exchange, index)
-        # A base model may have another name here. Its fingerprint tells if it is the same.
+        # The base model may have another name here. Its fingerprint tells if it is the same.
         is_known = not exchange.model or exchange.model in self._models
-        alike = (name for name, its in self._models.items() if its in exchange.fingerprints)
         body = exchange.bodies[index // exchange.n] | _REPLAYING
-        body |= {"seed": seed, "model": exchange.model if is_known else next(alike, None)}
+        body |= {"seed": seed, "model": exchange.model if is_known else None}
         body["prediction"] = {"type": "content", "content": logged.prediction()}
         answer, usage = Answer(), Usage()
         with closing(self._stream(exchange.route, body)) as replies:
