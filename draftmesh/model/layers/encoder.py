@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 import torch
@@ -167,16 +168,27 @@ class EncoderLayer:
         self, x: Tensor, lengths: Sequence[int], rotations: Tensor | None = None, rows: int = 256
     ) -> Pieces[Tensor]:
         """The same bits, from pieces of at most that many rows. Each row is in two of them."""
-        runs = [slice(first, first + rows) for first in range(0, len(x), rows)]
+        qkv, parts = (yield from self._qkv(x, rotations, rows)), []
+        for first in range(0, len(x), rows):
+            run = slice(first, first + rows)
+            parts.append(self._rest(x[run], self._attention.attend(qkv, lengths, range(len(x))[run])))
+            yield
+        return _joined(parts)
+
+    def first_rows(self, x: Tensor, lengths: Sequence[int], rows: int) -> Pieces[Tensor]:
+        """The same for each sequence's first row alone, which is a quarter of the work."""
+        qkv, firsts = (yield from self._qkv(x, None, rows)), [0, *accumulate(lengths[:-1])]
+        mixed = [self._attention.attend(qkv, lengths, range(row, row + 1)) for row in firsts]
+        return self._rest(x[firsts], _joined(mixed))
+
+    def _qkv(self, x: Tensor, rotations: Tensor | None, rows: int) -> Pieces[Tensor]:
         parts = []
-        for run in runs:
+        for run in (slice(first, first + rows) for first in range(0, len(x), rows)):
             turns = None if rotations is None else rotations[run]
             parts.append(self._attention.qkv(self._around_attention.input(x[run]), turns))
             yield
-        qkv, parts = _joined(parts), []
-        for run in runs:
-            mixed = self._attention.attend(qkv, lengths, range(len(x))[run])
-            y = self._around_attention.add(partial(self._attention.output, mixed), x[run])
-            parts.append(self._around_mlp.add(partial(self._mlp, self._around_mlp.input(y)), y))
-            yield
         return _joined(parts)
+
+    def _rest(self, x: Tensor, mixed: Tensor) -> Tensor:
+        y = self._around_attention.add(partial(self._attention.output, mixed), x)
+        return self._around_mlp.add(partial(self._mlp, self._around_mlp.input(y)), y)
