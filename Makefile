@@ -30,7 +30,7 @@ install: .venv/installed
 
 LONG_TESTS := tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
-	tests/faults/test_unlike_verifiers.py \
+	tests/verifier/test_families.py tests/faults/test_unlike_verifiers.py \
 	tests/faults/test_changes.py tests/mesh/test_rollouts.py
 
 # The tests start hundreds of processes, which must not each compile the source.

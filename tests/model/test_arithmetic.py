@@ -81,6 +81,9 @@ CASES = {
     "mla-fp8": ("deepseek-v2-lite", FP8_CACHE, store_as_fp8),
     "recurrent": ("qwen3.5", BF16),
     "recurrent-experts": ("qwen3-next", {}),
+    "mamba": ("nemotron3", BF16),
+    "sparse-mla": ("glm5", FP8_CACHE),
+    "growing-queries": ("ministral3", BF16),
 }
 # As AWQ, GPTQ and compressed-tensors give them: bits, the group's size, and whether inputs are
 # scattered among the groups.
@@ -110,6 +113,9 @@ DIGESTS = {
         "mla-fp8": "c518d39c6d46",
         "recurrent": "0502a4864b09",
         "recurrent-experts": "f91a1b70c95e",
+        "mamba": "e70548c601bc",
+        "sparse-mla": "6ee09b70504e",
+        "growing-queries": "f48e6990c874",
         "Q4_0 products": "f3ad5f9017ae",
         "Q4_1 products": "e71fb04efa31",
         "Q5_0 products": "778fa702f8ed",

@@ -166,7 +166,10 @@ def test_all_that_transformers_writes_by_default_is_accepted(family):
     raw |= {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}.get(
         family, {}
     )
-    assert len(parse_config(raw, family).layers) == raw["num_hidden_layers"]
+    if family == "granitemoehybrid":  # by default no layer has attention
+        raw["layer_types"][0] = "full_attention"
+    layers = raw.get("num_hidden_layers") or len(raw["layers_block_type"])
+    assert len(parse_config(raw, family).layers) == layers
 
 
 @pytest.mark.parametrize(
