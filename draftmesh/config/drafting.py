@@ -45,7 +45,6 @@ class DrafterFlag:
 class RoundFlags(DrafterFlag):
     """The verifier's."""
 
-    chosen_by_auto: bool = False  # so a drafter that cannot be loaded must not fail the start
     draft_tokens: Annotated[int, between(0, MAX_DRAFT_TOKENS, auto=True)] | None = flag(
         None, "most draft tokens a step (default: auto, as many as pay at the measured cost)"
     )

@@ -100,6 +100,7 @@ class WorkerOptions(InnerOptions, ComputeFlags):
 @dataclass(frozen=True, kw_only=True)
 class VerifierOptions(ImageFlags, RoundFlags, StepFlags, WorkerOptions):
     listen: Address = flag(_VERIFIER, "HOST:PORT or unix:PATH")
+    chosen_by_auto: bool = False  # so a drafter that cannot be loaded must not fail the start
 
 
 @dataclass(frozen=True, kw_only=True)

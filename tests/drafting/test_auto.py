@@ -1,6 +1,7 @@
 """What `--drafter auto` takes, fetches and says. The Hub and its cache are the test's own."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from draftmesh.drafting.auto import Auto, best_drafter, candidates
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.families import FAMILIES
 from draftmesh.tools.cli.main import parse
+from support import agreeing
 from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights
 from support.dflash import write_head
 from support.gguf_files import write_gguf
@@ -179,6 +181,25 @@ def test_a_drafter_that_is_too_large_is_only_suggested(hub, pairs, target, draft
         choice = choice_for("acme/model")
     assert choice.drafters == LOOKUPS and "hf download acme/small" in choice.hint
     assert {repository for _, repository, _ in hub.asked} == {"acme/model"}
+
+
+def test_a_small_gguf_file_beside_the_model_drafts_if_the_cache_has_none(pairs, target, tmp_path):
+    for name in ("large-F16.gguf", "Small-F16.gguf"):
+        write_gguf(target, tmp_path / name, "F16")
+    choice = choice_for(tmp_path / "large-F16.gguf")
+    assert (choice.drafters[2], choice.hint) == (f"sibling:{tmp_path}/Small-F16.gguf", "")
+
+
+def test_a_head_in_a_gguf_files_repository_comes_with_it(hub, pairs, tmp_path):
+    model, drafter = agreeing.dspark_gguf(tmp_path)
+    (folder := tmp_path / "repository").mkdir()
+    write_gguf(model, folder / "model-F32.gguf")
+    Path(drafter.partition(":")[2]).rename(folder / "dspark-another-name-Q8_0.gguf")
+    (folder / "mtp-model-Q4_0.gguf").write_text("damaged")
+    hub.folders["acme/model"] = folder
+    assert best_drafter(Checkpoint("acme/model:F32")).repository == "acme/model"
+    assert re.fullmatch("dspark:/.*-name-Q8_0.gguf", choice_for("acme/model:F32").drafters[2])
+    assert not list(tmp_path.glob("cache/**/mtp-*"))
 
 
 def sources_of(client):

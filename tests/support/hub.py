@@ -32,6 +32,9 @@ class _Handler(BaseHTTPRequestHandler):
             body = (folder / name).read_bytes()
         else:
             status, code = 404, "EntryNotFound"
+        if span := status == 200 and self.headers["Range"]:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            status, body = 206, body[first : last + 1]
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", COMMIT)

@@ -10,7 +10,7 @@ from draftmesh.config.drafters import AUTO, HEAD_KINDS, LOOKUPS, NONE, SIBLING, 
 from draftmesh.config.options import ServeOptions, VerifierOptions
 from draftmesh.drafting.auto import hub
 from draftmesh.drafting.auto.candidates import Candidate, candidates_for
-from draftmesh.drafting.auto.names import MODEL_CARD, repository_of
+from draftmesh.drafting.auto.names import MODEL_CARD, repository_of, snapshot_of
 from draftmesh.drafting.defaults import can_add_model, default_drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
@@ -93,7 +93,8 @@ class Auto:
             if size and not can_add_model(self._options, self._target.config, size, free_memory):
                 continue
             if on_disk := self._on_disk(candidate):
-                better = missing if candidate.method == SIBLING else None
+                is_outdone = missing and missing.method != SIBLING == candidate.method
+                better = missing if is_outdone else None
                 return on_disk, self._fetching or better
             if candidate.repository:
                 missing = missing or candidate
@@ -161,11 +162,10 @@ class Auto:
         if sum(sizes.values()) > self._most_bytes:
             return False
         if candidate.method != SIBLING:
+            self._check_head(candidate)  # by its config or its header, before the weights come
             self._fetching = candidate
         for name in sizes:
-            hub.download(candidate.repository, name)
-            if name == "config.json" and candidate.method != SIBLING:  # before the weights come
-                self._check_head(hub.cached(candidate) or candidate)
+            hub.download(candidate.repository, name, candidate.revision)
         return True
 
 
@@ -173,7 +173,8 @@ def _repository_files(target: Checkpoint) -> list[str]:
     """Smallest first. Heads are published beside GGUF files only."""
     if (repository := repository_of(target)) and not target.location.is_dir():
         with suppress(Exception):
-            sizes = hub.file_sizes(repository)
+            snapshot = snapshot_of(target)
+            sizes = hub.file_sizes(repository, snapshot.name if snapshot else None)
             return sorted(sizes, key=sizes.__getitem__)
     return []
 

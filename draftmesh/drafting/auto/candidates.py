@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from draftmesh.config.drafters import HEAD_KINDS, SIBLING, Drafter, Drafters
-from draftmesh.drafting.auto.names import names_of, repository_of, words
+from draftmesh.drafting.auto.names import names_of, repository_of, snapshot_of, words
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 
@@ -27,6 +27,7 @@ class Candidate:
     path: Path | None = None
     repository: str = ""  # on the Hub, if it has no path. With neither, it is part of the target
     file: str = ""  # in that repository; by default, all of it
+    revision: str | None = None
     weights: float = 0  # a sibling's
 
     @property
@@ -41,12 +42,13 @@ def candidates_for(target: Checkpoint, repository_files: Iterable[str] = ()) -> 
     if find_head(Drafters(), target):
         yield Candidate("mtp", "the model's own layer")
         return
-    names = names_of(target)
+    names, snapshot = names_of(target), snapshot_of(target)
     yield from _beside(target, names)
     for file in repository_files:
         if (named := _HEAD_FILE.fullmatch(PurePosixPath(file).name)) and file.endswith(".gguf"):
             why = "which is in the model's repository"
-            yield Candidate(_method(named[1], target), why, None, repository_of(target), file)
+            where = repository_of(target), file, snapshot.name if snapshot else None
+            yield Candidate(_method(named[1], target), why, None, *where)
     yield from _known_heads(names)
     yield from _siblings(target)
 
@@ -57,17 +59,21 @@ def _pairs() -> dict[str, Any]:
 
 
 def _beside(target: Checkpoint, names: list[str]) -> Iterator[Candidate]:
-    """A folder can hold many models, so a head must bear the target's name, or none."""
-    found = []
-    for folder in (target.location, target.location.parent):
-        for path in _entries(folder):
-            named = _HEAD_FILE.fullmatch(path.name)
-            if named and (path.suffix.lower() == ".gguf" or os.path.isdir(path)):  # noqa: PTH112
-                model = _FILE_TYPE.sub(" ", words(named[2]), count=1)
-                if folder == target.location or any(model in name for name in names):
-                    method = _method(named[1], target)
-                    found.append(Candidate(method, "which lies beside the model", path))
-    yield from sorted(found, key=lambda each: _size(each.path))  # the narrowest is the fastest
+    """A folder can hold many models, so a head there must bear the target's name, or none."""
+    snapshot = snapshot_of(target)
+    own = sorted(snapshot.rglob("*")) if snapshot else _entries(target.location)
+    found = {}
+    for path in own if snapshot else own + _entries(target.location.parent):
+        if (named := _HEAD_FILE.fullmatch(path.name)) and _is_model(path):
+            model = _FILE_TYPE.sub(" ", words(named[2]), count=1)
+            if path in own or any(model in name for name in names):
+                found[path] = _method(named[1], target)
+    for path in sorted(found, key=_size):  # the narrowest is the fastest
+        yield Candidate(found[path], "which lies beside the model", path)
+
+
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" or os.path.isdir(path)  # noqa: PTH112
 
 
 def _method(prefix: str, target: Checkpoint) -> str:
@@ -83,7 +89,7 @@ def _entries(folder: Path) -> list[Path]:
         return []
 
 
-def _size(path: Any) -> int:
+def _size(path: Path) -> int:
     return os.path.getsize(path) if os.path.exists(path) else 0  # noqa: PTH110, PTH202
 
 
@@ -106,3 +112,7 @@ def _siblings(target: Checkpoint) -> Iterator[Candidate]:
         ):
             why = "a small model of its family"
             yield Candidate(SIBLING, why, repository=repository, weights=small["weights"])
+            name = words(repository.rpartition("/")[2])
+            beside = (path for path in _entries(target.location.parent) if name in words(path.name))
+            for path in sorted(filter(_is_model, beside), key=_size):
+                yield Candidate(SIBLING, f"{why}, beside it", path, weights=small["weights"])

@@ -16,7 +16,8 @@ def cached(candidate: Candidate) -> Candidate | None:
         return candidate
     from huggingface_hub import try_to_load_from_cache  # slow, and most starts do not need it
 
-    found = try_to_load_from_cache(candidate.repository, candidate.file or "config.json")
+    file = candidate.file or "config.json"
+    found = try_to_load_from_cache(candidate.repository, file, revision=candidate.revision)
     if not isinstance(found, str):
         return None
     return replace(candidate, path=Path(found) if candidate.file else Path(found).parent)
@@ -37,7 +38,7 @@ def file_sizes(repository: str, revision: str | None = None) -> dict[str, int]:
 
 def needed_files(candidate: Candidate) -> dict[str, int]:
     """With their sizes, smallest first. A repository may hold exports for other engines too."""
-    sizes = file_sizes(candidate.repository)
+    sizes = file_sizes(candidate.repository, candidate.revision)
     if candidate.file:
         return {candidate.file: sizes[candidate.file]}
     names = (n for n in sizes if "/" not in n and any(fnmatchcase(n, each) for each in _FILES))

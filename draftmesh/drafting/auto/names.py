@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import yaml
 
@@ -28,11 +29,18 @@ def repository_of(target: Checkpoint) -> str:
     return "" if is_local else repository
 
 
+def snapshot_of(target: Checkpoint) -> Path | None:
+    """The folder of its commit, if it lies in the Hugging Face cache."""
+    folders = (target.location, *target.location.parents)
+    return next((each for each in folders if each.match("models--*/snapshots/*")), None)
+
+
 def names_of(target: Checkpoint) -> list[str]:
     """As `words`. Its own come first."""
     location, config = target.location, target.text_config
     names = [target.name.rstrip("/").rpartition("/")[2], location.name]
-    names += [part for part in location.parts if part.startswith("models--")]  # the Hub's cache
+    if snapshot := snapshot_of(target):
+        names.append(snapshot.parents[1].name)
     if isinstance(target.files, GgufFiles):
         names += [target.files.header.get(f"general.{key}", None) for key in _GGUF_KEYS]
     names += [config.get("_name_or_path"), *_base_models(target)]

@@ -87,7 +87,9 @@ class LocalClient(Client):
 def _services(plans: list[Plan], pools: list[tuple[PoolSize, ...]], run_dir: str) -> list[Service]:
     return with_one_gateway(
         [
-            plan_services(p.options, run_dir, p.target, p.draft, p.head, its, number)
+            plan_services(
+                p.options, run_dir, p.target, p.draft, p.head, its, number, p.chosen_by_auto
+            )
             for number, (p, its) in enumerate(zip(plans, pools, strict=True))
         ]
     )

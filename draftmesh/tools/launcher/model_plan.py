@@ -57,8 +57,9 @@ class ModelPlan:
             return False
         local = {f"{SIBLING}:{each.name}": f"{SIBLING}:{each.location}" for each in self._siblings}
         specs = tuple(local.get(spec, spec) for spec in choice.drafters)
-        self.options = replace(self._options, drafter=specs, chosen_by_auto=bool(choice.found))
+        self.options = replace(self._options, drafter=specs)
         self.choice, target = choice, self.target
+        self.chosen_by_auto = bool(choice.found)
         self.head = find_head(self.options.drafters, target)
         self._head_config = self.head.config if self.head else None
         sharding.require_dividing(

@@ -18,6 +18,7 @@ class PoolingPlan:
     """Stands in for a ModelPlan, and for its Footprint."""
 
     draft = head = None
+    chosen_by_auto = False
     hints: tuple[str, ...] = ()
 
     def __init__(self, options: ServeOptions, target: PoolingCheckpoint) -> None:

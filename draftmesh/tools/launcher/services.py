@@ -48,6 +48,7 @@ def plan_services(
     head: HeadCheckpoint | None,
     pools: tuple[PoolSize, ...],
     number: int = 0,
+    chosen_by_auto: bool = False,
 ) -> list[Service]:
     """One model's, in the order to start them. `number` is its place among the mesh's models.
 
@@ -122,7 +123,7 @@ def plan_services(
             kvcache_address=at(cache),
             listen=at(name),
             drafter=specs if name in verifiers else for_prefill or (methods.NONE,),
-            chosen_by_auto=options.chosen_by_auto,
+            chosen_by_auto=chosen_by_auto,
             device=device,
         )
     if options.node_rank:
