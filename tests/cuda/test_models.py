@@ -61,7 +61,8 @@ def logits_of_passes(kernels, folder, cache_dtype, mla_prefill, modules=()):
         tokens = rng.choices(range(VOCAB_SIZE), k=sum(span.end - span.start for span in spans))
         features = model.forward(tokens, spans, caches[0])
         replays += model.progress - progress < len(checkpoint.config.layers)
-        logits.append(model.logits(features))
+        by_row = [span.adapter for span in spans for _ in range(span.start, span.end)]
+        logits.append(model.logits(features, by_row))
         for head in stages[1:]:
             later = [Span(s.blocks, s.start + 1, s.end + 1, s.parents) for s in spans]
             logits.append(
@@ -111,9 +112,9 @@ def test_windowed_groups_with_blocks_of_their_own_are_replayed(kernels, flashinf
 )
 def test_two_adapters_and_the_base_in_one_batch(request, kernels, name, targets, tmp_path):
     base = request.getfixturevalue(name)
-    folders = [
-        write_adapter(base, tmp_path / f"{n}", n, 0.15, target_modules=targets) for n in (0, 1)
-    ]
+    ends = {"target_modules": [*targets, "embed_tokens"], "modules_to_save": ["input_layernorm"]}
+    configs = enumerate([{"target_modules": targets}, ends])
+    folders = [write_adapter(base, tmp_path / f"{n}", n, 0.15, **each) for n, each in configs]
     modules = [LoraModule(each.name, str(each)) for each in folders]
     arguments = (base, "bfloat16", "absorbed")
     expected, _, _ = logits_of_passes(ReferenceKernels(), *arguments, modules)
