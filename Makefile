@@ -18,7 +18,7 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
-	test-adapters test-agents test-deepspec test-dflash test-heads test-families test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
+	test-adapters test-agents test-deepspec test-dflash test-heads test-families test-images test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
 	models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
@@ -28,7 +28,8 @@ demo: .venv/installed
 
 install: .venv/installed
 
-LONG_TESTS := tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
+LONG_TESTS := tests/verifier/test_images.py \
+	tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
 	tests/verifier/test_families.py tests/faults/test_unlike_verifiers.py \
 	tests/faults/test_changes.py tests/mesh/test_rollouts.py
@@ -92,6 +93,9 @@ test-heads: .venv/installed-dev
 test-families: .venv/installed-dev
 	$(BIN)/pytest -m slow tests/mesh/test_hybrids.py
 
+test-images: .venv/installed-dev
+	$(BIN)/pytest -m slow tests/mesh/test_images_promise.py tests/mesh/test_smolvlm.py
+
 # Heads against their authors' packages, whose requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target build/speculators \
@@ -106,7 +110,7 @@ test-deepspec: .venv/installed-dev
 test-gguf: .venv/installed-dev
 	@: "$${LLAMA_CPP:?give LLAMA_CPP=FOLDER}"
 	$(PIP) sentencepiece
-	$(BIN)/pytest tests/model/test_gguf_converter.py tests/model/test_gguf_converter_heads.py
+	$(BIN)/pytest tests/model/test_gguf_converter.py tests/model/test_gguf_converter_heads.py tests/model/test_mmproj.py
 
 # The recorded digests on other builds of the kernels. Each needs Debian's cmake and ninja-build.
 DIGEST_TESTS := tests/kernels/test_back_ends.py tests/model/test_arithmetic.py

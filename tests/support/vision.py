@@ -102,6 +102,7 @@ FAMILIES = {
         mm_posemb_size=80,
     ),
 }
+FAMILIES["gemma4-unified"].wrapper["audio_config"] = {"audio_embed_dim": 8}  # as published
 
 
 def write_seeing(folder, name, write=write_checkpoint, **settings):

@@ -171,7 +171,9 @@ class EncoderLayer:
         qkv, parts = (yield from self._qkv(x, rotations, rows)), []
         for first in range(0, len(x), rows):
             run = slice(first, first + rows)
-            parts.append(self._rest(x[run], self._attention.attend(qkv, lengths, range(len(x))[run])))
+            parts.append(
+                self._rest(x[run], self._attention.attend(qkv, lengths, range(len(x))[run]))
+            )
             yield
         return _joined(parts)
 
