@@ -42,6 +42,7 @@ def first_token(mesh):
 
 
 def private_bytes():
+    """With the memory that is kept ready for the next weights."""
     children = psutil.Process().children(recursive=True)
     return sum(info.rss - info.shared for info in map(psutil.Process.memory_info, children))
 

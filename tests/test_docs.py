@@ -1,8 +1,8 @@
-import dataclasses
 import re
 import subprocess
 from pathlib import Path
 
+from draftmesh.config.flags import flags_of
 from draftmesh.config.options import ServeOptions
 from support.checkpoints import SMOL
 from support.commands import require_program
@@ -29,5 +29,5 @@ def test_the_api_references_examples_run():
 
 def test_every_flag_of_serve_is_documented():
     page = (DOCS / "cli.md").read_text()
-    flags = {f"`--{field.name.replace('_', '-')}`" for field in dataclasses.fields(ServeOptions)}
+    flags = {f"`--{name.replace('_', '-')}`" for name in flags_of(ServeOptions)}
     assert {flag for flag in flags if flag not in page} == set()

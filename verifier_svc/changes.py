@@ -76,6 +76,8 @@ class Changes:
         elif step.watch:
             self._watchers.add(gateway)
             self._report({gateway})
+        elif step.expect:
+            self._targets.expect()
         elif step.HasField("stage"):
             staged = self._stage(gateway, step.stage)
             gateway.send(VerifyResponse(change=ChangeReport(staged=staged)))

@@ -1,8 +1,10 @@
 """The target that runs, and the weights that are staged to follow it, on every rank."""
 
 import gc
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from draftmesh.config.drafters import Drafters
@@ -16,6 +18,7 @@ from draftmesh.model.checkpoint.successor import open_successor
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.runtime import host
+from draftmesh_kernels.cpu import CpuKernels
 from verifier_svc.target import Announce, Successor, Target, on_all_ranks
 
 
@@ -28,15 +31,23 @@ class Targets:
         self._first_checkpoint = self.current.checkpoint
         self._first_head = self.current.head_checkpoint
         self._staged: tuple[Target, AdapterSet] | None = None
+        self._expected_bytes = 0
 
     def repeat(self, name: str, arguments: tuple[Any, ...]) -> None:
         """On the other ranks: makes a call that rank 0 has announced."""
-        own = {each.__qualname__: each for each in (self.stage, self.commit, self.discard)}
+        methods: list[Any] = [self.expect, self.stage, self.commit, self.discard]
+        own = {each.__qualname__: each for each in methods}
         if name not in own:
             self.current.repeat(name, arguments)
             return
         with suppress(DraftmeshError):  # rank 0 has it too, and reports it
             own[name](*arguments)
+
+    @on_all_ranks
+    def expect(self) -> None:
+        """From now on, keeps host memory ready for this rank's share of new weights."""
+        self._expected_bytes = self._host_bytes(self.current.checkpoint) // self._group.size
+        self._prepare_memory()
 
     @on_all_ranks
     def stage(self, path: str, adapters: Sequence[tuple[str, str]]) -> tuple[Target, AdapterSet]:
@@ -79,6 +90,19 @@ class Targets:
         gc.collect()
         gc.freeze()
         host.return_freed_memory()
+        self._prepare_memory()
+
+    def _prepare_memory(self) -> None:
+        if self._expected_bytes and isinstance(kernels := self.current.kernels, CpuKernels):
+            prepare = partial(kernels.prepare_memory, self._expected_bytes)
+            threading.Thread(target=prepare, daemon=True).start()
+
+    def _host_bytes(self, checkpoint: Checkpoint) -> int:
+        """Of its weights, on all ranks together."""
+        settings = self.current.settings
+        if settings.kernels.device.type != "cpu":
+            return 0
+        return checkpoint.config.weight_bytes(settings.dtype, settings.quantization)
 
     def _adapter(self, name: str, path: str) -> AdapterWeights:
         if not path:
@@ -95,10 +119,8 @@ class Targets:
 
     def _require_memory(self, checkpoint: Checkpoint) -> None:
         """On a CPU, running out would kill the process. A GPU raises an error."""
-        settings, free = self.current.settings, host.free_memory_bytes()
-        needed = checkpoint.config.weight_bytes(settings.dtype, settings.quantization)
-        needed //= self._options.nnodes
-        if settings.kernels.device.type == "cpu" and needed > free:
+        needed = self._host_bytes(checkpoint) // self._options.nnodes
+        if needed > (free := host.free_memory_bytes()):
             raise DraftmeshError(
                 f"too little memory: new weights need {host.format_bytes(needed)} beside the old "
                 f"ones, and {host.format_bytes(free)} is free; restart with a smaller KV cache"

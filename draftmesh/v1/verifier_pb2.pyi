@@ -166,12 +166,15 @@ class ChangeStep(_message.Message):
     DISCARD_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    EXPECT_FIELD_NUMBER: _builtins.int
     watch: _builtins.bool
     """After the greeting."""
     discard: _builtins.int
     commit: _builtins.int
     release: _builtins.int
     """The gateway has no answer on a fingerprint that the set drops, and will start none."""
+    expect: _builtins.bool
+    """After `watch`, from a gateway that takes changes: keep memory ready for new weights."""
     @_builtins.property
     def stage(self) -> _common_pb2.WeightSet:
         """Load it beside the one that runs. The reply is a Staged."""
@@ -184,12 +187,13 @@ class ChangeStep(_message.Message):
         discard: _builtins.int = ...,
         commit: _builtins.int = ...,
         release: _builtins.int = ...,
+        expect: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "expect", b"expect", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "discard", b"discard", "expect", b"expect", "release", b"release", "stage", b"stage", "step", b"step", "watch", b"watch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["watch", "stage", "discard", "commit", "release"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["watch", "stage", "discard", "commit", "release", "expect"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

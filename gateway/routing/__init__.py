@@ -42,8 +42,15 @@ class Relay:
         """`peers` is shared with the gateway's other models."""
         self.changed = asyncio.Event()  # set when a replica comes or goes
         common = {"hello": hello, "on_change": self._on_change}
-        events = {"on_step": self._on_step, "on_lost": self._on_lost, "peers": peers or Peers()}
-        verifier = partial(VerifierLink, **common, **events, on_new_weights=self._on_new_weights)  # type: ignore[arg-type]
+        verifier = partial(
+            VerifierLink,
+            **common,  # type: ignore[arg-type]
+            on_step=self._on_step,
+            on_lost=self._on_lost,
+            on_new_weights=self._on_new_weights,
+            peers=peers or Peers(),
+            expects_changes=bool(options.admin_key),
+        )
         drafter = partial(DrafterLink, **common, on_draft=self._on_draft)  # type: ignore[arg-type]
         self.decoders = Replicas(options.verifier_address, verifier)
         self.prefills = Replicas(options.prefill_address, verifier)

@@ -31,9 +31,11 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         on_lost: Callable[["VerifierLink", bool], None],
         on_new_weights: Callable[["VerifierLink", dict[str, str]], None],
         peers: Peers,
+        expects_changes: bool,
     ) -> None:
         super().__init__(address, hello, on_change)
         self._peers = peers
+        self._expects_changes = expects_changes
         self._on_step = on_step
         self._on_lost = on_lost
         self._on_new_weights = on_new_weights  # takes the fingerprints that it had
@@ -114,6 +116,8 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         super().received(response)
         if response.hello.HasField("weights"):
             self.send_change(ChangeStep(watch=True))
+            if self._expects_changes:
+                self.send_change(ChangeStep(expect=True))
         if response.hello.passes_peer_messages:
             self._unsent.gateway_id = GATEWAY_ID
             self._peers.connected(self._send_to_peer)

@@ -143,6 +143,10 @@ class CpuKernels(ReferenceKernels):
     def arithmetic(self) -> str:
         return ONE_ARITHMETIC if self._exact else self.name
 
+    def prepare_memory(self, size_bytes: int) -> None:
+        """Pages that much in for later matrices. The system may take it back if memory is short."""
+        self._packer.prepare(size_bytes)
+
     def matrix(self, *parts: Weight) -> CpuMatrix:
         return CpuMatrix([self._packer.pack(part) for part in parts])
 

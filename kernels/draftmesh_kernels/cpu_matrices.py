@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,9 +35,22 @@ class Packer:
         self._huge_pages = huge_pages
         self._ops, self._compress, self._rest = ops, compress, memoryview(b"")
         self._lock = threading.Lock()  # a drafter may load in the background
+        self._ready: list[mmap.mmap] = []
+        self._preparing = threading.Lock()
 
     def pack(self, weight: Weight) -> Packed:
         return Packed(self._matrix(weight), *weight.shape)
+
+    def prepare(self, size_bytes: int) -> None:
+        """In a virtual machine, a page's first touch can take longer than packing into it."""
+        if not self._huge_pages:  # the first touch is to choose the NUMA node
+            return
+        with self._preparing, contextlib.suppress(OSError):  # it only saves time
+            for _ in range(size_bytes // _CHUNK_BYTES - len(self._ready)):
+                chunk = self._new_chunk(_CHUNK_BYTES)
+                np.frombuffer(chunk, np.uint8)[:: mmap.PAGESIZE] = 0
+                chunk.madvise(mmap.MADV_FREE)
+                self._ready.append(chunk)
 
     def _matrix(self, weight: Weight) -> "_cpu.PackedMatrix":
         given = weight.tensors if isinstance(weight, Quantized) else {"values": weight}
@@ -64,15 +78,18 @@ class Packer:
         size = -(-size // 64) * 64
         with self._lock:
             if size > len(self._rest):
-                chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-                if sys.platform == "linux":
-                    with contextlib.suppress(OSError):  # a kernel built without huge pages
-                        chunk.madvise(
-                            mmap.MADV_HUGEPAGE if self._huge_pages else mmap.MADV_NOHUGEPAGE
-                        )
+                fits = self._ready and size <= _CHUNK_BYTES
+                chunk = self._ready.pop() if fits else self._new_chunk(max(size, _CHUNK_BYTES))
                 self._rest = memoryview(chunk)
             taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
+
+    def _new_chunk(self, size: int) -> mmap.mmap:
+        chunk = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # a kernel built without huge pages
+                chunk.madvise(mmap.MADV_HUGEPAGE if self._huge_pages else mmap.MADV_NOHUGEPAGE)
+        return chunk
 
 
 class CpuMatrix:
