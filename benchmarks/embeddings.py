@@ -28,7 +28,7 @@ def add_arguments(parser):
     parser.add("--reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add("--text", None, "its paragraphs are the texts (default: the manual's)", type=Path)
     parser.add("--texts", [32, 128], "in a batch")
-    parser.add("--batch-sizes", [4, 8, 16, 32], "to try for the peer")
+    parser.add("--batch-sizes", [2, 4, 8, 16, 32], "to try for the peer")
     parser.add("--turns", 5)
     parser.add_sections(("embed", "rerank"))
 

@@ -28,6 +28,17 @@ class Encoder:
 
     def states(self, texts: Sequence[Open], rows: int) -> Pieces[Tensor]:
         """The last hidden state of each token, in pieces of at most that many rows."""
+        return self._through(self._layers, texts, rows)
+
+    def first_states(self, texts: Sequence[Open], rows: int) -> Pieces[Tensor]:
+        """Those of each text's first token."""
+        x = yield from self._through(self._layers[:-1], texts, rows)
+        lengths = [len(text.prompt_token_ids) for text in texts]
+        return (yield from self._layers[-1].first_rows(x, lengths, rows))
+
+    def _through(
+        self, layers: list[EncoderLayer], texts: Sequence[Open], rows: int
+    ) -> Pieces[Tensor]:
         tokens, segments, positions = list[int](), list[int](), list[int]()
         for text in texts:
             own = text.prompt_token_ids[:]
@@ -39,7 +50,7 @@ class Encoder:
         for more in (self._segments.embed(segments), self._positions.embed(positions)):
             x = self._kernels.scale_add(x, 1, more)
         x = self._first_norm(x)
-        for layer in self._layers:
+        for layer in layers:
             x = yield from layer.pieces(x, lengths, rows=rows)
         return x
 

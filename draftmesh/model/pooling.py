@@ -125,18 +125,22 @@ class PoolingModel:
 
     def results(self, texts: Sequence[Open], rows: int) -> list[Tensor]:
         """Each text's vector, or its one score. A pass has at most that many rows."""
-        states = finish(self._model.states(texts, rows), self._count_piece)
-        pooled = []
-        for text, own in zip(
-            texts, torch.split(states, [len(text.prompt_token_ids) for text in texts]), strict=True
-        ):
-            first = text.pooling.skipped_tokens
-            parts = [_pool(self._kernels, mode, own[first:], first) for mode in self.spec.modes]
-            pooled.append(torch.cat(parts, 1))
-        x = torch.cat(pooled)
+        x = finish(self._pooled(texts, rows), self._count_piece)
         for dense in self._dense:
             x = dense(x)
         return [self._finished(x[n : n + 1], text.pooling)[0] for n, text in enumerate(texts)]
+
+    def _pooled(self, texts: Sequence[Open], rows: int) -> Pieces[Tensor]:
+        skips = any(text.pooling.skipped_tokens for text in texts)
+        if isinstance(self._model, Encoder) and self.spec.modes == ("cls",) and not skips:
+            return (yield from self._model.first_states(texts, rows))
+        states, pooled = (yield from self._model.states(texts, rows)), []
+        lengths = [len(text.prompt_token_ids) for text in texts]
+        for text, own in zip(texts, torch.split(states, lengths), strict=True):
+            first = text.pooling.skipped_tokens
+            parts = [_pool(self._kernels, mode, own[first:], first) for mode in self.spec.modes]
+            pooled.append(torch.cat(parts, 1))
+        return torch.cat(pooled)
 
     def _count_piece(self) -> None:
         self.progress += 1
