@@ -109,7 +109,8 @@ class Shortlist:
         config, sizes = self._model.config, [*rows.values()]
         logits = torch.full((len(normed), config.vocab_size), -torch.inf)
         logits[:, : self._common] = matrix.linear(normed)
-        for sequence, its, own in zip(rows, normed.split(sizes), logits.split(sizes), strict=True):
+        parts = zip(rows, torch.split(normed, sizes), torch.split(logits, sizes), strict=True)
+        for sequence, its, own in parts:
             self._added[sequence].write_logits(its, own)
         if cap := config.logit_cap:
             return logits.where(logits.isinf(), self._model.kernels.soft_cap(logits, cap))

@@ -23,6 +23,7 @@ from support.dflash import write_head
 from support.gguf_files import write_gguf
 from support.hub import serving_hub
 from support.meshes import eventually
+from verifier_svc import auto as apart
 
 LOOKUPS, PLENTY = ("suffix", "recycle"), 1 << 40
 SMALL = {"weights": 1000, "model_types": ["llama"], "vocab_size": VOCAB_SIZE}
@@ -200,6 +201,19 @@ def test_a_head_in_a_gguf_files_repository_comes_with_it(hub, pairs, tmp_path):
     assert best_drafter(Checkpoint("acme/model:F32")).repository == "acme/model"
     assert re.fullmatch("dspark:/.*-name-Q8_0.gguf", choice_for("acme/model:F32").drafters[2])
     assert not list(tmp_path.glob("cache/**/mtp-*"))
+
+
+def test_a_verifier_apart_chooses_alike_and_counts_its_pool(
+    hub, pairs, target, draft, monkeypatch, caplog
+):
+    hub.folders = {"acme/model": target, "acme/small": draft}
+    served = choice_for("acme/model")
+    options = parse(["verifier", "acme/model", "--device=cpu"])[1]
+    caplog.set_level("INFO")
+    for pool_bytes, drafters in ((0, served.drafters), (PLENTY, LOOKUPS)):
+        monkeypatch.setattr(apart, "_pool_bytes", lambda _, size=pool_bytes: size)
+        assert apart.with_drafters_chosen(options, Checkpoint("acme/model")).drafter == drafters
+    assert "acme--small" in served.drafters[2] and served.summary in caplog.text
 
 
 def sources_of(client):

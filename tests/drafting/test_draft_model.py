@@ -370,3 +370,23 @@ def test_a_lookup_drafts_for_the_model_which_then_needs_fewer_passes(make):
 
     chain = alone(make(), range(3, 30))
     assert (passes(), passes(NgramProposer(4, True, False, 99, shared=False))) == (4, 1)
+
+
+def test_of_a_long_prompt_it_reads_as_much_as_its_drafts_will_pay_for(make, clock):
+    proposer = make(blocks=64, max_length=512)
+    rows = rows_computed(proposer, clock)
+
+    def read(prompt, seconds):
+        rows.clear()
+        sequence = opened(proposer, prompt)
+        budget = Budget(tokens=1, token_ns=1, prefill_ns=seconds * 10**9)
+        tree, count = proposer.propose({sequence: budget}, None)[sequence], sum(rows)
+        assert (
+            tree and proposer._cache.tables[sequence].tokens == prompt[:16] + prompt[16 - count :]
+        )
+        proposer.close(sequence)
+        return count
+
+    prompts = [list(range(first, first + 250)) for first in range(4)]
+    assert read(prompts[0], 1000) == 96  # until it has learnt its speed, 32 tokens a second
+    assert [read(*each) for each in zip(prompts[1:], (4, 20, 40), strict=True)] == [96, 160, 250]

@@ -4,7 +4,7 @@ import torch
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.drafting.grower import grow, guesser_of
 from draftmesh.drafting.model_proposer import ModelProposer
-from draftmesh.drafting.proposer import Sequence
+from draftmesh.drafting.proposer import Sequence, TreeProposer
 from draftmesh.drafting.tree import Tree
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
@@ -99,3 +99,21 @@ def test_only_a_priced_budget_learns_how_often_a_confident_model_is_right(grown)
     assert after_learning(Budget(tokens=1)) == pytest.approx(0.9)
     another_tenants = grown([9.0], Budget(tokens=1, token_ns=1), model, salt="other")[1]
     assert another_tenants.acceptance[0] == pytest.approx(0.9)
+
+
+def test_a_sure_lookup_decides_among_the_choices_of_an_unsure_model(grown):
+    model = grown([0.4, 0.2, 0], Budget(tokens=1))[0]
+    lookup = TreeProposer("lookup")
+    lookup.is_lookup = True
+
+    def first_token(budget):
+        model.open(sequence := Sequence(opening([1], temperature=0)))
+        lookup.set_tree(sequence, Tree([12], [-1], [0.7], ["lookup"]))
+        [token] = model.propose({sequence: budget}, None, [lookup])[sequence].tokens
+        sequence.tokens.append(10)
+        model.close(sequence)
+        return token
+
+    priced = Budget(tokens=1, token_ns=1)
+    assert first_token(priced) == 12
+    assert [first_token(priced) for _ in range(100)][-1] == 10  # the lookup was wrong each time

@@ -87,15 +87,14 @@ class Auto:
 
     def _search(self, free_memory: int) -> tuple[Candidate | None, Candidate | None]:
         """The best that is on disk, and a better one that is not."""
-        missing = None
+        missing: Candidate | None = None
         for candidate in filter(self._suits, candidates_for(self._target)):
             size = round(candidate.weights)  # in 4 bits, with its cache
             if size and not can_add_model(self._options, self._target.config, size, free_memory):
                 continue
             if on_disk := self._on_disk(candidate):
-                is_outdone = missing and missing.method != SIBLING == candidate.method
-                better = missing if is_outdone else None
-                return on_disk, self._fetching or better
+                outdone = missing and missing.method != SIBLING and candidate.method == SIBLING
+                return on_disk, self._fetching or (missing if outdone else None)
             if candidate.repository:
                 missing = missing or candidate
         return None, self._fetching or missing

@@ -38,7 +38,7 @@ def snapshot_of(target: Checkpoint) -> Path | None:
 def names_of(target: Checkpoint) -> list[str]:
     """As `words`. Its own come first."""
     location, config = target.location, target.text_config
-    names = [target.name.rstrip("/").rpartition("/")[2], location.name]
+    names: list[object] = [target.name.rstrip("/").rpartition("/")[2], location.name]
     if snapshot := snapshot_of(target):
         names.append(snapshot.parents[1].name)
     if isinstance(target.files, GgufFiles):
