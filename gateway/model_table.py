@@ -35,7 +35,9 @@ def _text_handling(
     jobs = Jobs(
         vocabulary,
         Prompts(vocabulary, chat, checkpoint.config.max_length, options.trust_control_tokens),
-        SamplingRules(checkpoint.files, vocabulary, options.max_logprobs),
+        SamplingRules(
+            checkpoint.files, vocabulary, options.max_logprobs, options.override_generation_config
+        ),
         options.allowed_media_domains,
     )
     return jobs, templates[0].source if templates else None

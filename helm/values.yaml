@@ -14,6 +14,8 @@ model:
   # A commit, a tag or a branch (default: main). The last two are resolved once, for all pods and
   # for the life of the release. A draft model, a head or an adapter takes its own as NAME@REVISION.
   revision: ""
+  # Keys in place of those in its config.json, for every service: --hf-overrides.
+  hfOverrides: {}
   # LoRA adapters, as {NAME: PATH}, where PATH is a Hugging Face name or a folder on a volume.
   adapters: {}
   # HF_TOKEN, for gated and private models.
@@ -23,8 +25,9 @@ model:
   volume: {}
 
 # Further models behind the same gateway, each with workers of its own. An entry has an `id` for its
-# objects' names, `name`, `revision` and `adapters` as above, its own `gateway.flags`, and what it
-# changes in `verifier`, `prefill`, `drafter` and `kvcache`. With these, `model.name` may be empty.
+# objects' names, `name`, `revision`, `hfOverrides` and `adapters` as above, its own
+# `gateway.flags`, and what it changes in `verifier`, `prefill`, `drafter` and `kvcache`. With
+# these, `model.name` may be empty.
 models: []
 
 # No image is published: build one from the Dockerfile.

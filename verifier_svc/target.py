@@ -115,7 +115,7 @@ class Target(LoadedModel):
         if successor:
             checkpoint, head, settings, _ = successor
         else:
-            checkpoint = Checkpoint(options.model, options.revision)
+            checkpoint = Checkpoint.from_flags(options)
             head = find_head(options.drafters, checkpoint)
             settings = settings_for(options, checkpoint, group)
         adapters = [] if successor else open_adapters(options.lora_modules, checkpoint)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from draftmesh.config.flags import REQUIRED, flag
+from draftmesh.config.overrides import ConfigOverrides
 from draftmesh.config.values import Count, Device, Length, Model, Seconds, Threads, between, spelt
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.parallelism import Parallelism
@@ -41,8 +42,11 @@ _X86Kernels = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni",
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
-    model: Model = flag(REQUIRED, "a Hugging Face name or a folder", positional=True)
+    model: Model = flag(REQUIRED, "a Hugging Face name, a folder or a GGUF file", positional=True)
     revision: str | None = flag(None, "the model's branch, tag or commit on the Hub")
+    hf_overrides: ConfigOverrides | None = flag(
+        None, "keys in place of those in the model's config.json, also for a GGUF file"
+    )
     convert: Literal["auto", "none", "embed", "classify"] = flag(
         "auto", "have a decoder embed, or rerank by yes and no; auto goes by its files"
     )

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from draftmesh.config.flags import flag
-from draftmesh.config.values import Count, File, Port, Seconds, Size, between, spelt
+from draftmesh.config.overrides import GenerationOverrides
+from draftmesh.config.values import Count, File, Port, Seconds, Size, between, json_object, spelt
 
 ToolCallParser = Literal[
     "deepseek_v3",
@@ -48,10 +49,10 @@ def _origins(text: str) -> str:
 
 
 def _template_variables(text: str) -> str:
-    variables = json.loads(text)
-    if not isinstance(variables, dict) or variables.keys() & {"messages", "tools"}:
+    variables = json_object(text)
+    if variables.keys() & {"messages", "tools"}:
         raise ValueError
-    return json.dumps(variables, allow_nan=False)
+    return json.dumps(variables)
 
 
 _VARIABLES = 'a JSON object such as {"enable_thinking": false}, without messages or tools'
@@ -100,6 +101,9 @@ class TextFlags:
     chat_template: Template | None = flag(None, "your own Jinja file, or its text")
     default_chat_template_kwargs: Variables | None = flag(
         None, "the chat template's variables, where a request does not set them"
+    )
+    override_generation_config: GenerationOverrides | None = flag(
+        None, 'sampling defaults in place of the model\'s, such as {"temperature": 0.6}'
     )
     tool_call_parser: Literal["auto", ToolCallParser] = flag(
         "auto", "how the model writes tool calls; auto goes by the chat template"

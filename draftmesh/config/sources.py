@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from draftmesh.config import from_vllm, several_models
 from draftmesh.config.flags import REQUIRED, Flag, Options, dashed, flags_of
 from draftmesh.config.from_vllm import Given
 from draftmesh.config.options import ServedFlags
+from draftmesh.config.unknown_flags import unrecognized
 from draftmesh.config.variables import ENV_PREFIX, variable, variable_name
 from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.textfile import read_text
@@ -94,12 +95,6 @@ def handed_over(kind: type[Options]) -> Options | None:
     return msgspec.json.decode(line, type=kind)
 
 
-def unrecognized(words: Iterable[str]) -> str:
-    """Ends at a word that may be a misspelt --api-key, since the key comes next."""
-    shown = re.sub(r"(?is)((?:api|key|token|secret)[\w-]*)[=: ].*", r"\1", " ".join(words))
-    return f"unrecognized arguments: {shown}"
-
-
 def _from_variable(name: str, flag: Flag) -> Sequence[str]:
     text = variable(name)
     if text is None or not (text or flag.secret):  # an empty secret goes on, to be refused
@@ -124,7 +119,7 @@ def _from_mapping(values: Mapping[Any, object], flags: Mapping[str, Flag]) -> Gi
     for name in [name for name in given if name not in flags]:
         value = given[name][0]
         word = dashed(f"no_{name}") if value is False else f"{dashed(name)}={value}"
-        raise DraftmeshError(f"{unrecognized([word])}; see --help")
+        raise DraftmeshError(f"{unrecognized([word], flags)}; see --help")
     return given
 
 
@@ -155,26 +150,36 @@ def _text(item: object) -> str | bool:
 class _Loader(yaml.SafeLoader):
     """Numbers stay text. YAML would read the key 0123 as 83, and 1.10 as 1.1."""
 
+    json_flags: Container[str] = ()  # within their values, numbers are numbers
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for index, (key, value) in enumerate(node.value):
             if (name := str(key.value).replace("_", "-")) in seen:
                 raise DraftmeshError(
                     f"{self.name}, line {key.start_mark.line + 1}, sets {name} again; "
                     "keep one, with a list for several values"
                 )
             seen.add(name)
+            if f"--{name}" in self.json_flags and isinstance(value, yaml.MappingNode):
+                text = _text(yaml.SafeLoader("").construct_document(value))
+                node.value[index] = key, yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, text)
         return super().construct_mapping(node, deep)
 
 
 for _kind in ("float", "int", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+# To YAML 1.1, unlike JSON, 1e6 is no number.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), None
+)
 
 
 def _from_file(path: Path, flags: Mapping[str, Flag]) -> Given:
     try:
         loader = _Loader(read_text(path))
         loader.name = str(path)
+        loader.json_flags = [each.label for each in flags.values() if each.spelling.title == "JSON"]
         values = loader.get_single_data()
     except yaml.YAMLError as error:  # its text quotes the file, which may hold a key
         mark = getattr(error, "problem_mark", None)

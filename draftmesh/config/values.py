@@ -1,5 +1,6 @@
 """The types of options. msgspec checks a value against its type, and its `Meta` words the error."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -29,6 +30,14 @@ def switch(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError
     return text.lower() in ("1", "true", "yes", "on")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError
+    json.dumps(value, allow_nan=False)  # Python reads NaN, which is not JSON
+    return value
 
 
 def _quantity(text: str, units: dict[str, int]) -> Decimal:

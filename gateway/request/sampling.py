@@ -1,8 +1,10 @@
 """Fills in the sampling settings that a request left out, and fits it to the context."""
 
+import json
 import secrets
-from typing import Any
 
+from draftmesh.config.overrides import sampling_defaults
+from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime.limits import check_sampling
@@ -12,30 +14,31 @@ from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import ContextLengthExceeded, invalid, too_long
 
 _CONFIG = "generation_config.json"
-_FROM_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_SUPPRESSED = -100  # the bias of a token that the model must not write; a request can override it
 
 
-def _defaults(files: Files, vocab_size: int) -> Sampling:
-    config = files.json(_CONFIG)
-    defaults = Sampling(temperature=1, n=1)
+def _defaults(files: Files, vocab_size: int, overrides: str | None) -> Sampling:
+    given = json.loads(overrides or "{}")
     try:
-        settings: dict[str, Any] = {name: config.get(name) for name in _FROM_CONFIG}
-        settings["logit_bias"] = dict.fromkeys(config.get("suppress_tokens") or (), _SUPPRESSED)
-        defaults.MergeFrom(Sampling(max_tokens=config.get("max_new_tokens"), **settings))
-        check_sampling(defaults, vocab_size)
+        sampling_defaults(given, vocab_size)
+    except ValueError as error:
+        raise DraftmeshError(
+            f"--override-generation-config does not suit {files.model}: {error}"
+        ) from None
+    samples = {"do_sample": True} if given.get("temperature") else {}  # or it would go unused
+    try:
+        return sampling_defaults(files.json(_CONFIG) | samples | given, vocab_size)
     except (TypeError, ValueError) as error:
         raise damaged(files.path_of(_CONFIG), error) from None
-    if config.get("do_sample") is False:
-        defaults.temperature = 0
-    return defaults
 
 
 class SamplingRules:
-    def __init__(self, files: Files, vocabulary: Vocabulary, max_logprobs: int) -> None:
+    def __init__(
+        self, files: Files, vocabulary: Vocabulary, max_logprobs: int, overrides: str | None = None
+    ) -> None:
+        """`overrides` is --override-generation-config."""
         self._vocabulary = vocabulary
         self._max_logprobs = vocabulary.size if max_logprobs < 0 else max_logprobs
-        self._defaults = _defaults(files, vocabulary.size)
+        self._defaults = _defaults(files, vocabulary.size, overrides)
 
     def resolve(self, given: Sampling, room: int, has_grammar: bool) -> Sampling:
         """`room` is what the prompt leaves of the context."""

@@ -14,6 +14,7 @@ gateway:
   - enable-prefix-caching
   - failover-timeout
   - heartbeat-timeout
+  - hf-overrides
   - host
   - http-port
   - keyless-load-metrics
@@ -28,6 +29,7 @@ gateway:
   - no-share-cache-between-keys
   - no-strict-fields
   - no-trust-control-tokens
+  - override-generation-config
   - port
   - prefill-address
   - reasoning-parser
@@ -56,6 +58,7 @@ verifier:
   - dtype
   - enforce-eager
   - exact
+  - hf-overrides
   - keep-float16
   - kernels
   - kv-cache-dtype
@@ -99,6 +102,7 @@ drafter:
   - dtype
   - enforce-eager
   - exact
+  - hf-overrides
   - keep-float16
   - kernels
   - kv-cache-dtype

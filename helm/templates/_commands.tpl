@@ -173,6 +173,7 @@ Takes (list pins flags).
 {{- else if eq .service "kvcache" }}
   {{- include "draftmesh.flags" (list .pins $flags) }}
 {{- else }}
+  {{- with $values.model.hfOverrides }}{{ $_ := set $flags "hf-overrides" . }}{{ end }}
   {{- include "draftmesh.flags" (list .pins $flags) }}
   {{- with include "draftmesh.modelPin" $values.model | fromYaml }}
     {{- $_ := set $.pins "DRAFTMESH_REVISION" . }}

@@ -11,7 +11,7 @@ over those values, and its `id`.
   {{- if has .id $ids }}{{ fail (printf "two entries of models have the id %s" .id) }}{{ end }}
   {{- $ids = append $ids .id }}
   {{- $values := deepCopy (omit $.Values "models") }}
-  {{- $model := merge (pick . "name" "revision" "adapters") (pick $values.model "tokenSecret" "volume") }}
+  {{- $model := merge (pick . "name" "revision" "hfOverrides" "adapters") (pick $values.model "tokenSecret" "volume") }}
   {{- $_ := mergeOverwrite $values (deepCopy (pick . "verifier" "prefill" "drafter" "kvcache")) }}
   {{- $_ = set $values "model" $model }}
   {{- $_ = set $values.gateway "flags" (dig "gateway" "flags" dict .) }}
@@ -57,6 +57,7 @@ over those values, and its `id`.
 {{- define "draftmesh.modelArgument" -}}
 {{- $model := (index . 1).Values.model }}
 {{- $own := merge (dict "model" $model.name) (include "draftmesh.addresses" (index . 1) | fromYaml) (last .) }}
+{{- with $model.hfOverrides }}{{ $_ := set $own "hf-overrides" . }}{{ end }}
 {{- $end := "}" }}
 {{- with include "draftmesh.modelPin" $model | fromYaml }}
   {{- $_ := set (first $) (print "COMMIT_" .id) . }}

@@ -21,6 +21,7 @@ Call = tuple[str, list[Any]]  # a name for `Target.repeat`, and arguments with s
 _SHARED_FLAGS = (
     "block_size",
     "dtype",
+    "hf_overrides",
     "kv_cache_dtype",
     "quantization",
     "mla_prefill",
@@ -34,7 +35,7 @@ _ARGUMENT_TYPES = {
 
 def settings(options: VerifierOptions) -> dict[str, str]:
     """What nodes compare before they load. Their fingerprints are compared afterwards."""
-    checkpoint = Checkpoint(options.model, options.revision)
+    checkpoint = Checkpoint.from_flags(options)
     head = find_head(options.drafters, checkpoint)
     # Every rank has a recurrent state for each running sequence.
     flags = [*_SHARED_FLAGS, *(["max_num_seqs"] if checkpoint.config.state_groups() else [])]

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from draftmesh.config.compute import ModelFlags
 from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.files import Files, split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
@@ -16,7 +17,7 @@ from draftmesh.model.families.multimodal import text_config
 from draftmesh.model.pooling_spec import EncoderConfig
 from draftmesh.model.spec import ModelConfig
 
-__all__ = ["AnyCheckpoint", "BaseCheckpoint", "Checkpoint", "open_files"]
+__all__ = ["AnyCheckpoint", "BaseCheckpoint", "Checkpoint", "files_for", "open_files"]
 
 Config = TypeVar("Config", bound=ModelConfig | EncoderConfig, covariant=True)
 _SMALL_FILES = (
@@ -41,6 +42,13 @@ def with_storage(config: dict[str, Any], files: Files) -> dict[str, Any]:
 def open_files(model: str, revision: str | None) -> Files:
     model, revision = split_revision(model, revision)
     return (GgufFiles if names_gguf(model) else Files)(model, revision)
+
+
+def files_for(options: ModelFlags, files: Files | None = None) -> Files:
+    """The files of the model that the flags name, with its --hf-overrides."""
+    files = files or open_files(options.model, options.revision)
+    files.overrides = options.hf_overrides
+    return files
 
 
 class BaseCheckpoint(ABC, Generic[Config]):
@@ -100,6 +108,10 @@ class BaseCheckpoint(ABC, Generic[Config]):
 
 class Checkpoint(BaseCheckpoint[ModelConfig]):
     """Of a model that generates."""
+
+    @classmethod
+    def from_flags(cls, options: ModelFlags) -> "Checkpoint":
+        return cls(options.model, files=files_for(options))
 
     def _parse(self) -> ModelConfig:
         return parse_config(self.text_config, self.files.model, self.files.stored_keys)

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.download import download_file
+from draftmesh.model.checkpoint.overrides import overridden
 from draftmesh.runtime.textfile import read_text, unreadable
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -64,6 +66,7 @@ class Files:
     config_name = "config.json"  # the file that must be there
     stored_keys: Mapping[str, str] | None = None  # where config.json's keys are called otherwise
     rename: Callable[[str], str] = str  # gives a stored tensor the name that its model reads
+    overrides: str | None = None  # --hf-overrides
 
     def __init__(self, model: str, revision: str | None) -> None:
         model, self.revision = split_revision(model, revision)
@@ -120,6 +123,11 @@ class Files:
 
     def json(self, name: str) -> dict[str, Any]:
         """A missing file reads as an empty object."""
+        if name == "config.json" and self.overrides:
+            return overridden(self._stored_json(name), json.loads(self.overrides))
+        return self._stored_json(name)
+
+    def _stored_json(self, name: str) -> dict[str, Any]:
         text = self.text(name)
         try:
             value = {} if text is None else json.loads(text)
@@ -159,11 +167,11 @@ class Files:
 
 def _download(model: str, revision: str | None, name: str, complete: bool) -> Path | None:
     # Imported here: it is slow, and services that are given a folder never need it.
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors
 
     with hub_errors(model, revision, name):
         try:
-            return Path(hf_hub_download(model, name, revision=revision))
+            return download_file(model, name, revision)
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):

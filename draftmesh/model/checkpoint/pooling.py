@@ -6,7 +6,7 @@ from typing import Any
 
 from draftmesh.config.compute import ModelFlags, StepFlags
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import BaseCheckpoint, Checkpoint, open_files
+from draftmesh.model.checkpoint import BaseCheckpoint, Checkpoint, files_for
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf.pooling import POOLING_KEY
 from draftmesh.model.checkpoint.sentence_transformers import MODULES, Modules
@@ -27,7 +27,7 @@ _SIGMOID_KEY = "sbert_ce_default_activation_function"  # it is no part of the tr
 def open_checkpoint(
     options: ModelFlags, files: Files | None = None
 ) -> "Checkpoint | PoolingCheckpoint":
-    files = files or open_files(options.model, options.revision)
+    files = files_for(options, files)
     fields = Fields(files.json("config.json"), options.model)
     if options.convert in ("embed", "classify") or (
         options.convert == "auto"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from draftmesh.model.checkpoint.download import download_file
 from draftmesh.model.checkpoint.files import hub_errors
 
 
@@ -11,6 +12,10 @@ class Remote:
     model: str
     revision: str | None
     name: str
+
+    def download(self) -> None:
+        with hub_errors(self.model, self.revision, self.name):
+            download_file(self.model, self.name, self.revision)
 
     def read(self, start: int, count: int) -> bytes:
         """Fewer bytes at the file's end, and none if there is no such file."""

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint import Checkpoint, open_files
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
@@ -31,7 +31,9 @@ def open_successor(path: str, running: Checkpoint) -> Checkpoint:
     if not os.path.exists(path):  # noqa: PTH110 - pathlib raises for a closed folder
         raise DraftmeshError(f"there is no folder {path} on the verifier's host; check the path")
     lends_files = Path(path).is_dir() and not isinstance(running.files, GgufFiles)
-    new = Checkpoint(path, files=_NewWeights(path, running.files) if lends_files else None)
+    files = _NewWeights(path, running.files) if lends_files else open_files(path, None)
+    files.overrides = running.files.overrides
+    new = Checkpoint(path, files=files)
     for name in (each.name for each in fields(new.config) if each.name not in _MAY_DIFFER):
         if getattr(new.config, name) != getattr(running.config, name):
             raise _another_model(path, f"its config differs in {name}")

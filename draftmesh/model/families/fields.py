@@ -23,7 +23,8 @@ class Fields:
     def unsupported(self, key: str, value: object) -> DraftmeshError:
         return DraftmeshError(
             f"{self.model} sets {self.stored_keys.get(key, key)} to {value!r:.40}, which is not "
-            "supported for its architecture; use another model, or drop a key that is a leftover"
+            "supported for its architecture; use another model, or drop a key that is a leftover "
+            "by setting it to null with --hf-overrides"
         )
 
     def require(self, **values: object) -> None:

@@ -18,7 +18,7 @@ _REQUIRED = {
 }
 _OPTIONAL = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
 _ORIGINAL = "original_max_position_embeddings"
-_OUTER = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+OUTER_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _ALIASES = {"mrope": "default"}
 # These count as read whatever the type is, since transformers too passes over other types' keys.
 _KEYS = ("rope_type", "type", *_REQUIRED["llama3"], *_OPTIONAL, "short_factor", "long_factor")
@@ -29,7 +29,7 @@ def read_rope(
 ) -> RopeSpec:
     """`partial` is for families that follow `partial_rotary_factor`; `aliases` rename types."""
     # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
-    values = {key: fields.values.get(key) for key in _OUTER}
+    values = {key: fields.values.get(key) for key in OUTER_KEYS}
     values |= fields.get("rope_parameters", dict, {})
     scaling = fields.get("rope_scaling", dict, {})
     kind = str((scaling or values).get("rope_type") or (scaling or values).get("type") or "default")

@@ -21,7 +21,7 @@ def require_model_used(weights: Weights, config: ModelConfig) -> None:
     if config.tied_embeddings and not _is_copy(weights):
         raise DraftmeshError(
             f"{weights.model} has an {OUTPUT} that differs from its embeddings, and would not be "
-            "used; set tie_word_embeddings to false in its config.json"
+            "used; set tie_word_embeddings to false with --hf-overrides"
         )
     _require(weights, model_names(config, weights))
 

@@ -3,6 +3,7 @@ import logging
 from datetime import UTC, datetime
 
 from draftmesh.errors import one_line
+from draftmesh.runtime.telemetry import status
 from draftmesh.runtime.telemetry.traces import trace_id
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -31,6 +32,8 @@ class _Formatter(logging.Formatter):
         stack = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
         if self._as_json:
             return json.dumps(head | fields | stack, default=str)
+        if record.name == status.log.name:
+            return f"draftmesh: {one_line(head['message'])}"
         line = one_line(" ".join([*head.values(), *(f"{k}={v}" for k, v in fields.items())]))
         return "\n".join([line, *stack.values()])
 
@@ -39,5 +42,6 @@ def start(service: str, level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(service, log_format == "json"))
     logging.basicConfig(level=level.upper(), handlers=[handler])
+    status.log.setLevel(logging.INFO)
     for library in ("httpx", "httpx2", "uvicorn") if level == "info" else ():
         logging.getLogger(library).setLevel(logging.WARNING)

@@ -7,9 +7,10 @@ from typing import NoReturn
 
 from draftmesh.config import from_vllm
 from draftmesh.config.flags import REQUIRED, Flag, dashed
-from draftmesh.config.sources import unrecognized
+from draftmesh.config.unknown_flags import llama_cpp_remedy, unrecognized
 from draftmesh.config.variables import ENV_PREFIX
 from draftmesh.errors import DraftmeshError
+from draftmesh.tools.cli.help_groups import HEADINGS
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,26 +23,28 @@ def collect(
 ) -> dict[str, object]:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     words = [from_vllm.respelled(word) for word in arguments[:end]]
+    positional = (f"{flag.label} " for flag in flags.values() if flag.positional)
     parser = Parser(
         f"draftmesh {command}",
+        usage=f"%(prog)s {''.join(positional)}[flags]",
         description=description,
         epilog=f"Each flag can also be set as {ENV_PREFIX}<FLAG> in the environment.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="further flags, in YAML")
-    several = _has_its_positional(flags, words)
-    for name, flag in flags.items():
-        takes_several = several and name in from_vllm.SEVERAL_WORDS
-        _add(parser, name, flag, _takes_models(flags, words) if flag.positional else takes_several)
+    _add_ours(parser, flags, words)
     _add_vllms(parser, flags)
+    for name in (word.partition("=")[0] for word in words):
+        # argparse would read -hf as -h, and take the values of the others for models.
+        if re.fullmatch(r"-h[\w-]+", name) or llama_cpp_remedy(name, flags):
+            parser.error(unrecognized([name], flags))
     given, unknown = parser.parse_known_args(words + arguments[end:])
     if any(
         name in given for name, flag in flags.items() if flag.secret
     ):  # a stray word may be a further key
         unknown = [word if word.startswith("--") else "..." for word in unknown]
     if unknown:
-        parser.error(unrecognized(unknown))
+        parser.error(unrecognized(unknown, [*flags, "config", "help"]))
     return vars(given)
 
 
@@ -59,11 +62,25 @@ def _takes_models(flags: Mapping[str, Flag], words: list[str]) -> bool:
     return "served_model_name" in flags and flags["model"].positional and not unclear
 
 
-def _add(parser: Parser, name: str, flag: Flag, several: bool) -> None:
+def _add_ours(parser: Parser, flags: Mapping[str, Flag], words: list[str]) -> None:
+    """--help leaves out a group that has no flags."""
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(HEADINGS.values())}
+    groups[HEADINGS["config"]].add_argument(
+        "--config", metavar="FILE", help="further flags, in YAML"
+    )
+    several = _has_its_positional(flags, words)
+    for name in dict.fromkeys(name for name in (*HEADINGS, *flags) if name in flags):
+        flag, takes_several = flags[name], several and name in from_vllm.SEVERAL_WORDS
+        group = groups[HEADINGS[name]] if name in HEADINGS else parser
+        _add(group, name, flag, _takes_models(flags, words) if flag.positional else takes_several)
+
+
+def _add(parser: argparse._ActionsContainer, name: str, flag: Flag, several: bool) -> None:
     help = flag.help + ("; repeatable" if flag.repeatable else "")
     if flag.default and flag.default is not REQUIRED:
         help += f" (default: {flag.default[0] if flag.repeatable else flag.default})"
     if flag.positional:
+        help += "; or several" * several
         parser.add_argument(name, nargs="*" if several else "?", metavar=flag.label, help=help)
     elif flag.type is bool:
         parser.add_argument(flag.label, action=argparse.BooleanOptionalAction, help=help)

@@ -59,13 +59,14 @@ def _train(options: TrainOptions) -> None:
         raise DraftmeshError(
             f"{out} is not empty; give --out a new folder, or an interrupted run's"
         )
-    checkpoint = Checkpoint(options.model, options.revision)
+    checkpoint = Checkpoint.from_flags(options)
     vocabulary = Vocabulary(checkpoint)
     prompts = _tokenized(options, checkpoint, vocabulary)
     weights = open_weights(checkpoint.files, checkpoint.config)
     identity = weights.identity()
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     source = {"model": identity, "prompts": digest, "--max-tokens": options.max_tokens}
+    source |= {"--hf-overrides": options.hf_overrides}
     runs = {work: source | {"--kind": options.kind}, kept: source}
     for folder in [folder for folder, its in runs.items() if _is_new(folder, its)]:
         folder.mkdir(parents=True, exist_ok=True)

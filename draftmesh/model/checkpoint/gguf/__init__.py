@@ -40,8 +40,10 @@ class GgufFiles(Files):
 
     def download(self) -> None:
         """Until then, only the header of a file on the Hub has been read."""
+        for remote, _ in self._remote.values():
+            remote.download()
         if self._remote:
-            locate(self.model, self.revision)
+            locate(self.model, self.revision)  # notes the revision in the cache, for offline starts
             self._remote.clear()
 
     @cached_property
@@ -60,7 +62,7 @@ class GgufFiles(Files):
     def text(self, name: str) -> str | None:
         return json.dumps(self.json(name)) if name in self._writers else None
 
-    def json(self, name: str) -> dict[str, Any]:
+    def _stored_json(self, name: str) -> dict[str, Any]:
         with self._making_sense():
             return self._writers[name](self.header) if name in self._writers else {}
 

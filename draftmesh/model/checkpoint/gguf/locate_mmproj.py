@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.download import download_file
 from draftmesh.model.checkpoint.files import hub_errors, is_gguf_companion
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.gguf.locate import hub_name
@@ -20,7 +21,7 @@ _TYPE = re.compile(r"(ud[-_.])?(b?f|fp|i?q|mxfp)\d+(_[a-z\d]+)*(-\d{5}-of-\d{5})
 def locate_mmproj(files: GgufFiles) -> Path | None:
     """On the Hub, it is downloaded. If that fails, one that is in the cache will do."""
     if name := hub_name(files.model):
-        from huggingface_hub import hf_hub_download, list_repo_files
+        from huggingface_hub import list_repo_files
 
         try:
             with hub_errors(name, files.revision, "mmproj file"):
@@ -29,7 +30,7 @@ def locate_mmproj(files: GgufFiles) -> Path | None:
                 )
                 if not chosen:
                     return None
-                return Path(hf_hub_download(name, chosen, revision=files.revision))
+                return download_file(name, chosen, files.revision)
         except DraftmeshError as error:
             log.info("looking for an mmproj file in the cache: %s", error)
     folder = files.location.parent
