@@ -21,8 +21,7 @@ class Background(Generic[Model]):
         if not wait:
             threading.Thread(target=self._load, args=(name, load), name=name).start()
 
-    @property
-    def model(self) -> Model | None:
+    def result(self) -> Model | None:
         """None until it has loaded."""
         if self._model is None:
             self._wanted.set()

@@ -92,7 +92,7 @@ class Shortlist:
 
     def for_rows(self, rows: Mapping[Sequence, int]) -> OutputLayer | None:
         """`rows` counts each sequence's. None if one of them needs the whole vocabulary."""
-        if not (matrix := self._packing.model):
+        if not (matrix := self._packing.result()):
             return None
         for sequence in rows:
             if sequence not in self._added:

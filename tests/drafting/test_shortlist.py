@@ -66,7 +66,7 @@ def test_each_method_drafts_from_it(method, target, trained, tmp_path, monkeypat
         model, drafter[method] = agreeing.PAIRS[method](tmp_path)
     verifier = Verifier(model, tmp_path / "pool", flag, drafter=drafter.get(method, method))
     proposer = verifier.proposers[-1]
-    short = (proposer._loading.model if method == "sibling" else proposer)._shortlist
+    short = (proposer._loading.result() if method == "sibling" else proposer)._shortlist
     eventually(lambda: short.for_rows({}))
     passes, logits = [], short._logits
     monkeypatch.setattr(short, "_logits", lambda *given: passes.append(1) or logits(*given))

@@ -32,12 +32,13 @@ class Copy(Companion):
         self._loading = Background("self", load, waits)
 
     def is_ready(self) -> bool:
-        return self._loading.model is not None
+        return self._loading.result() is not None
 
     def warm_up(self) -> None:
-        assert self._loading.model
+        model = self._loading.result()
+        assert model
         for rows in (1, 24):  # 4-bit matrices have kernels for few rows and for many
-            probe_pass(self._loading.model, rows)()
+            probe_pass(model, rows)()
 
     @on_all_ranks
     def logits(
@@ -47,7 +48,7 @@ class Copy(Companion):
         rows: list[int],
         output: OutputLayer | None = None,
     ) -> Tensor:
-        model, target = self._loading.model, self._target
+        model, target = self._loading.result(), self._target
         assert model
         hidden = model.forward(tokens, target.local_spans(spans), target.cache)
         normed = model.normed(take(hidden, rows))

@@ -44,14 +44,14 @@ class SiblingProposer(Proposer[Sequence]):
         return [cls(context)]
 
     def drafts_for(self, sequence: Sequence) -> bool:
-        return self._loading.model is not None and not self._samplers.has_own_lexer(sequence)
+        return self._loading.result() is not None and not self._samplers.has_own_lexer(sequence)
 
     def advance(self, sequence: Sequence, new_tokens: list[int]) -> None:
         if model := self._open.get(sequence):
             model.advance(sequence, new_tokens)
 
     def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
-        model = self._loading.model
+        model = self._loading.result()
         assert model
         for sequence in (ask.sequence for ask in asks if ask.sequence not in self._open):
             model.open(sequence)
