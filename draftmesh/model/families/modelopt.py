@@ -16,7 +16,8 @@ _MIXED, _FLOAT_BITS = "MIXED_PRECISION", 16
 
 def is_modelopt(fields: Fields) -> bool:
     """Older checkpoints name no method."""
-    return "quant_algo" in fields.values or fields.get("quant_method", str) == "modelopt"
+    unnamed = "modelopt" if "quant_algo" in fields.values else ""
+    return fields.get("quant_method", str, unnamed) in ("modelopt", "modelopt_mixed")
 
 
 def algorithms(fields: Fields) -> set[str]:
