@@ -36,21 +36,9 @@ class EncoderAttentionSpec:
 
 
 @dataclass(frozen=True)
-class PlainMlpSpec:
-    """`down(activation(up(x)))`."""
-
-    activation: str  # see `Kernels.activate`
-    up: LinearSpec
-    down: LinearSpec
-
-    def weights_read(self, rows: float) -> float:
-        return self.up.weights + self.down.weights
-
-
-@dataclass(frozen=True)
 class EncoderLayerSpec:
     attention: EncoderAttentionSpec
-    mlp: PlainMlpSpec | MlpSpec
+    mlp: MlpSpec
     attention_norms: BlockNorms
     mlp_norms: BlockNorms
     # Each matrix's inputs and outputs are clamped, to bounds in the module that holds it.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from draftmesh.model.encoder_spec import EncoderLayerSpec, LayerNormSpec
-from draftmesh.model.spec import LinearSpec, NumberFormats, Storage
+from draftmesh.model.encoder_spec import EncoderLayerSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, NumberFormats, Storage
 
 
 @dataclass(frozen=True)

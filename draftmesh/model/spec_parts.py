@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 
-from draftmesh.model.encoder_spec import LayerNormSpec
-from draftmesh.model.spec import ExpertsSpec, LinearSpec, NormSpec
+from draftmesh.model.spec import ExpertsSpec, LayerNormSpec, LinearSpec, NormSpec
 
 Part = str | LinearSpec | NormSpec | LayerNormSpec
 

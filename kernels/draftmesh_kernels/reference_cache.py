@@ -139,7 +139,8 @@ class ReferenceAttention:
     def choose_keys(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
         shape, results = self._cache.shape, []
         heads = torch.split(queries.view(*weights.shape, -1), self._rows)
-        for span, its, weight in zip(self._spans, heads, weights.split(self._rows), strict=True):
+        by_span = torch.split(weights, self._rows)
+        for span, its, weight in zip(self._spans, heads, by_span, strict=True):
             keys = self._cache.latents(layer, span.blocks, 0, span.end)[:, -its.shape[2] :]
             scores = ((its @ keys.T).relu() * weight[..., None]).sum(1)
             seen = visible(span, None).to(queries.device)
@@ -150,7 +151,8 @@ class ReferenceAttention:
     def attend_chosen(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
         shape, results = self._cache.shape, []
         heads = torch.split(queries.view(len(queries), shape.heads, -1), self._rows)
-        for span, its, chosen in zip(self._spans, heads, slots.split(self._rows), strict=True):
+        by_span = torch.split(slots, self._rows)
+        for span, its, chosen in zip(self._spans, heads, by_span, strict=True):
             keys = self._cache.latents(layer, span.blocks, 0, span.end)[chosen]
             keys, seen = keys.masked_fill(chosen[..., None] < 0, 0), chosen[:, None] >= 0
             mixed = functional.scaled_dot_product_attention(

@@ -8,15 +8,9 @@ from transformers.models.bert.modeling_bert import BertLayer
 from transformers.models.gemma4.modeling_gemma4 import Gemma4VisionEncoderLayer
 
 import draftmesh_kernels
-from draftmesh.model.encoder_spec import (
-    BlockNorms,
-    EncoderAttentionSpec,
-    EncoderLayerSpec,
-    LayerNormSpec,
-    PlainMlpSpec,
-)
+from draftmesh.model.encoder_spec import BlockNorms, EncoderAttentionSpec, EncoderLayerSpec
 from draftmesh.model.layers.encoder import EncoderLayer, finish
-from draftmesh.model.spec import LinearSpec, MlpSpec, NormSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.reader import HeldWeights
 
@@ -34,7 +28,7 @@ def bert():
     )
     spec = EncoderLayerSpec(
         EncoderAttentionSpec(3, 3, 8, 8**-0.5, *matrices),
-        PlainMlpSpec("gelu_erf", up, down),
+        MlpSpec("gelu_erf", None, up, down),
         BlockNorms(of_sum=LayerNormSpec("attention.output.LayerNorm", 24, 1e-12)),
         BlockNorms(of_sum=LayerNormSpec("output.LayerNorm", 24, 1e-12)),
     )

@@ -59,8 +59,7 @@ class MtpNames:
 _TRAINED_MTP = MtpNames.in_layer(0)
 _NEMOTRON_MTP = MtpNames(
     "mtp.layers",
-    *(f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")),
-    last_norm="mtp.layers.1.final_layernorm",
+    *(f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")),
 )
 _QWEN_MTP = MtpNames(
     "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"

@@ -3,17 +3,11 @@
 import math
 import re
 
-from draftmesh.model.encoder_spec import (
-    BlockNorms,
-    EncoderAttentionSpec,
-    EncoderLayerSpec,
-    LayerNormSpec,
-    PlainMlpSpec,
-)
+from draftmesh.model.encoder_spec import BlockNorms, EncoderAttentionSpec, EncoderLayerSpec
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.storage import read_storage
 from draftmesh.model.pooling_spec import DenseSpec, EncoderConfig
-from draftmesh.model.spec import LinearSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec
 
 # By `model_type`: how its names in `architectures` start. All but BERT are RoBERTas.
 ENCODERS = {
@@ -67,7 +61,7 @@ def encoder(fields: Fields) -> EncoderConfig:
     up, down = linear("intermediate.dense", inner), linear("output.dense", hidden, inner)
     layer = EncoderLayerSpec(
         EncoderAttentionSpec(heads, heads, size, 1 / math.sqrt(size), query, key, value, output),
-        PlainMlpSpec(_ACTIVATIONS[activation], up, down),
+        MlpSpec(_ACTIVATIONS[activation], None, up, down),
         BlockNorms(of_sum=norm("attention.output")),
         BlockNorms(of_sum=norm("output")),
     )

@@ -44,9 +44,12 @@ def nemotron_h(fields: Fields) -> ModelConfig:
     def layer(number: int) -> LayerSpec:
         norm = common.norm(fields, "norm")
         if number == len(pattern):  # the MTP layer is two blocks, numbered within it
-            before = {"before_attention": replace(norm, name="0.norm")}
-            before["before_mlp"] = replace(norm, name="1.norm")
-            return LayerSpec(_attention(fields, "0.mixer"), _experts(fields, "1.mixer"), **before)
+            return LayerSpec(
+                _attention(fields, "0.mixer"),
+                _experts(fields, "1.mixer"),
+                before_attention=replace(norm, name="0.norm"),
+                before_mlp=replace(norm, name="1.norm"),
+            )
         if pattern[number] in "M*":
             mixer = _mamba(fields, eps) if pattern[number] == "M" else _attention(fields, "mixer")
             return LayerSpec(mixer, None, before_attention=norm)

@@ -8,15 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from draftmesh.model.encoder_spec import (
-    BlockNorms,
-    EncoderAttentionSpec,
-    EncoderLayerSpec,
-    LayerNormSpec,
-    PlainMlpSpec,
-)
-from draftmesh.model.layers.mlp import gated
-from draftmesh.model.spec import LinearSpec, MlpSpec, NormSpec
+from draftmesh.model.encoder_spec import BlockNorms, EncoderAttentionSpec, EncoderLayerSpec
+from draftmesh.model.layers.mlp import activated
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 from draftmesh.model.weights.loader import Loader, Norm, Projection
 
 T = TypeVar("T")
@@ -76,23 +70,14 @@ def _joined(parts: list[Tensor], dimension: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
 
 
-class PlainMlp:
-    def __init__(self, spec: PlainMlpSpec, load: Loader, clipped: bool = False) -> None:
-        self._kernels, self._activation = load.kernels, spec.activation
-        self._up, self._down = _linear(load, clipped, spec.up), _linear(load, clipped, spec.down)
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._down(self._kernels.activate(self._up(x), self._activation), residual)
-
-
-class _GatedMlp:
-    def __init__(self, spec: MlpSpec, load: Loader, clipped: bool) -> None:
-        self._activate = partial(gated, load.kernels, spec.activation)
-        self._gate_up = _linear(load, clipped, *spec.first)
+class EncoderMlp:
+    def __init__(self, spec: MlpSpec, load: Loader, clipped: bool = False) -> None:
+        self._activate = partial(activated, load.kernels, spec)
+        self._first = _linear(load, clipped, *spec.first)
         self._down = _linear(load, clipped, spec.down)
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._down(self._activate(self._gate_up(x)), residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._down(self._activate(self._first(x)), residual)
 
 
 class _Attention:
@@ -150,11 +135,7 @@ class _Residual:
 class EncoderLayer:
     def __init__(self, spec: EncoderLayerSpec, load: Loader) -> None:
         self._attention = _Attention(spec.attention, load, spec.clipped)
-        self._mlp = (
-            PlainMlp(spec.mlp, load, spec.clipped)
-            if isinstance(spec.mlp, PlainMlpSpec)
-            else _GatedMlp(spec.mlp, load, spec.clipped)
-        )
+        self._mlp = EncoderMlp(spec.mlp, load, spec.clipped)
         self._around_attention = _Residual(spec.attention_norms, load)
         self._around_mlp = _Residual(spec.mlp_norms, load)
 

@@ -17,7 +17,7 @@ def gated(kernels: Kernels, activation: str | Clamped, x: Tensor) -> Tensor:
     return kernels.gated_gelu(x) if activation == "gelu" else kernels.gated_silu(x)
 
 
-def _activated(kernels: Kernels, spec: MlpSpec, x: Tensor) -> Tensor:
+def activated(kernels: Kernels, spec: MlpSpec, x: Tensor) -> Tensor:
     """From the results of `spec.first`."""
     if spec.gate:
         return gated(kernels, spec.activation, x)
@@ -45,7 +45,7 @@ class Mlp(FeedForward):
         self._down = load.last_linear(spec.down, load.group)
 
     def term(self, x: Tensor, residual: Tensor | None, adapters: Tensor | None) -> Tensor:
-        inner = _activated(self._kernels, self._spec, self._gate_up(x, adapters=adapters))
+        inner = activated(self._kernels, self._spec, self._gate_up(x, adapters=adapters))
         return self._down(inner, residual, adapters)
 
 
@@ -120,7 +120,7 @@ class Experts(FeedForward):
         logits = self._router.linear(for_router, self._logit_bias)
         experts, weights = kernels.route(logits, self._bias, self._routing)
         which = experts - self._first if self._first else experts
-        inner = _activated(kernels, self._expert, self._gate_up(x.view(len(x), 1, -1), which))
+        inner = activated(kernels, self._expert, self._gate_up(x.view(len(x), 1, -1), which))
         outputs = self._down(inner, which)
         if not self._group.sums:  # every rank adds all of them, in the router's order
             outputs = self._group.merge(outputs, experts, self._count)

@@ -7,10 +7,9 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from draftmesh.model.encoder_spec import PlainMlpSpec
-from draftmesh.model.layers.encoder import EncoderLayer, Pieces, PlainMlp, load_norm
+from draftmesh.model.layers.encoder import EncoderLayer, EncoderMlp, Pieces, load_norm
 from draftmesh.model.layers.rope import Rotations
-from draftmesh.model.spec import LayerNormSpec, LinearSpec, NormSpec, RopeSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec, RopeSpec
 from draftmesh.model.vision.spec import (
     Merge,
     PositionsSpec,
@@ -74,8 +73,8 @@ def _step(spec: Step, load: Loader, patches_a_token: int) -> _Function:
             weight = load.unrounded((stored.T if transposed else stored.flatten(1)).contiguous())
             bias = load.weights.read(bias_name, shape[:1]).float() if bias_name else None
             return load.linear(Projection(weight, bias))
-        case PlainMlpSpec():
-            return PlainMlp(spec, load)
+        case MlpSpec():
+            return EncoderMlp(spec, load)
         case Merge(weight) if weight is not None:
             return partial(_pooled, load, patches_a_token, weight)
         case Merge():

@@ -3,13 +3,8 @@
 import math
 from dataclasses import replace
 
-from draftmesh.model.encoder_spec import (
-    BlockNorms,
-    EncoderAttentionSpec,
-    EncoderLayerSpec,
-    PlainMlpSpec,
-)
-from draftmesh.model.spec import LayerNormSpec, LinearSpec
+from draftmesh.model.encoder_spec import BlockNorms, EncoderAttentionSpec, EncoderLayerSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec
 from draftmesh.model.vision.source import BICUBIC, Source, activation
 from draftmesh.model.vision.spec import (
     AxialRope,
@@ -64,9 +59,10 @@ def qwen3_vl(source: Source) -> VisionSpec:
     )
 
 
-def _mlp(name: str, activation: str, inputs: int, inner: int, outputs: int) -> PlainMlpSpec:
-    return PlainMlpSpec(
+def _mlp(name: str, activation: str, inputs: int, inner: int, outputs: int) -> MlpSpec:
+    return MlpSpec(
         activation,
+        None,
         LinearSpec(f"{name}.linear_fc1", inner, inputs, True),
         LinearSpec(f"{name}.linear_fc2", outputs, inner, True),
     )

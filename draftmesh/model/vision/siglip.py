@@ -3,14 +3,9 @@
 import math
 from dataclasses import replace
 
-from draftmesh.model.encoder_spec import (
-    BlockNorms,
-    EncoderAttentionSpec,
-    EncoderLayerSpec,
-    PlainMlpSpec,
-)
+from draftmesh.model.encoder_spec import BlockNorms, EncoderAttentionSpec, EncoderLayerSpec
 from draftmesh.model.families.fields import Fields
-from draftmesh.model.spec import LayerNormSpec, LinearSpec, NormSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 from draftmesh.model.vision.source import BILINEAR, LANCZOS, Source, activation
 from draftmesh.model.vision.spec import Merge, PositionsSpec, StoredMatrix, VisionSpec
 from draftmesh.v1.common_pb2 import ImageInput
@@ -103,8 +98,9 @@ def _siglip(source: Source, fields: Fields, merge: int, image_input: ImageInput)
     scale = 1 / math.sqrt(head_dim)
     layer = EncoderLayerSpec(
         EncoderAttentionSpec(heads, heads, head_dim, scale, query, key, value, output),
-        PlainMlpSpec(
+        MlpSpec(
             activation(fields),
+            None,
             LinearSpec("mlp.fc1", inner, hidden, True),
             LinearSpec("mlp.fc2", hidden, inner, True),
         ),

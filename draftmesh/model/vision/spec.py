@@ -7,8 +7,8 @@ the layers. `projector` then turns each square of `merge` by `merge` patches int
 from dataclasses import dataclass
 from typing import Literal
 
-from draftmesh.model.encoder_spec import EncoderLayerSpec, PlainMlpSpec
-from draftmesh.model.spec import LayerNormSpec, LinearSpec, NormSpec
+from draftmesh.model.encoder_spec import EncoderLayerSpec
+from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec
 from draftmesh.v1.common_pb2 import ImageInput, Tile
 
 
@@ -52,7 +52,7 @@ Step = (
     | UnweightedNorm
     | LinearSpec
     | StoredMatrix
-    | PlainMlpSpec
+    | MlpSpec
     | Merge
     | Standardize
 )

@@ -115,8 +115,8 @@ _ROPES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.w
 _EXPERT = re.compile(r"mlp\.experts\.\d+\.\w+_proj")  # in the MTP layer of Ollama's Qwen3.5
 _MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # The architectures whose queries and keys llama.cpp's converter reorders.
-_INTERLEAVED = ("llama", "eagle3", "granite", "granitemoe", "mistral3", "smollm3")
-_INTERLEAVED += ("granitehybrid", "nemotron_h", "nemotron_h_moe")
+_INTERLEAVED = {"llama", "eagle3", "granite", "granitemoe", "mistral3", "smollm3"}
+_INTERLEAVED |= {"granitehybrid", "nemotron_h", "nemotron_h_moe"}
 _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
