@@ -95,6 +95,7 @@ test-families: .venv/installed-dev
 
 test-images: .venv/installed-dev
 	$(BIN)/pytest -m slow tests/mesh/test_images_promise.py tests/mesh/test_smolvlm.py
+	$(BIN)/pytest -m slow -k image tests/tools/test_hub.py
 
 # Heads against their authors' packages, whose requirements would replace torch and transformers.
 test-speculators: .venv/installed-dev

@@ -44,7 +44,7 @@ REMEDIES = {
     "guided_decoding_backend": "llguidance enforces all structured output; drop it",
     "hf_token": "set HF_TOKEN",
     "kv_transfer_config": "use --prefill N",
-    "limit_mm_per_prompt": "prompts are text only; drop it",
+    "limit_mm_per_prompt": "use --max-image-tokens 0 to load no encoder, or else drop it",
     "load_format": "the format follows from the files; drop it",
     "lora_dtype": "adapters have the model's --dtype; drop it",
     "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",

@@ -30,10 +30,10 @@ def drafter_for(source, folder):
     if source == "assistant":
         write_assistant(head, FAMILIES["gemma4"].text, SIZE)
         return write_seeing(model, "gemma4"), f"assistant:{head}"
-    write_seeing(model, "gemma3" if source == "self" else "qwen3-vl", num_hidden_layers=2)
+    layers = {"num_hidden_layers": 4} if source == "eagle3" else {}
+    write_seeing(model, "gemma3" if source == "self" else "qwen3-vl", **layers)
     if source == "eagle3":
-        taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
-        return model, f"eagle3:{write_eagle3(head, 0, **SIZE, eagle_config=taps)}"
+        return model, f"eagle3:{write_eagle3(head, 0, **SIZE)}"
     if source == "dflash":
         return model, f"dflash:{write_head(head, **SIZE)}"
     return model, f"model:{model}" if source == "model" else source

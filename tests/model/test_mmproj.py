@@ -5,10 +5,8 @@ import re
 import subprocess
 import sys
 
-import gguf
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from draftmesh.config.images import ImageFlags
 from draftmesh.errors import DraftmeshError
@@ -19,34 +17,14 @@ from draftmesh.model.vision import find_vision
 from gateway.request.images.resizing import tiled
 from support.checkpoints import edit_json, edit_weights
 from support.pictures import picture
-from support.vision import FAMILIES, NORMALIZED, load, write_seeing
+from support.vision import FAMILIES, load, write_mmproj, write_seeing
 
-SIZES = {"image_size": 24, "patch_size": 4, "embedding_length": 32, "feed_forward_length": 64}
-SIZES |= {"block_count": 2, "attention.head_count": 2, "projector.scale_factor": 2}
-SIZES |= {"projection_dim": 64, "preproc_image_size": 48}
 SWAPPED = {"up": "down", "down": "up"}
 
 
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
     return write_seeing(tmp_path_factory.mktemp("seeing"), "smolvlm")
-
-
-def write_mmproj(folder, path, kind="idefics3", rename=lambda name: name, **sizes):
-    writer, names = gguf.GGUFWriter(path, "clip"), gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ, 2)
-    writer.add_type("mmproj")
-    writer.add_clip_projector_type(kind)
-    for key, size in (SIZES | sizes).items():
-        writer.add_uint32(f"clip.vision.{key}", size)
-    for key, values in NORMALIZED.items():
-        writer.add_array(f"clip.vision.{key}", values)
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if "vision_model" in name or "connector" in name:
-            stored = names.get_name(name, (".weight", ".bias"))
-            writer.add_tensor(rename(stored), tensor.float().numpy())
-    for step in ("write_header_to_file", "write_kv_data_to_file", "write_tensors_to_file", "close"):
-        getattr(writer, step)()
-    return path
 
 
 def require_same_encoder(folder, mmproj):

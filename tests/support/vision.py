@@ -3,8 +3,10 @@
 import json
 from types import SimpleNamespace
 
+import gguf
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from draftmesh.config.images import ImageFlags
@@ -24,6 +26,9 @@ TEXT = {"vocab_size": FIRST + 16, "max_position_embeddings": 512}
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.15}
 LAYERS = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 NORMALIZED = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
+MMPROJ = {"image_size": 24, "patch_size": 4, "embedding_length": 32, "feed_forward_length": 64}
+MMPROJ |= {"block_count": 2, "attention.head_count": 2, "projector.scale_factor": 2}
+MMPROJ |= {"projection_dim": 64, "preproc_image_size": 48}
 TEMPLATE = (
     "{% for m in messages %}{{ bos_token }}{{ m.role }}\n{% if m.content is string %}"
     "{{ m.content }}{% else %}{% for part in m.content %}"
@@ -167,3 +172,20 @@ def logits_of(loaded, opening, answer=(), multiplications=float("inf")):
     images = ImageRows(rows, features, encoder.spec.bidirectional)
     cache = models.cache_for(loaded.model, len(tokens))
     return loaded.model.logits(loaded.model.forward(tokens, [span], cache, images))
+
+
+def write_mmproj(folder, path, kind="idefics3", rename=lambda name: name, **sizes):
+    writer, names = gguf.GGUFWriter(path, "clip"), gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ, 2)
+    writer.add_type("mmproj")
+    writer.add_clip_projector_type(kind)
+    for key, size in (MMPROJ | sizes).items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    for key, values in NORMALIZED.items():
+        writer.add_array(f"clip.vision.{key}", values)
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if "vision_model" in name or "connector" in name:
+            stored = names.get_name(name, (".weight", ".bias"))
+            writer.add_tensor(rename(stored), tensor.float().numpy())
+    for step in ("write_header_to_file", "write_kv_data_to_file", "write_tensors_to_file", "close"):
+        getattr(writer, step)()
+    return path

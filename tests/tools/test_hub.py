@@ -15,6 +15,8 @@ from support.adapters import write_adapter
 from support.checkpoints import edit_weights, write_checkpoint
 from support.commands import fails_with, run
 from support.gguf_files import write_gguf
+from support.pictures import picture
+from support.vision import write_mmproj, write_seeing
 
 
 @pytest.fixture
@@ -104,6 +106,25 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     offline = run(*command)
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+@pytest.mark.slow
+def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatch):
+    folder = write_seeing(tmp_path / "seeing", "smolvlm")
+    hub.folder = tmp_path / "repository"
+    hub.folder.mkdir()
+    write_mmproj(folder, hub.folder / "mmproj-model-F16.gguf")
+    text = write_checkpoint(tmp_path / "text", max_position_embeddings=1024)
+    write_gguf(text, hub.folder / "model-Q8_0.gguf", "Q8_0")
+    (hub.folder / "mmproj-model-F32.gguf").write_text("not wanted")
+    picture().save(tmp_path / "a.png")
+    command = ["generate", "Hi", "--model=acme/model:Q8_0", "--max-tokens=8", "--temperature=0"]
+    online = run(*command, f"--image={tmp_path}/a.png")
+    assert online.returncode == 0, online.stderr
+    assert sorted(weights_downloaded(hub)) == ["mmproj-model-F16.gguf", "model-Q8_0.gguf"]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = run(*command, f"--image={tmp_path}/a.png")
+    assert (offline.returncode, offline.stdout) == (0, online.stdout), offline.stderr
 
 
 @pytest.mark.slow

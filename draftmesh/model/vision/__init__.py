@@ -50,12 +50,12 @@ def find_vision(
     if not max_tokens:
         return None
     if flags.mmproj:
-        return _of_mmproj(checkpoint, Path(flags.mmproj), max_tokens)
+        return _of_mmproj(checkpoint, Mmproj(Path(flags.mmproj)), max_tokens)
     try:
         if not isinstance(checkpoint.files, GgufFiles):
             return _of_checkpoint(checkpoint, max_tokens)
-        path = locate_mmproj(checkpoint.files)
-        return _of_mmproj(checkpoint, path, max_tokens) if path else None
+        mmproj = locate_mmproj(checkpoint.files)
+        return _of_mmproj(checkpoint, mmproj, max_tokens) if mmproj else None
     except DraftmeshError as error:
         if warn:
             log.warning("%s will read no images: %s", checkpoint.name, error)
@@ -71,11 +71,10 @@ def _of_checkpoint(checkpoint: Checkpoint, max_tokens: int) -> Vision | None:
     return Vision(_spec(checkpoint, config, processor, checkpoint.tensor_names, max_tokens))
 
 
-def _of_mmproj(checkpoint: Checkpoint, path: Path, max_tokens: int) -> Vision:
-    mmproj = Mmproj(path)
+def _of_mmproj(checkpoint: Checkpoint, mmproj: Mmproj, max_tokens: int) -> Vision:
     if mmproj.text_size != checkpoint.config.hidden_size:
         raise DraftmeshError(
-            f"{path} is for a model of hidden size {mmproj.text_size}, not "
+            f"{mmproj.path} is for a model of hidden size {mmproj.text_size}, not "
             f"{checkpoint.config.hidden_size}; give the model's own with --mmproj"
         )
     spec = _spec(checkpoint, mmproj.config(), mmproj.processor(), mmproj.sources, max_tokens)

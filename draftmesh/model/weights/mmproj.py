@@ -10,6 +10,7 @@ from draftmesh.model.weights.reader import ALL
 
 class MmprojWeights(GgufWeights):
     def __init__(self, mmproj: Mmproj) -> None:
+        mmproj.download()
         self.model, self._digests = str(mmproj.path), {}
         self._index = self._sources = mmproj.sources
 

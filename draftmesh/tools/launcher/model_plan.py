@@ -12,6 +12,7 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.adapters import held_weights, open_adapters
 from draftmesh.model.checkpoint.chat_template import load_templates
+from draftmesh.model.checkpoint.gguf.locate import hub_name
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
@@ -36,10 +37,11 @@ class ModelPlan:
         self._adapter_weights = held_weights(adapters)
         on_disk = tuple(LoraModule(each.name, str(each.weights.parent)) for each in adapters)
         self._options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
-        vision = find_vision(target, options, options.max_model_len, warn=False)
-        self._vision = vision.spec if vision else None
-        if vision and vision.mmproj:
-            self._options = replace(self._options, mmproj=str(vision.mmproj.path))
+        # The verifier warns of an encoder that cannot run, but never sees one left on the Hub.
+        vision = find_vision(target, options, options.max_model_len, bool(hub_name(options.model)))
+        self._vision, self._mmproj = vision or (None, None)
+        if self._mmproj:
+            self._options = replace(self._options, mmproj=str(self._mmproj.path))
         self._siblings = [Checkpoint(name) for name in options.drafters.arguments(SIBLING)]
         for sibling in self._siblings:
             tokenizer_text(sibling)
@@ -89,6 +91,8 @@ class ModelPlan:
             checkpoint.download()
         if self.head:
             self.head.download()
+        if self._mmproj:
+            self._mmproj.download()
 
 
 Plan = ModelPlan | PoolingPlan

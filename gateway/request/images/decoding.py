@@ -4,9 +4,15 @@ import warnings
 from io import BytesIO
 
 from PIL import Image, ImageOps
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 # Pillow has many more decoders, which few clients need and fewer people check.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_DECODERS = (PngImageFile, JpegImageFile, WebPImageFile, GifImageFile, BmpImageFile)
+FORMATS = tuple(str(each.format) for each in _DECODERS)
 MAX_PIXELS = 1 << 26
 _MAX_SIDE = 1 << 16  # resizing takes memory by a side's length
 

@@ -38,7 +38,9 @@ class ImageMarks:
         if not (self and self._takes_images(template)):
             return template.render(messages, variables)
         text = template.render([*map(self._in_parts, messages)], variables)
-        return re.sub(rf"{re.escape(self.rule.placeholder)}(\s*)P{self._mark}", r"\2\1", text)
+        return re.sub(
+            rf"{re.escape(self.rule.placeholder)}(\s*){self._start}{self._mark}", r"\2\1", text
+        )
 
     def split(self, text: str) -> tuple[list[str], list[Tile]]:
         """A rendered prompt's texts, and the tile that goes between each two."""
@@ -67,7 +69,7 @@ class ImageMarks:
         parts = []
         for number, piece in enumerate(re.split(self._mark, message["content"])):
             if number % 2:
-                parts += [{"type": "image"}, {"type": "text", "text": f"P{piece}"}]
+                parts += [{"type": "image"}, {"type": "text", "text": self._start + piece}]
             elif piece:
                 parts.append({"type": "text", "text": piece})
         return message | {"content": parts}

@@ -4,12 +4,14 @@ import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.download import download_file
 from draftmesh.model.checkpoint.files import hub_errors, is_gguf_companion
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.gguf.locate import hub_name
+from draftmesh.model.checkpoint.gguf.mmproj import Mmproj
+from draftmesh.model.checkpoint.remote import Remote
 
 log = logging.getLogger(__name__)
 
@@ -18,26 +20,31 @@ _UNNAMED = re.compile(r"mmproj([-_.](model|b?f\d+|q8_0|[\d.]+b))*\.gguf")
 _TYPE = re.compile(r"(ud[-_.])?(b?f|fp|i?q|mxfp)\d+(_[a-z\d]+)*(-\d{5}-of-\d{5})?\.gguf$")
 
 
-def locate_mmproj(files: GgufFiles) -> Path | None:
-    """On the Hub, it is downloaded. If that fails, one that is in the cache will do."""
+def locate_mmproj(files: GgufFiles) -> Mmproj | None:
+    """Of one on the Hub, only the header is read. If the Hub cannot say, its cache will do."""
     if name := hub_name(files.model):
-        from huggingface_hub import list_repo_files
-
         try:
-            with hub_errors(name, files.revision, "mmproj file"):
-                chosen = choose_mmproj(
-                    files.location.name, list_repo_files(name, revision=files.revision)
-                )
-                if not chosen:
-                    return None
-                return download_file(name, chosen, files.revision)
+            listed = _on_hub(name, files)
         except DraftmeshError as error:
             log.info("looking for an mmproj file in the cache: %s", error)
+        else:
+            if not listed:
+                return None
+            remote = Remote(name, listed.commit_hash, listed.filename), listed.file_size
+            path = Path(listed.local_path)
+            return Mmproj(path, None if path.is_file() else remote)
     folder = files.location.parent
-    chosen = choose_mmproj(
-        files.location.name, [path.name for path in folder.glob("*.[gG][gG][uU][fF]")]
-    )
-    return folder / chosen if chosen else None
+    names = [path.name for path in folder.glob("*.[gG][gG][uU][fF]")]
+    chosen = choose_mmproj(files.location.name, names)
+    return Mmproj(folder / chosen) if chosen else None
+
+
+def _on_hub(name: str, files: GgufFiles) -> Any:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    with hub_errors(name, files.revision, "mmproj file"):
+        chosen = choose_mmproj(files.location.name, list_repo_files(name, revision=files.revision))
+        return chosen and hf_hub_download(name, chosen, revision=files.revision, dry_run=True)
 
 
 def choose_mmproj(model: str, names: Collection[str]) -> str | None:

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.files import hub_errors
 from draftmesh.model.checkpoint.gguf.header import Header
 from draftmesh.model.checkpoint.gguf.names import Source
+from draftmesh.model.checkpoint.remote import Remote
 
 Json = dict[str, Any]
 
@@ -73,9 +75,11 @@ _CAUSAL_GEMMA4_SIZES = (1536, 2560)
 
 
 class Mmproj:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, remote: tuple[Remote, int] | None = None) -> None:
+        """With `remote`, which has its size too, the file has yet to be downloaded to `path`."""
+        self.path, self._remote = path, remote
         # Older files give their type as clip-vision.
-        self.path, self._header = path, Header([path], kinds=("mmproj", "clip-vision"))
+        self._header = Header([path], {path: remote} if remote else {}, ("mmproj", "clip-vision"))
         kind = self._get("projector_type", self._header.get("clip.projector_type", None))
         if kind not in _MODEL_TYPES:
             raise DraftmeshError(
@@ -86,6 +90,15 @@ class Mmproj:
         stacked = self._get("is_deepstack_layers", [])
         self._deepstack = [number for number, has in enumerate(stacked) if has]
         self.sources = self._sources()
+
+    def download(self) -> None:
+        if self._remote:
+            from huggingface_hub import hf_hub_download
+
+            file, _ = self._remote
+            with hub_errors(file.model, file.revision, file.name):
+                hf_hub_download(file.model, file.name, revision=file.revision)
+            self._remote = None
 
     def config(self) -> Json:
         """What config.json would say of the encoder."""
