@@ -133,3 +133,13 @@ def test_an_admin_key_keeps_room_for_a_second_set_of_weights(footprints):
     free = plain.process_bytes + 5 * plain.weight_bytes + (1 << 20)
     [[before], [after]] = sizes([plain], free), sizes([changing], free)
     assert before - after == pytest.approx(plain.weight_bytes / 2, rel=0.1)
+
+
+def test_the_host_tier_of_pools_on_gpus_counts(footprints, monkeypatch):
+    monkeypatch.setattr(cuda, "_call", lambda name: [1])
+    tier = {"kv_disk_dir": "blocks", "kv_host_bytes": 8 << 30}
+    plain, tiered, on_cpu = footprints({"device": "cuda"}, {"device": "cuda"} | tier, tier)
+    assert tiered.process_bytes - (8 << 30) == plain.process_bytes == on_cpu.process_bytes
+    assert sizes([tiered], 10 << 30) == [0]
+    with pytest.raises(DraftmeshError, match=r"the host tier needs 8.* lower --kv-host-bytes"):
+        sizes([tiered], 8 << 30)

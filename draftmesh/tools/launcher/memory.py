@@ -55,9 +55,17 @@ class Footprint:
         return weights
 
     @property
+    def host_tier_bytes(self) -> int:
+        """Only pools on GPUs have that tier, and only before a disk."""
+        options = self.options
+        return options.kv_host_bytes if options.kv_disk_dir and map_devices(options).on_gpus else 0
+
+    @property
     def process_bytes(self) -> int:
-        replicas = self.options.verifiers + self.options.prefill
-        return (replicas * self.options.parallelism.local.ranks + 1) * PROCESS_BYTES
+        ranks = (
+            self.options.verifiers + self.options.prefill
+        ) * self.options.parallelism.local.ranks
+        return (ranks + 1) * PROCESS_BYTES + self.host_tier_bytes
 
     def pools(self, free_memory: int, free_shm: int) -> tuple[PoolSize, ...]:
         held = self.head, self.adapter_weights, self.sibling_bytes, self.vision
@@ -137,6 +145,12 @@ def plan_pools(
     held = Footprint(options, target, draft, head, adapter_weights, sibling_bytes, vision)
     weights, processes = held.weight_bytes, held.process_bytes
     spare = free_memory - weights - processes
+    if held.host_tier_bytes and spare < 0:
+        raise DraftmeshError(
+            f"too little memory: the host tier needs {format_bytes(held.host_tier_bytes)} and the "
+            f"rest {format_bytes(weights + processes - held.host_tier_bytes)}, but "
+            f"{format_bytes(free_memory)} is free; lower --kv-host-bytes"
+        )
     for_updates = weights if options.admin_key else 0  # new weights load beside the old
     default_bytes = min((spare - for_updates) // 2, free_shm * 9 // 10)  # of all host pools
 
