@@ -36,7 +36,9 @@ def benchmark(section):
 _RARER = "latents or mla or other_sizes or pieces"
 STAGES = {
     "attention": tests("attention", "graphs", only=f"not ({_RARER})"),
-    "triton": tests("operations", "formats", "exact", "delta_net", "fallback", only="not pieces"),
+    "triton": tests(
+        "operations", "formats", "exact", "delta_net", "sparse", "fallback", only="not pieces"
+    ),
     "ipc": tests("ipc_gpu"),
     "passes": benchmark("passes"),
     "serving": benchmark("serving"),
@@ -44,8 +46,11 @@ STAGES = {
     "hand-off": benchmark("hand-off"),
     "shapes": tests("attention", "graphs", "operations", only=_RARER),
     "models": tests("models", "families", "start_up"),
+    "kinds": tests("replays", "heads", "pooling", "images", "changes"),
     "mesh": tests("mesh"),
+    "nccl": tests("nccl"),
 }
+_NEED_TWO_GPUS = {"nccl"}
 
 
 def version(package):
@@ -146,7 +151,11 @@ def main():
             log.unlink()
     for name in arguments.stages or stages:
         print(f"{name}: ", end="", flush=True)
-        passed.append(run_stage(stages[name], log := folder / f"{name}.log"))
+        log = folder / f"{name}.log"
+        if name in _NEED_TWO_GPUS and torch.cuda.device_count() < 2:
+            log.write_text("skipped: it needs two GPUs\n")
+        else:
+            passed.append(run_stage(stages[name], log))
         print(log.read_text().splitlines()[-1])
         (folder / "report.md").write_text(text := report(facts, folder))
     print(f"\n{text}\nThis report is {folder / 'report.md'}, beside each stage's whole log.")

@@ -1,6 +1,7 @@
 """`make gpu-check` itself."""
 
 import importlib.util
+import os
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,23 @@ def check():
 
 def test_every_file_with_a_test_for_a_gpu_is_in_a_stage(check):
     staged = {Path(word).name for words in check.STAGES.values() for word in words}
-    simulated = {f"test_{name}.py" for name in ("bindings", "build", "compiling", "gpu_check")}
+    simulated = {
+        f"test_{name}.py" for name in ("bindings", "build", "compiling", "gpu_check", "real_sizes")
+    }
     assert {file.name for file in HERE.glob("test_*.py")} - staged == simulated
+
+
+@pytest.mark.parametrize(("gpus", "result"), [(1, "skipped: it needs two GPUs"), (2, "passed")])
+def test_nccl_is_skipped_with_one_gpu(check, gpus, result, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "FOLDER", tmp_path)
+    monkeypatch.setitem(check.STAGES, "nccl", ["-c", ""])
+    monkeypatch.setattr("sys.argv", ["gpu_check.py", "nccl"])
+    monkeypatch.setattr("os.environ", os.environ.copy())
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    with pytest.raises(SystemExit, match="False"):
+        check.main()
+    assert f"| nccl | {result}" in (tmp_path / "gpu/report.md").read_text()
 
 
 def test_one_report_has_stages_that_passed_failed_hung_and_did_not_run(check, tmp_path):
