@@ -1,5 +1,6 @@
 import gc
 import logging
+import sys
 from contextlib import ExitStack
 from functools import partial
 
@@ -24,6 +25,7 @@ from draftmesh.runtime.transport.streams import serving_streams
 from draftmesh.sampling.sampler import SamplerFactory, sampler_factory
 from draftmesh.v1.common_pb2 import Hello
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+from draftmesh_kernels.interface import max_uncommitted_rows
 from verifier_svc import telemetry
 from verifier_svc.auto import with_drafters_chosen, without_optional_head
 from verifier_svc.cache_usage import CacheUsage
@@ -45,8 +47,6 @@ from verifier_svc.speculation.speculator import Speculator
 from verifier_svc.target import Target
 
 log = logging.getLogger(__name__)
-
-_WARM_UP_ROWS = 8  # of logits, for each sequence
 
 
 def run(options: VerifierOptions) -> None:
@@ -76,6 +76,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
     del vocabulary  # its tokenizer is tens of megabytes
     max_rows = step_rows(options.max_num_batched_tokens, bool(devices))
     max_num_seqs = options.max_num_seqs * parallelism.pools
+    uncommitted = max_uncommitted_rows(options.max_num_seqs) if devices else sys.maxsize
     followers = Followers()
     with (
         followers.gathered(options),
@@ -85,9 +86,11 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         target = ranks.target
         cost = CostModel.measured(target.pass_ns, checkpoint.config.weights_read)
         if devices:  # after those passes, whose graphs would free the memory that it reserves
-            target.warm_up(max_rows, _WARM_UP_ROWS * max_num_seqs, options.block_size)
+            logit_rows = max_num_seqs + uncommitted * parallelism.pools
+            target.warm_up(max_rows, logit_rows, options.block_size)
+        followers.start_attaching()  # first, since all ranks record their graphs together
         own = pools.attach(options, ranks, stack)
-        others = followers.attach(target.block_fingerprint)
+        others = followers.attached(target.block_fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
         vision = target.vision
         chunk = max(max_rows, vision.indivisible_tokens if vision else 0)
@@ -123,7 +126,9 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         liveness = Liveness(lambda: ranks.target.progress, options.stall_timeout, terminated)
         make_pool = partial(Coordinator, fingerprint=hello.block_fingerprint, groups=groups)
         schedulers = [
-            Scheduler(make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows)
+            Scheduler(
+                make_pool(each, on_loaded=inbox.wake), options.max_num_seqs, max_rows, uncommitted
+            )
             for each in services
         ]
         telemetry.watch(schedulers)

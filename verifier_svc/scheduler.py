@@ -14,7 +14,7 @@ from typing import TypeVar
 from draftmesh.drafting.tree import Tree
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.service import Preparing
-from draftmesh.kv.table import ImagePlace
+from draftmesh.kv.table import BlockTable, ImagePlace
 from verifier_svc.sequence import Sequence
 
 Key = TypeVar("Key")
@@ -23,6 +23,8 @@ _PRIORITY = attrgetter("priority")
 # A step admits no more past this. Even cached tokens must be hashed and looked up.
 ADMITTED_TOKENS = 1 << 17
 ADMITTED_SEQUENCES = 16  # each admission waits for a call to the KV-cache service
+# A chunk goes past a snapshot by at most this many rows, which spares a prompt's end a step.
+ROWS_PAST_SNAPSHOT = 32
 
 
 @dataclass
@@ -54,7 +56,10 @@ class Chunk:
 
 
 class Scheduler:
-    def __init__(self, pool: Coordinator, max_seqs: int, max_rows: int) -> None:
+    def __init__(
+        self, pool: Coordinator, max_seqs: int, max_rows: int, max_uncommitted: int = sys.maxsize
+    ) -> None:
+        """`max_uncommitted` bounds a step's draft rows, together with those past a snapshot."""
         # Both in the order of their priority.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
@@ -62,6 +67,7 @@ class Scheduler:
         self.pool = pool
         self._max_seqs = max_seqs
         self._max_rows = max_rows
+        self._max_uncommitted = self._uncommitted_left = max_uncommitted
         self._abandoned: list[Future[int]] = []  # loads of removed sequences
 
     @property
@@ -117,8 +123,9 @@ class Scheduler:
         rows = self._max_rows - len(decoding)
         demands = {sequence: self._prefill_demand(sequence) for sequence in prefilling}
         reserved = min((rows + 1) // 2, prefill_rows, sum(demands.values()))
-        chunks = []
-        for sequence, nodes in _share_drafts(rows - reserved, decoding).items():
+        chunks, self._uncommitted_left = [], self._max_uncommitted
+        draft_rows = min(rows - reserved, self._max_uncommitted)
+        for sequence, nodes in _share_drafts(draft_rows, decoding).items():
             chunks.append(self._chunk(sequence, 1, nodes))
             rows -= len(chunks[-1].tree)
         shares = _share_prefill(min(rows, prefill_rows), demands)
@@ -207,13 +214,24 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, count: int, nodes: int) -> Chunk:
         table, end = sequence.table, sequence.table.computed + count
+        if sequence.num_uncomputed_tokens > 1:
+            end = self._stop_at_snapshot(table, end)
         if end < len(sequence.tokens):
-            self.pool.plan_snapshots(table, end)
             return Chunk(sequence, table.computed, end, False, Tree())
-        tree = sequence.draft.best(nodes)
+        tree = sequence.draft.best(min(nodes, self._uncommitted_left))
         tree = tree.best(self.reserve(sequence, len(tree)))
+        self._uncommitted_left -= len(tree)
         self.pool.plan_snapshots(table, end + len(tree))
         return Chunk(sequence, table.computed, end, True, tree)
+
+    def _stop_at_snapshot(self, table: BlockTable, end: int) -> int:
+        """Recurrent layers hold each row past a snapshot until the commit, and compute it twice."""
+        self.pool.plan_snapshots(table, end)
+        past = end - min([end, *table.due])
+        if past > min(ROWS_PAST_SNAPSHOT, self._uncommitted_left):
+            return end - past
+        self._uncommitted_left -= past
+        return end
 
 
 def _share_drafts(rows: int, decoding: list[Sequence]) -> dict[Sequence, int]:

@@ -35,6 +35,7 @@ from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.transport.network import Network
 from draftmesh_kernels import NO_ADAPTER, Filter, Kernels, Span
 from draftmesh_kernels.interface import ONE_ARITHMETIC
+from draftmesh_kernels.logprobs import logprobs_of
 
 log = logging.getLogger(__name__)
 
@@ -231,9 +232,13 @@ class LoadedModel:
             logits = model.logits(features[:logit_rows])
             if head and head_cache:
                 head.warm_up(features, spans, head_cache, logit_rows)
-            kernels.filter(logits, {0: Filter(1)})
-            for count in (1, min(MAX_BRANCHES, logits.shape[1])):
-                kernels.sample(logits, [1] * len(logits), [0] * len(logits), count)
+            # Sampling may hold them processed, scaled, and apart for the rows that want logprobs.
+            processed, *copies = (logits.clone() for _ in range(3))
+            kernels.filter(processed, {0: Filter(1)})
+            for count in (min(MAX_BRANCHES, logits.shape[1]), 1):
+                picks, _ = kernels.sample(processed, [1] * len(logits), [0] * len(logits), count)
+            logprobs_of(copies[0], picks, 1, raw=False)
+            del logits, processed, copies
 
 
 @contextmanager

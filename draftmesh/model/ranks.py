@@ -64,7 +64,7 @@ class RankGroup:
         if not self.sums:
             return self.collectives.merge(x, keys, self.shares(count), self.rank)
         own = self.share(count)
-        return self.sum(x * ((keys >= own.start) & (keys < own.stop)).view(-1, 1))
+        return self.sum(torch.where(((keys >= own.start) & (keys < own.stop)).view(-1, 1), x, 0))
 
     def once(self, term: Tensor | None) -> Tensor | None:
         """For a term that only one rank may add before `sum`."""

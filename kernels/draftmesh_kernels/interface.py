@@ -101,7 +101,7 @@ class Span:
     A row attends to the path that leads to it. Slots before `start` are already in the cache.
     """
 
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # a GPU remembers it, so it may grow later but not change otherwise
     start: int
     end: int
     parents: Sequence[int] = ()
@@ -112,6 +112,7 @@ class Span:
     # from there on. Kernels ignore these, and get a span for each group.
     windows: Sequence[tuple[int, Sequence[int]]] = ()
     dropped: int = 0  # in such a span, the tokens before its slot 0
+    absent: bool = False  # for GPUs: its rows are another rank's, so they store and read nothing
     state: int = 0  # which recurrent state is that of the slots before `start`
     settled: int | None = None  # see `committed_rows`; by default, all of the trunk's
     unread: int = 0  # leading rows that only fill the cache, and whose features may be zeros
@@ -140,6 +141,11 @@ class Span:
         for parent in self.parents:
             nodes.append(trunk if parent < 0 else nodes[parent] + 1)
         return [*range(self.start, trunk), *nodes[max(0, self.start - trunk) :]]
+
+
+def max_uncommitted_rows(sequences: int) -> int:
+    """Of a pass on a GPU: the nodes of its trees, and the rows that follow a snapshot."""
+    return min(512, 32 * sequences)
 
 
 Move = tuple[Sequence[int], int, int]  # a sequence's blocks, a slot, and the slot to copy it to
@@ -237,7 +243,10 @@ class StateCache(Protocol):
     def attention(self, spans: Sequence[Span]) -> Recurrence: ...
 
     def commit(self, paths: Sequence[tuple[int, Sequence[int]]]) -> None:
-        """Advances each state over some uncommitted rows of the last span that named it."""
+        """Advances each state over some uncommitted rows of the last span that named it.
+
+        A GPU has only the latest `max_uncommitted_rows` of all spans' uncommitted rows.
+        """
 
 
 Others = Sequence[tuple["KVCache | StateCache", Sequence[Span]]]  # further caches of one pass
@@ -279,7 +288,7 @@ class Kernels(Protocol):
     device: torch.device
     # Reading a result stalls a queue of work, so callers had better ask for all of them at once.
     asynchronous: bool
-    taped_rows: int  # `KVCache.run` plays a pass of up to this many from a tape, collectives too
+    taped_rows: int  # `KVCache.run` plays a pass of up to this many from a tape or a graph
 
     @property
     def arithmetic(self) -> str:
@@ -298,7 +307,10 @@ class Kernels(Protocol):
         """Computes in place in `memory`: float32 `[states, shape.values]`."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Over the last dimension."""
+        """Over the last dimension.
+
+        Never write to the result of a norm, a gate or attention: a GPU keeps a rounded copy of it.
+        """
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """Over the last dimension."""

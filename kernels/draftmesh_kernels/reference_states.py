@@ -32,6 +32,7 @@ def advance(shape: StateShape, state: Tensor, x: Tensor, weights: Weights) -> Te
     step = functional.softplus(a + weights.step_bias)
     memory *= torch.exp(-weights.rates * step)[:, None, None]
 
+    y: Tensor
     if isinstance(weights, MambaWeights):
         query, key = both
         memory += key * (step[:, None] * value)[:, None]

@@ -4,11 +4,13 @@ import dataclasses
 import mmap
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from draftmesh_kernels.cuda import CudaKernels, tables
+from draftmesh_kernels.cuda import CudaKernels, block_lists
 from draftmesh_kernels.cuda.cache import PagedCache
+from draftmesh_kernels.cuda.spans import AsLastRow
 from draftmesh_kernels.interface import Span
 from draftmesh_kernels.reference_cache import visible
 from support.twins import HEADS, LATENTS, NAN, SHAPES, Twins, random_parents
@@ -21,14 +23,44 @@ def eager(kernels, flashinfer):
     return CudaKernels(kernels.device, graphs=False)
 
 
-def test_masks_are_the_references():
+def test_masks_are_the_references(eager):
     rng = random.Random(0)
-    for _ in range(500):
-        parents = random_parents(rng, rng.randrange(9), trees=True)
-        end = len(parents) + rng.randint(1, 9)
-        span = Span([], rng.randrange(end), end, parents)
-        window = rng.choice([None, 1, 2, 5, 30])
-        assert tables.mask(span, window).tolist() == visible(span, window).tolist()
+    for window, hidden in [(None, 0), (None, 1), (1, 0), (2, 0), (5, 1), (30, 0)]:
+        spans = [AsLastRow(range(99), 290, 299)]
+        for _ in range(25):
+            parents = random_parents(rng, rng.randrange(9), trees=True)
+            end = len(parents) + rng.randint(2, 9)
+            spans.append(Span(range(9), rng.randrange(hidden, end), end, parents))
+        pool = Twins(eager, dataclasses.replace(HEADS, first_slot=hidden)).cache.pool
+        packed, start = pool.table(spans).packed_mask(window, None).cpu(), 0
+        for span in spans:
+            expected = visible(span, window)[:, hidden:]
+            expected = expected[-1].expand_as(expected) if span is spans[0] else expected
+            bits = np.unpackbits(packed[start:], count=expected.numel(), bitorder="little")
+            assert bits.tolist() == expected.flatten().tolist()
+            start += expected.numel()
+
+
+def test_lists_of_blocks_follow_every_change_and_send_only_what_is_new(kernels, monkeypatch):
+    monkeypatch.setattr(block_lists, "LEAST_ENTRIES", 256)
+    held, rng = block_lists.BlockLists(kernels.device), random.Random(0)
+    lists = [[0], [1, 2], [1, 2, 3]]
+    for _ in range(400):
+        number, more = rng.randrange(3), rng.choices(range(50), k=rng.choice([1, 1, 2, 20, 70]))
+        if rng.random() < 0.4:  # a copy, a window that moves on, a trim, or another sequence
+            lists[number] = lists[number][
+                rng.choice([slice(None), slice(1, None), slice(-1), slice(0)])
+            ]
+        lists[number] += more
+        for start, each in zip(held.locate(lists), lists, strict=True):
+            assert held.data[start : start + len(each)].tolist() == each
+    assert len(held.data) < 10_000
+
+    held, blocks = block_lists.BlockLists(kernels.device), [*range(100)]
+    [start] = held.locate([blocks])
+    held.data.fill_(-1)
+    assert held.locate([[*blocks, 7]]) == [start]  # a copy, as another rank gets it
+    assert held.data[start : start + 101].tolist() == [-1] * 100 + [7]
 
 
 @every_shape

@@ -46,7 +46,7 @@ def check_plans(kernels, shape, window):
     pool = kernels.cache(memory, shape).pool
     for size in padding.sizes(padding.MAX_BATCH, pool.masks):
         span = Span([0] * 128, 2048 - size.width, 2048, [-1, -1] if size.masked else [])
-        pool.wrapper(size, window).plan([span] * size.batch, window)
+        pool.wrapper(size, window).plan(pool.table([span] * size.batch), window)
 
 
 @pytest.mark.parametrize("window", [None, 7], ids=["whole", "window"])

@@ -46,6 +46,18 @@ def test_products(exact, kind):
         assert torch.equal(stack.chosen(x[rows], which[rows]), chosen[rows])
 
 
+@pytest.mark.parametrize(("kind", "inputs"), [("bfloat16", 1600), ("fp8", 1100), ("Q4_K", 1536)])
+def test_inputs_that_are_split_among_programs_keep_their_bits(exact, kind, inputs):
+    """A few rows have a program for each part, and many rows one for all parts."""
+    matrix = exact.matrix(weight := any_weight(kind, 70, inputs))
+    x, bias, residual = (torch.randn(s, device=exact.device) for s in [(65, inputs), 70, (65, 70)])
+    whole = matrix.linear(x, bias, residual)
+    expected = x.cpu() @ weight.float().T + bias.cpu() + residual.cpu()
+    assert (whole.cpu() - expected).norm() < 0.01 * expected.norm()
+    for rows in (slice(0, 1), slice(60, 65)):
+        assert torch.equal(matrix.linear(x[rows], bias, residual[rows]), whole[rows])
+
+
 @pytest.mark.parametrize("routing", [Routing(3, normalize=True), Routing(2, 4, 2, sigmoid=True)])
 def test_norms_routing_and_sums(exact, routing):
     x, weight = torch.randn(5, 3, 48), torch.randn(48)

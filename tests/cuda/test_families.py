@@ -1,4 +1,4 @@
-"""The layers that only some families have, on the CUDA back end, against the reference on the CPU."""
+"""The layers that only some families have, on the CUDA back end, against the reference."""
 
 from itertools import pairwise
 
@@ -45,7 +45,7 @@ def test_a_chunk_and_replayed_trees(kernels, flashinfer, config, edit, tmp_path)
 @pytest.mark.parametrize("name", ["nemotron3", "glm5"])
 def test_mamba_and_sparse_mla_run_a_chunk_and_a_tree(kernels, name, tmp_path):
     """In float32, so that rounding changes no choice of keys or of experts."""
-    small = {"mamba_num_heads": 2, "n_routed_experts": 3, "index_topk": 3}
+    small = {"index_topk": 3} if name == "glm5" else {"mamba_num_heads": 2}
     write_checkpoint(tmp_path, **VARIANTS[name] | small)
     checkpoint = Checkpoint(str(tmp_path))
 

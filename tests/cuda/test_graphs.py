@@ -31,9 +31,11 @@ def test_padding_gives_every_span_the_rows_of_one_of_few_sizes():
         spans = step([Span([3] * 20, 40, 41)] * len(drafts), drafts)
         if size := padding.padded_size(spans, shape, masks=True):
             whole = padding.padded(spans, size, shape)
-            assert [span.end - span.start for span in whole] == [size.width] * size.batch
-            assert all(len(span.blocks) * shape.block_size >= span.end for span in whole)
-            slots = [slot for span in whole for slot in range(span.start, span.end)]
+            assert (whole.ends - whole.firsts).tolist() == [size.width] * size.batch
+            assert (whole.starts == whole.ends)[len(spans) :].all()  # so they need no blocks
+            slots = [
+                slot for pair in zip(whole.firsts, whole.ends, strict=True) for slot in range(*pair)
+            ]
             real = [slots[row] for row in padding.real_rows(spans, size)]
             assert real == [slot for span in spans for slot in range(span.start, span.end)]
             assert size in padding.sizes(64, masks=True)
@@ -124,7 +126,9 @@ def test_the_workspace_holds_the_largest_graph(kernels, flashinfer, heads, kv_he
     memory = torch.zeros(1, shape.block_bytes, dtype=torch.uint8, device=kernels.device)
     its, size = kernels.cache(memory, shape).pool, padding.Size(padding.MAX_BATCH, 4, False)
     its._table.fill_(1)
-    its.wrapper(size).plan([Span([0], 1, 1 + size.width)] * size.batch, None)  # or it raises
+    its.wrapper(size).plan(
+        its.table([Span([0], 1, 1 + size.width)] * size.batch), None
+    )  # or raises
     assert size.rows == padding.MAX_ROWS and not its._table[: size.batch].any()
 
 

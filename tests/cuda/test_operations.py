@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from draftmesh_kernels.cuda import store
+from draftmesh_kernels.cuda.rounding import rounded
 from draftmesh_kernels.filters import Filter
+from draftmesh_kernels.interface import Routing
 from draftmesh_kernels.reference import ReferenceKernels
 from draftmesh_kernels.reference_cache import narrow
 from support.twins import FP8, assert_close
@@ -48,6 +50,8 @@ def test_stacks(kernels, dtype, count, rows):
         torch.full((rows,), count - 1).int(),
     ):
         assert_close(stack.chosen(*to(kernels, x, which)), expected.chosen(x, which), 1e-4)
+    x, which = exact(rows, 1, 88)[:9], torch.randint(-1, count + 1, (rows, 3)).int()[:9]
+    assert_close(stack.chosen(*to(kernels, x, which)), expected.chosen(x, which), 1e-4)
     x = exact(rows, count, 100)[..., :88]
     assert_close(stack.each(*to(kernels, x)), expected.each(x), 1e-4)
 
@@ -56,6 +60,49 @@ def test_rms_norm(kernels):
     x, weight = torch.randn(5, 200)[:, :96] / 100, torch.randn(96)
     actual = kernels.rms_norm(*to(kernels, x, weight), 1e-4)
     assert_close(actual, reference.rms_norm(x, weight, 1e-4), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [0, 7])
+def test_fused_operations_and_their_rounded_copies(kernels, rows):
+    x, weight, which = (
+        5 * torch.randn(rows, 3, 200),
+        torch.randn(200),
+        torch.randint(-1, 4, (rows, 3)),
+    )
+
+    def results(kernels):
+        y, vector, numbers = to(kernels, x, weight, which.int())
+        return [
+            kernels.rms_norm(y[:, 1:], vector, 1e-4),
+            kernels.gated_silu(y),
+            kernels.gated_gelu(y[:, 0]),
+            kernels.gated_clamped(y, 1.702, 7),
+            kernels.sigmoid_gate(y[:, 0], y[:, 1]),
+            kernels.scale_add(y[:, 0], 0.3, y[:, 1]),
+            kernels.weighted_sum(y, y[..., 0], y[:, 2]),
+            kernels.weighted_sum(y, y[..., 0], None),
+            kernels.scale_add_chosen(y, numbers, vector[:3], vector.repeat(3, 1).cumsum(0)),
+            kernels.scale_add_chosen(y, numbers, vector[:3], None),
+        ]
+
+    for actual, expected in zip(results(kernels), results(reference), strict=True):
+        assert_close(actual, expected, 1e-4)
+        for view in (actual, actual[1:, ..., 3:]):
+            assert torch.equal(rounded(view, torch.bfloat16), view.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [Routing(1), Routing(5, 4, 2, True, True, 2.5), Routing(3, 6, 3), Routing(2, 24, 3, True)],
+)
+def test_routing(kernels, routing):
+    logits, bias = torch.randn(7, 24), torch.randn(24) / 9
+    logits[6] = torch.nan
+    experts, weights = kernels.route(*to(kernels, logits, bias), routing)
+    expected = reference.route(logits[:6], bias, routing)
+    assert torch.equal(experts[:6].cpu(), expected[0])
+    assert_close(weights[:6], expected[1], 1e-5)
+    assert len(set(experts[6].tolist()) & set(range(24))) == routing.top_k
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)

@@ -13,8 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from draftmesh_kernels import CacheShape, Filter, Span
-from draftmesh_kernels.cuda import delta_net
+from draftmesh_kernels import CacheShape, Filter, Routing, Span
 from draftmesh_kernels.cuda.exact import ExactKernels
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
 from draftmesh_kernels.interface import DeltaNetWeights, MambaWeights, StateShape
@@ -54,6 +53,7 @@ def launch_attention(kernels, shape):
         attention.rope_and_store(0, qkv, torch.empty(2, size))
     sinks = torch.empty(shape.heads) if size == 64 else None
     attention.attend(0, torch.empty(2, shape.heads * size), 1, None, sinks)
+    cache.pool.table([Span([0], 0, 2)]).packed_mask(None, None)
 
 
 def launch_all(every):
@@ -74,20 +74,18 @@ def launch_all(every):
     for kind in KINDS if every else ["fp8"]:
         weight = any_weight(kind, 64, 1024)
         matrix = CudaMatrix([weight], CPU, exact=kind != "fp8")
-        matrix.linear(x)
+        matrix.linear(x, x[0, :64], torch.empty(2, 64))
         if kind in ("fp8", "Q6_K", "MXFP4", "bfloat16", "float16"):
             matrix.embed([0, 1])
             CudaStack([[weight]] * 8, CPU, exact=False).chosen(x, which)
 
-    shape, vector = StateShape(1, 16, 32, 128, 128, 4), torch.empty(32)
-    states, weights = torch.empty(1, 1, shape.values), DeltaNetWeights(*[vector] * 4, 1e-6)
-    steps = delta_net.steps_of(shape, states, torch.empty(2, 12352), which.long(), weights)
-    delta_net.advance(shape, states, steps, which.long(), 1, None, writes=True)
-    delta_net.gated_norm(shape, vector, torch.empty(2, 12352), weights)
-
-    shape, weights = StateShape(1, 8, 32, 256, 64, 4, False), MambaWeights(*[vector] * 5)
-    steps = delta_net.steps_of(shape, states, torch.empty(2, 8224), which.long(), weights)
-    delta_net.advance(shape, states, steps, which.long(), 1, None, writes=True)
+    vector = torch.empty(32)
+    for shape, weights, inputs in [
+        (StateShape(1, 16, 32, 128, 128, 4), DeltaNetWeights(*[vector] * 4, 1e-6), 12352),
+        (StateShape(1, 8, 32, 256, 64, 4, False), MambaWeights(*[vector] * 5), 8224),
+    ]:
+        recurrence = kernels.states(torch.empty(1, shape.values), shape).attention([Span([], 0, 2)])
+        recurrence.delta_net(0, torch.empty(2, inputs), weights)
 
     shape = dataclasses.replace(MLA, head_dim=704, chosen=2048)
     cache = kernels.cache(torch.empty(2, shape.block_bytes, dtype=torch.uint8), shape)
@@ -97,6 +95,14 @@ def launch_all(every):
         attention.attend_chosen(0, torch.empty(2, 128 * 576), slots, 1)
 
     kernels.row_sums(kernels.rms_norm(x, x[0], 1e-6))
+    kernels.gated_clamped(x, 1.7, 7)
+    kernels.scale_add_chosen(x, which, vector, torch.empty(32, 1024))
+    kernels.weighted_sum(x.view(2, 8, 128), x[:, :8], x[:, :128])
+    kernels.route(x[:, :256], x[0], Routing(8, 8, 4, sigmoid=True, normalize=True))
+    if every:
+        kernels.sigmoid_gate(kernels.gated_silu(x), kernels.gated_gelu(x))
+        kernels.route(x[:, :512], x[0], Routing(10))
+        kernels.route(x[:, :32], x[0], Routing(1))
     kernels.filter(torch.empty(1, 5000), {0: Filter(1)})
     kernels.sample(torch.empty(1, 5000), [1], [1], 2)
 

@@ -19,7 +19,9 @@ COST = partial(CostModel, 1e6, 1e4)
 class Driver:
     """An engine with one gateway and no drafter service."""
 
-    def __init__(self, scheduler, runner, proposers=(), stall_seconds=1e9, policy=None):
+    def __init__(
+        self, scheduler, runner, proposers=(), stall_seconds=1e9, policy=None, max_length=256
+    ):
         self.gateway, self._unread = Stream(None), []
         policy = policy or DraftPolicy(4, "none", COST(), branches=2)
         self.speculator = Speculator(policy, VOCAB_SIZE, proposers)
@@ -29,7 +31,7 @@ class Driver:
             runner,
             self.speculator,
             Liveness(lambda: 0, stall_seconds, lambda: None),
-            partial(Session, VOCAB_SIZE, 256),
+            partial(Session, VOCAB_SIZE, max_length),
         )
 
     def _receive(self, timeout):

@@ -4,6 +4,7 @@ Replaced are only FlashInfer's compiled modules, CUDA graphs, and what torch has
 """
 
 import contextlib
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -135,6 +136,9 @@ def _patch_triton(patch):
         prepared.clear()
         call(*args, **kwargs)
 
+    # It would compute a test for overflow after each integer operation, and then ignore it.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    patch.setattr(interpreter.interpreter_builder, "options", options)
     patch.setattr(builder, "cast_impl", round_to_nearest)
     patch.setattr(builder, "create_dot", dot)
     patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(run, *a, **k))

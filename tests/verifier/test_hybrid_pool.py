@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from draftmesh.drafting.tree import ROOT
+from draftmesh.drafting.tree import ROOT, Tree
 from draftmesh.kv.groups import Groups
 from support import toy
 from support.fakes import audit_writer, local_pool, opening
@@ -276,3 +276,34 @@ def test_loads_that_are_preempted_cancelled_or_short_change_no_token_and_lose_no
         seen["hits"] += any(rig.finish(*sequences))
         assert all(load.done() for load in service.loads)
     assert min(seen[event] for event in ("preempted", "cancelled", "hits")) > 2, seen
+
+
+def test_a_chunk_ends_at_a_snapshot_unless_few_rows_follow():
+    rig = Rig(STATE, rows=256)
+    sequence, ends = rig.add(TEXT[:150]), []
+    while chunks := rig.step():
+        ends.append(chunks[0].end)
+    assert ends == [16 * toy.BLOCK_SIZE, 150]  # the second has the next two snapshots, too
+    rig.finish(sequence)
+
+
+def test_drafts_and_rows_past_snapshots_stay_within_a_bound():
+    rig, most = Rig(STATE, rows=256), []
+    rig.scheduler = Scheduler(rig.pool, 8, 256, max_uncommitted=9)
+    sequences = [rig.add(TEXT[n : 70 + 9 * n], max_tokens=20) for n in range(6)]
+    plan = rig.scheduler.plan
+
+    def checked():
+        chunks = plan()
+        past = sum(c.end - min([c.end, *c.sequence.table.due]) for c in chunks)
+        most.append(past + sum(len(chunk.tree) for chunk in chunks))
+        return chunks
+
+    rig.scheduler.plan = checked
+    while rig.step():
+        for sequence in sequences:
+            sequence.draft = Tree()
+            for token in range(5):
+                sequence.draft.add(ROOT, token, 0.1, "test")
+    assert max(most) == 9
+    rig.finish(*sequences)

@@ -55,9 +55,12 @@ class Followers(Channel):
     def tell(self, call: bytes) -> None:
         self.send(FollowResponse(call=call))
 
-    def attach(self, fingerprint: str) -> list[Attached]:
-        """Has each attach to its pools. In the order of their ranks."""
+    def start_attaching(self) -> None:
+        """Has each attach to its pools."""
         self.send(FollowResponse(attach=True))
+
+    def attached(self, fingerprint: str) -> list[Attached]:
+        """Waits for them. In the order of their ranks."""
         replies = [node.attached.result() for node in self.followers.values()]
         for rank, reply in enumerate(replies, 1):
             if reply.block_fingerprint != fingerprint:

@@ -16,6 +16,7 @@ from draftmesh.drafting.tree import Choices, Path
 from draftmesh.model.heads import DFlash
 from draftmesh.sampling.sampler import Sampler
 from draftmesh_kernels import Span
+from draftmesh_kernels.interface import max_uncommitted_rows
 from verifier_svc.proposers import Context
 from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.runner import Output
@@ -32,7 +33,7 @@ class DFlashModel(Companion):
 
     def map(self, regions: list[Tensor]) -> bool:
         self._cache = self._head.passes.cache(regions[0], self._target.block_size)
-        self._head.passes.record(self._cache, self._target.options.max_num_seqs)
+        self._head.record(self._cache, self._target.options.max_num_seqs)
         return self._cache.trees
 
     @on_all_ranks
@@ -89,7 +90,11 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
 
     def prepare(self, asks: list[Ask[Sequence]], deadline: float | None) -> None:
         drafting = self._begin_rounds(asks)
-        if blocks := {each: span for each in drafting if (span := self._block(each))}:
+        most = self._model.spec.block_size
+        if drafting and self._kernels.asynchronous:  # a GPU has reserved logits for so many
+            rows = max_uncommitted_rows(self._context.options.max_num_seqs)
+            most = max(1, rows // len(drafting) - 1)
+        if blocks := {each: span for each in drafting if (span := self._block(each, most))}:
             anchors = [each.sequence.tokens[-1] for each in blocks]
             depths = [s.end - s.start - self._model.spec.first_guess for s in blocks.values()]
             output = self._short_output(dict(zip(blocks, map(range, depths), strict=True)))
@@ -114,12 +119,13 @@ class DFlashProposer(CompanionProposer[DFlashModel]):
                 each.shared_choices = list(islice(ranked, len(each.logits)))
         self._run_passes({e: others for e, others in drafting.items() if e not in shared}, deadline)
 
-    def _block(self, expansions: Expansions[Sequence]) -> Span | None:
+    def _block(self, expansions: Expansions[Sequence], most_guesses: int) -> Span | None:
         """As in vLLM, it is cut to the budget. None if the pool has no slot for a guess."""
         assert expansions.budget
         sequence, spec = expansions.sequence, self._model.spec
         anchor, slots = len(sequence.tokens) - 1, expansions.max_nodes + 1
-        rows = min(spec.block_size, spec.first_guess + expansions.budget.tokens, slots)
+        guesses = min(most_guesses, expansions.budget.tokens)
+        rows = min(spec.block_size, spec.first_guess + guesses, slots)
         if rows <= spec.first_guess:
             return None
         return Span(sequence.table.blocks, anchor, anchor + rows, rank=sequence.dp_rank)

@@ -32,9 +32,13 @@ class AttentionManager(Manager):
     def trim(self, table: BlockTable) -> list[int]:
         first, blocks = self.held(table)
         kept = self._groups.blocks_for(len(table.tokens)) - first
-        surplus = blocks[kept:]
-        del blocks[kept:]
+        if surplus := blocks[kept:]:
+            self._hold(table, first, blocks[:kept])
         return surplus
+
+    @abstractmethod
+    def _hold(self, table: BlockTable, first: int, blocks: list[int]) -> None:
+        """Gives the table a new list. One that a span has named may only grow."""
 
 
 class FullManager(AttentionManager):
@@ -59,6 +63,9 @@ class FullManager(AttentionManager):
     def release(self, table: BlockTable) -> list[int]:
         blocks, table.blocks = table.blocks, []
         return blocks
+
+    def _hold(self, table: BlockTable, first: int, blocks: list[int]) -> None:
+        table.blocks = blocks
 
 
 class WindowManager(AttentionManager):

@@ -83,15 +83,22 @@ class DFlash:
     def forward(self, anchors: Sequence[int], spans: Sequence[Span], cache: ModelCache) -> Tensor:
         """Runs a draft block in each span. Returns the states of the rows that guess."""
         sizes = [span.end - span.start for span in spans]
-        blocks = ModelCache(
-            (group, cast(KVCache, _BlockCache(each, self.spec))) for group, each in cache.items()
-        )
         places = [place for size in sizes for place in range(size)]
         inputs = [self.embed(anchors, sizes)]
         if self.spec.convolutions:
             inputs.append(indices(places, inputs[0].device).int()[:, None])
-        states, first = self._block_passes(spans, blocks, *inputs), self.spec.first_guess
+        states = self._block_passes(spans, self._for_blocks(cache), *inputs)
+        first = self.spec.first_guess
         return take(states, [row for row, place in enumerate(places) if place >= first])
+
+    def record(self, cache: ModelCache, sequences: int) -> None:
+        self.passes.record(cache, sequences)
+        self._block_passes.record(self._for_blocks(cache), sequences)
+
+    def _for_blocks(self, cache: ModelCache) -> ModelCache:
+        return ModelCache(
+            (group, cast(KVCache, _BlockCache(each, self.spec))) for group, each in cache.items()
+        )
 
     def warm_up(
         self, features: Tensor, spans: Sequence[Span], cache: ModelCache, logit_rows: int
@@ -183,6 +190,13 @@ class _BlockCache:
         caches, both = [self.cache, *(each.cache for each, _ in others)], (spans, _last_rows(spans))
         _, *views = product(caches, both)
         return self.cache.run(spans, _Paired(layers, self.spec, len(caches)), *inputs, others=views)
+
+    def record(
+        self, sequences: int, layers: Layers, *inputs: Tensor, others: Sequence["_BlockCache"]
+    ) -> None:
+        caches = [self.cache, *(each.cache for each in others)]
+        _, *views = (cache for cache in caches for _ in range(2))
+        self.cache.record(sequences, _Paired(layers, self.spec, len(caches)), *inputs, others=views)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from draftmesh_kernels import (
 
 # Expanding costs a projection of the whole context, and saves two thirds of each row's attention.
 _ROWS_WORTH_EXPANDING = 160
+_MOST_ABSENT_ROWS = 32  # of a span: a graph multiplies other ranks' rows too
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class Passes:
         values = sum(shape.values for shape in self._state_shapes)
         memory = torch.empty(sequences, values, device=self._settings.kernels.device)
         memory[0] = 0  # a probe reads it unwritten
+        for shape in self._state_shapes:  # a GPU takes the memory for their drafts now
+            self._settings.kernels.states(memory, shape)
         return memory
 
     def private_cache(self, blocks: int, block_size: int, states: int = 1) -> ModelCache:
@@ -146,11 +149,14 @@ class Passes:
 
     def record(self, cache: ModelCache, sequences: int) -> None:
         """After a warm-up: has a GPU record its graphs now, and not in the first requests."""
-        if self._example and self._settings.group.size == 1:
+        one = [Span([], 0, 1)]
+        if self._example and self._replayable(one, 1):
             first, *paged = cache.values()
             others = [*paged, cache.states] if cache.states else paged
-            rotations = self._rotations_of([Span([], 0, 1)]).values()
-            first.record(sequences, self._whole, *rotations, *self._example, others=others)
+            inputs = [*self._rotations_of(one).values()]
+            if self._settings.group.parallelism.data_parallel:
+                inputs.append(self._by_row(one, [0]))
+            first.record(sequences, self._whole, *inputs, *self._example, others=others)
 
     def __call__(
         self,
@@ -168,9 +174,12 @@ class Passes:
             dp_ranks = self._by_row(spans, [span.rank for span in spans])
         if not images and self._replayable(spans, len(inputs[0])):
             # The first cache can replay the pass from a tape or a CUDA graph.
-            owned = [span for span in spans if group.owns(span.rank)]
-            (first, own_spans), *paged = cache.spans_by_cache(owned)
-            others: Others = [*paged, (cache.states, owned)] if cache.states else paged
+            (first, own_spans), *paged = (
+                (each, self._for_this_rank(its, spans)) for each, its in cache.spans_by_cache(spans)
+            )
+            others: Others = paged
+            if cache.states:
+                others = [*paged, (cache.states, self._for_this_rank(spans, spans))]
             if dp_ranks is not None:
                 inputs = (dp_ranks, *inputs)
             inputs = (*self._rotations_of(spans).values(), *inputs)
@@ -185,7 +194,8 @@ class Passes:
 
     def for_read_rows(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
         """`layers` gets the `read` rows too. Layers that take only those must not be recurrent."""
-        rows, end = [], 0
+        rows: list[int] = []
+        end = 0
         for span in spans:
             end += span.end - span.start
             rows += range(end - (span.end - span.start - span.unread), end)
@@ -233,14 +243,30 @@ class Passes:
         return segments
 
     def _replayable(self, spans: Sequence[Span], rows: int) -> bool:
-        """Of several ranks' passes, those that fit a tape and have this rank's rows together."""
-        group = self._settings.group
+        """Of several ranks' passes, those that fit a tape or a graph."""
+        group, kernels = self._settings.group, self._settings.kernels
         if any(map(self._expanded, spans)):
             return False
         if group.size == 1:
             return True
-        own_runs = sum(own for own, _ in groupby(group.owns(span.rank) for span in spans))
-        return rows <= self._settings.kernels.taped_rows and own_runs <= 1 and not group.sums
+        if rows > kernels.taped_rows:
+            return False
+        if not kernels.asynchronous:  # a tape skips the rows before and after this rank's
+            own_runs = sum(own for own, _ in groupby(group.owns(span.rank) for span in spans))
+            return own_runs <= 1 and not group.sums
+        short = all(span.end - span.start <= _MOST_ABSENT_ROWS for span in spans)
+        sparse = any(each.chosen for each in self._groups)
+        return not group.parallelism.data_parallel or (short and not sparse)
+
+    def _for_this_rank(self, seen: Sequence[Span], spans: Sequence[Span]) -> Sequence[Span]:
+        """Of the `spans` as a cache sees them. A GPU needs all, so that ranks pad them alike."""
+        group = self._settings.group
+        if not group.parallelism.data_parallel:
+            return seen
+        pairs = zip(seen, (group.owns(span.rank) for span in spans), strict=True)
+        if self._settings.kernels.asynchronous:
+            return [span if own else replace(span, absent=True) for span, own in pairs]
+        return [span for span, own in pairs if own]
 
     def _whole(
         self, *arguments: Any, adapters: tuple[Tensor | None, Tensor | None] = (None, None)

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from draftmesh_kernels.cuda import filtering, pieces, sample, support
+from draftmesh_kernels.cuda import filtering, fused, padding, pieces, sample, support
 from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
 from draftmesh_kernels.cuda.pool import FlashInferPool, TritonPool
-from draftmesh_kernels.cuda.states import CudaStates
+from draftmesh_kernels.cuda.routing import route
+from draftmesh_kernels.cuda.states import CudaStates, SavedSteps
 from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import (
@@ -19,6 +20,7 @@ from draftmesh_kernels.interface import (
     KVCache,
     Matrix,
     Partial,
+    Routing,
     Stack,
     StateCache,
     StateShape,
@@ -42,6 +44,9 @@ class CudaKernels(ReferenceKernels):
         self._generation = torch.cuda.get_device_capability(self.device)[0]
         self._missing = None if self.exact else support.missing(self._generation)
         self._reported: set[str] = set()
+        self._saved_steps = WeakTensorKeyDictionary()  # by the states' memory
+        if graphs and self._generation >= support.OLDEST_GENERATION:
+            self.taped_rows = padding.MAX_ROWS
 
     def matrix(self, *parts: Weight) -> Matrix:
         if self._generation < support.OLDEST_GENERATION:
@@ -67,11 +72,40 @@ class CudaKernels(ReferenceKernels):
         return PagedCache(memory, shape, TritonPool if falls_back else FlashInferPool, self._graphs)
 
     def states(self, memory: Tensor, shape: StateShape) -> StateCache:
-        return CudaStates(memory, shape)
+        if memory not in self._saved_steps:
+            self._saved_steps[memory] = SavedSteps(shape, len(memory), memory.device)
+        return CudaStates(memory, shape, self._saved_steps[memory])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """torch's fused kernel, as FlashInfer's is for 16-bit activations."""
-        return functional.rms_norm(x, weight.shape, weight, eps)
+        return fused.rms_norm(x, weight, eps)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        return fused.gated("silu", *_halves(x))
+
+    def gated_gelu(self, x: Tensor) -> Tensor:
+        return fused.gated("gelu", *_halves(x))
+
+    def gated_clamped(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        return fused.gated("clamped", *_halves(x), alpha, limit)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        if gates.shape != x.shape:
+            return super().sigmoid_gate(x, gates)
+        return fused.gated("sigmoid", gates, x)
+
+    def scale_add(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return x * factor if residual is None else torch.add(residual, x, alpha=factor)
+
+    def scale_add_chosen(
+        self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
+    ) -> Tensor:
+        return fused.scale_add_chosen(x, which, scales, biases)
+
+    def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        return fused.weighted_sum(x, weights, residual)
+
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(logits, bias, routing)
 
     def attend_piece(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
@@ -103,3 +137,8 @@ class CudaKernels(ReferenceKernels):
             self._reported.add(reason)
             log.warning("attention runs in %s: %s", substitute, reason)
         return reason is not None
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = x.chunk(2, -1)
+    return first, second

@@ -1,34 +1,31 @@
 """One pass's attention: Triton writes the cache, and the pool's wrappers read it."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from draftmesh_kernels.cuda import store
+from draftmesh_kernels.cuda import fused, store
 from draftmesh_kernels.cuda.pool import Pool, Wrapper
-from draftmesh_kernels.cuda.tables import branches
+from draftmesh_kernels.cuda.rounding import rounded
+from draftmesh_kernels.cuda.spans import needs_mask
+from draftmesh_kernels.cuda.tables import Table
 from draftmesh_kernels.indexing import upload
-from draftmesh_kernels.interface import Span
+
+_MOST_WRAPPERS = 4  # each holds 8 MiB, and an image's rows ask for hundreds of windows
 
 
 class Reader(Protocol):
     def __call__(
-        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+        self, queries: Tensor, pages: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor: ...
 
 
 class PagedAttention:
-    def __init__(
-        self, pool: Pool, places: Tensor, read: Reader, real: Tensor | None = None
-    ) -> None:
-        """`places` has each row's `Paging.places`, or -1 for a row that is not to be stored.
-
-        In a graph, `real` is `[rows, 1]`: 0 for padding, and 1 for the other rows.
-        """
-        self._pool, self._places, self._read, self._real = pool, places, read, real
+    def __init__(self, pool: Pool, places: Tensor, read: Reader) -> None:
+        """`places` are a `Table`'s. Padding stores nothing, and its result is zeros."""
+        self._pool, self._places, self._read = pool, places, read
 
     def rope_and_store(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
         pool = self._pool
@@ -45,50 +42,58 @@ class PagedAttention:
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        # Scaled as they are rounded, so that a plan serves layers of any scale.
-        rounded = torch.empty(queries.shape, dtype=self._pool.query_type, device=queries.device)
-        torch.mul(queries, scale, out=rounded)
-        heads = rounded.view(len(rounded), self._pool.shape.heads, -1)
-        mixed = self._read(heads, self._pool.pages[layer], window, sinks).flatten(1)
-        return mixed.float() if self._real is None else mixed * self._real
+        pool = self._pool
+        if pool.shape.latent:  # scaled as they are rounded, so that a plan serves any layer
+            narrow = torch.empty(queries.shape, dtype=pool.query_type, device=queries.device)
+            queries, scale = torch.mul(queries, scale, out=narrow), 1
+        heads = (
+            rounded(queries, pool.query_type).contiguous().view(len(queries), pool.shape.heads, -1)
+        )
+        mixed = self._read(heads, pool.pages[layer], scale, window, sinks)
+        return fused.real_rows(mixed.flatten(1), self._places)
 
 
 class Planner:
-    """A cache's wrappers outside graphs. Each is planned again when other spans need it."""
+    """A cache's wrappers outside graphs. Each is planned again when another table needs it."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._wrappers: dict[tuple[bool, int | None], tuple[Wrapper, Sequence[Span]]] = {}
+        # The least recently used comes first.
+        self._wrappers: dict[tuple[bool, int | None], tuple[Wrapper, Table | None]] = {}
 
-    def planned(self, spans: Sequence[Span], window: int | None) -> Wrapper:
-        key = (branches(spans[0]), window)
-        wrapper, planned_for = self._wrappers.get(key) or (self.pool.wrapper(), ())
-        if planned_for is not spans:
-            wrapper.plan(spans, window)
-            self._wrappers[key] = (wrapper, spans)
+    def planned(self, table: Table, window: int | None) -> Wrapper:
+        key, known = (needs_mask(table.spans[0]), window), self._wrappers
+        if key not in known:
+            full = len(known) == _MOST_WRAPPERS
+            known[key] = known.pop(next(iter(known)))[0] if full else self.pool.wrapper(), None
+        wrapper, planned_for = known.pop(key)
+        if planned_for is not table:
+            wrapper.plan(table, window)
+        known[key] = wrapper, table
         return wrapper
 
 
 class EagerReader:
     """Reads for trees apart, as a prefill chunk in their batch would need a large mask too."""
 
-    def __init__(self, planner: Planner, spans: Sequence[Span]) -> None:
-        self._planner, device, masks = planner, planner.pool.device, planner.pool.masks
-        trees = [span for span in spans if masks and branches(span)]
-        chains = [span for span in spans if not (masks and branches(span))]
-        self._groups = [group for group in (chains, trees) if group]
-        self._rows: list[Tensor] = []  # each group's, if there are two
-        if trees and chains:
-            in_tree = np.repeat([*map(branches, spans)], [span.end - span.start for span in spans])
-            self._rows = [upload(np.flatnonzero(rows), device) for rows in (~in_tree, in_tree)]
+    def __init__(self, planner: Planner, table: Table) -> None:
+        self._planner, pool, spans = planner, planner.pool, table.spans
+        masked = [pool.masks and needs_mask(span) for span in spans]
+        self._tables = [table]
+        self._rows: list[Tensor] = []  # each table's, if there are two
+        if any(masked) and not all(masked):
+            groups = ([s for s, its in zip(spans, masked, strict=True) if its == m] for m in (0, 1))
+            self._tables = [pool.table(group) for group in groups]
+            in_tree = np.repeat(masked, np.diff(table.row_starts))
+            self._rows = [upload(np.flatnonzero(its), pool.device) for its in (~in_tree, in_tree)]
 
     def __call__(
-        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+        self, queries: Tensor, pages: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
-        wrappers = [self._planner.planned(group, window) for group in self._groups]
+        wrappers = [self._planner.planned(table, window) for table in self._tables]
         if len(wrappers) == 1:
-            return wrappers[0].run(queries, pages, sinks)
+            return wrappers[0].run(queries, pages, scale, sinks)
         out = torch.empty_like(queries)
         for wrapper, rows in zip(wrappers, self._rows, strict=True):
-            out[rows] = wrapper.run(queries[rows], pages, sinks)
+            out[rows] = wrapper.run(queries[rows], pages, scale, sinks)
         return out

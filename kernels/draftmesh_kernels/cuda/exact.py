@@ -9,17 +9,8 @@ from draftmesh_kernels.cuda import CudaKernels
 
 
 @triton.jit(do_not_specialize_on_alignment=["x"])
-def norm_kernel(x, weight, y, eps, size: tl.constexpr, tile: tl.constexpr):
-    """An aligned x would be read in wider vectors, and summed in another order."""
-    column, start = tl.arange(0, tile), tl.program_id(0).to(tl.int64) * size
-    values = tl.load(x + start + column, column < size, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values, 0) / size + eps)
-    weights = tl.load(weight + column, column < size, 0.0)
-    tl.store(y + start + column, values * scale * weights, column < size)
-
-
-@triton.jit(do_not_specialize_on_alignment=["x"])
 def sum_kernel(x, y, size: tl.constexpr, tile: tl.constexpr):
+    """An aligned x would be read in wider vectors, and summed in another order."""
     column, row = tl.arange(0, tile), tl.program_id(0).to(tl.int64)
     tl.store(y + row, tl.sum(tl.load(x + row * size + column, column < size, 0.0), 0))
 
@@ -34,14 +25,6 @@ class ExactKernels(CudaKernels):
         versions = f"Triton {triton.__version__}, torch {torch.__version__}"
         self.name = f"exact cuda (sm_{major}{minor}, {versions})"
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, size = x.new_empty(x.shape), x.shape[-1]
-        with torch.cuda.device(x.get_device()):
-            norm_kernel[(x.numel() // size,)](
-                x.contiguous(), weight, y, eps, size, triton.next_power_of_2(size)
-            )
-        return y
-
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         rows = x.reshape(-1, len(weight))
         centred = rows - self.row_sums(rows) / len(weight)
@@ -52,9 +35,3 @@ class ExactKernels(CudaKernels):
         with torch.cuda.device(x.get_device()):
             sum_kernel[(len(x),)](x.contiguous(), y, size, triton.next_power_of_2(size))
         return y
-
-    def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-        total, *terms = (x * weights[..., None]).unbind(1)
-        for term in terms if residual is None else [*terms, residual]:
-            total = total + term
-        return total.contiguous()

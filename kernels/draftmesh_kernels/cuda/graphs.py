@@ -3,20 +3,22 @@
 import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from draftmesh_kernels.cuda import padding
 from draftmesh_kernels.cuda.attention import PagedAttention
 from draftmesh_kernels.cuda.padding import Size
 from draftmesh_kernels.cuda.pool import Pool, Wrapper
+from draftmesh_kernels.cuda.spans import Extents
+from draftmesh_kernels.cuda.states import CudaRecurrence, CudaStates
 from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Layers, Span
 
-Pass = dict[Pool, Sequence[Span]]  # the same rows, as each group of layers sees them
+Part = Pool | CudaStates
+Pass = Sequence[Sequence[Span]]  # the same rows, as each part sees them
 
 
 @contextmanager
@@ -32,33 +34,29 @@ def _no_collection() -> Iterator[None]:
 
 
 class Group:
-    """One pool's part in a graph."""
+    """One view of a pool in a graph."""
 
-    def __init__(self, pool: Pool, size: Size) -> None:
-        self._pool, self._size = pool, size
+    def __init__(self, pool: Pool, size: Size, view: int) -> None:
+        self._pool, self._size, self._view = pool, size, view
         self._places = torch.empty(size.rows, dtype=torch.int64, device=pool.device)
-        self._spans: Sequence[Span] = ()
         self._wrappers: dict[int | None, Wrapper] = {}  # by window
 
-    def attention(self, real: Tensor) -> PagedAttention:
+    def attention(self) -> PagedAttention:
         """Not kept here, as that cycle would hold the pool's memory until a collection."""
-        return PagedAttention(self._pool, self._places, self._read, real)
+        return PagedAttention(self._pool, self._places, self._read)
 
-    def load(self, spans: Sequence[Span], padded: Sequence[Span], rows: NDArray[np.int64]) -> None:
-        places = np.full(self._size.rows, -1, np.int64)
-        places[rows] = self._pool.paging.places(spans)
-        self._places.copy_(upload(places, self._pool.device))
-        self._spans = padded
+    def load(self, spans: Sequence[Span], padded: Extents) -> None:
+        self._table = self._pool.graph_table(spans, padded, self._places)
         for window, wrapper in self._wrappers.items():
-            wrapper.plan(padded, window)
+            wrapper.plan(self._table, window)
 
     def _read(
-        self, queries: Tensor, pages: Tensor, window: int | None, sinks: Tensor | None
+        self, queries: Tensor, pages: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
         if window not in self._wrappers:
-            self._wrappers[window] = self._pool.wrapper(self._size, window)
-            self._wrappers[window].plan(self._spans, window)
-        return self._wrappers[window].run(queries, pages, sinks)
+            self._wrappers[window] = self._pool.wrapper(self._size, window, self._view)
+            self._wrappers[window].plan(self._table, window)
+        return self._wrappers[window].run(queries, pages, scale, sinks)
 
 
 class Graph:
@@ -67,31 +65,38 @@ class Graph:
     Padding has zeros for its inputs and its attention, so that all of it wakes the same experts.
     """
 
-    def __init__(self, pools: Sequence[Pool], size: Size, inputs: Sequence[Tensor]) -> None:
-        self._size, self._real = size, torch.empty(size.rows, 1, device=pools[0].device)
-        self._groups = {pool: Group(pool, size) for pool in pools}
+    def __init__(self, parts: Sequence[Part], size: Size, inputs: Sequence[Tensor]) -> None:
+        self._size = size
+        self._groups = [
+            Group(part, size, parts[:number].count(part))
+            if isinstance(part, Pool)
+            else CudaRecurrence(part, size)
+            for number, part in enumerate(parts)
+        ]
         self._inputs = [x.new_empty(size.rows, *x.shape[1:]) for x in inputs]
         self._recording = torch.cuda.CUDAGraph()
 
-    def load(self, real: Pass, padded: Pass, inputs: Sequence[Tensor]) -> Tensor:
-        """Returns where the real rows lie."""
-        rows = np.array(padding.real_rows(next(iter(real.values())), self._size), np.int64)
-        for pool, group in self._groups.items():
-            group.load(real[pool], padded[pool], rows)
-        index = upload(rows, self._real.device)
-        self._real.zero_().index_fill_(0, index, 1)
+    def load(self, real: Pass, padded: Sequence[Extents], inputs: Sequence[Tensor]) -> Tensor:
+        """`padded` is for the pools, in order. Returns where the real rows lie."""
+        extents = iter(padded)
+        for group, spans in zip(self._groups, real, strict=True):
+            if isinstance(group, Group):
+                group.load(spans, next(extents))
+            else:
+                group.load(spans)
+        index = upload(padding.real_rows(real[0], self._size), inputs[0].device)
         for buffer, x in zip(self._inputs, inputs, strict=True):
             buffer.zero_().index_copy_(0, index, x)
         return index
 
     def record(self, layers: Layers, memory: "torch.cuda._POOL_HANDLE") -> Tensor:
         """Returns the result of a plain run, which plans and compiles as a recording cannot."""
-        attentions = [group.attention(self._real) for group in self._groups.values()]
-        arguments = [*attentions, *self._inputs]
+        prepared = [each.attention() if isinstance(each, Group) else each for each in self._groups]
+        arguments = [*prepared, *self._inputs]
         result = layers(*arguments)
         with (
             _no_collection(),
-            torch.cuda.device(self._real.get_device()),
+            torch.cuda.device(result.get_device()),
             torch.cuda.graph(self._recording, pool=memory, capture_error_mode="thread_local"),
         ):
             self._output = layers(*arguments)
@@ -107,6 +112,8 @@ class Graphs:
 
     Freeing any graph frees torch's cuBLAS workspace, which graphs that were recorded later use
     too. So drop a scratch cache before recording on the cache that serves.
+
+    Collectives are recorded too. All ranks get the same spans, so they choose the same size.
     """
 
     def __init__(self) -> None:
@@ -114,34 +121,54 @@ class Graphs:
         self._memory = torch.cuda.graph_pool_handle()
 
     def record(
-        self, pools: Sequence[Pool], sequences: int, layers: Layers, inputs: Sequence[Tensor]
+        self, parts: Sequence[Part], sequences: int, layers: Layers, inputs: Sequence[Tensor]
     ) -> None:
         """Every size, from passes that are all padding and so write nothing."""
-        for size in padding.sizes(sequences, _need_masks(pools)):
-            self._run(dict.fromkeys(pools, ()), size, layers, [x[:0] for x in inputs])
+        masks = _need_masks(parts)
+        for size in padding.sizes(sequences, masks):
+            # A second view of a pool has a draft block's rows attend to all of the block.
+            if size.masked or not masks or len(set(parts)) == len(parts):
+                self._run(parts, [()] * len(parts), size, layers, [x[:0] for x in inputs])
 
-    def run(self, real: Pass, layers: Layers, inputs: Sequence[Tensor]) -> Tensor | None:
+    def run(
+        self, parts: Sequence[Part], real: Pass, layers: Layers, inputs: Sequence[Tensor]
+    ) -> Tensor | None:
         """None, with nothing done, if no graph suits the pass."""
-        pool, spans = next(iter(real.items()))
-        size = padding.padded_size(spans, pool.shape, _need_masks([*real]))
-        return None if size is None else self._run(real, size, layers, inputs)
+        masks, sizes = _need_masks(parts), []
+        for part, spans in zip(parts, real, strict=True):
+            if isinstance(part, Pool):
+                if len(spans) != len(real[0]):
+                    return None
+                if (size := padding.padded_size(spans, part.shape, masks)) is None:
+                    return None
+                sizes.append(size)
+        size = replace(sizes[0], masked=any(each.masked for each in sizes))
+        return self._run(parts, real, size, layers, inputs)
 
     def _run(
-        self, real: Pass, size: Size, layers: Layers, inputs: Sequence[Tensor]
+        self,
+        parts: Sequence[Part],
+        real: Pass,
+        size: Size,
+        layers: Layers,
+        inputs: Sequence[Tensor],
     ) -> Tensor | None:
-        padded: Pass = {}
-        for pool, spans in real.items():
-            if (its := padding.padded(spans, size, pool.shape)) is None or not pool.fits(its, size):
-                return None
-            padded[pool] = its
-        key = (layers, size, *real, *((x.shape[1:], x.dtype) for x in inputs))
+        padded = []
+        for part, spans in zip(parts, real, strict=True):
+            if isinstance(part, Pool):
+                its = padding.padded(spans, size, part.shape)
+                if its is None or not part.fits(spans, size):
+                    return None
+                padded.append(its)
+        key = (layers, size, *parts, *((x.shape[1:], x.dtype) for x in inputs))
         known = self._graphs.get(key)
-        graph = known or Graph([*real], size, inputs)
+        graph = known or Graph(parts, size, inputs)
         rows = graph.load(real, padded, inputs)
         result = graph.replay() if known else graph.record(layers, self._memory)
         self._graphs[key] = graph
         return result.index_select(0, rows)
 
 
-def _need_masks(pools: Sequence[Pool]) -> bool:
-    return any(pool.masks for pool in pools) and all(pool.trees for pool in pools)
+def _need_masks(parts: Sequence[Part]) -> bool:
+    masks = any(isinstance(part, Pool) and part.masks for part in parts)
+    return masks and all(part.trees for part in parts)

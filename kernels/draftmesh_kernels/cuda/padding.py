@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from draftmesh_kernels.cuda.tables import branches
+import numpy as np
+from numpy.typing import NDArray
+
+from draftmesh_kernels.cuda.spans import Extents, extents, needs_mask
 from draftmesh_kernels.interface import CacheShape, Span
 
 BATCHES = (1, 4, 16, 32, 64, 128)
@@ -35,33 +38,26 @@ def sizes(sequences: int, masks: bool) -> list[Size]:
 
 def padded_size(spans: Sequence[Span], shape: CacheShape, masks: bool) -> Size | None:
     """None for a pass that is better run eagerly. `masks` says whether a tree needs one."""
-    if any(s.start <= shape.first_slot or s.trunk - s.start > _MAX_TRUNK_ROWS for s in spans):
-        return None
-    rows, masked = [span.end - span.start for span in spans], masks and any(map(branches, spans))
+    rows = []
+    for span in spans:
+        rows.append(count := span.end - span.start)
+        if span.start <= shape.first_slot or count - len(span.parents) > _MAX_TRUNK_ROWS:
+            return None
+    masked = masks and any(map(needs_mask, spans))
     batch = next((batch for batch in BATCHES if batch >= len(spans)), 0)
     width = next((width for width in WIDTHS if width >= max(1 + masked, *rows)), 0)
     size = Size(batch, width, masked)
     return size if 0 < size.rows <= min(MAX_ROWS, max(_FREE_ROWS, 2 * sum(rows))) else None
 
 
-def padded(spans: Sequence[Span], size: Size, shape: CacheShape) -> list[Span] | None:
-    """A short span starts earlier, and more spans fill the batch. None if one has too few slots.
-
-    The added rows store nothing. The added spans read block 0, and any NaN stays in their rows.
-    """
-    if any(span.end - size.width < shape.first_slot for span in spans):
+def padded(spans: Sequence[Span], size: Size, shape: CacheShape) -> Extents | None:
+    """None if a span has too few slots to start that much earlier."""
+    if spans and min([span.end for span in spans]) - size.width < shape.first_slot:
         return None
-    end = shape.first_slot + size.width
-    parents = [-1, -1] if size.masked and not spans else []  # so that a recording has a mask
-    filler = Span([0] * -(-end // shape.block_size), shape.first_slot, end, parents)
-    widened = [
-        Span(s.blocks, s.end - size.width, s.end, s.parents, dropped=s.dropped) for s in spans
-    ]
-    return widened + [filler] * (size.batch - len(spans))
+    return extents(spans, shape.first_slot, size.batch, size.width)
 
 
-def real_rows(spans: Sequence[Span], size: Size) -> list[int]:
+def real_rows(spans: Sequence[Span], size: Size) -> NDArray[np.int64]:
     """Where the spans' rows lie among the padded ones."""
-    ends = range(size.width, size.rows + 1, size.width)
-    pairs = zip(spans, ends, strict=False)
-    return [row for span, end in pairs for row in range(end - span.end + span.start, end)]
+    added = np.array([size.width - span.end + span.start for span in spans], np.int64)
+    return np.flatnonzero(np.arange(size.width) >= added[:, None])

@@ -5,7 +5,7 @@ sequence would. Positions are cut into tiles of a fixed size, which are dealt in
 number of partial sums, and those are merged in order. A masked key adds an exact zero.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,14 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftmesh_kernels.cuda.spans import AsLastRow
 from draftmesh_kernels.cuda.store import e4m3, untyped
+from draftmesh_kernels.cuda.tables import Table
 from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import CacheShape, Span
 
 SPLITS = 8
 MOST_KEYS = 64  # a tile
 _MERGED_HEADS = 8  # a program
-_FIELDS = 9  # of a work item; `PathWrapper.plan` lists them
+FIELDS = 9  # of a work item; `PathWrapper.plan` lists them
 _NO_WINDOW = 1 << 30
 
 
@@ -32,15 +34,17 @@ def read_cached(pointers, mask, like):
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def attend_kernel(
     queries,
     cache,
     table,
+    pages,
     sums,
     statistics,
     block_stride,
-    window: tl.constexpr,
+    scale,
+    window,
     block_size: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -61,7 +65,7 @@ def attend_kernel(
         kv_head, split = tl.program_id(1), tl.program_id(2)
         first_pair, first_position = tl.load(item + 2), tl.load(item + 3)
         trunk, dropped = tl.load(item + 4), tl.load(item + 5)
-        path, blocks = table + tl.load(item + 7), table + tl.load(item + 8)
+        path, blocks = table + tl.load(item + 7), pages + tl.load(item + 8)
         pair = first_pair + tl.arange(0, pairs)[:, None]
         real, position = pair // group < rows, first_position + pair // group
         row = (tl.load(item + 1) + pair // group).to(tl.int64)
@@ -96,7 +100,7 @@ def attend_kernel(
             else:
                 value = read_cached(start + block_size * kv_heads * head_dim + column, kept, query)
             seen = there[None, :] & (at[None, :] <= position) & (at[None, :] > position - window)
-            scores = tl.where(seen, scores, float("-inf"))
+            scores = tl.where(seen, scores * scale, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             shares, fading = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
             mass = mass * fading + tl.sum(shares, 1, keep_dims=True)
@@ -145,6 +149,9 @@ def runs(span: Span) -> Iterator[tuple[int, list[int]]]:
     Gives each run's number of rows, and the slots of the nodes up to its last row.
     """
     trunk, first = span.trunk, span.start
+    if isinstance(span, AsLastRow):
+        yield from [(1, [])] * (span.end - first)
+        return
     paths: list[list[int]] = [[]]  # by node, after the trunk's
     for node, parent in enumerate(span.parents):
         paths.append([*paths[parent + 1], trunk + node])
@@ -152,14 +159,6 @@ def runs(span: Span) -> Iterator[tuple[int, list[int]]]:
         if slot == span.end or trunk + span.parents[slot - trunk] != slot - 1:
             yield slot - first, paths[slot - trunk]
             first = slot
-
-
-def table_bound(spans: Sequence[Span], shape: CacheShape) -> int:
-    """No fewer integers than `PathWrapper.plan` makes of them."""
-    return sum(
-        (s.end - s.start) * (_FIELDS * shape.heads + len(s.parents)) + s.end // shape.block_size + 1
-        for s in spans
-    )
 
 
 def tile_width(size: int) -> int:
@@ -176,31 +175,33 @@ class PathWrapper:
         row_bytes = tile_width(shape.value_dim) * max(2, shape.dtype.itemsize)
         self._pairs = min(64, max(16, (16 << 10) // row_bytes))
 
-    def plan(self, spans: Sequence[Span], window: int | None) -> None:
-        shape, items, row = self._shape, [], 0
-        lists: list[int] = []  # each span's blocks, and each run's path
-        for span in spans:
-            blocks, shift = len(lists), span.dropped
-            lists += span.blocks[: -(-span.end // shape.block_size)]
-            for rows, path in runs(span):
+    def plan(self, table: Table, window: int | None) -> None:
+        """Padding gets no item, so its results are whatever the memory held."""
+        items: list[tuple[int, ...]] = []
+        nodes: list[int] = []  # each run's path
+        ends, pages = table.row_starts[1:].tolist(), table.page_starts.tolist()
+        for span, end, blocks in zip(table.spans, ends, pages, strict=False):
+            row, shift = end - span.end + span.start, span.dropped
+            common = (span.trunk + shift, shift, self._shape.first_slot + shift)
+            for rows, path in () if span.absent else runs(span):
                 position = span.trunk + len(path) - rows + shift
-                common = (position, span.trunk + shift, shift, shape.first_slot + shift)
                 items += [
-                    (rows, row, pair, *common, len(lists), blocks)
+                    (rows, row, pair, position, *common, len(nodes), blocks)
                     for pair in range(0, rows * self._group, self._pairs)
                 ]
-                lists += path
+                nodes += path
                 row += rows
         # A graph launches as many as any pass of its rows can have.
-        self._items = len(items) if self._buffer is None else row * -(-self._group // self._pairs)
-        fields = np.zeros((self._items, _FIELDS), np.int32)
-        fields[: len(items)] = items
-        fields[:, -2:] += fields.size
-        table = upload(np.concatenate([fields.ravel(), lists], dtype=np.int32), self._device)
-        self._table = table if self._buffer is None else self._buffer[: len(table)].copy_(table)
-        self._window = window or _NO_WINDOW
+        most = ends[-1] * -(-self._group // self._pairs)
+        self._items = len(items) if self._buffer is None else most
+        fields = np.zeros((self._items, FIELDS), np.int32)
+        fields[: len(items)] = np.reshape(items, (-1, FIELDS))
+        fields[:, -2] += fields.size
+        plan = upload(np.append(fields, np.array(nodes, np.int32)), self._device)
+        self._table = plan if self._buffer is None else self._buffer[: len(plan)].copy_(plan)
+        self._pages, self._window = table.pages, window or _NO_WINDOW
 
-    def run(self, queries: Tensor, layer: Tensor, sinks: Tensor | None) -> Tensor:
+    def run(self, queries: Tensor, layer: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         """`layer` is `[block, keys or values, slot, kv head, head_dim]`."""
         shape, rows = self._shape, len(queries)
         out = queries.new_empty(rows, shape.heads, shape.value_dim, dtype=torch.float32)
@@ -216,10 +217,12 @@ class PathWrapper:
                 queries,
                 untyped(layer),
                 self._table,
+                self._pages,
                 sums,
                 statistics,
                 layer.stride(0),
-                window=self._window,
+                float(scale),
+                self._window,
                 block_size=shape.block_size,
                 kv_heads=shape.kv_heads,
                 group=self._group,
@@ -228,7 +231,7 @@ class PathWrapper:
                 rotary_width=tile_width(shape.head_dim - shape.value_dim),
                 pairs=self._pairs,
                 keys=min(MOST_KEYS, self._pairs),
-                fields=_FIELDS,
+                fields=FIELDS,
                 num_stages=2,
                 **sizes,
             )
@@ -241,13 +244,10 @@ class PathWrapper:
 class ChosenWrapper(PathWrapper):
     """For sparse MLA. Each row is planned as a path with no trunk, whose slots `use` gives."""
 
-    def __init__(self, shape: CacheShape, device: torch.device, spans: Sequence[Span]) -> None:
+    def __init__(self, shape: CacheShape, device: torch.device, table: Table) -> None:
         super().__init__(shape, device, None)
-        items, row, rows = [], 0, sum(span.end - span.start for span in spans)
-        lists: list[int] = []  # each span's blocks. They follow the rows' slots
-        for span in spans:
-            blocks = rows * shape.chosen + len(lists)
-            lists += span.blocks[: -(-span.end // shape.block_size)]
+        items, row = [], 0
+        for span, blocks in zip(table.spans, table.page_starts.tolist(), strict=False):
             for position in span.positions():
                 last = min(position - shape.first_slot, shape.chosen - 1)
                 items += [
@@ -256,10 +256,9 @@ class ChosenWrapper(PathWrapper):
                 ]
                 row += 1
         fields = np.array(items, np.int32)
-        fields[:, -2:] += fields.size
-        self._fields = upload(fields.ravel(), device)
-        self._blocks = upload(np.array(lists, np.int32), device)
+        fields[:, -2] += fields.size
+        self._fields, self._pages = upload(fields.ravel(), device), table.pages
         self._items, self._window = len(items), _NO_WINDOW
 
     def use(self, slots: Tensor) -> None:
-        self._table = torch.cat([self._fields, slots.flatten(), self._blocks])
+        self._table = torch.cat([self._fields, slots.flatten()])

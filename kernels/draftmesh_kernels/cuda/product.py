@@ -1,7 +1,8 @@
 """Products with packed weights, in Triton. Narrow ones are widened a tile at a time, in registers.
 
-An output is summed over fixed tiles of its inputs, in order and by one program. So with a fixed
-`tile_rows`, a row's result has the same bits in any batch.
+A matrix's inputs are split at places that its shape alone decides. Each part is summed tile by
+tile, and the parts are added in order, by one program or by several. So with a fixed `tile_rows`,
+a row's result has the same bits in any batch.
 """
 
 from typing import Any
@@ -14,7 +15,10 @@ from torch import Tensor
 from draftmesh_kernels.cuda.packing import TILE, Packed
 from draftmesh_kernels.cuda.store import e4m3
 
+MOST_ROWS = 64  # of a tile
 _EMBEDDED_ROWS = 16  # a program
+_PROGRAMS = 256  # about two for each multiprocessor of an H100
+_MOST_PARTS, _LEAST_PART = 8, 512  # the latter in inputs
 
 
 @triton.jit
@@ -95,27 +99,25 @@ def _weights(tensors, row, start, layout: tl.constexpr, tile: tl.constexpr):
 
 
 @triton.jit
-def _multiply(
+def _sum(
     x,
-    y,
-    y_stride,
     tensors,
-    matrix,
-    row,
+    held,
     real,
+    begin,
+    end,
     layout: tl.constexpr,
     scale_sums: tl.constexpr,
-    tile_outputs: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """The weights are the left operand, which tensor cores can take from registers."""
-    row, real = row.to(tl.int64)[None, :], real[None, :]
-    output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
-    held = matrix.to(tl.int64) * layout.outputs + tl.minimum(output, layout.outputs - 1)
-    total = tl.zeros((tile_outputs, row.shape[1]), tl.float32)
-    for start in range(0, layout.inputs, tile):
+    """Over the inputs `[begin, end)`, of the weights' rows `[n, 1]` and the rows at x `[1, m]`.
+
+    The weights are the left operand, which tensor cores can take from registers.
+    """
+    total = tl.zeros((held.shape[0], x.shape[1]), tl.float32)
+    for start in range(begin, end, tile):
         k = start + tl.arange(0, tile)[:, None]
-        inputs = tl.load(x + row * layout.inputs + k, real & (k < layout.inputs), 0.0)
+        inputs = tl.load(x + k, real & (k < layout.inputs), 0.0)
         if scale_sums:
             codes = _unscaled(tensors, held, start, layout, tile).to(inputs.dtype)
             scale = tl.load(tensors[2] + held * layout.blocks + start // layout.block)
@@ -123,30 +125,58 @@ def _multiply(
         else:
             weights = _weights(tensors, held, start, layout, tile).to(inputs.dtype)
             total = tl.dot(weights, inputs, total, input_precision="ieee")
-    tl.store(y + row * y_stride + output, total, real & (output < layout.outputs))
+    return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "own_parts"])
 def product_kernel(
     x,
     y,
     y_stride,
+    bias,
+    residual,
     tensors,
+    partials,
+    arrivals,
     rows,
+    own_parts,
+    parts: tl.constexpr,
+    part_inputs: tl.constexpr,
     layout: tl.constexpr,
     scale_sums: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile: tl.constexpr,
 ):
-    row = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
-    only = tl.zeros((1, 1), tl.int32)
-    _multiply(
-        x, y, y_stride, tensors, only, row, row < rows, layout, scale_sums, tile_outputs, tile
-    )
+    """A program sums all parts, or one. Then the last of a tile's to arrive adds them up."""
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[None, :]
+    output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
+    held = tl.minimum(output, layout.outputs - 1).to(tl.int64)
+    own, real, first = x + row * layout.inputs, row < rows, tl.program_id(2)
+    exists = real & (output < layout.outputs)
+    total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+    for part in range(first, first + own_parts):
+        begin = part * part_inputs
+        end = tl.minimum(begin + part_inputs, layout.inputs)
+        total += _sum(own, tensors, held, real, begin, end, layout, scale_sums, tile)
+    if own_parts < parts:
+        sums = partials + row * parts * layout.outputs + output
+        tl.store(sums + first * layout.outputs, total, exists)
+        tl.debug_barrier()  # so that one thread's release covers the stores of all
+        is_last = tl.atomic_add(arrivals + tl.program_id(1), 1, sem="acq_rel") == parts - 1
+        tl.store(arrivals + tl.program_id(1), 0, is_last)
+        exists = exists & is_last
+        total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+        for each in tl.static_range(parts):
+            total += tl.load(sums + each * layout.outputs, exists, 0.0, cache_modifier=".cg")
+    if bias is not None:
+        total += tl.load(bias + held)
+    if residual is not None:
+        total += tl.load(residual + row * y_stride + output, exists, 0.0)
+    tl.store(y + row * y_stride + output, total, exists)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "lists", "repeats"])
 def grouped_kernel(
     x,
     y,
@@ -155,6 +185,8 @@ def grouped_kernel(
     order,
     bounds,
     count,
+    lists,
+    repeats,
     slots: tl.constexpr,
     layout: tl.constexpr,
     scale_sums: tl.constexpr,
@@ -162,21 +194,24 @@ def grouped_kernel(
     tile_outputs: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Expert e has the rows `order[bounds[e] : bounds[e + 1]]`. Tiles go expert by expert."""
+    """Tiles go through `routing.group`'s lists in turn. A list past the matrices gets zeros."""
     each = tl.arange(0, slots)
-    starts = tl.load(bounds + each, each < count, 0)
-    ends = tl.load(bounds + each + 1, each < count, 0)
+    starts = tl.load(bounds + each, each < lists, 0)
+    ends = tl.load(bounds + each + 1, each < lists, 0)
     tiles = (ends - starts + tile_rows - 1) // tile_rows
     before = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(before.to(tl.int32), 0)
-    if expert < count:
-        own = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)
-        rank = tl.load(bounds + expert) + own * tile_rows + tl.arange(0, tile_rows)
+    if expert < lists:
+        number = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)
+        rank = tl.load(bounds + expert) + number * tile_rows + tl.arange(0, tile_rows)[None, :]
         real = rank < tl.load(bounds + expert + 1)
         row = tl.load(order + rank, real, 0)
-        _multiply(
-            x, y, y_stride, tensors, expert, row, real, layout, scale_sums, tile_outputs, tile
-        )
+        output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
+        held = expert.to(tl.int64) * layout.outputs + tl.minimum(output, layout.outputs - 1)
+        own = x + (row // repeats).to(tl.int64) * layout.inputs
+        end = tl.where(expert < count, layout.inputs, 0)
+        total = _sum(own, tensors, held, real, 0, end, layout, scale_sums, tile)
+        tl.store(y + row.to(tl.int64) * y_stride + output, total, real & (output < layout.outputs))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -197,33 +232,74 @@ def _constants(packed: Packed, few_rows: bool) -> dict[str, Any]:
     return {
         "layout": layout,
         "scale_sums": bool(layout.low) and one_scale,
-        "tile_rows": 16 if few_rows or wide else 64,
+        "tile_rows": 16 if few_rows or wide else MOST_ROWS,
         "tile_outputs": 32 if wide else 64,
         "tile": TILE if layout.low else 64,
     }
 
 
-def product(x: Tensor, packed: Packed, y: Tensor, exact: bool) -> None:
-    """Writes `x @ weight.T` to y. x has the matrix's input type, and a value for each column."""
-    constants = _constants(packed, len(x) <= 16 and not exact)
-    across = triton.cdiv(packed.layout.outputs, constants["tile_outputs"])
+def _part_inputs(inputs: int, across: int) -> int:
+    """Enough parts that a decoding pass, with its one tile of rows, fills a GPU."""
+    parts = max(1, min(_MOST_PARTS, triton.cdiv(_PROGRAMS, across), inputs // _LEAST_PART))
+    return int(triton.cdiv(inputs, parts * TILE) * TILE)
+
+
+def new_arrivals(device: torch.device) -> Tensor:
+    """The counters of `product`, which leaves them at zero."""
+    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
+
+
+def product(
+    x: Tensor,
+    packed: Packed,
+    y: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    arrivals: Tensor,
+    exact: bool,
+) -> None:
+    """Writes `x @ weight.T + bias + residual` to y, whose strides the residual has too.
+
+    x has the matrix's input type, and a value for each column.
+    """
+    layout, constants = packed.layout, _constants(packed, len(x) <= 16 and not exact)
+    down = triton.cdiv(len(x), constants["tile_rows"])
+    across = triton.cdiv(layout.outputs, constants["tile_outputs"])
+    parts = triton.cdiv(layout.inputs, part_inputs := _part_inputs(layout.inputs, across))
+    deep = parts if down == 1 else 1
+    partials = y.new_empty(len(x) * parts * layout.outputs if deep > 1 else 1)
     with torch.cuda.device(x.get_device()):
-        product_kernel[(triton.cdiv(len(x), constants["tile_rows"]), across)](
-            x, y, y.stride(0), packed.arguments, len(x), **constants
+        product_kernel[(down, across, deep)](
+            x,
+            y,
+            y.stride(0),
+            bias,
+            residual,
+            packed.arguments,
+            partials,
+            arrivals,
+            len(x),
+            parts // deep,
+            parts,
+            part_inputs,
+            **constants,
         )
 
 
 def grouped_product(
     x: Tensor, packed: Packed, y: Tensor, order: Tensor, bounds: Tensor, exact: bool
 ) -> None:
-    """The same for the rows that each matrix has, with no count ever read by the host."""
-    count = len(packed.first)
-    constants = _constants(packed, len(x) <= 16 * count and not exact)
-    most_tiles = len(x) // constants["tile_rows"] + min(count, len(x))
-    slots = max(2, triton.next_power_of_2(count))
+    """`x @ weight.T` for the rows that each matrix has, with no count ever read by the host.
+
+    If y has more rows than x, each row of x is the input of that many in turn.
+    """
+    count, lists, rows = len(packed.first), len(bounds) - 1, len(y)
+    constants = _constants(packed, rows <= 16 * count and not exact)
+    most_tiles = rows // constants["tile_rows"] + min(lists, rows)
+    sizes = count, lists, rows // max(1, len(x)), triton.next_power_of_2(count + 1)
     with torch.cuda.device(x.get_device()):
         grouped_kernel[(most_tiles, triton.cdiv(packed.layout.outputs, constants["tile_outputs"]))](
-            x, y, y.stride(0), packed.arguments, order, bounds, count, slots=slots, **constants
+            x, y, y.stride(0), packed.arguments, order, bounds, *sizes, **constants
         )
 
 

@@ -1,20 +1,19 @@
 """Sparse MLA in Triton. A row reads its chosen slots as it would read its path."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from draftmesh_kernels.cuda import paths, tables
+from draftmesh_kernels.cuda import paths, spans
 from draftmesh_kernels.cuda.attention import PagedAttention, Reader
 from draftmesh_kernels.cuda.paths import read_cached
 from draftmesh_kernels.cuda.pool import Pool
 from draftmesh_kernels.cuda.store import untyped
+from draftmesh_kernels.cuda.tables import Table
 from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Span
 from draftmesh_kernels.reference_cache import best_slots
@@ -23,7 +22,7 @@ _KEYS = 32  # a program
 _MOST_SCORES = 1 << 23  # at a time; sorting takes some 40 bytes for each
 
 
-@triton.jit(do_not_specialize=["first", "end"])
+@triton.jit(do_not_specialize=["first", "end"], do_not_specialize_on_alignment=["blocks"])
 def score_kernel(
     queries,
     weights,
@@ -55,14 +54,14 @@ def score_kernel(
 
 
 class SparseAttention(PagedAttention):
-    def __init__(self, pool: Pool, places: Tensor, read: Reader, spans: Sequence[Span]) -> None:
-        super().__init__(pool, places, read)
-        self._spans, self._shape = spans, pool.shape
+    def __init__(self, pool: Pool, table: Table, read: Reader) -> None:
+        super().__init__(pool, table.places, read)
+        self._table, self._shape = table, pool.shape
 
     def choose_keys(self, layer: int, queries: Tensor, weights: Tensor) -> Tensor:
         queries, weights = queries.to(self._pool.query_type).contiguous(), weights.contiguous()
         results, row = [], 0
-        for span, (blocks, ancestors) in zip(self._spans, self._on_device, strict=True):
+        for span, (blocks, ancestors) in zip(self._table.spans, self._on_device, strict=True):
             step = max(1, _MOST_SCORES // span.end)
             for start in range(span.start, span.end, step):
                 count = min(step, span.end - start)
@@ -78,21 +77,19 @@ class SparseAttention(PagedAttention):
         )
         padded = functional.pad(heads, (0, self._shape.head_dim - heads.shape[2]))
         self._wrapper.use(slots)
-        return self._wrapper.run(padded, self._pool.pages[layer], None).flatten(1)
+        return self._wrapper.run(padded, self._pool.pages[layer], 1, None).flatten(1)
 
     @cached_property
     def _wrapper(self) -> paths.ChosenWrapper:
-        return paths.ChosenWrapper(self._shape, self._pool.device, self._spans)
+        return paths.ChosenWrapper(self._shape, self._pool.device, self._table)
 
     @cached_property
     def _on_device(self) -> list[tuple[Tensor, Tensor]]:
         """Each span's blocks, and `[nodes, nodes]`: those on the path of each."""
-        trees = (Span((), 1, 1 + len(span.parents), span.parents) for span in self._spans)
-        masks = (tables.mask(tree, None)[:, 1:].copy() for tree in trees)
-        device = self._pool.device
+        table = self._table
         return [
-            (upload(np.array(span.blocks, np.int32), device), upload(mask, device))
-            for span, mask in zip(self._spans, masks, strict=True)
+            (table.pages[start:], upload(spans.ancestors(span.parents), self._pool.device))
+            for span, start in zip(table.spans, table.page_starts.tolist(), strict=False)
         ]
 
     def _seen(self, span: Span, rows: range, ancestors: Tensor) -> Tensor:

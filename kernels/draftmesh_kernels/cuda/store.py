@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftmesh_kernels.cuda.fused import store_both
+from draftmesh_kernels.cuda.rounding import result_and_copy
 from draftmesh_kernels.interface import FP8_MAX, CacheShape
 
 _HEADS = 16  # a program
@@ -43,6 +45,7 @@ def rope_and_store_kernel(
     qkv,
     rotations,
     queries,
+    rounded,
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     half: tl.constexpr,
@@ -65,9 +68,9 @@ def rope_and_store_kernel(
     first = tl.where(is_value, a, a * cos - b * sin)
     second = tl.where(is_value, b, b * cos + a * sin)
 
-    query = queries + (row * heads + head) * 2 * half + column
-    tl.store(query, first, is_query)
-    tl.store(query + half, second, is_query)
+    query = (row * heads + head) * 2 * half + column
+    store_both(queries, rounded, query, first, is_query)
+    store_both(queries, rounded, query + half, second, is_query)
 
     place = tl.load(places + row)
     within = (head - heads) * 2 * half + tl.where(is_value, to_values - kv_heads * 2 * half, 0)
@@ -89,7 +92,7 @@ def rope_and_store(
     layer: Tensor, places: Tensor, qkv: Tensor, rotations: Tensor, shape: CacheShape
 ) -> Tensor:
     """`layer` is `[block, keys or values, slot, kv head, head_dim]`."""
-    queries = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
+    queries, rounded = result_and_copy(qkv, len(qkv), shape.heads * shape.head_dim)
     grid = (len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, _HEADS))
     with torch.cuda.device(qkv.get_device()):
         rope_and_store_kernel[grid](
@@ -98,6 +101,7 @@ def rope_and_store(
             qkv.contiguous(),
             rotations.contiguous(),
             queries,
+            rounded,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             half=shape.head_dim // 2,

@@ -1,23 +1,25 @@
-"""Spans as the arrays that kernels read: page tables, masks and places. All on the host."""
+"""A pass's page table, masks and places. The device writes them, from a few numbers a span."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
 
+from draftmesh_kernels.cuda.block_lists import BlockLists
+from draftmesh_kernels.cuda.spans import AsLastRow, Extents
+from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import CacheShape, Span
 
-
-@dataclass(frozen=True)
-class PageTable:
-    """Span i has `pages[page_starts[i] : page_starts[i + 1]]`, and likewise its rows."""
-
-    row_starts: NDArray[np.int32]
-    page_starts: NDArray[np.int32]
-    pages: NDArray[np.int32]
-    lengths: NDArray[np.int32]  # tokens
+_NOTHING = Span((), 0, 0)
+_PAGES, _MASK_BYTES = 1024, 256  # a program
+# The header has these fields of each entry, a field at a time, and then the trees' parents.
+_LIST, _FIRST, _START, _END, _NODES, _AS_LAST, _ROW, _PAGE, _MASK, _PARENTS, _FIELDS = map(
+    tl.constexpr, range(11)
+)
 
 
 def token_unit(stride: int, shape: CacheShape) -> int:
@@ -26,80 +28,153 @@ def token_unit(stride: int, shape: CacheShape) -> int:
 
 
 class Paging:
-    """How FlashInfer sees a pool whose blocks are `stride` elements apart.
+    """How attention sees a pool whose blocks are `stride` elements apart.
 
-    A page is a block. But FlashInfer reads a first page from its start, so where slots are hidden
+    A page is a block. But FlashInfer reads a first page from its start, so where slots are `hidden`
     a page is one token, numbered by its offset in `token_unit`s, and the hidden are not listed.
     """
 
-    def __init__(self, shape: CacheShape, blocks: int, stride: int) -> None:
-        self.shape, self._block_stride = shape, stride
-        self.size = 1 if shape.first_slot else shape.block_size  # tokens
-        self.stride = token_unit(stride, shape) if shape.first_slot else stride  # elements
-        self._token = shape.kv_heads * shape.head_dim
-        self._within = np.arange(0, shape.block_size, self.size) * self._token // self.stride
-        self.count = (blocks - 1) * (stride // self.stride) + int(self._within[-1]) + 1
-
-    def table(self, spans: Sequence[Span]) -> PageTable:
-        first, pages = self.shape.first_slot, []
-        for span in spans:
-            blocks = np.array(span.blocks[: -(-span.end // self.shape.block_size)])
-            every = blocks[:, None] * (self._block_stride // self.stride) + self._within
-            pages.append(every.ravel()[first : -(-span.end // self.size)])
-        return PageTable(
-            row_starts=np.cumsum([0, *(span.end - span.start for span in spans)], dtype=np.int32),
-            page_starts=np.cumsum([0, *map(len, pages)], dtype=np.int32),
-            pages=np.concatenate(pages, dtype=np.int32),
-            lengths=np.array([span.end - first for span in spans], np.int32),
-        )
-
-    def places(self, spans: Sequence[Span]) -> NDArray[np.int64]:
-        """Each row's offset from a layer's first key, in elements."""
-        size = self.shape.block_size
-        offsets = [
-            span.blocks[slot // size] * self._block_stride + slot % size * self._token
-            for span in spans
-            for slot in range(span.start, span.end)
-        ]
-        return np.array(offsets, np.int64)
+    def __init__(self, shape: CacheShape, blocks: int, stride: int, hidden: int) -> None:
+        self.shape, self.block_stride, self.hidden = shape, stride, hidden
+        self.size = 1 if hidden else shape.block_size  # tokens
+        self.stride = token_unit(stride, shape) if hidden else stride  # elements
+        self.token = shape.kv_heads * shape.head_dim
+        last = (shape.block_size - self.size) * self.token // self.stride
+        self.count = (blocks - 1) * (stride // self.stride) + last + 1
 
 
-def branches(span: Span) -> bool:
-    return any(parent != node - 1 for node, parent in enumerate(span.parents))
+@triton.jit(do_not_specialize=["entries"])
+def table_kernel(
+    header,
+    lists,
+    pages,
+    places,
+    entries,
+    block_stride,
+    pages_a_block,
+    pages_a_token: tl.constexpr,
+    token: tl.constexpr,
+    block_size: tl.constexpr,
+    page_size: tl.constexpr,
+    hidden: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """A program writes some of one entry's pages, and the places of as many of its rows."""
+    own, index = header + tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
+    blocks = lists + tl.load(own + _LIST * entries)
+    start, end = tl.load(own + _START * entries), tl.load(own + _END * entries)
+
+    slot = hidden + index * page_size
+    block = tl.load(blocks + slot // block_size, (slot < end) & (start < end), 0)
+    page = block * pages_a_block + slot % block_size * pages_a_token
+    tl.store(pages + tl.load(own + _PAGE * entries) + index, page, slot < end)
+
+    row = tl.load(own + _FIRST * entries) + index
+    real = (row >= start) & (row < end)
+    slot = tl.where(tl.load(own + _AS_LAST * entries) != 0, end - 1, row)
+    place = tl.load(blocks + slot // block_size, real, 0).to(tl.int64) * block_stride
+    place = tl.where(real, place + slot % block_size * token, -1)
+    tl.store(places + tl.load(own + _ROW * entries) + index, place, row < end)
 
 
-def mask(span: Span, window: int | None) -> NDArray[np.bool_]:
-    """`[rows, end]`: the slots that each row attends to."""
-    seen = np.ones((span.end - span.start, span.end), np.bool_)
-    seen[:, span.start :] = np.tri(len(seen), dtype=np.bool_)
-    paths = np.eye(len(span.parents), dtype=np.bool_)
-    for node, parent in enumerate(span.parents):
-        if parent >= 0:
-            paths[node] |= paths[parent]
-    if nodes := min(len(seen), len(paths)):
-        seen[-nodes:, span.trunk :] = paths[-nodes:]
-    if window is not None:
-        positions = np.concatenate([np.arange(span.trunk), span.trunk - 1 + paths.sum(1)])
-        seen &= positions > positions[span.start :, None] - window
-    return seen
+@triton.jit(do_not_specialize=["entries", "window"])
+def mask_kernel(header, mask, entries, window, hidden: tl.constexpr, tile: tl.constexpr):
+    """A program writes some bytes of one entry's `[rows, slots]` bits. A window of 0 is none."""
+    own, byte = header + tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
+    first, end = tl.load(own + _FIRST * entries), tl.load(own + _END * entries)
+    trunk, length = end - tl.load(own + _NODES * entries), end - hidden
+    parents = header + _FIELDS * entries + tl.load(own + _PARENTS * entries)
+    bit = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
+    slot, there = hidden + bit % length, bit < (end - first) * length
+
+    # Each row goes up its path, as far as the slot or the trunk.
+    at = tl.where(tl.load(own + _AS_LAST * entries) != 0, end - 1, first + bit // length)
+    steps, goal = tl.zeros((tile, 8), tl.int32), tl.maximum(slot, trunk - 1)
+    walks = there & (at > goal) & ((slot >= trunk) | (window > 0))
+    while tl.max(walks.to(tl.int32)) > 0:
+        at = tl.where(walks, trunk + tl.load(parents + (at - trunk), walks, 0), at)
+        steps += walks.to(tl.int32)
+        walks = walks & (at > goal)
+    seen = there & ((slot == at) | ((slot < trunk) & (slot < at)))
+    seen = seen & ((window == 0) | (steps + at - slot < window))
+    packed = tl.sum(seen.to(tl.int32) << tl.arange(0, 8)[None, :], 1).to(tl.uint8)
+    tl.store(
+        mask + tl.load(own + _MASK * entries) + byte, packed, byte * 8 < (end - first) * length
+    )
 
 
-def mask_bytes(spans: Sequence[Span]) -> int:
-    """No less than `packed_mask` returns."""
-    return sum((span.end - span.start) * span.end for span in spans)
+class Table:
+    """Entry i has `pages[page_starts[i] : page_starts[i + 1]]`, and likewise its rows.
 
-
-def packed_mask(spans: Sequence[Span], window: int | None, first_slot: int) -> NDArray[np.uint8]:
-    """For `plan(packed_custom_mask=)`; an unpacked mask would make `plan` wait for the device.
-
-    `plan` counts where each request's mask starts in bits, and the kernel takes that count for
-    bytes. So each mask is put at that byte, with a gap before the next.
+    `places` has each row's offset from a layer's first key, in elements, or -1 for padding.
     """
-    packed, start, end = np.zeros(mask_bytes(spans), np.uint8), 0, 0
-    for span in spans:
-        seen = mask(span, window)[:, first_slot:]
-        bits = np.packbits(seen, bitorder="little")
-        end = start + len(bits)
-        packed[start:end] = bits
-        start += seen.size
-    return packed[:end]
+
+    def __init__(
+        self,
+        paging: Paging,
+        lists: BlockLists,
+        spans: Sequence[Span],
+        extents: Extents,
+        buffers: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """A graph gives the `buffers` for the pages and the places that its recording reads."""
+        self.spans, self.extents, self._paging = spans, extents, paging
+        header = np.zeros((_FIELDS.value, entries := len(extents.ends)), np.int32)
+        header[_FIRST.value : _END.value + 1] = extents
+        own = [_NOTHING if span.absent else span for span in spans]
+        parents: list[int] = []
+        for span in own:
+            parents += span.parents
+        header[_LIST.value, : len(own)] = lists.locate([span.blocks for span in own])
+        if parents:
+            header[_NODES.value, : len(own)] = [len(span.parents) for span in own]
+        if AsLastRow in map(type, own):
+            header[_AS_LAST.value, : len(own)] = [isinstance(span, AsLastRow) for span in own]
+        self.lengths = extents.ends - paging.hidden  # tokens
+        rows, pages = extents.ends - extents.firsts, -(-self.lengths // paging.size)
+        sizes = np.array([rows, pages, rows * self.lengths, header[_NODES.value]])
+        starts = np.zeros((len(sizes), entries + 1), np.int32)
+        np.cumsum(sizes, 1, out=starts[:, 1:])
+        header[_ROW.value :] = starts[:, :-1]
+        self.row_starts, self.page_starts = starts[:2]
+        total_rows, total_pages, self._mask_bytes, _ = starts[:, -1].tolist()
+        most_rows, most_pages, self._most_bits, _ = sizes.max(1).tolist()
+
+        device = lists.data.device
+        self._header = upload(np.concatenate([header.ravel(), np.array(parents, np.int32)]), device)
+        if buffers:
+            self.pages, self.places = buffers[0][:total_pages], buffers[1]
+        else:
+            self.pages = torch.empty(total_pages, dtype=torch.int32, device=device)
+            self.places = torch.empty(total_rows, dtype=torch.int64, device=device)
+        with torch.cuda.device(self.pages.get_device()):
+            table_kernel[(entries, -(-max(most_rows, most_pages) // _PAGES))](
+                self._header,
+                lists.data,
+                self.pages,
+                self.places,
+                entries,
+                paging.block_stride,
+                paging.block_stride // paging.stride,
+                pages_a_token=paging.token // paging.stride,
+                token=paging.token,
+                block_size=paging.shape.block_size,
+                page_size=paging.size,
+                hidden=paging.hidden,
+                tile=_PAGES,
+            )
+
+    def packed_mask(self, window: int | None, buffer: Tensor | None) -> Tensor:
+        """For `plan(packed_custom_mask=)`; an unpacked mask would make `plan` wait for the device.
+
+        `plan` counts where each request's mask starts in bits, and the kernel takes that count for
+        bytes. So each mask is put at that byte, with a gap before the next.
+        """
+        if buffer is None:
+            buffer = self.pages.new_empty(self._mask_bytes, dtype=torch.uint8)
+        entries = len(self.lengths)
+        with torch.cuda.device(buffer.get_device()):
+            mask_kernel[(entries, -(-self._most_bits // (8 * _MASK_BYTES)))](
+                self._header, buffer, entries, window or 0, self._paging.hidden, _MASK_BYTES
+            )
+        return buffer[: self._mask_bytes]

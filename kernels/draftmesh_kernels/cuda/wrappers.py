@@ -6,8 +6,8 @@ host or device, where FlashInfer can use it without waiting.
 
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftmesh_kernels.cuda import tables
-from draftmesh_kernels.indexing import upload
-from draftmesh_kernels.interface import Span
+from draftmesh_kernels.cuda.spans import needs_mask
 
 _SCHEDULE_BYTES = 256 << 10  # ample for a graph's batch; FlashInfer would take 8 MiB, thrice
 _WIDEST_WINDOW = 1 << 30
@@ -29,6 +28,32 @@ def pinned(array: NDArray[np.int32]) -> Tensor:
     """torch does not reuse this memory until the copies that it queued from it have run."""
     source = torch.from_numpy(array)
     return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+
+
+class _KnownPages(Tensor):
+    """MLA's `plan` asks for the least and the greatest page, which would wait for the device.
+
+    This answers with the pool's first and last, and is otherwise a plain tensor.
+    """
+
+    last: int
+
+    @classmethod
+    def of(cls, pages: Tensor, last: int) -> Tensor:
+        known = pages.as_subclass(cls)
+        known.last = last
+        return known
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.aminmax:
+            return torch.tensor(0), torch.tensor(args[0].last)
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = [x.as_subclass(Tensor) if isinstance(x, cls) else x for x in args]
+            result = func(*plain, **kwargs or {})
+        return cls.of(result, args[0].last) if func is Tensor.__getitem__ else result
 
 
 @dataclass(frozen=True)
@@ -45,13 +70,12 @@ class Fixed:
 
 
 class HeadsWrapper:
-    """Ordinary attention. A wrapper for a graph is given masks always or never."""
+    """Ordinary attention. A wrapper for a graph reads masks always or never."""
 
     def __init__(self, paging: tables.Paging, workspace: Tensor, fixed: Fixed | None) -> None:
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
 
-        self._paging, self._device = paging, workspace.device
-        self._width = fixed.width if fixed else None
+        self._paging, self._fixed = paging, fixed
         if fixed is None:
             self._wrapper = Wrapper(workspace, kv_layout="NHD", backend="fa2")
             return
@@ -69,17 +93,16 @@ class HeadsWrapper:
         )
         self._wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_SCHEDULE_BYTES))
 
-    def plan(self, spans: Sequence[Span], window: int | None) -> None:
-        shape, table = self._paging.shape, self._paging.table(spans)
-        mask = None
-        if any(map(tables.branches, spans)):
-            mask = upload(tables.packed_mask(spans, window, shape.first_slot), self._device)
+    def plan(self, table: tables.Table, window: int | None) -> None:
+        shape, fixed, mask = self._paging.shape, self._fixed, None
+        if fixed.mask is not None if fixed else any(map(needs_mask, table.spans)):
+            mask = table.packed_mask(window, fixed.mask if fixed else None)
             # The mask has the window, by depth. One that hides nothing spares a second compile.
             window = window and _WIDEST_WINDOW
         self._wrapper.plan(
             qo_indptr=pinned(table.row_starts),
             paged_kv_indptr=pinned(table.page_starts),
-            paged_kv_indices=upload(table.pages, self._device),
+            paged_kv_indices=table.pages,
             paged_kv_last_page_len=pinned((table.lengths - 1) % self._paging.size + 1),
             num_qo_heads=shape.heads,
             num_kv_heads=shape.kv_heads,
@@ -91,17 +114,17 @@ class HeadsWrapper:
             window_left=-1 if window is None else window - 1,
             q_data_type=torch.bfloat16,
             kv_data_type=shape.dtype,
-            uniform_q_len=self._width,
+            uniform_q_len=fixed.width if fixed else None,
         )
 
-    def run(self, queries: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
+    def run(self, queries: Tensor, pages: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         """`pages` is a layer's `[pages, keys or values, page size, kv_heads, head_dim]`."""
-        out = torch.empty_like(queries)
+        out, cache = torch.empty_like(queries), (pages[:, 0], pages[:, 1])
         if sinks is None:
-            self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out)
+            self._wrapper.run(queries, cache, q_scale=scale, out=out)
             return out
         # This wrapper's kernels take no sinks. The log-sum-exp, in base 2, gives their share.
-        _, lse = self._wrapper.run(queries, (pages[:, 0], pages[:, 1]), out=out, return_lse=True)
+        _, lse = self._wrapper.run(queries, cache, q_scale=scale, out=out, return_lse=True)
         return out.mul_(torch.sigmoid(lse * math.log(2) - sinks)[..., None])
 
 
@@ -125,19 +148,19 @@ class LatentWrapper:
             kv_len_arr=fixed.integers(),
         )
 
-    def plan(self, spans: Sequence[Span], window: int | None) -> None:
+    def plan(self, table: tables.Table, window: int | None) -> None:
         from flashinfer.mla import MLAPlanMetadata
 
-        if any(map(tables.branches, spans)):
+        if any(map(needs_mask, table.spans)):
             raise ValueError("MLA on a GPU verifies chains, not trees")
-        shape, table = self._paging.shape, self._paging.table(spans)
+        shape = self._paging.shape
         # Unlike the other wrapper, it reuses one pinned buffer whose last copy may still be queued.
         self._planned.synchronize()
         self._wrapper.plan(
             metadata=MLAPlanMetadata.csr(
                 qo_indptr=pinned(table.row_starts),
                 kv_indptr=pinned(table.page_starts),
-                kv_indices=pinned(table.pages),
+                kv_indices=_KnownPages.of(table.pages, self._paging.count - 1),
                 kv_len_arr=pinned(table.lengths),
             ),
             num_heads=shape.heads,
@@ -151,10 +174,11 @@ class LatentWrapper:
         )
         self._planned.record()
 
-    def run(self, queries: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
+    def run(self, queries: Tensor, pages: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+        assert scale == 1, "a plan fixes the scale"
         out = queries.new_empty(*queries.shape[:2], self._paging.shape.latent)
-        scale = 1.0 if pages.dtype.itemsize == 1 else None
+        unit = 1.0 if pages.dtype.itemsize == 1 else None
         self._wrapper.run(
-            query=queries, kv_cache=pages[:, 0, :, 0], out=out, ckv_scale=scale, kpe_scale=scale
+            query=queries, kv_cache=pages[:, 0, :, 0], out=out, ckv_scale=unit, kpe_scale=unit
         )
         return out

@@ -20,7 +20,6 @@ from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.decoder import Decoder
-from draftmesh.model.layers.cache import ModelCache
 from draftmesh.model.loading import (
     LoadedModel,
     attached,
@@ -33,8 +32,9 @@ from draftmesh.model.weights.loader import Settings
 from draftmesh.runtime.devices import gpus
 from draftmesh.runtime.parallelism import Parallelism
 
-_WARM_UP_ROWS = 256
 _RECORDED_SEQUENCES = 64  # a GPU records the graphs for more when it first needs them
+# Of a pass and of its logits. A round's first pass takes up to a chunk of each sequence along.
+WARM_UP_ROWS = _RECORDED_SEQUENCES * CHUNK_TOKENS, 256
 _PRIVATE_CONTEXT, _PRIVATE_SEQUENCES, _PRIVATE_BLOCK_SIZE = 1024, 8, 16
 
 
@@ -51,12 +51,13 @@ def load(context: Context) -> tuple[Decoder, DraftCache, TokenMap, CostModel]:
         )
     loaded = LoadedModel(checkpoint, settings)
     cost = CostModel.measured(partial(time_pass, loaded.model), config.weights_read)
+    states = loaded.model.passes.state_memory(MAX_STATES)  # before a pool takes the rest of a GPU
     if devices := gpus(options.device):
-        loaded.warm_up(_WARM_UP_ROWS, _WARM_UP_ROWS, size)
+        loaded.warm_up(*WARM_UP_ROWS, size)
     block_bytes, groups = _layout(config, settings.cache_dtype, size)
     service = context.stack.enter_context(attached(options, DRAFT_POOL, block_bytes, 1, devices))
     blocks = map_slice(service.slices[0])
-    memory = _cache_in(blocks, loaded.model, size)
+    memory = loaded.model.passes.cache(blocks, size, states, blocks)
     loaded.model.passes.record(memory, _RECORDED_SEQUENCES)
     pool = Coordinator(service, loaded.block_fingerprint, groups)
     max_length = longest_sequence(options, checkpoint, groups, service.total_blocks)
@@ -78,7 +79,8 @@ def load_private(
     block_bytes, groups = _layout(config, dtype, size)
     count = _PRIVATE_SEQUENCES * groups.blocks_needed(max_length)
     pages = mmap.mmap(-1, count * block_bytes, flags=mmap.MAP_PRIVATE)  # zeros, until written
-    memory = _cache_in(torch.frombuffer(pages, dtype=torch.uint8).view(count, -1), model, size)
+    blocks = torch.frombuffer(pages, dtype=torch.uint8).view(count, -1)
+    memory = model.passes.cache(blocks, size, model.passes.state_memory(MAX_STATES), blocks)
     pool = Coordinator(cast(Service, PrivateBlocks(count)), name, groups)
     tokens = token_map(Vocabulary(target), Vocabulary(checkpoint), beside.kernels.device)
     return model, DraftCache(model, pool, memory, max_length), tokens
@@ -90,7 +92,3 @@ def _layout(config: ModelConfig, cache_dtype: str, block_size: int) -> tuple[int
     regions = sharding.regions(alone, config, None, cache_dtype, block_size)
     block_bytes = sharding.block_bytes(alone, regions)
     return block_bytes, sharding.groups(alone, config, block_bytes, block_size, CHUNK_TOKENS)
-
-
-def _cache_in(blocks: torch.Tensor, model: Decoder, block_size: int) -> ModelCache:
-    return model.passes.cache(blocks, block_size, model.passes.state_memory(MAX_STATES), blocks)
