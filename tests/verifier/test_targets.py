@@ -1,0 +1,44 @@
+"""The kinds of folder that new weights come in."""
+
+import pytest
+import torch
+import transformers
+
+from draftmesh.config.options import VerifierOptions
+from draftmesh.model.ranks import RankGroup
+from support.changes import write_version
+from support.gguf_files import write_gguf
+from verifier_svc.targets import Targets
+
+
+@pytest.fixture
+def start(monkeypatch):
+    def start(model):
+        options = VerifierOptions(model=str(model), drafter=("none",), threads=1)
+        targets = Targets(options, RankGroup(), None)
+        pool = torch.zeros(2, targets.current.block_bytes, dtype=torch.uint8)
+        monkeypatch.setattr("verifier_svc.target.map_slice", lambda _: pool)
+        targets.current.map([None])
+        return targets
+
+    return start
+
+
+def test_a_gguf_file_follows_another(start, target, tmp_path):
+    first = write_gguf(target, tmp_path / "first.gguf")
+    new = write_gguf(write_version(target, tmp_path / "new", 1), tmp_path / "new.gguf")
+    staged, _ = (targets := start(first)).stage(str(new), [])
+    assert targets.current.fingerprint != staged.fingerprint == start(new).current.fingerprint
+
+
+def test_shards_with_no_config_and_float32_weights_are_taken(start, target, tmp_path):
+    new = write_version(target, tmp_path / "new", 1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(new)
+    model.save_pretrained(shards := tmp_path / "shards", max_shard_size="50KB")
+    (shards / "config.json").unlink()
+    fresh, targets = start(new).current, start(target)
+    assert targets.stage(str(shards), [])[0].fingerprint == fresh.fingerprint
+    model.float().save_pretrained(wide := tmp_path / "wide")
+    staged, _ = targets.stage(str(wide), [])
+    assert staged.settings.dtype == "bfloat16"
+    assert torch.equal(*(each.model.embeddings.embed([7]) for each in (staged, fresh)))
