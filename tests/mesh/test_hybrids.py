@@ -1,4 +1,4 @@
-"""The families with windows or recurrent layers, in meshes of real processes."""
+"""The families with windows, recurrent layers or sparse MLA, in meshes of real processes."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,7 @@ from support.families import HYBRIDS
 from support.hybrids import write_hybrid
 from support.meshes import eventually, start_mesh
 from support.models import load, logits_of
+from support.mtp import WITH_MTP, last_layers_as_mtp
 from support.scraping import scrape
 
 pytestmark = pytest.mark.slow
@@ -153,3 +154,16 @@ def test_a_draft_model_with_windows(tmp_path):
     assert [total(name, pool="target") for name in counts] == [12, 4]
     # It is its own draft model, so only a fault in that one's cache would make a guess wrong.
     assert cold.speculation.accepted == cached.speculation.accepted >= 30
+
+
+@pytest.mark.parametrize("name", ["glm5", "nemotron3"])
+def test_two_ranks_with_mtp_and_a_hand_off_have_one_ranks_bits(name, tmp_path):
+    last_layers_as_mtp(model := write_checkpoint(tmp_path, **WITH_MTP[name]))
+    flags = ["--drafter=mtp", "--drafter=self", "--draft-branches=2", "--min-prefill-tokens=16"]
+    with start_mesh(model, *FIXED, *flags, "--prefill=1", "--tensor-parallel-size=2") as mesh:
+        handed, cached = (mesh.ask(PROMPT, **SAMPLED, logprobs=3) for _ in range(2))
+    with start_mesh(model, "--drafter=none", "--threads=1") as mesh:
+        assert handed == cached == mesh.ask(PROMPT, **SAMPLED, logprobs=3)
+    assert handed.usage.handoffs.recomputed_tokens == len(PROMPT) % 16
+    assert cached.usage.cached_tokens == 64 and cached.speculation.accepted > 5
+    assert {"mtp", "self"} <= {*cached.speculation.drafted_by_source}

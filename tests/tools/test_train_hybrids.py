@@ -14,7 +14,7 @@ from support.training import train_head
 from support.verifiers import Verifier
 from verifier_svc.speculation.policy import DraftPolicy
 
-MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss")} | {
+MODELS = {name: HYBRIDS[name] for name in ("gemma4", "gpt-oss", "nemotron3")} | {
     name: VARIANTS[name] for name in ("gemma3-multimodal", "qwen3.5-moe")
 }
 
