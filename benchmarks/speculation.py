@@ -144,6 +144,7 @@ def run(options):
     if sections := [SECTIONS[name] for name in options.only if name in SECTIONS]:
         with draftmesh.serve(options.model, drafter=options.drafter) as client:
             prompts = tokenized(client, conversations)
+            client.complete("Hello", max_tokens=3)  # has a drafter begin to load
             for section in sections:
                 wait_until_idle()
                 section(client, prompts, options)
