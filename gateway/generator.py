@@ -92,6 +92,8 @@ class Generator:
             adapters=model.relay.adapters(),
             http_port=self.http_port,
             models=[each.name for each in self.table],
+            resources=verifier.resources,
+            takes_images=bool(verifier.image_input.fit),
         )
 
     async def run(self, task: Task[Kept], data: bytes, call: Call) -> Kept:

@@ -76,7 +76,7 @@ async def _serve(
             *open_responses.make_routes(frontend, options.responses_store_bytes, peers),
             *anthropic.make_routes(frontend),
             *admin_routes.make_routes(table, options.admin_key),
-            *dashboard.make_routes(options.run_dir),
+            *dashboard.make_routes(options.run_dir, table),
         ]
         web = http.Server(options, paths, admission.tenants, lambda: health.serving)
         generator.http_port = web.listener.getsockname()[1]

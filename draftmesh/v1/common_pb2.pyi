@@ -534,6 +534,7 @@ class Hello(_message.Message):
     IMAGE_INPUT_FIELD_NUMBER: _builtins.int
     CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
     PASSES_PEER_MESSAGES_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     PREDICTIONS_ONLY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     vocabulary_fingerprint: _builtins.str
@@ -567,6 +568,10 @@ class Hello(_message.Message):
     def image_input(self) -> Global___ImageInput:
         """Set if a verifier's model takes images."""
 
+    @_builtins.property
+    def resources(self) -> Global___Resources:
+        """Set by a verifier."""
+
     def __init__(
         self,
         *,
@@ -583,15 +588,46 @@ class Hello(_message.Message):
         image_input: Global___ImageInput | None = ...,
         cache_blocks: _builtins.int = ...,
         passes_peer_messages: _builtins.bool = ...,
+        resources: Global___Resources | None = ...,
         predictions_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_input", b"image_input", "resources", b"resources", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "cache_blocks", b"cache_blocks", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "passes_peer_messages", b"passes_peer_messages", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "vocabulary_fingerprint", b"vocabulary_fingerprint", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_fingerprint", b"block_fingerprint", "block_size", b"block_size", "cache_blocks", b"cache_blocks", "image_input", b"image_input", "layout", b"layout", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_fingerprint", b"model_fingerprint", "passes_peer_messages", b"passes_peer_messages", "predictions_only", b"predictions_only", "protocol_version", b"protocol_version", "resources", b"resources", "vocabulary_fingerprint", b"vocabulary_fingerprint", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Resources(_message.Message):
+    """What a verifier computes with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """Such as cpu or cuda:0. With several ranks, the first one's."""
+    kernels: _builtins.str
+    """The back end, as in --kernels."""
+    cache_bytes: _builtins.int
+    """The size of its pools. 0 for an embedding model or a reranker."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        kernels: _builtins.str = ...,
+        cache_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "device", b"device", "kernels", b"kernels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resources: _TypeAlias = Resources  # noqa: Y015
 
 @_typing.final
 class PoolId(_message.Message):

@@ -1124,6 +1124,8 @@ class GetModelInfoResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     max_model_len: _builtins.int
@@ -1134,9 +1136,14 @@ class GetModelInfoResponse(_message.Message):
     """Meshes with equal fingerprints give equal answers."""
     http_port: _builtins.int
     """The port on which this gateway serves HTTP."""
+    takes_images: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of all models that this gateway serves. The first is the default."""
+
+    @_builtins.property
+    def resources(self) -> _common_pb2.Resources:
+        """Of one of the model's verifiers."""
 
     @_builtins.property
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -1152,11 +1159,13 @@ class GetModelInfoResponse(_message.Message):
         fingerprint: _builtins.str = ...,
         http_port: _builtins.int = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
+        resources: _common_pb2.Resources | None = ...,
+        takes_images: _builtins.bool = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "http_port", b"http_port", "max_model_len", b"max_model_len", "models", b"models", "name", b"name", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "http_port", b"http_port", "max_model_len", b"max_model_len", "models", b"models", "name", b"name", "resources", b"resources", "takes_images", b"takes_images", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,6 +42,9 @@ def test_the_page_shows_the_stages_and_colours_an_answer(page, mesh):
     expect(page.locator("#stages tr")).to_have_text([re.compile(r"\d\.\d\d ms\d+%")] * 8)
     expect(page.locator("#acceptance")).to_contain_text(re.compile(r"model\d+%"))
     expect(page.locator("#cache tr")).to_contain_text(["kvcache target", "kvcache draft"])
+    expect(page.locator("#models")).to_contain_text(
+        re.compile(r"tinygenerates on cpu, \w+ kernels")
+    )
     assert not problems and all(url.startswith(mesh.local.url) for url in requested)
 
 
@@ -50,6 +53,11 @@ def test_the_page_asks_for_a_key_and_takes_a_model_without_a_chat_template(page,
     with start_mesh(copy, "--api-key=sesame") as mesh:
         page.goto(f"{mesh.local.url}/dashboard")
         expect(page.locator("#status")).to_contain_text("enter the API key")
+        for wrong in ("barley", "芝麻"):
+            page.get_by_label("API key").fill(wrong)
+            expect(page.locator("#status")).to_contain_text("the API key is wrong")
+            page.get_by_label("API key").fill("")
+            expect(page.locator("#status")).to_contain_text("enter the API key")
         page.get_by_label("API key").fill("sesame")
         page.get_by_label("Prompt").fill("Hello")
         page.get_by_role("button", name="Send").click()

@@ -13,7 +13,7 @@ from draftmesh.runtime.transport.health import Health
 from draftmesh.runtime.transport.inbox import Inbox
 from draftmesh.runtime.transport.interface import VERIFY
 from draftmesh.runtime.transport.streams import serving_streams
-from draftmesh.v1.common_pb2 import Hello
+from draftmesh.v1.common_pb2 import Hello, Resources
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from verifier_svc import telemetry
 from verifier_svc.liveness import Liveness
@@ -30,7 +30,8 @@ def run(options: VerifierOptions, checkpoint: PoolingCheckpoint) -> None:
         step_rows(options.max_num_batched_tokens, bool(gpus(options.device))),
         options.max_num_seqs,
     )
-    model = PoolingModel(checkpoint, settings_for(options, checkpoint))
+    settings = settings_for(options, checkpoint)
+    model = PoolingModel(checkpoint, settings)
     log.info("loaded %s, %s", checkpoint.name, checkpoint.kind)
     hello = Hello(
         protocol_version=PROTOCOL_VERSION,
@@ -38,6 +39,7 @@ def run(options: VerifierOptions, checkpoint: PoolingCheckpoint) -> None:
         model_fingerprint=model.fingerprint,
         max_model_len=limits.max_length,
         max_num_seqs=limits.max_texts,
+        resources=Resources(device=str(settings.kernels.device), kernels=settings.kernels.name),
     )
     host.return_freed_memory()
     host.keep_freed_memory()  # each piece's activations are as large as the last one's

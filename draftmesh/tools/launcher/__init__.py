@@ -14,6 +14,7 @@ from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
+from draftmesh.tools.launcher.loading import reporting_load
 from draftmesh.tools.launcher.model_plan import Plan, plan_model, pools_of
 from draftmesh.tools.launcher.services import plan_services, with_one_gateway
 from draftmesh.tools.launcher.supervisor import Service, Supervisor
@@ -60,7 +61,8 @@ class LocalMesh:
             self.addresses = {service.name: service.address for service in services}
             self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
             stack.callback(self.supervisor.stop)
-            self.supervisor.start()
+            with reporting_load(plans, self.supervisor):
+                self.supervisor.start()
             self._cleanup = stack.pop_all()
         reachable = _LOOPBACK.get(options.host, options.host)
         self.address = join_address(reachable, options.port)
