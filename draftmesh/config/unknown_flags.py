@@ -29,7 +29,7 @@ _LLAMA_CPP = (
     ("--no-cache-prompt", "use --no-enable-prefix-caching"),
     (
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf",
-        "use --drafter model:MODEL",
+        "use --drafter auto --drafter sibling:MODEL, or on a GPU model:MODEL",
     ),
     ("--spec-type --spec-default", "use --drafter, or drop it: speculation is on by default"),
     ("--draft --draft-n --draft-max --spec-draft-n-max", "use --draft-tokens"),
