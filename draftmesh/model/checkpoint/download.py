@@ -24,7 +24,7 @@ def download_file(repository: str, name: str, revision: str | None) -> Path:
 
         def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(disable=True, total=total, initial=initial)
-            self._received = initial
+            self._received, self._size = initial, total or 0
             if total and (total >= _LARGE_BYTES or name.lower().endswith(_WEIGHTS)):
                 reported.append(self)
                 first = f"downloading {what} ({format_bytes(total)})"
@@ -41,8 +41,8 @@ def download_file(repository: str, name: str, revision: str | None) -> Path:
             """Xet's rate, for a bar."""
 
         def progress(self) -> str:
-            share = min(1, max(self.n, self._received) / self.total)
-            return f"downloading {what}: {int(100 * share)}% of {format_bytes(self.total)}"
+            share = min(1, max(self.n, self._received) / self._size)
+            return f"downloading {what}: {int(100 * share)}% of {format_bytes(self._size)}"
 
     reported: list[Lines] = []
     with ExitStack() as stack:
