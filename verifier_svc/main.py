@@ -23,7 +23,7 @@ from draftmesh.runtime.transport.interface import VERIFY
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.streams import serving_streams
 from draftmesh.sampling.sampler import SamplerFactory, sampler_factory
-from draftmesh.v1.common_pb2 import Hello
+from draftmesh.v1.common_pb2 import Hello, Resources
 from draftmesh.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from draftmesh_kernels.interface import max_uncommitted_rows
 from verifier_svc import telemetry
@@ -112,6 +112,11 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
             max_num_seqs=max_num_seqs,
             layout=str(parallelism),
             cache_blocks=blocks * len(services),
+            resources=Resources(
+                device=str(target.kernels.device),
+                kernels=target.kernels.name,
+                cache_bytes=blocks * len(services) * target.block_bytes,
+            ),
             passes_peer_messages=True,
             image_input=vision.input if vision else None,
         )
