@@ -18,8 +18,8 @@ generate_stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: demo install test test-long test-install test-sanitizers test-cuda test-cuda-build gpu-check \
-	test-adapters test-agents test-deepspec test-dflash test-heads test-families test-images test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
-	models bench accuracy accuracy-heads chaos isolation lint stubs check-stubs always
+	test-adapters test-agents test-deepspec test-dflash test-embeddings test-heads test-families test-images test-nodes test-speculators test-gguf test-arm test-clang test-emulated \
+	models bench bench-embeddings accuracy accuracy-heads chaos isolation lint stubs check-stubs always
 
 demo: .venv/installed
 	@$(BIN)/draftmesh generate --model "$$MODEL" \
@@ -30,7 +30,7 @@ install: .venv/installed
 
 LONG_TESTS := tests/tools/test_start.py tests/mesh/test_dashboard_page.py \
 	tests/model/test_small_floats.py \
-	tests/verifier/test_images.py \
+	tests/verifier/test_images.py tests/mesh/test_gateways.py tests/mesh/test_pooling.py \
 	tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \
 	tests/verifier/test_families.py tests/faults/test_unlike_verifiers.py \
@@ -105,6 +105,18 @@ test-speculators: .venv/installed-dev
 		speculators==0.9.0 dflash==0.1.0 loguru pydantic-settings python-dotenv
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/model/test_speculators.py
 
+# Embedding models and rerankers against sentence-transformers. It stays out of .venv, since
+# transformers behaves otherwise beside scikit-learn.
+build/sentence-transformers: .venv/installed-dev
+	$(PIP) --upgrade --no-deps --target $@ sentence-transformers==6.3.0 \
+		scikit-learn scipy joblib cloudpickle narwhals threadpoolctl
+
+test-embeddings: build/sentence-transformers
+	PYTHONPATH=$< $(BIN)/pytest tests/model/test_sentence_transformers.py
+
+bench-embeddings: build/sentence-transformers
+	PYTHONPATH=$< $(BENCHMARK) embeddings $(ARGS)
+
 # DEEPSPEC names a checkout of DeepSeek's DeepSpec, which is the oracle for its heads.
 test-deepspec: .venv/installed-dev
 	PYTHONPATH="$${DEEPSPEC:?give DEEPSPEC=FOLDER}" $(BIN)/pytest tests/model/test_deepspec.py
@@ -114,6 +126,7 @@ test-gguf: .venv/installed-dev
 	@: "$${LLAMA_CPP:?give LLAMA_CPP=FOLDER}"
 	$(PIP) sentencepiece
 	$(BIN)/pytest tests/model/test_gguf_converter.py tests/model/test_gguf_converter_heads.py tests/model/test_mmproj.py
+	$(BIN)/pytest -m slow tests/model/test_pooling_gguf.py
 
 # The recorded digests on other builds of the kernels. Each needs Debian's cmake and ninja-build.
 DIGEST_TESTS := tests/kernels/test_back_ends.py tests/model/test_arithmetic.py
