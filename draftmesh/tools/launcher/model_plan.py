@@ -39,7 +39,8 @@ class ModelPlan:
         self._options = replace(options, lora_modules=on_disk)  # so that no service needs the Hub
         # The verifier warns of an encoder that cannot run, but never sees one left on the Hub.
         vision = find_vision(target, options, options.max_model_len, bool(hub_name(options.model)))
-        self._vision, self._mmproj = vision or (None, None)
+        self._vision = vision.spec if vision else None
+        self._mmproj = vision.mmproj if vision else None
         if self._mmproj:
             self._options = replace(self._options, mmproj=str(self._mmproj.path))
         self._siblings = [Checkpoint(name) for name in options.drafters.arguments(SIBLING)]

@@ -56,12 +56,15 @@ def read_images(
         return request, NO_IMAGES
     marked, reader = type(request)(), _Reader(rule or ImageInput(), allowed_hosts)
     marked.CopyFrom(request)
-    messages, last = marked.messages, len(marked.messages) - 1
+    messages: Sequence[ChatMessage] = marked.messages
+    last = len(messages) - 1
     is_question = messages[last].role == "user" and (not last or messages[-2].role != "tool")
     if is_question and messages[last].images and not rule and _only_instructions(messages[:last]):
         raise invalid("messages", "this model can read text, but not images; leave the image out")
-    for index in range(last, -1, -1):  # if there are too many, the oldest are left out
-        message, texts = marked.messages[index], list[str]()
+    # If there are too many, the oldest are left out.
+    for index in range(last, -1, -1):
+        message: ChatMessage = messages[index]
+        texts: list[str] = []
         for number, image in reversed([*enumerate(message.images, 1)]):
             try:
                 if not rule or message.role not in ("user", "tool"):
