@@ -14,6 +14,8 @@ const SOURCES = {
   recycle: ["#eab308", "a lookup of the model's earlier choices after the same token"],
   ngram: ["#3b82f6", "a lookup of n-grams in the prompt and the answer"],
   prediction: ["#ec4899", "the request's prediction"],
+  lookup: ["#0e7490", "the lookups, when they found nothing to draft"],
+  drafter: ["#15803d", "the drafter service, when it sent nothing"],
 };
 const sourceOf = (name) => (Object.hasOwn(SOURCES, name) ? SOURCES[name] : ["#64748b", "another drafter"]);
 
