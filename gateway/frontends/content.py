@@ -12,8 +12,9 @@ from gateway.frontends.bodies import Json, count_parts, ignore, json_text
 
 _MAX_KIND_CHARACTERS = 40
 _CIPHERTEXT = "gAAAA"  # how a Fernet token starts
-# Parts whose text is not under "text", and where it is.
+# Where a part has its text, if that is no string under "text".
 _TEXT_FIELDS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), ("text",)),  # it may be null, or JSON
     "refusal": ("refusal",),
     "thinking": ("thinking",),
     "compaction": ("content",),
@@ -51,7 +52,7 @@ def _typed_parts(kind: str, part: Json) -> list[Part]:
     if isinstance(text := part.get("text"), str):
         return [text]
     if kind in _TEXT_FIELDS:
-        return _parts([part.get(name) for name in _TEXT_FIELDS[kind]])
+        return _parts([part.get(name) for name in _TEXT_FIELDS[kind]]) or [""]
     # With any provider but OpenAI, Codex puts there the plain text that one agent sends another.
     sent = part.get(kind) if kind == "encrypted_content" else None
     if isinstance(sent, str) and not sent.startswith(_CIPHERTEXT):

@@ -17,6 +17,7 @@ from gateway.frontends.turns import Turns
 from gateway.request.grammar import unfailing_tools
 
 _MAX_KEPT_BYTES = 8 << 20  # of a request, in the gateway's own process while it runs
+_MAX_STORED_IMAGE_BYTES = 20 << 20  # beside those, so that a later request can name all of it
 _ITEMS = TypeAdapter(list[schema.Item])
 
 
@@ -123,6 +124,19 @@ def _functions(body: schema.ResponsesBody) -> list[tuple[pb.Tool, tools.Offered]
     return [*functions, *added.values()]
 
 
+def _to_store(conversation: list[pb.ChatMessage]) -> tuple[bytes, int]:
+    """Also gives the bytes of its images. If they are too many, notes replace the oldest."""
+    kept, image_bytes = pb.GenerateRequest(messages=conversation), 0
+    for message in reversed(kept.messages):
+        size = sum(image.ByteSize() for image in message.images)
+        if image_bytes + size <= _MAX_STORED_IMAGE_BYTES:
+            image_bytes += size
+        else:
+            message.content += "\n[image left out: it was not stored]" * len(message.images)
+            message.ClearField("images")
+    return kept.SerializeToString(), image_bytes
+
+
 def _cache_salt(body: schema.ResponsesBody, stored: Mapping[str, Stored]) -> str:
     """A request without a salt takes that of the responses whose text it repeats."""
     ids = sorted(stored, key=lambda id_: (id_ != body.previous_response_id, id_))
@@ -205,6 +219,7 @@ def generate_request(
     )
     body.refuse_lone_search(request.tools, request.tool_choice)
     custom = {function.name for function, offered in functions if offered.is_custom}
+    to_store, image_bytes = _to_store(conversation if body.store else [])
     wanted = Wanted(
         body.stream,
         body.store,
@@ -213,8 +228,8 @@ def generate_request(
         {function.name: offered for function, offered in functions},
         unfailing_tools(request) - custom,
         _settings(body),
-        pb.GenerateRequest(messages=conversation if body.store else []).SerializeToString(),
+        to_store,
         request.cache_salt,
     )
-    _require_small(len(wanted.settings) + len(wanted.conversation) + len(wanted.cache_salt))
+    _require_small(len(wanted.settings) + len(to_store) - image_bytes + len(wanted.cache_salt))
     return [request], wanted

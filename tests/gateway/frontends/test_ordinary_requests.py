@@ -9,6 +9,7 @@ import pytest
 
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.sampling.grammar import Grammars
+from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import ContextLengthExceeded, InvalidRequest
 from gateway.frontends.anthropic import requests as anthropic
 from gateway.frontends.anthropic.schema import MessagesBody
@@ -77,11 +78,24 @@ TEXT = {"type": "text", "text": "Body"}
         ({"type": "file", "file": {"file_data": TEXT_FILE}}, "é,1"),
         ({"degrees": -3}, '{"degrees":-3}'),
         ({"type": "hologram"}, "[hologram left out: this model cannot read it]"),
+        ({"type": "text", "text": {"rows": 2}}, '{"rows":2}'),
+        ({"type": "input_text", "text": None}, ""),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
     assert api([ASK, ASK | {"content": [part]}]).messages[-1].content == text
+
+
+def test_photographs_do_not_overflow_a_stored_conversation():
+    photo = {"type": "input_image", "image_url": "data:image/jpeg;base64," + "A" * (9 << 20)}
+    data = json.dumps({"input": [ASK | {"content": [TEXT, photo]}] * 3}).encode()
+    body, _ = Parser(Models(("m",), ()), strict=False).parse(ResponsesBody, data)
+    [request], wanted = open_responses.generate_request({}, body)
+    stored = GenerateRequest.FromString(wanted.conversation).messages
+    assert [len(each.images) for each in request.messages] == [1, 1, 1]
+    assert stored[1:] == request.messages[1:] and not stored[0].images
+    assert stored[0].content == "Body\n[image left out: it was not stored]"
 
 
 def test_parts_are_counted_before_they_are_read():
