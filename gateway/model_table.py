@@ -81,6 +81,9 @@ class ModelTable:
     def __init__(self, models: Sequence[ServedModel]) -> None:
         self.default = models[0]
         self._by_name = {model.name: model for model in models}
+        if len(models) > 1:
+            for model in models:
+                model.relay.tolerate_mismatches()
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())

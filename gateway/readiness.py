@@ -12,7 +12,7 @@ _GRACE_SECONDS = 10
 
 
 async def report(table: ModelTable, health: Health) -> None:
-    """Never returns. Raises DraftmeshError if a model's first workers cannot work together."""
+    """Never returns. Raises DraftmeshError if a lone model's workers cannot work together."""
     await asyncio.gather(*(_report_model(model, health) for model in table))
 
 

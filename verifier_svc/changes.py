@@ -22,7 +22,9 @@ _SUFFIXES = {"raw_logprobs": "", "raw_logits": "-logits", "processed_logprobs": 
 
 def weights_hello(options: VerifierOptions, target: Target) -> Hello:
     """The part of a verifier's greeting that a change replaces."""
-    origin = digest_of([options.model, options.revision, options.lora_modules])
+    origin = digest_of(
+        [options.model, options.revision, options.lora_modules, options.allow_changes]
+    )
     return Hello(
         # Replicas that report other kinds of logprobs must not share an answer either.
         model_fingerprint=target.fingerprint + _SUFFIXES[options.logprobs_mode],
@@ -76,7 +78,7 @@ class Changes:
         elif step.watch:
             self._watchers.add(gateway)
             self._report({gateway})
-        elif step.expect:
+        elif step.expect and self._options.allow_changes:
             self._targets.expect()
         elif step.HasField("stage"):
             staged = self._stage(gateway, step.stage)
@@ -90,6 +92,8 @@ class Changes:
             change.released_by.add(gateway)
 
     def _stage(self, gateway: Gateway, wanted: WeightSet) -> Staged:
+        if not self._options.allow_changes:  # without mutual TLS, anyone could be asking
+            return Staged(refusal="a verifier takes no changes; start each with --allow-changes")
         flagged = {each.name for each in self._options.lora_modules}
         for name in [name for name, source in wanted.adapters.items() if not source.path]:
             if name not in flagged:  # nothing would bring it back

@@ -100,6 +100,9 @@ class WorkerOptions(InnerOptions, ComputeFlags):
 @dataclass(frozen=True, kw_only=True)
 class VerifierOptions(ImageFlags, RoundFlags, StepFlags, WorkerOptions):
     listen: Address = flag(_VERIFIER, "HOST:PORT or unix:PATH")
+    allow_changes: bool = flag(
+        False, "load the weights and adapters that a gateway with --admin-key names, from any path"
+    )
     chosen_by_auto: bool = False  # so a drafter that cannot be loaded must not fail the start
 
 

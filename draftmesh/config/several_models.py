@@ -10,7 +10,7 @@ from draftmesh.errors import DraftmeshError
 _OF_THE_MESH = {*flags_of(FrontFlags), *flags_of(ServiceOptions), "shm_dir"}
 _OF_ONE_MODEL = (
     *("revision", "served_model_name", "served_model_alias", "lora_modules", "chat_template"),
-    *("convert", "hf_overrides"),
+    *("convert", "hf_overrides", "mmproj"),
     *("verifier_address", "prefill_address", "drafter_address"),
 )
 

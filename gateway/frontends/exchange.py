@@ -205,6 +205,9 @@ class Exchange:
 
     @asynccontextmanager
     async def answering(self, jobs: list[Job], writer: Writer) -> AsyncIterator[Responses]:
+        relay, adapter = self.model.relay, jobs[0].opening.adapter
+        if relay.holds_back(adapter):  # or clients that time out and retry would fill the queue
+            await until(relay.wait_at_gate(adapter), self.disconnect())
         async with self.model.answering(jobs, self.call) as responses:
             writer.head["system_fingerprint"] = responses.fingerprint
             yield responses

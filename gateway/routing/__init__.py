@@ -132,19 +132,28 @@ class Relay:
                 names |= self.changes.adapter_names(link)
         return tuple(sorted(names))
 
+    def tolerate_mismatches(self) -> None:
+        """Has workers that do not fit skipped from the start, where they would end the gateway."""
+        for group in self.groups.values():
+            group.tolerant = True
+
     def require_one_layout(self) -> None:
         """At start-up, refuses a prefill node whose KV layout no decoding verifier shares."""
         layouts = {link.peer_hello.layout for link in self.decoders.ready()}
-        for link in self.prefills.ready() if layouts else ():
+        for link in self.prefills.ready() if layouts and not self.prefills.tolerant else ():
             if link.peer_hello.layout not in layouts:
                 raise DraftmeshError(
                     f"the prefill node at {link.address} has {link.peer_hello.layout}, and the "
                     f"decoding verifiers {min(layouts)}; a hand-off needs the same on both sides"
                 )
 
+    def holds_back(self, adapter: str) -> bool:
+        """Whether a new answer would have to wait for a pause or a change to end."""
+        return not self.gate.is_open(self._fingerprints.available.get(adapter))
+
     async def wait_at_gate(self, adapter: str) -> None:
         """Returns when a new answer may start. Ask for its `fingerprint` before any other wait."""
-        await self.gate.until(lambda: self.gate.is_open(self._fingerprints.available.get(adapter)))
+        await self.gate.until(lambda: not self.holds_back(adapter))
 
     def fingerprint(self, adapter: str) -> str:
         """What a new answer would run on. `adapter` is empty for the base model."""

@@ -25,6 +25,7 @@ class Replicas(Generic[Replica]):
 
     def __init__(self, addresses: Sequence[str], new_link: Callable[[str], Replica]) -> None:
         self.in_service = False  # once set, an incompatible replica is skipped, not fatal
+        self.tolerant = False  # it is skipped at start-up too
         self._new_link = new_link
         self._found = {given: [] if dns_name(given) else [given] for given in addresses}
         self.links = {address: new_link(address) for address in self.listed()}
@@ -94,7 +95,7 @@ class Replicas(Generic[Replica]):
             try:
                 await link.run(connect)
             except DraftmeshError as error:
-                if link.address in self._found and not self.in_service:
+                if link.address in self._found and not (self.in_service or self.tolerant):
                     raise
                 log.error("not using %s: %s", link.address, error)  # as during an upgrade
                 await asyncio.sleep(_INCOMPATIBLE_RETRY_SECONDS)

@@ -46,6 +46,7 @@ gateway:
   - verifier-address
 verifier:
   - admin-address
+  - allow-changes
   - block-size
   - convert
   - data-parallel-attention
@@ -78,6 +79,7 @@ verifier:
   - mla-prefill
   - mmproj
   - nnodes
+  - no-allow-changes
   - no-data-parallel-attention
   - no-enforce-eager
   - no-exact

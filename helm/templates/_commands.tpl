@@ -124,6 +124,9 @@ Takes (list pins flags).
       {{- end }}
     {{- end }}
   {{- else }}
+    {{- if ($values.gateway.adminKeySecret).name }}
+- --allow-changes
+    {{- end }}
     {{- range $name, $path := $values.model.adapters }}
 - {{ include "draftmesh.flag" (list $.pins "lora-modules" (printf "%s=%s" $name $path)) }}
     {{- end }}

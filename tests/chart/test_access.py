@@ -2,7 +2,7 @@
 
 import pytest
 
-from chart.layouts import MODEL
+from chart.layouts import MODEL, pods, services
 from support.kubernetes import HelmError, render
 
 ROUTE = {"enabled": True, "parentRefs": [{"name": "public"}]}
@@ -68,3 +68,11 @@ def test_only_the_gateway_gets_the_admin_key():
     [gateway] = objects["Deployment"].pop("gateway")["spec"]["template"]["spec"]["containers"]
     assert {"name": "DRAFTMESH_ADMIN_KEY", "valueFrom": secret} in gateway["env"]
     assert "ADMIN_KEY" not in str(objects)
+
+
+@pytest.mark.parametrize("secret", ["", "keys"])
+def test_verifiers_take_changes_only_with_an_admin_key(secret):
+    values = {"prefill": {"enabled": True}, "models": [{"id": "small", "name": "other/model"}]}
+    found = pods(render(model=MODEL, gateway={"adminKeySecret": {"name": secret}}, **values))
+    for name in ("verifier", "prefill", "small-verifier"):
+        assert services(found[name])["verifier"].allow_changes == bool(secret)

@@ -3,7 +3,9 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 
 import httpx2
 import pytest
@@ -17,6 +19,7 @@ from support.changes import (
     answers_during,
     fresh_start,
     given,
+    open_answers,
     open_requests,
     write_version,
 )
@@ -40,9 +43,8 @@ def adapters(target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(target):
-    with start_mesh(
-        target, f"--admin-key={KEY}", "--served-model-name=tiny", "--threads=1"
-    ) as mesh:
+    flags = ["--served-model-name=tiny", "--threads=1", "--heartbeat-timeout=10m"]
+    with start_mesh(target, f"--admin-key={KEY}", *flags) as mesh:
         yield mesh
 
 
@@ -93,7 +95,7 @@ def test_a_pause_lets_running_answers_end_and_holds_new_ones(running, admin, ver
         verifier.send_signal(signal.SIGSTOP)
         try:
             old = threads.submit(answer, running)
-            eventually(lambda: open_requests(running) == 1)
+            eventually(lambda: open_answers(running) == 1)
             pausing = threads.submit(admin.post, "/pause")
             eventually(admin.is_paused)
             new = threads.submit(answer, running)
@@ -107,6 +109,15 @@ def test_a_pause_lets_running_answers_end_and_holds_new_ones(running, admin, ver
         assert not new.done()
         admin.post("/resume")
         assert new.result() == fresh_start(versions[1], PROMPT, ASK)
+
+
+def test_a_held_request_gives_up_its_place_when_its_client_leaves(running, admin):
+    admin.post("/pause")
+    eventually(lambda: open_requests(running) == 0)
+    with closing(HTTPConnection(admin.url.removeprefix("http://"))) as client:
+        client.request("POST", "/v1/completions", '{"prompt": "Hi"}')
+        eventually(lambda: open_requests(running) == 1)
+    eventually(lambda: open_requests(running) == 0)
 
 
 def test_a_pause_may_abort_running_answers(running, admin):

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx2
 import openai
@@ -13,7 +14,8 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from support import checkpoints
 from support.adapters import write_adapter
-from support.changes import open_requests
+from support.changes import KEY, Admin, open_requests
+from support.commands import free_port, started
 from support.meshes import eventually, start_mesh
 from support.models import load, logits_of
 from support.scraping import scrape
@@ -102,6 +104,22 @@ def test_a_full_queue_keeps_no_one_from_the_other_model(both):
         finally:
             verifier.send_signal(signal.SIGCONT)
         assert waiting.result()[-1].finish_reason
+
+
+def test_a_gateway_apart_outlasts_one_models_mismatch_and_cannot_change_the_other(both, folders):
+    """Both its models have the first one's tokenizer, and no verifier has --allow-changes."""
+    folder, port = str(folders["first"]), free_port()
+    entries = [
+        {"model": folder, "served-model-name": name, "verifier-address": both.local.addresses[name]}
+        for name in ("verifier", "model2-verifier")
+    ]
+    admin, flags = Admin(f"http://127.0.0.1:{port}"), [f"--http-port={port}", f"--admin-key={KEY}"]
+    with started("gateway", *map(json.dumps, entries), *flags) as gateway:
+        assert any("not using" in line for line in gateway.stderr)
+        ask = partial(httpx2.post, f"{admin.url}/v1/completions", timeout=120)
+        eventually(lambda: ask(json={"prompt": PROMPT, "max_tokens": 2}).is_success)
+        assert ask(json={"model": "model2-verifier", "prompt": PROMPT}).status_code == 503
+        assert "--allow-changes" in admin.refusal("/update_weights", weight_dir=folder)
 
 
 def test_a_model_that_is_lost_for_good_leaves_the_other_serving(both, folders, caplog):

@@ -81,12 +81,21 @@ class Admin:
         return self._request("GET", f"{self.url}/is_paused").json()["is_paused"]
 
 
-def open_requests(mesh):
+def _gateway_total(mesh, prefix):
     """From the gateway alone, since a scrape of the mesh would wait for a frozen verifier."""
     socket = mesh.local.supervisor.services["gateway"].options.admin_address.removeprefix("unix:")
     with httpx2.Client(transport=httpx2.HTTPTransport(uds=socket, verify=False)) as admin:
         lines = admin.get("http://gateway/metrics").text.splitlines()
-    return next(float(at.split()[1]) for at in lines if at.startswith("draftmesh_open_requests"))
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(prefix))
+
+
+def open_requests(mesh):
+    return _gateway_total(mesh, "draftmesh_open_requests")
+
+
+def open_answers(mesh):
+    """Those that have been prepared and sent to a verifier."""
+    return _gateway_total(mesh, "vllm:num_requests_")
 
 
 def answers_during(ask, changes):

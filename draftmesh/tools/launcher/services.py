@@ -123,6 +123,7 @@ def plan_services(
             kvcache_address=at(cache),
             listen=at(name),
             drafter=specs if name in verifiers else for_prefill or (methods.NONE,),
+            allow_changes=bool(options.admin_key),
             chosen_by_auto=chosen_by_auto,
             device=device,
         )
