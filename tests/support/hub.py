@@ -21,7 +21,7 @@ class _Handler(BaseHTTPRequestHandler):
         if repository in hub.held:
             hub.held[repository].wait(120)
         if (folder := hub.folders.get(repository)) is None:
-            status, code = 401, "RepoNotFound"
+            status, code = 401, "GatedRepo" if repository == "acme/gated" else "RepoNotFound"
         elif action == "tree":
             sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
             entries = [{"type": "file", "oid": "0", "path": n, "size": s} for n, s in sizes.items()]
@@ -35,6 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         if span := status == 200 and self.headers["Range"]:
             first, last = map(int, span.removeprefix("bytes=").split("-"))
             status, body = 206, body[first : last + 1]
+        if status == 200 and self.command == "GET" and not api:
+            hub.downloaded.append(name)
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", COMMIT)
@@ -54,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving_hub(monkeypatch, cache):
     """It serves `folders`, by repository. One in `held` answers once its event is set."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.folders, hub.held, hub.asked = {}, {}, []
+        hub.folders, hub.held, hub.asked, hub.downloaded = {}, {}, [], []
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", url)

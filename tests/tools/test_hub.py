@@ -1,9 +1,5 @@
 """Models by name, from a stand-in for the Hub on loopback."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -15,63 +11,22 @@ from support.adapters import write_adapter
 from support.checkpoints import edit_weights, write_checkpoint
 from support.commands import fails_with, run
 from support.gguf_files import write_gguf
+from support.hub import serving_hub
 from support.pictures import picture
 from support.vision import write_mmproj, write_seeing
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Serves `hub.folder` as acme/model."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, code, body = 401, "RepoNotFound", b""
-            if self.path.startswith("/acme/gated/"):
-                code = "GatedRepo"
-            elif self.path.startswith("/api/models/acme/model/tree/"):
-                entry = {"type": "file", "size": 1, "oid": "0"}
-                listing = [entry | {"path": path.name} for path in server.folder.iterdir()]
-                status, code, body = 200, "", json.dumps(listing).encode()
-            elif self.path.startswith("/api/models/acme/model"):
-                status, code = 200, ""
-                body = json.dumps({"id": "acme/model", "sha": "a" * 40}).encode()
-            elif self.path.startswith("/acme/model/"):
-                path = server.folder / self.path.rsplit("/", 1)[1]
-                found = path.exists()
-                status, code, body = (
-                    (200, "", path.read_bytes()) if found else (404, "EntryNotFound", b"")
-                )
-            if span := status == 200 and self.headers["Range"]:
-                first, last = map(int, span.removeprefix("bytes=").split("-"))
-                status, body = 206, body[first : last + 1]
-            if status == 200 and self.command == "GET" and not span:
-                server.downloaded.append(self.path.rsplit("/", 1)[1])
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloaded = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("TQDM_POSITION", "-1")  # shows the bars as a terminal would
-        yield server
-        server.shutdown()
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # shows the bars as a terminal would
+    with serving_hub(monkeypatch, tmp_path / "home" / "hub") as hub:
+        yield hub
 
 
 def test_a_model_is_downloaded_with_progress_and_then_works_offline(hub, tmp_path, monkeypatch):
-    hub.folder = write_checkpoint(tmp_path / "model", shard_size="100KB")
+    hub.folders["acme/model"] = write_checkpoint(tmp_path / "model", shard_size="100KB")
     command = ["generate", "Hi", "--model=acme/model", "--max-tokens=8", "--temperature=0"]
     online = run(*command)
     assert online.returncode == 0, online.stderr
@@ -84,21 +39,21 @@ def test_a_model_is_downloaded_with_progress_and_then_works_offline(hub, tmp_pat
 def test_unknown_gated_and_gguf_models_are_explained(hub, tmp_path):
     fails_with("neither a folder nor a model.*check the name", "serve", "acme/absent")
     fails_with("is gated; accept its terms.*HF_TOKEN", "serve", "acme/gated")
-    hub.folder = tmp_path / "model"
-    hub.folder.mkdir()
-    (hub.folder / "model.Q8_0.gguf").touch()
-    (hub.folder / "model-Q4_K_M-00001-of-00002.gguf").touch()
+    hub.folders["acme/model"] = folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "model.Q8_0.gguf").touch()
+    (folder / "model-Q4_K_M-00001-of-00002.gguf").touch()
     fails_with("choose one as acme/model:TYPE, where TYPE is Q4_K_M or Q8_0", "serve", "acme/model")
 
 
 def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     hub, target, tmp_path, monkeypatch
 ):
-    hub.folder = tmp_path / "model"
-    hub.folder.mkdir()
-    write_gguf(target, hub.folder / "model-F16.gguf", "F16", tensors_a_part=12)
+    hub.folders["acme/model"] = folder = tmp_path / "model"
+    folder.mkdir()
+    write_gguf(target, folder / "model-F16.gguf", "F16", tensors_a_part=12)
     for other in ("model-BF16.gguf", "mmproj-model-F16.gguf", "mtp-model-F16.gguf"):
-        (hub.folder / other).write_text("not wanted")
+        (folder / other).write_text("not wanted")
     command = ["generate", "Hi", "--model=acme/model:f16", "--max-tokens=8", "--temperature=0"]
     online = run(*command)
     assert online.returncode == 0, online.stderr
@@ -110,13 +65,13 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
 
 @pytest.mark.slow
 def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatch):
-    folder = write_seeing(tmp_path / "seeing", "smolvlm")
-    hub.folder = tmp_path / "repository"
-    hub.folder.mkdir()
-    write_mmproj(folder, hub.folder / "mmproj-model-F16.gguf")
+    seeing = write_seeing(tmp_path / "seeing", "smolvlm")
+    hub.folders["acme/model"] = folder = tmp_path / "repository"
+    folder.mkdir()
+    write_mmproj(seeing, folder / "mmproj-model-F16.gguf")
     text = write_checkpoint(tmp_path / "text", max_position_embeddings=1024)
-    write_gguf(text, hub.folder / "model-Q8_0.gguf", "Q8_0")
-    (hub.folder / "mmproj-model-F32.gguf").write_text("not wanted")
+    write_gguf(text, folder / "model-Q8_0.gguf", "Q8_0")
+    (folder / "mmproj-model-F32.gguf").write_text("not wanted")
     picture().save(tmp_path / "a.png")
     command = ["generate", "Hi", "--model=acme/model:Q8_0", "--max-tokens=8", "--temperature=0"]
     online = run(*command, f"--image={tmp_path}/a.png")
@@ -130,11 +85,11 @@ def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_head_in_the_models_repository_is_downloaded_by_its_type(hub, tmp_path, monkeypatch):
     model, drafter = agreeing.dspark_gguf(tmp_path)
-    hub.folder = tmp_path / "repository"
-    hub.folder.mkdir()
-    write_gguf(model, hub.folder / "model-Q8_0.gguf", "Q8_0")
-    Path(drafter.partition(":")[2]).rename(hub.folder / "dspark-model-Q8_0.gguf")
-    (hub.folder / "dspark-model-BF16.gguf").write_text("not wanted")
+    hub.folders["acme/model"] = folder = tmp_path / "repository"
+    folder.mkdir()
+    write_gguf(model, folder / "model-Q8_0.gguf", "Q8_0")
+    Path(drafter.partition(":")[2]).rename(folder / "dspark-model-Q8_0.gguf")
+    (folder / "dspark-model-BF16.gguf").write_text("not wanted")
     command = ["generate", "Hi", "--model=acme/model:Q8_0", "--max-tokens=8", "--temperature=0"]
     command += ["--drafter=dspark:acme/model:Q8_0", "--draft-tokens=3", "--draft-timeout=none"]
     online = run(*command)
@@ -151,7 +106,7 @@ def weights_downloaded(hub):
 
 def test_a_model_is_inspected_or_refused_with_no_weights_downloaded(hub, copy, monkeypatch):
     monkeypatch.delenv("TQDM_POSITION")
-    hub.folder = copy
+    hub.folders["acme/model"] = copy
     assert run("inspect", "acme/model").stdout.startswith("acme/model can be served\n")
     edit_weights(copy, lambda tensors: tensors.update({"model.gate.weight": torch.ones(2)}))
     fails_with("has the tensor model.gate.weight", "serve", "acme/model", "--drafter=none")
@@ -163,10 +118,10 @@ def test_a_gguf_file_is_inspected_or_refused_from_its_header(hub, target, tmp_pa
         writer.add_description("long " * 1_000_000)  # more than the first request brings
         writer.add_tensor("rope_freqs.weight", np.ones(8, "f4"))
 
-    hub.folder = tmp_path / "model"
-    hub.folder.mkdir()
-    write_gguf(target, hub.folder / "m-Q8_0.gguf", "Q8_0", tensors_a_part=12, edit=lengthen)
-    write_gguf(target, hub.folder / "m-F32.gguf", edit=lambda w: w.add_tokenizer_pre("falcon"))
+    hub.folders["acme/model"] = folder = tmp_path / "model"
+    folder.mkdir()
+    write_gguf(target, folder / "m-Q8_0.gguf", "Q8_0", tensors_a_part=12, edit=lengthen)
+    write_gguf(target, folder / "m-F32.gguf", edit=lambda w: w.add_tokenizer_pre("falcon"))
     assert "as gguf" in run("inspect", "acme/model:Q8_0").stdout
     fails_with("the pre-tokenizer falcon", "serve", "acme/model:F32")
     assert not weights_downloaded(hub)
@@ -174,7 +129,7 @@ def test_a_gguf_file_is_inspected_or_refused_from_its_header(hub, target, tmp_pa
 
 @pytest.mark.slow
 def test_an_adapter_is_downloaded_and_then_works_offline(hub, target, tmp_path, monkeypatch):
-    hub.folder = write_adapter(target, tmp_path / "adapter", spread=0.3)
+    hub.folders["acme/model"] = write_adapter(target, tmp_path / "adapter", spread=0.3)
     command = ["generate", "Hi", f"--model={target}", "--max-tokens=8", "--temperature=0"]
     command += ["--lora-modules=a=acme/model", "--drafter=none"]
     base = run(*command)
