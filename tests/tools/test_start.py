@@ -46,8 +46,8 @@ def test_a_start_reports_each_stage_and_every_model_has_its_own_overrides(tmp_pa
             assert found, lines
             with Client(found[1]) as client:
                 assert client.model_info().fingerprint != client.model_info("plain").fingerprint
-            body = b'{"prompt": "a", "ignore_eos": true}'
-            answer = json.load(urlopen(f"{found[2]}/v1/completions", body))
+            body = b'{"messages": [{"role": "user", "content": "a"}], "ignore_eos": true}'
+            answer = json.load(urlopen(f"{found[2]}/v1/chat/completions", body))
             assert answer["usage"]["completion_tokens"] == 3
 
 
