@@ -28,6 +28,9 @@ def test_generate_works_once_installed(source, target, tmp_path):
         run("venv/bin/pip", "wheel", "--no-deps", ROOT)
         [package] = tmp_path.glob("*.whl")
     run("venv/bin/pip", "install", package)
+    [installed] = tmp_path.glob("venv/lib/python*/site-packages")
+    tracked = run("git", "-C", ROOT, "ls-files", "draftmesh", "gateway", "*_svc/*").stdout.split()
+    assert tracked and not [name for name in tracked if not (installed / name).exists()]
     (tmp_path / "gateway.py").write_text("raise SystemExit('the user has a module of this name')")
     flags = [f"--model={target}", f"--drafter=model:{target}", "--max-tokens=8", "--temperature=0"]
     assert run("venv/bin/draftmesh", "generate", "Hello", *flags).stderr.startswith("8 tokens")

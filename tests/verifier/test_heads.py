@@ -4,8 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from draftmesh.drafting.proposer import Ask
+from draftmesh.v1.common_pb2 import Budget
 from support import agreeing
 from support.meshes import start_mesh
+from support.plain_answers import TEXT, request
+from support.verifiers import Verifier
+from verifier_svc.sequence import Sequence
 
 LENGTHS = [1, 16, 17, 47, 70]
 SETTINGS = [
@@ -77,3 +82,46 @@ def test_two_ranks_draft_as_one_does(served, layout):
         alone, together = ask_all(mesh), ask_all(mesh, "together", threads=len(LENGTHS))
     assert alone == together == expected
     assert speculation(alone) == speculation(expected)
+
+
+def rounds(verifier, count, budget):
+    """Steps that many equal requests as the engine does. Yields each one that has a new draft."""
+    scheduler, runner, head = verifier.scheduler, verifier.runner, verifier.proposers[-1]
+    for salt in range(count):
+        sequence = Sequence(request(TEXT[:11], 48, cache_salt=f"{salt}"), stepped_ns=1)
+        scheduler.add(sequence)
+        head.open(sequence)
+    preempted = set()
+    while chunks := scheduler.plan():
+        preempted.update(each for each in scheduler.waiting if len(each.tokens) > 11)
+        outputs = runner.execute(chunks)
+        advanced = [each for each in outputs if runner.advance(each) and each.new_tokens]
+        runner.keep_paths(outputs)
+        for each in advanced:
+            head.advance(each.sequence, each.new_tokens)
+        asks = [Ask(each.sequence, budget, [head]) for each in advanced if not each.sequence.ended]
+        head.observe(outputs, asks)
+        for chunk in chunks:
+            scheduler.commit(chunk)
+        head.prepare(asks, None)
+        for ask in asks:
+            yield ask.sequence, ask.draft(), ask.sequence in preempted
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_preemption_changes_no_token_and_no_draft(case, tmp_path):
+    model, drafter = agreeing.PAIRS[case](tmp_path)
+    budget = Budget(tokens=3, chain=True)
+    ample, full = (
+        Verifier(model, tmp_path / f"pool{n}", "--block-size=8", drafter=drafter, rows=16, tokens=n)
+        for n in (500, 60)
+    )
+    # None of these drafts is verified, so there is one for every length.
+    expected = {(*each.tokens,): draft.tokens for each, draft, _ in rounds(ample, 1, budget)}
+    compared = 0
+    for sequence, draft, was_preempted in rounds(full, 5, budget):
+        sequence.draft, undisturbed = draft, expected[(*sequence.tokens,)]
+        if len(draft) == budget.tokens:  # a full pool shortens the others
+            assert draft.tokens == undisturbed
+            compared += was_preempted
+    assert compared > 5

@@ -220,12 +220,12 @@ class _Reader:
         return saved
 
     def _wrong_shape(self, tensor: TensorInfo, shape: tuple[int, ...]) -> DraftmeshError:
-        adds_tokens = self._base.config.vocab_size in shape
+        advice = "serve it with its own base model"
+        if self._base.config.vocab_size in shape:
+            advice += f", or if it adds tokens, {_MERGE}"
         return self._refusal(
             f"has {tensor.name} as {list(tensor.shape)}, where its config and {self._base.name} "
-            f"need {list(shape)}; serve it with its own base model"
-            + f", or if it adds tokens, {_MERGE}"
-            * adds_tokens
+            f"need {list(shape)}; {advice}"
         )
 
     def _require_plain_lora(self) -> None:
