@@ -18,7 +18,7 @@ from draftmesh.model.checkpoint.heads import find_head
 from draftmesh_kernels import Span
 from support.assistants import write_assistant
 from support.checkpoints import VOCAB_SIZE, edit_json, edit_weights
-from support.dflash import DFLASH2, DSPARK, LAYERS, block_logits, write_head
+from support.dflash import DFLASH2, DSPARK, LAYERS, MASK, block_logits, write_head
 from support.eagle3 import write_eagle3
 from support.families import GEMMA4
 from support.gguf_files import write_gguf, write_gguf_dspark
@@ -136,6 +136,27 @@ def test_a_gguf_head_gives_its_folders_logits(target, tmp_path, kind, tolerance)
     file = write_gguf_dspark(folder, tmp_path / "head.gguf", kind)
     expected = dspark_logits(target, folder)
     assert (dspark_logits(target, file) - expected).abs().median() < tolerance * expected.std()
+
+
+def test_a_head_may_have_its_own_vector_for_the_mask_token(target, tmp_path):
+    folder = write_head(tmp_path / "head", **DSPARK)
+    table = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
+    plain = dspark_logits(target, folder)
+    table = table.index_copy(0, torch.tensor([MASK]), table[:1])
+    changed = shutil.copytree(target, tmp_path / "changed")
+    edit_weights(changed, lambda tensors: tensors.update({"model.embed_tokens.weight": table}))
+    expected = dspark_logits(changed, folder)
+    assert (plain - expected).abs().median() > 0.1 * expected.std()
+
+    torch.save({"mask_token_id": MASK, "embedding": table[MASK]}, folder / "mask_embedding.pt")
+    assert torch.equal(dspark_logits(target, folder), expected)
+    edit_weights(folder, lambda tensors: tensors.update({"embed_tokens.weight": table.float()}))
+    file = write_gguf_dspark(folder, tmp_path / "head.gguf", "Q8_0")
+    assert (dspark_logits(target, file) - expected).abs().median() < 0.03 * expected.std()
+
+    torch.save({"mask_token_id": MASK}, folder / "mask_embedding.pt")
+    with pytest.raises(DraftmeshError, match=r"mask_embedding\.pt is damaged"):
+        dspark_logits(target, folder)
 
 
 def test_a_gguf_heads_own_vocabulary_has_ids_for_differences(target, tmp_path):

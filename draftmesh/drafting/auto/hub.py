@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from draftmesh.drafting.auto.candidates import Candidate
+from draftmesh.model.checkpoint.dflash import MASK_FILE
 
-_FILES = ("*.json", "*.safetensors")
+_FILES = ("*.json", "*.safetensors", MASK_FILE)
 
 
 def cached(candidate: Candidate) -> Candidate | None:

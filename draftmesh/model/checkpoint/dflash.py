@@ -11,6 +11,8 @@ from draftmesh.model.families import common, read_family
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.spec import AttentionSpec, LinearSpec, ModelConfig
 
+# A head may have a vector of its own for the mask token: as a tensor, or in a file beside the rest.
+MASK_EMBEDDING, MASK_FILE = "mask_embedding", "mask_embedding.pt"
 _DFLASH = ("dflash", "DFlashDraftModel", "DFlashSpeculator")
 _DFLASH2 = ("dflash2", "DFlash2DraftModel")
 _DSPARK = (

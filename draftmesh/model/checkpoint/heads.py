@@ -9,6 +9,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint import Checkpoint, with_storage
 from draftmesh.model.checkpoint.assistant import AssistantSpec, is_assistant, parse_assistant
 from draftmesh.model.checkpoint.dflash import (
+    MASK_FILE,
     DFlashSpec,
     MarkovSpec,
     gemma4_layers,
@@ -124,7 +125,11 @@ class HeadCheckpoint:
         safe = files.find("model.safetensors") or files.find("model.safetensors.index.json")
         return None if safe else files.find("pytorch_model.bin")
 
+    def mask_file(self) -> Path | None:
+        return self.files.find(MASK_FILE) if self.config.dflash else None
+
     def download(self) -> None:
+        self.mask_file()
         if isinstance(self.files, GgufFiles):
             self.files.download()
         elif self.config.names == _TRAINED_MTP and not self.pickled():  # a model has its own

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.dflash import DFlashSpec, MarkovSpec, SelectorSpec
+from draftmesh.model.checkpoint.dflash import MASK_EMBEDDING, DFlashSpec, MarkovSpec, SelectorSpec
 from draftmesh.model.checkpoint.heads import HeadConfig
 from draftmesh.model.decoder import Decoder, scaled_logits
 from draftmesh.model.heads.dflash2 import ConvolvedLayer, Selector
@@ -49,6 +49,7 @@ class DFlash:
 
         self._fc = load.linear(load.projection(LinearSpec("fc", size, size * len(config.taps))))
         self._context_norm, self.last_norm = norm("hidden_norm"), norm("norm")
+        self._mask = load.vector(MASK_EMBEDDING, size) if MASK_EMBEDDING in load.weights else None
         self._layers = []
         for number in range(len(block.layers)):
             before = norm(f"layers.{number}.input_layernorm")
@@ -117,7 +118,11 @@ class DFlash:
         tokens = []
         for anchor, size in zip(anchors, sizes, strict=True):
             tokens += [anchor] + [self.spec.mask_token] * (size - 1)
-        return self._target.embeddings.embed(tokens) * self.spec.embedding_scale
+        embedded = self._target.embeddings.embed(tokens)
+        if self._mask is not None:
+            for block in torch.split(embedded, [*sizes]):
+                block[1:] = self._mask
+        return embedded * self.spec.embedding_scale
 
     def context_step(self, segments: list[Segment], tapped: Tensor) -> Tensor:
         [segment], context = segments, self._context_norm(self._fc(tapped))

@@ -1,8 +1,12 @@
 """Chooses the reader for a checkpoint's weights."""
 
+from pathlib import Path
+
 import torch
+from torch import Tensor
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.dflash import MASK_EMBEDDING
 from draftmesh.model.checkpoint.files import Files, damaged
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.heads import HeadCheckpoint
@@ -30,10 +34,20 @@ def open_weights(files: Files, config: NumberFormats) -> Weights:
 
 
 def head_weights(head: HeadCheckpoint) -> Weights:
-    if not (path := head.pickled()):
-        return open_weights(head.files, head.config.block)
+    if path := head.pickled():
+        weights: Weights = HeldWeights(head.files.model, _unpickled(path))
+    else:
+        weights = open_weights(head.files, head.config.block)
+    if path := head.mask_file():
+        if (mask := _unpickled(path).get("embedding")) is None:
+            raise damaged(path, "it has no embedding")
+        weights.include(MASK_EMBEDDING, mask.flatten())
+    return weights
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
     try:  # torch's restricted unpickler builds nothing but tensors and plain data
         loaded = torch.load(path, "cpu", weights_only=True).items()
     except Exception:  # of many kinds, some with advice to lift the restriction
         raise damaged(path, "it is not a file of named tensors alone") from None
-    return HeldWeights(head.files.model, {name: t for name, t in loaded if torch.is_tensor(t)})
+    return {name: each for name, each in loaded if torch.is_tensor(each)}

@@ -32,6 +32,12 @@ class Weights:
         self.model, self._digests = files.model, dict[str, str]()
         self._infos = index_tensors(files)
         self._index: Mapping[str, object] = self._infos
+        self._held: dict[str, Tensor] = {}
+
+    def include(self, name: str, tensor: Tensor) -> None:
+        """Adds one that came from another kind of file."""
+        self._held[name] = tensor
+        self._index = {**self._index, name: tensor}
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
@@ -106,6 +112,8 @@ class Weights:
 
     def stored(self, name: str) -> Tensor:
         """As it lies in its file, neither checked nor hashed."""
+        if name in self._held:
+            return self._held[name].detach()
         info = self._infos[name]
         with safe_open(info.path, framework="pt") as file:
             tensor: Tensor = file.get_tensor(info.name)
@@ -139,7 +147,4 @@ class HeldWeights(Weights):
 
     def __init__(self, model: str, tensors: dict[str, Tensor]) -> None:
         self.model, self._digests = model, {}
-        self._index = self._tensors = tensors
-
-    def stored(self, name: str) -> Tensor:
-        return self._tensors[name].detach()
+        self._index = self._held = tensors

@@ -3,6 +3,7 @@
 import torch
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.dflash import MASK_EMBEDDING
 from draftmesh.model.checkpoint.heads import HeadConfig, MtpNames
 from draftmesh.model.checkpoint.unused import (
     EMBEDDINGS,
@@ -46,6 +47,7 @@ def require_head_used(weights: Weights, config: HeadConfig) -> None:
         used |= {*correction, *(name.removesuffix(".weight") for name in correction)}
         # The grower has its own estimate of what DSpark's confidence head predicts.
         used |= {name for name in weights if name.startswith("confidence_head.")}
+        used.add(MASK_EMBEDDING)
         modules.append("hidden_norm")
     else:
         modules += ["layers.0.input_layernorm", "layers.0.hidden_norm", *config.tap_norms]

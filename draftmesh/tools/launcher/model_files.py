@@ -13,6 +13,7 @@ _READ = (
     "*.safetensors",
     "*.index.json",
     "pytorch_model.bin",
+    "mask_embedding.pt",
     "*config.json",
     "modules.json",
     "config_sentence_transformers.json",

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.dflash import MASK_EMBEDDING
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.gguf.config import Config, model_config
 from draftmesh.model.checkpoint.gguf.header import Header
@@ -69,6 +70,10 @@ class GgufHeadFiles(GgufFiles):
                 rest.tensors[name] = stored
             elif original := own[pattern]:
                 found[original.format(layer and layer[1])] = Source(stored.shape, (stored,))
+        if "mask_token_id" in config and (table := rest.tensors.get("token_embd.weight")):
+            # The converter writes a head's own mask vector into a copy of the embeddings.
+            row = table.cut(config["mask_token_id"])[1].cut(1)[0]
+            found[MASK_EMBEDDING] = Source(row.shape[1:], (row,))
         like_a_models = sources(rest, config.get("text_config", config))
         wrapper = "model." if self.header.architecture in ("eagle3", "dflash") else ""
         return found | {name.removeprefix(wrapper): each for name, each in like_a_models.items()}
@@ -115,7 +120,7 @@ def _dflash(header: Header) -> Config:
         **{key: header.get(f".{key}", None) for key in _DFLASH2_KEYS},
     }
     config: Config = model_config(header, "qwen3", vocab_size=_vocab_size(header)) | own
-    config.pop("mrope_section", None)  # it only has llama.cpp turn by the time alone
+    config.pop("mrope_section", None)  # only M-RoPE's time axis: a plain rope
     config["input_embedding_scale"] = config.pop("embedding_multiplier", None)
     config["output_multiplier"] = config.pop("logits_scaling", None)
     if "blk.0.post_ffw_norm.weight" not in tensors:
