@@ -21,13 +21,16 @@ from verifier_svc.pooling.engine import Limits, PoolingEngine
 
 log = logging.getLogger(__name__)
 
+_STEPS_A_BATCH = 2  # no stream waits for its next token here, and whole texts fill a step badly
+
 
 def run(options: VerifierOptions, checkpoint: PoolingCheckpoint) -> None:
     checkpoint.require_plain(options)
+    on_gpus = bool(gpus(options.device))
     limits = Limits(
         checkpoint.config.vocab_size,
         checkpoint.context(options.max_model_len),
-        step_rows(options.max_num_batched_tokens, bool(gpus(options.device))),
+        options.max_num_batched_tokens or _STEPS_A_BATCH * step_rows(None, on_gpus),
         options.max_num_seqs,
     )
     settings = settings_for(options, checkpoint)
