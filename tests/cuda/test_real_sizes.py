@@ -55,10 +55,8 @@ MODELS = {
     "granite4": TWO
     | {"family": "GraniteMoeHybrid", "layer_types": ["linear_attention", "full_attention"]},
     "qwen3-next": {"family": "Qwen3Next", "num_hidden_layers": 4},
-    **{
-        name.lower(): TWO | {"family": name}
-        for name in ("Mixtral", "Phi3", "Olmo2", "Glm4Moe", "MiniMaxM2")
-    },
+    "glm4.5": TWO | {"family": "Glm4Moe", "head_dim": 128},
+    **{name.lower(): TWO | {"family": name} for name in ("Mixtral", "Phi3", "Olmo2", "MiniMaxM2")},
 }
 
 
@@ -116,11 +114,10 @@ def serve(driver, nodes):
     ("model", "drafter"),
     [
         ("qwen3.5", "mtp"),
-        ("llama", "dflash2"),
         *(
             pytest.param(*pair, marks=pytest.mark.slow)
             for pair in [
-                *(("llama", each) for each in ("eagle3", "dflash", "dspark", "self")),
+                *(("llama", each) for each in ("eagle3", "dflash", "dflash2", "dspark", "self")),
                 ("qwen3.5", "self"),
                 ("deepseek", "mtp"),
                 ("gemma4", "assistant"),
@@ -154,19 +151,8 @@ def test_no_step_takes_more_than_the_warm_up_and_nothing_stays_held(
         driver = Driver(scheduler, runner, proposers, policy=policy, max_length=CONTEXT)
         idle = gpu.held
         taken = gpu.most_taken_by(lambda: serve(driver, nodes))
-    print(
-        "MiB",
-        model,
-        drafter,
-        reserved >> 20,
-        taken >> 20,
-        graphs >> 20,
-        (gpu.held - idle) >> 20,
-        max(nodes),
-        gpu.replays,
-    )
     assert max(nodes) >= 7 and taken <= reserved
-    assert gpu.held - idle < 64 << 20  # FlashInfer's wrappers for eager passes
+    assert gpu.held - idle < 64 << 20  # 8 MiB for each of FlashInfer's eager wrappers
     assert graphs < 2 << 30 and (gpu.replays or model == "sparse-deepseek")
 
 

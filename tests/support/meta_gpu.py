@@ -1,6 +1,7 @@
 """A GPU of meta tensors, for models of real sizes. It only counts launches and bytes."""
 
 import contextlib
+import gc
 import math
 import weakref
 from types import SimpleNamespace
@@ -58,6 +59,7 @@ class MetaGpu(TorchDispatchMode):
 
     def most_taken_by(self, work):
         """Beyond what was held before."""
+        gc.collect()
         before = self.peak = self.held
         work()
         return self.peak - before

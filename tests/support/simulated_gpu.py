@@ -18,6 +18,7 @@ from support import simulated_flashinfer
 aten = torch.ops.aten
 # They read the device's memory, or copy from the host's, so CUDA refuses to record them.
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.lift_fresh, aten.bincount, aten._unique2}
+_prepared_modules = set()
 
 
 class Graph(TorchDispatchMode):
@@ -123,25 +124,21 @@ def _patch_triton(patch):
         left, right = (np.ascontiguousarray(widen(x).data, np.float32) for x in (a, b))
         return handle(np.einsum("ik,kj->ij", left, right) + total.data, tl.float32)
 
-    # It would patch the language again for every call within a kernel, which is slow.
-    prepare, prepared = interpreter._patch_lang, set()
+    # It would patch the language for every launch and every call within it, which is slow.
+    prepare = interpreter._patch_lang
 
     def prepare_once(function):
-        if function.__module__ not in prepared:
-            prepared.add(function.__module__)
-            return prepare(function)
-        return None
-
-    def run(*args, **kwargs):
-        prepared.clear()
-        call(*args, **kwargs)
+        if function.__module__ not in _prepared_modules:
+            _prepared_modules.add(function.__module__)
+            prepare(function)
+        return SimpleNamespace(restore=lambda: None)
 
     # It would compute a test for overflow after each integer operation, and then ignore it.
     options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     patch.setattr(interpreter.interpreter_builder, "options", options)
     patch.setattr(builder, "cast_impl", round_to_nearest)
     patch.setattr(builder, "create_dot", dot)
-    patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(run, *a, **k))
+    patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: launch(call, *a, **k))
     patch.setattr(interpreter, "_patch_lang", prepare_once)
 
 

@@ -13,7 +13,7 @@ _PAGE = 1024  # positions
 
 
 class Rotations:
-    """A table of rope's cosines and sines, which grows as later positions are asked for."""
+    """A table of rope's cosines and sines, which is filled as later positions are asked for."""
 
     def __init__(self, rope: RopeSpec, device: torch.device, context: int) -> None:
         # Frequencies and angles are rounded to float32, as they were when the models were trained.
@@ -28,13 +28,20 @@ class Rotations:
         self._magnitude, self._unturned = rope.magnitude, (rope.head_dim - rope.size) // 2
         self._growth, self._original_length = rope.growth, rope.original_length
         self._axes = torch.tensor([*rope.axes, *[0] * self._unturned] * 2, device=device)
-        self._table = torch.empty(0, rope.head_dim, device=device)
+        # On a GPU the whole context's memory is taken now, before a pool takes what is left.
+        length = 0 if torch.device(device).type == "cpu" else -(-context // _PAGE) * _PAGE
+        self._table, self._filled = torch.empty(length, rope.head_dim, device=device), 0
 
     def at(self, positions: Sequence[int]) -> Tensor:
         """`[positions, head_dim]`: cosines, then sines. Pairs that do not turn get 1 and 0."""
         if (last := max(positions)) >= len(self._table):
-            pages = map(self._page, range(len(self._table), last * 5 // 4 + 1, _PAGE))
-            self._table = torch.cat([self._table, *pages])
+            more = (last * 5 // 4 // _PAGE + 1) * _PAGE - len(self._table)
+            self._table = torch.cat(
+                [self._table, self._table.new_empty(more, self._table.shape[1])]
+            )
+        for start in range(self._filled, last + 1, _PAGE):
+            self._table[start : start + _PAGE] = self._page(start)
+            self._filled = start + _PAGE
         return take(self._table, positions)
 
     def on_axes(self, time: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Tensor:
@@ -52,7 +59,7 @@ class Rotations:
                 [n // self._original_length for n in range(start, start + _PAGE)]
             )
             page *= 1 + self._growth * elementary.log(1 + lengths[:, None].float())
-        return page.to(self._table)
+        return page
 
 
 def head_order(rope: RopeSpec) -> Tensor:
