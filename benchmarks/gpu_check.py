@@ -46,7 +46,7 @@ STAGES = {
     "hand-off": benchmark("hand-off"),
     "shapes": tests("attention", "graphs", "operations", only=_RARER),
     "models": tests("models", "families", "start_up"),
-    "kinds": tests("replays", "heads", "pooling", "images", "changes"),
+    "kinds": tests("replays", "heads", "draft_model", "pooling", "images", "changes"),
     "mesh": tests("mesh"),
     "nccl": tests("nccl"),
 }

@@ -1,6 +1,5 @@
 """Changes a running mesh, and says what a fresh start would answer."""
 
-import shutil
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,27 +7,13 @@ from functools import partial
 from pathlib import Path
 
 import httpx2
-import torch
 
 from draftmesh import join
 from draftmesh.v1.common_pb2 import Logprobs, Open, Sampling
-from support.checkpoints import edit_weights
 from support.meshes import eventually
 from support.verifiers import Verifier
 
 KEY = "admin-s3cret"
-
-
-def write_version(target, folder, seed):
-    """The model after a step of training."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def step(tensors):
-        for tensor in tensors.values():
-            tensor += 0.03 * torch.randn(tensor.shape, generator=generator)
-
-    edit_weights(shutil.copytree(target, folder, dirs_exist_ok=True), step)
-    return folder
 
 
 def given(responses):
