@@ -9,12 +9,13 @@ import pytest
 
 from draftmesh import Client
 from support.adapters import write_adapter
-from support.changes import KEY, Admin, answers_during, fresh_start, given, write_version
+from support.changes import KEY, Admin, answers_during, fresh_start, given
 from support.checkpoints import edit_weights
 from support.commands import free_port, started
 from support.hybrids import write_hybrid
 from support.meshes import eventually, start_mesh
 from support.scraping import scrape
+from support.versions import write_version
 
 PROMPT = list(range(3, 43))
 ASK = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}

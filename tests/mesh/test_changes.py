@@ -21,10 +21,10 @@ from support.changes import (
     given,
     open_answers,
     open_requests,
-    write_version,
 )
 from support.checkpoints import edit_json, edit_weights, write_checkpoint, write_tokenizer
 from support.meshes import eventually, start_mesh
+from support.versions import write_version
 
 PROMPT = list(range(3, 43))  # over two blocks, which the old weights must not lend to the new
 ASK = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}

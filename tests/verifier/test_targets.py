@@ -6,8 +6,8 @@ import transformers
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
-from support.changes import write_version
 from support.gguf_files import write_gguf
+from support.versions import write_version
 from verifier_svc.targets import Targets
 
 
