@@ -6,6 +6,7 @@ from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
 from draftmesh_kernels import Span
 from draftmesh_kernels.cuda import padding
+from support.versions import write_version
 from verifier_svc.targets import Targets
 
 
