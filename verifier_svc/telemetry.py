@@ -10,7 +10,6 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.runtime.telemetry import metrics
 from draftmesh.v1.common_pb2 import Timings
 from draftmesh.v1.verifier_pb2 import Update
-from verifier_svc.pooling.queue import Text
 from verifier_svc.scheduler import Chunk, Scheduler
 from verifier_svc.sequence import Sequence
 
@@ -109,10 +108,10 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
             trace.round("verify", start, end, **counts)
 
 
-def record_batch(batch: list[Text], start: int) -> None:
-    """Of a verifier that pools."""
+def record_batch(rows: int, queued_ns: list[int], start: int) -> None:
+    """Of a verifier that pools. `queued_ns` is when each text came."""
     end = time.monotonic_ns()
-    _ROWS.observe(sum(text.rows for text in batch))
-    for text in batch:
-        metrics.REQUEST_STAGES.labels("queue").observe((start - text.queued_ns) / 1e9)
+    _ROWS.observe(rows)
+    for queued in queued_ns:
+        metrics.REQUEST_STAGES.labels("queue").observe((start - queued) / 1e9)
         metrics.REQUEST_STAGES.labels("prefill").observe((end - start) / 1e9)

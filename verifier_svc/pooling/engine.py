@@ -88,7 +88,8 @@ class PoolingEngine:
                 )
             updates.append((text, update))
             del self._open[text.gateway][text.request.sequence_id]
-        telemetry.record_batch(batch, started_ns)
+        rows = sum(text.rows for text in batch)
+        telemetry.record_batch(rows, [text.queued_ns for text in batch], started_ns)
         self._send(updates)
 
     def _receive(self, timeout: float) -> None:
