@@ -106,6 +106,18 @@ def test_the_target_goes_on_if_the_copy_fails_to_load(tmp_path, monkeypatch, cap
     )
 
 
+def test_each_of_several_ranks_has_its_copy_before_rank_0_can_ask_for_a_pass(monkeypatch):
+    monkeypatch.setattr(self_copy, "rounded_copy", lambda *_: "the copy")
+    target = SimpleNamespace(
+        announce=None,
+        checkpoint=None,
+        settings=SimpleNamespace(group=SimpleNamespace(size=2)),
+        kernels=SimpleNamespace(asynchronous=False),
+        options=SimpleNamespace(draft_timeout="auto"),
+    )
+    assert self_copy.Copy(target).is_ready()
+
+
 def test_the_4_bit_copy_changes_no_bit_and_lookups_save_it_passes(model, tmp_path):
     run = Run(model, tmp_path, ["suffix", "recycle"])
     plain = run.answer(draft_tokens=0)[0]

@@ -29,7 +29,8 @@ class Copy(Companion):
         load = partial(rounded_copy, target.checkpoint, target.settings)
         # On a CPU the target serves meanwhile, unless steps are to wait for every draft.
         waits = target.kernels.asynchronous or target.options.draft_timeout == "none"
-        self._loading = Background("self", load, waits)
+        # Rank 0 cannot see whether another's copy has loaded.
+        self._loading = Background("self", load, waits or target.settings.group.size > 1)
 
     def is_ready(self) -> bool:
         return self._loading.result() is not None
