@@ -1,5 +1,6 @@
 """What `--drafter auto` takes, fetches and says. The Hub and its cache are the test's own."""
 
+import json
 import os
 import re
 import shlex
@@ -158,6 +159,20 @@ def test_a_local_model_downloads_nothing_and_its_hint_fetches_the_drafter(
     for flag in ("--draft-tokens=0", "--tensor-parallel-size=2"):
         assert choice_for(target, flag).drafters == LOOKUPS
     assert next(auto_for(target).choices(free_memory=0)).drafters == LOOKUPS
+
+
+def test_a_model_of_ollamas_asks_the_hub_nothing(hub, pairs, target, draft, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    (tmp_path / "blobs").mkdir()
+    write_gguf(target, tmp_path / "blobs/sha256-0123")
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:0123"}
+    manifest = tmp_path / "manifests/registry.ollama.ai/acme/private/1b"
+    manifest.parent.mkdir(parents=True)
+    manifest.write_text(json.dumps({"layers": [layer]}))
+    hub.folders["acme/small"] = draft
+    assert "hf download acme/small" in choice_for("acme/private:1b").hint
+    assert best_drafter(Checkpoint("acme/private:1b")).repository == "acme/small"
+    assert not hub.asked
 
 
 def test_a_model_from_the_hub_brings_the_first_head_that_fits_and_is_small(

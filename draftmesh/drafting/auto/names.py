@@ -10,6 +10,7 @@ import yaml
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.files import split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles
+from draftmesh.model.checkpoint.gguf.ollama import find_blob
 
 MODEL_CARD = "README.md"
 _GGUF_KEYS = ("name", "source.repo_url", "base_model.0.repo_url", "base_model.0.name")
@@ -26,7 +27,7 @@ def repository_of(target: Checkpoint) -> str:
     name = split_revision(target.name, None)[0]
     forms = (target.name, name, repository := name.rpartition(":")[0] or name)
     is_local = any(os.path.exists(os.path.expanduser(each)) for each in forms)  # noqa: PTH110, PTH111
-    return "" if is_local else repository
+    return "" if is_local or find_blob(name) else repository
 
 
 def snapshot_of(target: Checkpoint) -> Path | None:
