@@ -129,8 +129,8 @@ def wait_until_idle():
     raise SystemExit("idle threads keep spinning; unset OMP_WAIT_POLICY and GOMP_SPINCOUNT")
 
 
-def take_turns(engines, prompts, max_tokens, counts=None):
-    """Yields each setting's runs so far after each prompt. One in `counts` stops after that many.
+def take_turns(engines, prompts, max_tokens):
+    """Yields each setting's runs so far after each prompt.
 
     An engine is a dict of settings by name. The engines' order alternates. Within an engine it is
     fixed: its first setting reads the prompt, and the others find it cached.
@@ -139,10 +139,9 @@ def take_turns(engines, prompts, max_tokens, counts=None):
     for index, prompt in enumerate(prompts):
         for engine in reversed(engines) if index % 2 else engines:
             for name, setting in engine.items():
-                if index < (counts or {}).get(name, len(prompts)):
-                    wait_until_idle()
-                    runs[name].append(run := setting(prompt, max_tokens))
-                    say(f"{index + 1}/{len(prompts)} {name}: {rate([run]):.1f} tokens/s")
+                wait_until_idle()
+                runs[name].append(run := setting(prompt, max_tokens))
+                say(f"{index + 1}/{len(prompts)} {name}: {rate([run]):.1f} tokens/s")
         wait_until_idle()
         yield runs
 
