@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.assistants import write_assistant
-from support.dflash import write_head
+from support.dflash import DSPARK, write_head
 from support.drafters import Puppet
 from support.eagle3 import write_eagle3
 from support.hybrids import write_hybrid
@@ -22,37 +22,49 @@ FIXED = ["--draft-tokens=4", "--draft-timeout=none", "--max-num-batched-tokens=3
 SIZE = {"vocab_size": TEXT["vocab_size"]}
 
 
-def drafter_for(source, folder):
-    """A model that sees, and the flag of a drafter whose drafts have that source."""
+def drafter_for(method, folder):
+    """A model that sees, and the flag of a drafter of that method."""
     model, head = folder / "model", folder / "head"
-    if source == "mtp":
+    if method == "mtp":
         return write_seeing(model, "qwen3.5", write_hybrid), "mtp"
-    if source == "assistant":
+    if method == "assistant":
         write_assistant(head, FAMILIES["gemma4"].text, SIZE)
         return write_seeing(model, "gemma4"), f"assistant:{head}"
-    layers = {"num_hidden_layers": 4} if source == "eagle3" else {}
-    write_seeing(model, "gemma3" if source == "self" else "qwen3-vl", **layers)
-    if source == "eagle3":
+    layers = {"num_hidden_layers": 4} if method == "eagle3" else {}
+    write_seeing(model, "gemma3" if method == "self" else "qwen3-vl", **layers)
+    if method == "eagle3":
         return model, f"eagle3:{write_eagle3(head, 0, **SIZE)}"
-    if source == "dflash":
-        return model, f"dflash:{write_head(head, **SIZE)}"
-    return model, f"model:{model}" if source == "model" else source
+    if method in ("dflash", "dspark"):
+        return model, f"{method}:{write_head(head, **SIZE, **DSPARK if method == 'dspark' else {})}"
+    return model, f"{method}:{model}" if method in ("model", "sibling") else method
 
 
 @pytest.mark.parametrize(
-    "source", ["model", "self", "mtp", "eagle3", "dflash", "assistant", "ngram", "suffix"]
+    "method",
+    [
+        "model",
+        "sibling",
+        "self",
+        "mtp",
+        "eagle3",
+        "dflash",
+        "dspark",
+        "assistant",
+        "ngram",
+        "suffix",
+    ],
 )
-def test_a_drafter_changes_no_token_and_is_accepted(source, tmp_path):
-    model, drafter = drafter_for(source, tmp_path)
+def test_a_drafter_changes_no_token_and_is_accepted(method, tmp_path):
+    model, drafter = drafter_for(method, tmp_path)
     # A lookup needs repeats, and an untrained head is right by the noise that it shares.
-    settings = SAMPLED | ({"allowed_token_ids": [5, 6]} if source in ("ngram", "suffix") else {})
+    settings = SAMPLED | ({"allowed_token_ids": [5, 6]} if method in ("ngram", "suffix") else {})
     with start_mesh(model, *FIXED, f"--drafter={drafter}", "--draft-branches=2") as mesh:
         plain = mesh.ask(QUESTION, **settings, draft_tokens=0, cache_salt="plain")
         drafted, cached = (mesh.ask(QUESTION, **settings) for _ in range(2))
     assert plain == drafted == cached
     assert cached.usage.cached_tokens > 48
     for answer in (drafted, cached):
-        assert answer.speculation.accepted_by_source[source] > 10
+        assert answer.speculation.accepted_by_source[method.replace("sibling", "model")] > 10
 
 
 @pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
