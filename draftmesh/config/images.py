@@ -15,3 +15,4 @@ class ImageFlags:
     mmproj: File | None = flag(
         None, "a GGUF file with the image encoder (default: the one published with the model)"
     )
+    found_mmproj: str | None = None  # by `serve`: the Hub's may lie in another folder

@@ -23,8 +23,9 @@ from draftmesh.model.decoder import Decoder
 from draftmesh.model.fingerprint import digest_of
 from draftmesh.model.heads import HEADS, AnyHead
 from draftmesh.model.ranks import RankGroup
-from draftmesh.model.vision import find_vision
+from draftmesh.model.vision import find_vision, warn_text_only
 from draftmesh.model.vision.encoder import ImageEncoder
+from draftmesh.model.vision.spec import VisionSpec
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import Loader, Settings
 from draftmesh.model.weights.mmproj import MmprojWeights
@@ -165,14 +166,10 @@ class LoadedModel:
         self.head: AnyHead | None = None
         group, arithmetic = settings.group, settings.kernels.arithmetic
         in_blocks: list[object] = [group.parallelism]
-        vision = images and find_vision(checkpoint, images, settings.max_model_len, group.rank == 0)
-        encoder_weights = MmprojWeights(vision.mmproj) if vision and vision.mmproj else weights
-        self.vision = vision.spec if vision else None
+        self.vision: VisionSpec | None = None
         self.image_encoder: ImageEncoder | None = None
+        encoder_facts = self._load_encoder(checkpoint, settings, images) if images else []
         with group.failing_together(), enough_memory(checkpoint.name):
-            if vision and group.rank == 0:
-                own = Loader(encoder_weights, settings).for_tokens()
-                self.image_encoder = ImageEncoder(vision.spec, own)
             self.model = Decoder(
                 config, load := Loader(weights, settings), head.config.taps if head else taps
             )
@@ -190,15 +187,36 @@ class LoadedModel:
         )
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
-        facts.append(weights.digest(group))
-        if vision:
-            facts += [vision.spec, encoder_weights.digest(group)]
+        facts += [weights.digest(group), *encoder_facts]
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
         self.fingerprint = digest_of(facts)
         self.block_fingerprint = digest_of([self.fingerprint, *in_blocks])
         self._slots = load.slots
         self.use_adapters(self.pack_adapters([*map(AdapterWeights, adapters)]))
+
+    def _load_encoder(
+        self, checkpoint: Checkpoint, settings: Settings, flags: ImageFlags
+    ) -> list[object]:
+        """Returns what it adds to the fingerprint. Only one that --mmproj names must load."""
+        group, first = settings.group, settings.group.rank == 0
+        if not (vision := find_vision(checkpoint, flags, settings.max_model_len, first)):
+            return []
+        files, config, problem = checkpoint.files, checkpoint.config, ""
+        weights = MmprojWeights(vision.mmproj) if vision.mmproj else open_weights(files, config)
+        with group.failing_together(), enough_memory(checkpoint.name):
+            try:
+                if first:
+                    load = Loader(weights, settings).for_tokens()
+                    self.image_encoder = ImageEncoder(vision.spec, load)
+            except DraftmeshError as error:
+                if flags.mmproj:
+                    raise
+                warn_text_only(checkpoint, problem := str(error))
+        if any(group.texts(problem)):
+            return []
+        self.vision = vision.spec
+        return [vision.spec, weights.digest(group)]
 
     @property
     def progress(self) -> int:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.assistants import write_assistant
+from support.checkpoints import edit_weights
 from support.dflash import DSPARK, write_head
 from support.drafters import Puppet
 from support.eagle3 import write_eagle3
@@ -86,3 +87,11 @@ def test_hand_off_failover_and_two_ranks(name, tmp_path):
     with start_mesh(model, *FIXED, *ranks) as mesh:
         assert mesh.ask(QUESTION, **settings) == handed == resumed
         assert scrape(mesh.local.url)("draftmesh_image_tiles_total") == 2
+
+
+def test_two_ranks_serve_text_if_the_first_cannot_load_the_encoder(tmp_path):
+    model = write_seeing(tmp_path, "qwen3-vl")
+    edit_weights(model, lambda tensors: tensors.pop("model.visual.merger.norm.bias"))
+    with start_mesh(model, *FIXED, "--tensor-parallel-size=2") as mesh:
+        assert not mesh.client.model_info().takes_images
+        assert mesh.ask([message("compare")], **SAMPLED).usage.completion_tokens == 100

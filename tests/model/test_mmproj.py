@@ -15,7 +15,9 @@ from draftmesh.model.checkpoint.gguf.locate_mmproj import choose_mmproj
 from draftmesh.model.layers.encoder import finish
 from draftmesh.model.vision import find_vision
 from gateway.request.images.resizing import tiled
-from support.checkpoints import edit_json, edit_weights
+from support import models
+from support.checkpoints import edit_json, edit_weights, write_checkpoint
+from support.gguf_files import write_gguf
 from support.pictures import picture
 from support.vision import FAMILIES, load, write_mmproj, write_seeing
 
@@ -62,6 +64,17 @@ def test_a_wrong_file_is_refused_with_the_cause(smolvlm, tmp_path):
     path.write_bytes(write_mmproj(smolvlm, path).read_bytes()[:-5000])
     require_refusal("cut short", path)
     require_refusal("damaged", smolvlm / "config.json")
+
+
+def test_a_file_that_cannot_load_fails_the_start_only_if_it_was_named(smolvlm, tmp_path, caplog):
+    model = write_gguf(write_checkpoint(tmp_path / "text"), tmp_path / "model.gguf")
+    path = str(write_mmproj(smolvlm, tmp_path / "text" / "mmproj-F32.gguf"))
+    assert models.load(model, images=ImageFlags(found_mmproj=path)).image_encoder
+    path = str(write_mmproj(smolvlm, tmp_path / "mmproj-F32.gguf", block_count=3))
+    assert load(model).fingerprint == models.load(model).fingerprint
+    assert "will read no images" in caplog.text
+    with pytest.raises(DraftmeshError, match="is missing"):
+        load(model, mmproj=path)
 
 
 @pytest.mark.parametrize(

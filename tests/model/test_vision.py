@@ -14,11 +14,12 @@ from transformers import AutoModelForImageTextToText
 from draftmesh.config.images import ImageFlags
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.chat_template import ChatTemplate
+from draftmesh.model.layers.encoder import finish
 from draftmesh.model.layers.images import positions_on_axes
 from draftmesh.model.vision import find_vision
 from draftmesh_kernels import ARITHMETIC_VERSION, Span, available
 from gateway.request.images.resizing import tiled
-from support import vision
+from support import models, vision
 from support.checkpoints import edit_json, edit_weights
 from support.digests import digest_of, invented
 from support.pictures import picture
@@ -133,18 +134,43 @@ def test_the_fingerprint_covers_the_encoder_and_its_limit(tmp_path):
 
 def test_a_checkpoint_whose_encoder_cannot_run_serves_text_and_says_why(tmp_path, caplog):
     folder = vision.write_seeing(tmp_path, "qwen3-vl")
+    text_only = models.load(folder).fingerprint
 
     def require_text_only(cause):
-        assert load(folder).image_encoder is None
+        loaded = load(folder)
+        assert loaded.image_encoder is None
+        assert (loaded.vision, loaded.fingerprint) == (None, text_only)
         assert cause in caplog.messages[-1]
 
+    bias = "model.visual.merger.norm.bias"
+    edit_weights(folder, lambda all_: all_.update({bias: all_[bias].to(torch.int8)}))
+    require_text_only("int8")
+    edit_weights(folder, lambda all_: all_.pop(bias))
+    require_text_only(f"{bias} is missing")
     tower = json.loads((folder / "config.json").read_text())["vision_config"]
+    edit_json(folder / "config.json", vision_config=tower | {"intermediate_size": 96})
+    require_text_only("not [96, 32]")
     edit_json(folder / "config.json", vision_config=tower | {"hidden_act": "relu"})
     require_text_only("hidden_act")
     edit_weights(folder, lambda all_: [all_.pop(name) for name in [*all_] if "visual" in name])
     require_text_only("lacks the tensor")
+    (folder / "preprocessor_config.json").write_text("{")
+    require_text_only("damaged")
     (folder / "preprocessor_config.json").unlink()
     require_text_only("preprocessor_config.json")
+
+
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_an_encoders_sizes_need_not_be_whole_blocks(quantization, tmp_path):
+    """Published ones have heads of 72, MLPs of 4,304 and patches of 588 values."""
+    wrapper = FAMILIES["qwen3-vl"].wrapper
+    sizes = {"hidden_size": 144, "intermediate_size": 80, "patch_size": 5}
+    wrapper = wrapper | {"vision_config": wrapper["vision_config"] | sizes}
+    folder = vision.write_seeing(tmp_path, "qwen3-vl", wrapper=wrapper)
+    exact, narrow = load(folder), load(folder, dtype="bfloat16", quantization=quantization)
+    [tile] = tiled(PICTURES[0], exact.vision.input).tiles
+    expected, features = (finish(each.image_encoder.pieces(tile)) for each in (exact, narrow))
+    assert (features - expected).abs().median() < 0.1 * expected.std()
 
 
 def test_a_trees_nodes_go_on_from_an_images_greatest_position():

@@ -55,11 +55,17 @@ def find_vision(
         if not isinstance(checkpoint.files, GgufFiles):
             return _of_checkpoint(checkpoint, max_tokens)
         mmproj = locate_mmproj(checkpoint.files)
+        if not mmproj and flags.found_mmproj:
+            mmproj = Mmproj(Path(flags.found_mmproj))
         return _of_mmproj(checkpoint, mmproj, max_tokens) if mmproj else None
     except DraftmeshError as error:
         if warn:
-            log.warning("%s will read no images: %s", checkpoint.name, error)
+            warn_text_only(checkpoint, str(error))
         return None
+
+
+def warn_text_only(checkpoint: Checkpoint, cause: str) -> None:
+    log.warning("%s will read no images: %s", checkpoint.name, cause)
 
 
 def _of_checkpoint(checkpoint: Checkpoint, max_tokens: int) -> Vision | None:

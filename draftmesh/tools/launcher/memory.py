@@ -208,6 +208,7 @@ def plan_pools(
             f"{format_bytes(total)} and the services {format_bytes(processes)}, but "
             f"{format_bytes(free_memory)} is free; use a smaller model, or lower "
             "--kv-cache-memory-bytes or --max-model-len"
+            + (", or drop the image encoder with --max-image-tokens 0" if vision else "")
         )
     return pools_of(blocks)
 

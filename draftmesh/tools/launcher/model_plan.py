@@ -42,7 +42,7 @@ class ModelPlan:
         self._vision = vision.spec if vision else None
         self._mmproj = vision.mmproj if vision else None
         if self._mmproj:
-            self._options = replace(self._options, mmproj=str(self._mmproj.path))
+            self._options = replace(self._options, found_mmproj=str(self._mmproj.path))
         self._siblings = [Checkpoint(name) for name in options.drafters.arguments(SIBLING)]
         for sibling in self._siblings:
             tokenizer_text(sibling)

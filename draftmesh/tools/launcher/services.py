@@ -125,6 +125,7 @@ def plan_services(
             drafter=specs if name in verifiers else for_prefill or (methods.NONE,),
             allow_changes=bool(options.admin_key),
             chosen_by_auto=chosen_by_auto,
+            found_mmproj=options.found_mmproj,
             device=device,
         )
     if options.node_rank:

@@ -28,12 +28,16 @@ class _Reader:
     def mark(self, image: Image) -> str:
         self._count += 1
         self._require_room()
-        decoded = decode(image.data or self._fetcher.get(image.url))
+        decoded = decode(image.data or self._fetcher.get(image.url), self._count_pixels)
         resized = tiled(decoded, self.marks.rule)
-        self._decoded_pixels += decoded.width * decoded.height
         self._pixel_bytes += sum(tile.ByteSize() for tile in resized.tiles)
         self._require_room()
         return self.marks.add(resized)
+
+    def _count_pixels(self, pixels: int) -> None:
+        """A damaged image counts too, since it may fail only at its end."""
+        self._decoded_pixels += pixels
+        self._require_room()
 
     def _require_room(self) -> None:
         if (

@@ -1,6 +1,7 @@
 """Decodes an image file to upright RGB pixels, in bounded memory."""
 
 import warnings
+from collections.abc import Callable
 from io import BytesIO
 
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -21,8 +22,11 @@ class BadImage(Exception):
     """Its message goes on from "the image"."""
 
 
-def decode(data: bytes) -> Image.Image:
-    """Of an animation, the first frame. What is transparent becomes white."""
+def decode(data: bytes, count_pixels: Callable[[int], None] = lambda _: None) -> Image.Image:
+    """Of an animation, the first frame. What is transparent becomes white.
+
+    `count_pixels` is called before any are decoded, and may raise BadImage.
+    """
     too_large = BadImage(
         f"is too large; it may have {MAX_PIXELS:,} pixels, and {_MAX_SIDE:,} on a side"
     )
@@ -31,6 +35,7 @@ def decode(data: bytes) -> Image.Image:
             image = Image.open(BytesIO(data), formats=FORMATS)  # reads only the header
             if image.width * image.height > MAX_PIXELS or max(image.size) > _MAX_SIDE:
                 raise too_large
+            count_pixels(image.width * image.height)
             image.load()
             return _rgb(_upright(image))
     except BadImage:

@@ -46,6 +46,8 @@ class Fetcher:
             raise BadImage("must be given as a data: URL, with the file in base64")
         host = f"[{url.host}]" if ":" in url.host else url.host
         port = url.port or (443 if url.scheme == "https" else 80)
+        if port not in range(1 << 16):
+            raise BadImage("has a malformed URL")
         if host not in self._allowed and f"{host}:{port}" not in self._allowed:
             raise BadImage(
                 "is on a host that this server may not fetch from; send it as a data: URL, "

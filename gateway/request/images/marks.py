@@ -35,12 +35,14 @@ class ImageMarks:
         A template may write the text around a user's images in a way of its own, so it gets those
         as parts. Each is followed by a text part that tells its placeholder from a spelt one.
         """
-        if not (self and self._takes_images(template)):
-            return template.render(messages, variables)
-        text = template.render([*map(self._in_parts, messages)], variables)
-        return re.sub(
-            rf"{re.escape(self.rule.placeholder)}(\s*){self._start}{self._mark}", r"\2\1", text
-        )
+        if self and self._takes_images(template):
+            text = template.render([*map(self._in_parts, messages)], variables)
+            placed = rf"{re.escape(self.rule.placeholder)}(\s*){self._start}{self._mark}"
+            text = re.sub(placed, r"\2\1", text)
+            # If the template has moved a placeholder, random text would be left in the prompt.
+            if 2 * self._start not in text:
+                return text
+        return template.render(messages, variables)
 
     def split(self, text: str) -> tuple[list[str], list[Tile]]:
         """A rendered prompt's texts, and the tile that goes between each two."""

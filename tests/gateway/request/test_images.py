@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from draftmesh.model.checkpoint.chat_template import ChatTemplate
 from draftmesh.v1.common_pb2 import ImageInput
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import InvalidRequest
@@ -158,6 +159,11 @@ def test_only_an_allowed_host_is_asked(mock):
         assert Fetcher([allowed]).get(f"{mock.url}/moved") == PNG
 
 
+def test_a_port_that_cannot_exist_is_refused():
+    with pytest.raises(BadImage, match="malformed URL"):
+        Fetcher(["127.0.0.1"]).get("http://127.0.0.1:99999/image")
+
+
 def test_a_local_file_is_never_read(tmp_path):
     (path := tmp_path / "a.png").write_bytes(PNG)
     for url in (str(path), path.as_uri(), ""):
@@ -217,3 +223,21 @@ def test_past_a_requests_limits_the_oldest_images_are_left_out(monkeypatch, limi
     assert ["left out" in each for each in found] == [True, True, False, False]
     with pytest.raises(InvalidRequest, match="fewer or smaller images"):
         contents(SQUARE, turn("user", PNG, PNG, PNG))
+
+
+def test_damaged_images_count_towards_a_requests_pixels(monkeypatch):
+    monkeypatch.setattr(images, "_MAX_DECODED_PIXELS", 2 * 48 * 32)
+    found = contents(SQUARE, *[turn("tool", PNG[: len(PNG) // 2])] * 3)
+    assert ["damaged" in each for each in found] == [False, True, True]
+
+
+def test_a_template_that_moves_images_leaves_no_mark_in_the_prompt():
+    source = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content if p.type == 'image' %}<image>{% endfor %}"
+        "{% for p in m.content %}{{ p.text }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    (rule := ImageInput(placeholder="<image>")).MergeFrom(SQUARE)
+    request, marks = read_images(GenerateRequest(messages=[turn("user", PNG)]), rule)
+    messages = [{"role": "user", "content": request.messages[0].content}]
+    assert marks.split(marks.render(ChatTemplate(source, {}), messages, {}))[0] == ["a<", ">b"]
