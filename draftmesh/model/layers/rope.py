@@ -59,7 +59,7 @@ class Rotations:
                 [n // self._original_length for n in range(start, start + _PAGE)]
             )
             page *= 1 + self._growth * elementary.log(1 + lengths[:, None].float())
-        return page
+        return page.to(self._table)
 
 
 def head_order(rope: RopeSpec) -> Tensor:
