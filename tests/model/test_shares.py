@@ -50,6 +50,14 @@ CASES = {
     "sparse-mla": (VARIANTS["glm5"] | HEADS | {"n_routed_experts": 12}, FP8_CACHE, None),
     "mamba": (VARIANTS["nemotron3"] | {"n_routed_experts": 12}, BFLOAT16, None),
     "mamba-of-one-group": (VARIANTS["granite4"] | {"num_local_experts": 4}, {}, None),
+    "mamba-with-biases": (VARIANTS["nemotron-h"], {}, None),
+    "sparse-deepseek": (VARIANTS["sparse-deepseek"], {}, None),
+    "minimax-m2": (VARIANTS["minimax-m2"] | {"num_local_experts": 4}, {}, None),
+    "ministral3": (VARIANTS["ministral3"], {}, None),
+    "glm4.7-flash": (VARIANTS["glm4.7-flash"], {}, None),
+    "kimi-k2.5": (VARIANTS["kimi-k2.5"], {}, None),
+    "qwen2.5-vl": (VARIANTS["qwen2.5-vl"], {}, None),
+    "qwen3-vl-moe": (VARIANTS["qwen3-vl-moe"] | {"num_experts": 4}, {}, None),
 }
 
 
