@@ -2,13 +2,17 @@
 
 import json
 
+import gguf
+import numpy as np
 import pytest
 import transformers
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.families import parse_config
 from support.checkpoints import SIZES
 from support.families import VARIANTS
+from support.gguf_files import written
 
 
 def parsed(variant, **changes):
@@ -56,3 +60,20 @@ def test_a_published_spelling_means_the_same(variant, changes):
 def test_what_would_be_another_model_is_refused(variant, changes, problem):
     with pytest.raises(DraftmeshError, match=problem):
         parsed(variant, **changes)
+
+
+def test_a_granite_hybrids_gguf_file_says_whether_it_has_a_rope(tmp_path):
+    def rope_size(finetuned, turning):
+        writer = gguf.GGUFWriter(tmp_path / "model.gguf", "granitehybrid")
+        sizes = {"block_count": 2, "embedding_length": 64, "context_length": 64}
+        sizes |= {"attention.head_count": 4, "rope.dimension_count": turning}
+        for key, size in (sizes | {"ssm.inner_size": 128, "ssm.time_step_rank": 8}).items():
+            writer.add_uint32(f"granitehybrid.{key}", size)
+        writer.add_rope_scaling_finetuned(finetuned)
+        for name in ("token_embd", "blk.0.ssm_in", "blk.1.attn_q"):
+            writer.add_tensor(f"{name}.weight", np.zeros((8, 64), np.float32))
+        return Checkpoint(str(written(writer))).config.layers[1].attention.rope.size
+
+    assert (rope_size(False, 8), rope_size(True, 16)) == (0, 16)
+    with pytest.raises(DraftmeshError, match="dimension_count"):
+        rope_size(True, 8)  # as Bamba's files have it

@@ -263,8 +263,6 @@ def _mamba_hybrid(header: Header, config: Config) -> tuple[list[str], int, Confi
     ]
     # Lists have 0 for the layers without that block.
     sizes = {key: max(config[key]) for key in _PER_LAYER_KEYS if isinstance(config.get(key), list)}
-    header.get(".rope.dimension_count", 0)  # these have no rope
-    header.get(".rope.scaling.finetuned", False)
     head_dim = header.get(".ssm.inner_size") // header.get(".ssm.time_step_rank")
     return kinds, head_dim, sizes | {"attention_bias": _has(header, "attn_q.bias")}
 
@@ -274,9 +272,13 @@ def _has(header: Header, ending: str) -> bool:
 
 
 def _granite_hybrid(header: Header, config: Config) -> Config:
+    """llama.cpp takes `rope.scaling.finetuned` for whether there is a rope. Bamba has one."""
     kinds, head_dim, shared = _mamba_hybrid(header, config)
+    if not (has_rope := header.get(".rope.scaling.finetuned", True)):
+        header.get(".rope.dimension_count", 0)  # left unread, a partial rope is refused
     return (shared | _given(header, _GRANITE_KEYS)) | {
         "model_type": "granitemoehybrid",
+        "position_embedding_type": "rope" if has_rope else "nope",
         "layer_types": kinds,
         "mamba_d_head": head_dim,
         "mamba_proj_bias": _has(header, "ssm_in.bias"),
@@ -286,6 +288,8 @@ def _granite_hybrid(header: Header, config: Config) -> Config:
 
 def _nemotron_h(header: Header, config: Config) -> Config:
     kinds, head_dim, shared = _mamba_hybrid(header, config)
+    header.get(".rope.dimension_count", 0)  # it has no rope
+    header.get(".rope.scaling.finetuned", False)
     dense = (header.tensors.get(f"blk.{n}.ffn_up.weight") for n in range(len(kinds)))
     return (shared | _routing(header, config) | _given(header, _NEMOTRON_KEYS)) | {
         "model_type": "nemotron_h",
