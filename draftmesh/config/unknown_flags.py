@@ -100,8 +100,8 @@ def _nearest(word: str, ours: Collection[str]) -> list[str]:
 
 
 def unrecognized(words: Iterable[str], ours: Collection[str]) -> str:
-    """Ends at a word that may be a misspelt --api-key, since the key comes next."""
-    shown = re.sub(r"(?is)((?:api|key|token|secret)[\w-]*)[=: ].*", r"\1", " ".join(words))
+    """Ends at a word that may be a misspelt --api-key or --admin-key, since the key comes next."""
+    shown = re.sub(r"(?is)((?:admin|api|key|token|secret)[\w-]*)[=: ].*", r"\1", " ".join(words))
     problem = f"unrecognized arguments: {shown}"
     for word in re.findall(r"(?<!\S)-[^\s=]+", shown):
         if remedy := llama_cpp_remedy(word, ours):

@@ -67,6 +67,7 @@ def test_a_key_may_have_signs_in_it(key):
     [
         "serve m --apikey s3cret",
         "serve m --api-kye=s3cret",
+        "serve m --admin-kye=s3cret",
         "serve --api-key a m s3cret",
         "verifier m --api-key s3cret",
         "--api-key s3cret serve m",

@@ -39,9 +39,8 @@ def collect(
         if re.fullmatch(r"-h[\w-]+", name) or llama_cpp_remedy(name, flags):
             parser.error(unrecognized([name], flags))
     given, unknown = parser.parse_known_args(words + arguments[end:])
-    if any(
-        name in given for name, flag in flags.items() if flag.secret
-    ):  # a stray word may be a further key
+    # A stray word may be a further key.
+    if any(name in given for name, flag in flags.items() if flag.secret):
         unknown = [word if word.startswith("--") else "..." for word in unknown]
     if unknown:
         parser.error(unrecognized(unknown, [*flags, "config", "help"]))
