@@ -120,7 +120,13 @@ class Target(LoadedModel):
             settings = settings_for(options, checkpoint, group)
         adapters = [] if successor else open_adapters(options.lora_modules, checkpoint)
         super().__init__(
-            checkpoint, settings, head, adapters=adapters, checks_head=not successor, images=options
+            checkpoint,
+            settings,
+            head,
+            adapters=adapters,
+            checks_head=not successor,
+            images=options,
+            end_tokens=checkpoint.end_tokens,
         )
         if successor:
             self.use_adapters(self.pack_adapters(successor.adapters))

@@ -1,7 +1,7 @@
 """Sets up what a worker computes with: kernels, a model and its cache in the pool."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import product
@@ -149,10 +149,12 @@ class LoadedModel:
         adapters: Sequence[AdapterCheckpoint] = (),
         checks_head: bool = True,
         images: ImageFlags | None = None,
+        end_tokens: Iterable[int] = (),
     ) -> None:
         """Without `checks_head`, the head may have been made for earlier weights.
 
         With `images`, the first rank also loads the model's image encoder, if it has one.
+        The `end_tokens` enter the fingerprint: they end answers, and a grammar allows them.
         """
         config = checkpoint.config
         weights = open_weights(checkpoint.files, config)
@@ -187,7 +189,7 @@ class LoadedModel:
         )
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
-        facts += [weights.digest(group), *encoder_facts]
+        facts += [weights.digest(group), *encoder_facts, sorted(end_tokens)]
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
         self.fingerprint = digest_of(facts)

@@ -6,6 +6,7 @@ import transformers
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
+from support.checkpoints import edit_json
 from support.gguf_files import write_gguf
 from support.versions import write_version
 from verifier_svc.targets import Targets
@@ -13,8 +14,8 @@ from verifier_svc.targets import Targets
 
 @pytest.fixture
 def start(monkeypatch):
-    def start(model):
-        options = VerifierOptions(model=str(model), drafter=("none",), threads=1)
+    def start(model, **flags):
+        options = VerifierOptions(model=str(model), drafter=("none",), threads=1, **flags)
         targets = Targets(options, RankGroup(), None)
         pool = torch.zeros(2, targets.current.block_bytes, dtype=torch.uint8)
         monkeypatch.setattr("verifier_svc.target.map_slice", lambda _: pool)
@@ -42,3 +43,12 @@ def test_shards_with_no_config_and_float32_weights_are_taken(start, target, tmp_
     staged, _ = targets.stage(str(wide), [])
     assert staged.settings.dtype == "bfloat16"
     assert torch.equal(*(each.model.embeddings.embed([7]) for each in (staged, fresh)))
+
+
+def test_end_tokens_enter_the_fingerprint_and_new_weights_leave_them(start, target, tmp_path):
+    new = write_version(target, tmp_path / "new", 1)
+    usual = start(new).current.fingerprint
+    overridden = start(new, hf_overrides='{"eos_token_id": 7}').current.fingerprint
+    edit_json(new / "generation_config.json", eos_token_id=[7, 2])
+    assert usual != overridden == start(new).current.fingerprint
+    assert start(target).stage(str(new), [])[0].fingerprint == usual

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from draftmesh.config.compute import ModelFlags
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import Files, split_revision
+from draftmesh.model.checkpoint.files import Files, damaged, split_revision
 from draftmesh.model.checkpoint.gguf import GgufFiles, names_gguf
 from draftmesh.model.checkpoint.tensors import index_tensors, stored_names
 from draftmesh.model.checkpoint.unused import model_names, unaccounted, unused
@@ -86,6 +86,21 @@ class BaseCheckpoint(ABC, Generic[Config]):
         """From headers or an index alone."""
         files = self.files
         return files.sources if isinstance(files, GgufFiles) else stored_names(files)
+
+    @cached_property
+    def end_tokens(self) -> set[int]:
+        """Those that its configs name. The tokenizer may name another."""
+        ends = set()
+        for name, config in (
+            ("config.json", self.text_config),
+            ("generation_config.json", self.files.json("generation_config.json")),
+        ):
+            named = config.get("eos_token_id")
+            for token in named if isinstance(named, list) else [named]:
+                if not isinstance(token, int | None):
+                    raise damaged(self.files.path_of(name), f"eos_token_id is {named!r}")
+                ends.add(token)
+        return {token for token in ends if token is not None}
 
     def has_tensor(self, name: str) -> bool:
         return name in self.tensor_names

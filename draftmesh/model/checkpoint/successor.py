@@ -34,6 +34,7 @@ def open_successor(path: str, running: Checkpoint) -> Checkpoint:
     files = _NewWeights(path, running.files) if lends_files else open_files(path, None)
     files.overrides = running.files.overrides
     new = Checkpoint(path, files=files)
+    new.end_tokens = running.end_tokens  # only weights are taken
     for name in (each.name for each in fields(new.config) if each.name not in _MAY_DIFFER):
         if getattr(new.config, name) != getattr(running.config, name):
             raise _another_model(path, f"its config differs in {name}")

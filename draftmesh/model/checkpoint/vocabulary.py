@@ -68,15 +68,7 @@ class Vocabulary:
         if start is not None and isinstance(wanted, bool):
             _set_start_token(self.tokenizer, start, wanted)
         ends = {self.tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
-        for name, config in (
-            ("config.json", checkpoint.text_config),
-            ("generation_config.json", checkpoint.files.json("generation_config.json")),
-        ):
-            named = config.get("eos_token_id")
-            for token in named if isinstance(named, list) else [named]:
-                if not isinstance(token, int | None):
-                    raise damaged(checkpoint.files.path_of(name), f"eos_token_id is {named!r}")
-                ends.add(token)
+        ends |= checkpoint.end_tokens
         self.end_tokens = {token for token in ends if token is not None and 0 <= token < self.size}
 
     def _tokens(self) -> dict[int, str]:
