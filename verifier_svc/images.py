@@ -1,16 +1,20 @@
 """Encodes images between steps, in pieces, and keeps the results for other requests."""
 
+import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 import torch
 
 from draftmesh.drafting.cost_model import CostModel
+from draftmesh.model.layers.encoder import finish
 from draftmesh.model.layers.images import ImageRows
 from draftmesh.model.vision.encoder import ImageEncoder
 from draftmesh.runtime.telemetry import metrics
+from draftmesh.v1.common_pb2 import Tile
 from verifier_svc.prompt_images import Encoding
 from verifier_svc.scheduler import Chunk
 
@@ -19,6 +23,27 @@ _PIECE_ROWS = 10  # a piece has the arithmetic of this many of the text model's 
 _TILES = metrics.counter("draftmesh_image_tiles_total", "Encoded, or reused.", "outcome")
 
 _Key = tuple[str, bytes, bytes]  # those who share blocks share encodings: salt, nonce and digest
+
+
+@contextmanager
+def reserving_for_images(encoder: ImageEncoder | None) -> Iterator[None]:
+    """Around a GPU's warm-up. Holds the kept images and the largest tile's work beside it."""
+    if encoder is None:
+        yield
+        return
+    spec = encoder.spec
+    rows = max(1, math.isqrt(spec.max_tile_tokens))
+    columns = max(1, math.ceil(spec.max_tile_tokens / rows))
+    pixels = bytes(3 * rows * columns * spec.input.token_side**2)
+    tile = Tile(rows=rows, columns=columns, pixels=pixels)
+    features = finish(encoder.pieces(tile))
+    # Between pieces, a patch has a layer's input and output, and its queries, keys and values.
+    width = max((each.attention.output.outputs for each in spec.layers), default=0)
+    paused_bytes = 5 * width * rows * columns * spec.merge**2 * features.itemsize
+    held = features.new_empty(_CACHE_BYTES + paused_bytes, dtype=torch.uint8)
+    yield
+    finish(encoder.pieces(tile))  # again, since recording a graph has freed its memory
+    del held
 
 
 class Images:

@@ -34,7 +34,7 @@ from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
 from verifier_svc.engine import Engine
-from verifier_svc.images import Images
+from verifier_svc.images import Images, reserving_for_images
 from verifier_svc.liveness import Liveness
 from verifier_svc.pooling import main as pooling
 from verifier_svc.proposers import Context, create_proposers
@@ -83,16 +83,17 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         loading(options, followers.store_address, followers.tell) as ranks,
         ExitStack() as stack,
     ):
-        target = ranks.target
+        target, vision = ranks.target, ranks.target.vision
         cost = CostModel.measured(target.pass_ns, checkpoint.config.weights_read)
         if devices:  # after those passes, whose graphs would free the memory that it reserves
             logit_rows = max_num_seqs + uncommitted * parallelism.pools
-            target.warm_up(max_rows, logit_rows, options.block_size)
+            overrun = vision.indivisible_tokens - 1 if vision else 0  # of one image a step
+            with reserving_for_images(target.image_encoder):
+                target.warm_up(max_rows + overrun, logit_rows, options.block_size)
         followers.start_attaching()  # first, since all ranks record their graphs together
         own = pools.attach(options, ranks, stack)
         others = followers.attached(target.block_fingerprint)
         services, blocks = pools.of_all_nodes(options, own, others, stack)
-        vision = target.vision
         chunk = max(max_rows, vision.indivisible_tokens if vision else 0)
         groups = sharding.groups(
             parallelism, checkpoint.config, target.block_bytes, options.block_size, chunk

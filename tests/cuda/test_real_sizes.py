@@ -1,5 +1,7 @@
 """Memory and launches on meta tensors. Models have their real widths, and a few of their layers."""
 
+import json
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.ranks import RankGroup
 from draftmesh.sampling.sampler import sampler_factory
-from draftmesh.v1.common_pb2 import Open
+from draftmesh.v1.common_pb2 import Open, Tile
 from draftmesh_kernels import Span
 from draftmesh_kernels.cuda import CudaKernels, padding
 from draftmesh_kernels.interface import max_uncommitted_rows
@@ -23,6 +25,8 @@ from support.driver import COST, Driver
 from support.eagle3 import write_eagle3
 from support.fakes import LocalService
 from support.meta_gpu import META, MetaGpu, write_config
+from support.vision import FAMILIES, write_seeing
+from verifier_svc.images import reserving_for_images
 from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
@@ -168,6 +172,41 @@ def test_a_draft_models_largest_pass_takes_no_more_than_its_warm_up(gpu, model, 
             lambda: decoder.logits(decoder.forward(tokens, spans, cache)[:256])
         )
     assert taken <= reserved and gpu.held - idle < 64 << 20
+
+
+def test_the_largest_image_and_the_kept_ones_fit_beside_a_pass(gpu, tmp_path):
+    tower = {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "out_hidden_size": 1024,
+    }
+    tower = FAMILIES["qwen3-vl"].wrapper["vision_config"] | tower
+    text = json.loads((write_seeing(tmp_path, "qwen3-vl") / "config.json").read_text())[
+        "text_config"
+    ]
+    text |= {"hidden_size": 1024, "max_position_embeddings": CONTEXT}
+    edit_json(tmp_path / "config.json", vision_config=tower, text_config=text)
+    edit_json(tmp_path / "preprocessor_config.json", max_pixels=1 << 24)
+
+    def take(size):
+        return torch.empty(size, dtype=torch.uint8, device=META)
+
+    def warm_up():
+        with reserving_for_images(encoder):
+            take(2 << 30)
+
+    def serve_image():
+        _kept = take(256 << 20)
+        for _ in encoder.pieces(tile):
+            take(2 << 30)
+
+    with gpu:
+        options = VerifierOptions(model=str(tmp_path), drafter=("none",))
+        encoder = Target(options, RankGroup(), None).image_encoder
+        tile = Tile(rows=32, columns=128, pixels=bytes(3 * 4096 * 8**2))
+        assert encoder.spec.takes(tile)
+        assert gpu.most_taken_by(warm_up) >= gpu.most_taken_by(serve_image)
 
 
 @pytest.mark.parametrize(

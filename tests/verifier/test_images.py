@@ -138,3 +138,13 @@ def test_an_open_with_a_malformed_tile_is_refused(tmp_path):
         bad.tiles[1].MergeFrom(Tile(**wrong))
         with pytest.raises(ValueError, match="images"):
             images_of(bad, spec)
+
+
+@pytest.mark.parametrize("name", vision.FAMILIES)
+def test_a_gpus_warm_up_encodes_a_tile_of_the_largest_size(name, tmp_path, monkeypatch):
+    encoder, tokens = vision.load(write_seeing(tmp_path, name)).image_encoder, []
+    pieces = encoder.pieces
+    monkeypatch.setattr(encoder, "pieces", lambda t: tokens.append(t.rows * t.columns) or pieces(t))
+    with images.reserving_for_images(encoder):
+        tokens.clear()
+    assert tokens[0] >= encoder.spec.max_tile_tokens
