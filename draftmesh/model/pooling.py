@@ -146,7 +146,7 @@ class PoolingModel:
         self.progress += 1
 
     def _finished(self, x: Tensor, wanted: Pooling) -> Tensor:
-        x = x[:, : wanted.dimensions or None]
+        x = x[:, : wanted.dimensions or self.spec.dimensions or None]
         given = wanted.HasField("use_activation")
         if not (wanted.use_activation if given else self.spec.activation):
             return x

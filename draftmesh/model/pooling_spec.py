@@ -52,6 +52,7 @@ class PoolingSpec:
     dense: tuple[DenseSpec, ...] = ()
     scores: bool = False  # a reranker, which reads a query and a document together
     activation: bool = False  # by default a vector gets the length 1, or a score a sigmoid
+    dimensions: int = 0  # by default a vector keeps that many first elements; 0 is all
 
 
 @dataclass(frozen=True)

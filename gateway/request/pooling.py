@@ -117,7 +117,8 @@ class PoolingJobs(Jobs):
 
     def _named_prompt(self, name: str) -> str:
         prompts, names = self._settings.prompts, _PROMPT_NAMES.get(name, (name,))
-        return next((prompts[n] for n in names if n in prompts), self._settings.default_prompt)
+        otherwise = "" if name else self._settings.default_prompt
+        return next((prompts[n] for n in names if n in prompts), otherwise)
 
     def _pairs(self, request: RerankRequest, limit: int) -> Iterator[Open]:
         (queries, documents), prompt = self._sides(request), self._instruction(request, "")

@@ -147,6 +147,25 @@ def test_a_prompt_goes_before_a_text_and_may_stay_out_of_its_mean(copy_of):
         local.embed(prompt_name="title")
 
 
+def test_a_document_does_not_get_the_default_prompt_of_queries(folders, copy_of):
+    settings = {"prompts": {"query": "how fast "}, "default_prompt_name": "query"}
+    _settings(**settings)(folder := copy_of("bert"))
+    assert torch.equal(Local(folder).embed(prompt_name="document"), Local(folders["bert"]).embed())
+
+
+def test_a_checkpoint_may_keep_only_a_vectors_first_elements(folders, copy_of):
+    _settings(truncate_dim=8)(folder := copy_of("bert"))
+    local, whole = Local(folder), Local(folders["bert"])
+    assert torch.equal(local.embed(), whole.embed(dimensions=8))
+    assert torch.equal(local.embed(dimensions=64), whole.embed())
+
+
+def test_the_length_is_read_from_a_file_that_is_named_after_the_family(copy_of):
+    folder = copy_of("xlm-roberta")
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_xlm-roberta_config.json")
+    assert Local(folder).context == MAX_TOKENS
+
+
 def test_the_first_checkpoints_names_and_a_head_from_pretraining_are_read(folders, copy_of):
     def rename(tensors):
         for name in list(tensors):
@@ -251,6 +270,10 @@ def _modules(**modules):
     return lambda folder: write_modules(folder, **modules)
 
 
+def _settings(**values):
+    return lambda folder: write_json(folder / "config_sentence_transformers.json", values)
+
+
 def _config(**values):
     return lambda folder: edit_json(folder / "config.json", **values)
 
@@ -274,6 +297,8 @@ def _extra_tensor(folder):
         ("bert", _modules(SpladePooling={}), "has the module SpladePooling"),
         ("bert", _modules(Pooling={}, Dense={"out_features": 3}), "lacks 2_Dense/model.safet"),
         ("bert", lambda folder: (folder / "modules.json").write_text("[{}]"), "json is damaged"),
+        ("bert", lambda folder: (folder / "modules.json").write_text(""), "json is damaged"),
+        ("bert", _settings(default_prompt_name="title"), "'title', which names no prompt"),
         ("bert-reranker", _config(id2label={"0": "a", "1": "b"}), "classifier with 2 labels"),
         ("qwen3-reranker", _modules(LogitScore={"true_token_id": 999}), "token that the model la"),
     ],

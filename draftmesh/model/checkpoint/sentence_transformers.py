@@ -12,6 +12,10 @@ from draftmesh.model.pooling_spec import DenseSpec, InputSpec, PoolingSpec
 from draftmesh.model.spec import LinearSpec
 
 MODULES, _SETTINGS = "modules.json", "config_sentence_transformers.json"
+# Early releases named the transformer's settings after its family.
+_OWN_SETTINGS = [
+    f"sentence_{family}_config.json" for family in ("bert", "roberta", "camembert", "xlm-roberta")
+]
 # Each mode, and the switch for it in older files.
 _MODES = {
     "cls": "pooling_mode_cls_token",
@@ -54,7 +58,7 @@ class Modules:
                 spec = replace(spec, activation=True)
             elif kind != "Pooling" or number:
                 raise self._unsupported(kind)
-        return spec
+        return replace(spec, dimensions=self._fields(_SETTINGS).count("truncate_dim"))
 
     def has_sigmoid(self, config: Fields) -> bool:
         """Whether a reranker's score gets one. Three releases have each kept that elsewhere."""
@@ -63,15 +67,20 @@ class Modules:
         return _is_activation(self._fields(_SETTINGS), "activation_fn", "Sigmoid", newer)
 
     def inputs(self, context: int) -> InputSpec:
-        own, settings = self._fields("sentence_bert_config.json"), self._fields(_SETTINGS)
+        names = _OWN_SETTINGS if self._listed else _OWN_SETTINGS[:1]
+        own = self._fields(next(filter(self._files.find, names), names[0]))
+        settings = self._fields(_SETTINGS)
         usual = self._fields("tokenizer_config.json").count("model_max_length") or context
         named = settings.within("prompts")
         prompts = {name: named.get(name, str, "") for name in named.values}
+        default = settings.get("default_prompt_name", str)
+        if default not in (None, *prompts, "query", "document"):  # every model has those two
+            raise settings.invalid(f"default_prompt_name is {default!r}, which names no prompt")
         return InputSpec(
             max_tokens=min(own.count("max_seq_length") or usual, context),
             lower_case=own.flag("do_lower_case"),
             prompts=prompts,
-            default_prompt=prompts.get(settings.get("default_prompt_name", str), ""),
+            default_prompt=prompts.get(default, ""),
             pools_prompt="Pooling" not in self
             or self.config("Pooling").flag("include_prompt", True),
             templated="message" in own.within("modality_config").values,
@@ -80,8 +89,9 @@ class Modules:
 
     def _read(self) -> Iterator[tuple[str, PurePosixPath]]:
         """Each module's class and folder."""
+        text = self._files.text(MODULES)
         try:
-            for module in json.loads(self._files.text(MODULES) or "[]"):
+            for module in [] if text is None else json.loads(text):
                 package, _, kind = module["type"].rpartition(".")
                 folder = PurePosixPath(module["path"])
                 if folder.is_absolute() or ".." in folder.parts:
