@@ -29,7 +29,7 @@ demo: .venv/installed
 install: .venv/installed
 
 LONG_TESTS := tests/tools/test_start.py tests/mesh/test_dashboard_page.py \
-	tests/model/test_small_floats.py \
+	tests/model/test_small_floats.py tests/model/test_mtp.py tests/model/test_shares.py tests/mesh/test_options.py \
 	tests/verifier/test_images.py tests/mesh/test_gateways.py tests/mesh/test_pooling.py \
 	tests/verifier/test_heads.py tests/simulation tests/faults/test_failover.py tests/verifier/test_ranks.py \
 	tests/tools/test_train.py tests/chart/test_pods.py tests/runtime/test_traces.py tests/mesh/test_handoff.py \

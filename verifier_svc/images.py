@@ -21,6 +21,7 @@ from verifier_svc.scheduler import Chunk
 _CACHE_BYTES = 256 << 20
 _PIECE_ROWS = 10  # a piece has the arithmetic of this many of the text model's rows
 _TILES = metrics.counter("draftmesh_image_tiles_total", "Encoded, or reused.", "outcome")
+_TILES.labels("encoded")  # so that a rate's first rise shows
 
 _Key = tuple[str, bytes, bytes]  # those who share blocks share encodings: salt, nonce and digest
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import huggingface_hub
 import pytest
 
@@ -10,7 +12,7 @@ from support.gguf_files import write_gguf
 def test_a_name_on_the_hub_may_end_in_its_revision(opened, target, monkeypatch):
     asked = []
 
-    def download(model, name, revision):
+    def download(model, name, revision, **progress):
         asked.append((model, revision))
         if not (target / name).exists():
             raise huggingface_hub.errors.LocalEntryNotFoundError(name)
@@ -24,13 +26,13 @@ def test_a_name_on_the_hub_may_end_in_its_revision(opened, target, monkeypatch):
 def test_so_may_a_gguf_files(target, tmp_path, monkeypatch):
     file, asked = write_gguf(target, tmp_path / "m-Q8_0.gguf", "Q8_0"), []
 
-    def download(model, revision, **patterns):
+    def download(model, revision, dry_run=False, **patterns):
         asked.append((model, revision))
-        return tmp_path
+        return [SimpleNamespace(local_path=file)] if dry_run else tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert Checkpoint("org/x-GGUF:Q8_0@abc").location == file
-    assert asked == [("org/x-GGUF", "abc")]
+    assert set(asked) == {("org/x-GGUF", "abc")}
 
 
 @pytest.mark.parametrize("path", ["run@2", "./a@b", "/a@b", "~/a@b", "a@b/c:Q8_0"])

@@ -53,6 +53,8 @@ def _values(field):
         return st.dictionaries(*map(_values, kind.fields), max_size=2)
     if field.type == Field.TYPE_BYTES:
         one = st.sampled_from([b"", b"a", b"b", bytes(32), bytes(999)])
+    elif field.enum_type:
+        one = st.sampled_from([*field.enum_type.values_by_number, 99])
     else:
         one = fields_of(kind) if kind else _SCALARS[field.cpp_type]
     return st.lists(one, max_size=3) if field.is_repeated else one

@@ -23,7 +23,7 @@ def shm(tmp_path_factory, monkeypatch):
         ("--kv-cache-memory-bytes=100TiB", "too little memory.*is free; use a smaller"),
         ("--kv-cache-memory-bytes=1KiB", "too little memory for the KV cache.*; raise"),
         ("--max-model-len=257", "context of 256 tokens; set --max-model-len"),
-        ("--drafter=eagle", "--drafter is 'eagle'; expected none, ngram, model:MODEL, mtp"),
+        ("--drafter=eagle", "--drafter is 'eagle'; expected auto, none, ngram, model:MODEL, mtp"),
         ("--drafter=mtp", "has no MTP layer; train one with"),
         ("--tensor-parallel-size=3", "3 ranks cannot share .*; set .* to one of 1, 2, 4"),
         ("--chat-template={model}.jinja", "cannot read {model}.jinja .*; check the path"),

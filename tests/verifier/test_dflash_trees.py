@@ -47,6 +47,7 @@ def trees(samplers, budget):
     context = SimpleNamespace(
         target=SimpleNamespace(kernels=KERNELS, companions={"DFlashModel": head}),
         runner=SimpleNamespace(samplers=Samplers(samplers)),
+        options=SimpleNamespace(max_num_seqs=8),
         cost=CostModel(1e6, 1e4),
         reserve=lambda sequence, nodes: nodes,
     )

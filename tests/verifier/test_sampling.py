@@ -47,6 +47,7 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
     model.kernels.asynchronous, cache = asynchronous, cache_for(model, 512)
     stand_in = SimpleNamespace(
         head=None,
+        head_checkpoint=None,
         kernels=model.kernels,
         forward=lambda tokens, spans: model.forward(tokens, spans, cache),
         logits=model.logits,
