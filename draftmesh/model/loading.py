@@ -136,7 +136,7 @@ def _for_head(head: HeadCheckpoint, settings: Settings) -> Settings:
 class LoadedModel:
     """A model, and its head if it has one.
 
-    Equal `fingerprint`s give equal answers. Equal `block_fingerprint`s also give equal blocks,
+    Equal `fingerprint`s give equal answers. Equal `block_fingerprint`s give equal blocks,
     which hold the head's keys too, and have a slice for each rank.
     """
 
@@ -155,6 +155,7 @@ class LoadedModel:
 
         With `images`, the first rank also loads the model's image encoder, if it has one.
         The `end_tokens` enter the fingerprint: they end answers, and a grammar allows them.
+        They change no block.
         """
         config = checkpoint.config
         weights = open_weights(checkpoint.files, config)
@@ -189,11 +190,11 @@ class LoadedModel:
         )
         facts: list[object] = [config, settings.dtype, settings.cache_dtype, settings.quantization]
         facts += [arithmetic, draftmesh_kernels.ARITHMETIC_VERSION, self.model.passes.variant]
-        facts += [weights.digest(group), *encoder_facts, sorted(end_tokens)]
+        facts += [weights.digest(group), *encoder_facts]
         if arithmetic != ONE_ARITHMETIC:  # the others may round by the size of a rank's share
             facts.append(group.parallelism)
-        self.fingerprint = digest_of(facts)
-        self.block_fingerprint = digest_of([self.fingerprint, *in_blocks])
+        self.fingerprint = digest_of([*facts, sorted(end_tokens)])
+        self.block_fingerprint = digest_of([*facts, *in_blocks])
         self._slots = load.slots
         self.use_adapters(self.pack_adapters([*map(AdapterWeights, adapters)]))
 
