@@ -42,6 +42,7 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         self._heartbeat: Heartbeat | None = None
         self.rounds = Rounds()
         self._opens: dict[int, Open] = {}
+        self._peer_messages: list[PeerMessage] = []
         self._unsent = VerifyRequest()
         self.outdated = False  # it came with weights from before a change; `Changes` keeps this
         self.staging = False  # it has yet to reply to `stage`
@@ -129,13 +130,16 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         while self._opens and size < OPEN_BYTES:
             request.opens.append(self._opens.pop(next(iter(self._opens))))
             size += request.opens[-1].ByteSize()
-        if self._opens:
+        while self._peer_messages and size < OPEN_BYTES:  # a few could exceed a message's limit
+            request.peer_messages.append(self._peer_messages.pop(0))
+            size += request.peer_messages[-1].ByteSize()
+        if self._opens or self._peer_messages:
             self._write_soon()
         return request if request.ListFields() else None
 
     def _send_to_peer(self, message: PeerMessage) -> None:
         if self.up:
-            self._unsent.peer_messages.append(message)
+            self._peer_messages.append(message)
             self._write_soon()
 
     def _expected_silence(self) -> float:
@@ -171,5 +175,6 @@ class VerifierLink(Link[VerifyRequest, VerifyResponse]):
         crashed = self.ready  # it had not begun to drain
         self._opens, self._unsent, self._heartbeat = {}, VerifyRequest(), None
         self.staging, self.staged, self.coming, self.released = False, None, None, False
+        self._peer_messages.clear()
         self._peers.lost(self._send_to_peer)
         self._on_lost(self, crashed)
