@@ -90,7 +90,8 @@ class IkLlamaCpp(LlamaCpp):
     name, server = "ik_llama.cpp", Server  # its metrics do not count accepted drafts
 
     def _loading(self, repack, mapped):
-        return ["--run-time-repack"] if repack else [] if mapped else ["--no-mmap"]
+        flags = ["--run-time-repack"] if repack else [] if mapped else ["--no-mmap"]
+        return [*flags, "--log-disable"]  # or it writes llama.log where it is run
 
     def _drafting(self, method):
         if method == NGRAM:
