@@ -96,7 +96,7 @@ def test_one_container_drafts_and_verifies_and_drains(sources):
 
 
 def test_disaggregated_with_a_key_and_tls_throughout(sources):
-    flags = {"draft-timeout": "none", "max-model-len": 512, "tensor-parallel-size": 2}
+    flags = ALWAYS_DRAFT | {"max-model-len": 512, "tensor-parallel-size": 2}
     objects = render(
         "deepseek-disaggregated",
         model=MODEL,
