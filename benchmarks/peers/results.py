@@ -45,7 +45,7 @@ def save(path, about, results):
 
 def draw(path, results):
     charts = {
-        f"{Path(model).name}: {table.title}\n{table.plotted}": {
+        f"{Path(model).name}\n{table.title}\n{table.plotted}": {
             str(next(iter(row.values()))): value
             for row in table.rows
             if math.isfinite(value := float(row[table.plotted]))
