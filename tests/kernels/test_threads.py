@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -116,8 +117,11 @@ def test_threads_are_spread_over_the_nodes_that_they_need(
 
 def test_a_thread_is_pinned_to_its_node():
     def pinned():
-        allowed = [os.sched_getaffinity(thread.id) for thread in psutil.Process().threads()]
-        return allowed.count({last})
+        count = 0
+        for thread in psutil.Process().threads():
+            with suppress(ProcessLookupError):  # it has just ended
+                count += os.sched_getaffinity(thread.id) == {last}
+        return count
 
     last = max(os.sched_getaffinity(0))
     if len(os.sched_getaffinity(0)) < 2:
