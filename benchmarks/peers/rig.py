@@ -75,21 +75,27 @@ class Rig:
 
     def _sensible(self, servers):
         """Leaves out those that write nonsense, which can be very fast."""
-        prompt, client = min(self.prompts, key=len), self.mesh.client
-
-        def surprise(tokens):
-            scored = client.generate(prompt + tokens, max_tokens=1, prompt_logprobs=0)
-            return -sum(entry.logprob for entry in join(scored).prompt_logprobs[-len(tokens) :])
-
-        kept = {}
+        kept, tokenize = {}, self.mesh.client.tokenize
         for name, server in servers.items():
-            text, ours = (s.complete(prompt, _CHECKED_TOKENS).answer for s in (server, self.mesh))
-            theirs = client.tokenize(text)[len(client.tokenize("")) :]
-            if theirs and surprise(theirs) < surprise(ours) + _MAX_SURPRISE:
+            text = server.complete(self._probe, _CHECKED_TOKENS).answer
+            theirs = tokenize(text)[len(tokenize("")) :]
+            if theirs and self._surprise(theirs) < self._own_surprise + _MAX_SURPRISE:
                 kept[name] = server
             else:
                 say(f"{name} is left out, since it writes {text!r}")
         return kept
+
+    @property
+    def _probe(self):
+        return min(self.prompts, key=len)
+
+    @cached_property
+    def _own_surprise(self):
+        return self._surprise(self.mesh.complete(self._probe, _CHECKED_TOKENS).answer)
+
+    def _surprise(self, tokens):
+        scored = self.mesh.client.generate(self._probe + tokens, max_tokens=1, prompt_logprobs=0)
+        return -sum(entry.logprob for entry in join(scored).prompt_logprobs[-len(tokens) :])
 
     @cached_property
     def prompts(self):
