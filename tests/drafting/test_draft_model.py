@@ -1,5 +1,6 @@
 import json
 import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,33 @@ def test_the_same_text_gives_the_same_draft_whatever_was_guessed_before(make):
         assert len(chain) == 4 and max(chain.tokens) < VOCAB_SIZE
         # None: many steps went by with no budget.
         sequence.tokens += range(50) if accepted is None else [*chain.tokens[:accepted], 5]
+
+
+def with_a_tier(proposer, prompt):
+    """A sequence whose blocks all seem to be on disk, and the future of their load."""
+    sequence, pool, load = opened(proposer, prompt), proposer._cache.pool, Future()
+    pool.service.tier.update(pool._keys.before(proposer._cache.tables[sequence], len(prompt)))
+    pool.service.load = lambda *_: load
+    return sequence, load
+
+
+@pytest.mark.parametrize("length", [20, 100])
+def test_a_block_that_a_tier_has_lost_costs_no_draft(make, length):
+    proposer = make()
+    sequence, load = with_a_tier(proposer, range(length))
+    load.set_result(0)
+    assert proposer.propose({sequence: FOUR}, None)[sequence] == alone(make(), range(length))
+
+
+def test_after_a_late_load_has_failed_the_prompt_is_still_read_in_chunks(make):
+    proposer = make()
+    (sequence, load), rows = with_a_tier(proposer, range(100)), rows_computed(proposer)
+    asks, later = {sequence: FOUR}, time.monotonic() + 600
+    assert not proposer.propose(asks, later)
+    load.set_result(0)
+    assert not proposer.propose(asks, later)
+    assert proposer.propose(asks, later)[sequence] == alone(make(), range(100))
+    assert max(rows) == cache.CHUNK_TOKENS
 
 
 def test_on_its_own_device_it_reads_a_long_prompt_between_rounds(make):

@@ -54,8 +54,10 @@ class DraftCache:
     def reserve(self, table: BlockTable, nodes: int, wait: bool = False) -> bool:
         """Whether the table has slots for that many nodes, and no tier is still filling it."""
         admitted = table.blocks or self._admit(table)
-        fits = bool(admitted) and self.pool.grow(table, len(table.tokens) + nodes)
-        return fits and self.pool.finish_load(table, wait)
+        if not (admitted and self.pool.grow(table, len(table.tokens) + nodes)):
+            return False
+        # A load that lacks a block releases the table. Admitted again, it hits what has come.
+        return self.pool.finish_load(table, wait) or (not table.load and self.reserve(table, nodes))
 
     def make_room(
         self, table: BlockTable, nodes: int, asked: Collection[Sequence], wait: bool

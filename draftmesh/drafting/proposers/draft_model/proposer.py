@@ -149,6 +149,8 @@ class DraftModel(ModelProposer[Sequence]):
             expansions.clear()
         if not cache.make_room(table, len(expansions.paths) + nodes, self._asked, self._may_wait):
             return -1
+        if cache.needs_prefill(table):  # a tier has lost a block of its hit
+            return -1
         cache.tables[sequence] = cache.tables.pop(sequence)
         return nodes
 
