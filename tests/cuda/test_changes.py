@@ -1,11 +1,13 @@
 """New weights on a GPU, whose recorded graphs hold the old ones' addresses."""
 
+from weakref import WeakSet
+
 import torch
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
 from draftmesh_kernels import Span
-from draftmesh_kernels.cuda import padding
+from draftmesh_kernels.cuda import graphs, padding
 from support.versions import write_version
 from verifier_svc.targets import Targets
 
@@ -15,6 +17,7 @@ def test_a_changed_target_computes_as_a_fresh_one(
 ):
     monkeypatch.setattr("draftmesh.model.loading._load_kernels", lambda *_: kernels)
     monkeypatch.setattr(padding, "WIDTHS", (1,))
+    monkeypatch.setattr(graphs, "_recorded", WeakSet())
 
     def start(model):
         flags = {"drafter": ("none",), "dtype": "bfloat16", "block_size": 4, "max_num_seqs": 1}
@@ -31,6 +34,9 @@ def test_a_changed_target_computes_as_a_fresh_one(
     before = logits(changed)
     changed.stage(str(new), [])
     assert torch.equal(logits(changed), before)
+    # Else the old graphs would take with them the cuBLAS workspace that the new ones use.
+    assert len(graphs._recorded) > 1
+    assert len({each._recording.pool() for each in graphs._recorded}) == 1
     changed.commit()
     changed.discard()
     fresh = start(new)

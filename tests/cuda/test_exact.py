@@ -39,11 +39,13 @@ def test_products(exact, kind):
     x = torch.randn(70, 256, device=exact.device)
     which = torch.randint(2, (70,), dtype=torch.int32, device=exact.device)
     whole, chosen = matrix.linear(x), stack.chosen(x, which)
+    each = stack.each(pairs := torch.stack([x, -x], 1))
     expected = x.cpu() @ weights[0].float().T
     assert (whole.cpu() - expected).norm() < 0.01 * expected.norm()
     for rows in (slice(0, 1), slice(63, 66), slice(69, 70)):
         assert torch.equal(matrix.linear(x[rows]), whole[rows])
         assert torch.equal(stack.chosen(x[rows], which[rows]), chosen[rows])
+        assert torch.equal(stack.each(pairs[rows]), each[rows])
 
 
 @pytest.mark.parametrize(("kind", "inputs"), [("bfloat16", 1600), ("fp8", 1100), ("Q4_K", 1536)])

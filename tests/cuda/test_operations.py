@@ -53,7 +53,8 @@ def test_stacks(kernels, dtype, count, rows):
     x, which = exact(rows, 1, 88)[:9], torch.randint(-1, count + 1, (rows, 3)).int()[:9]
     assert_close(stack.chosen(*to(kernels, x, which)), expected.chosen(x, which), 1e-4)
     x = exact(rows, count, 100)[..., :88]
-    assert_close(stack.each(*to(kernels, x)), expected.each(x), 1e-4)
+    assert_close(y := stack.each(*to(kernels, x)), expected.each(x), 1e-4)
+    assert torch.equal(rounded(y, torch.bfloat16), y.bfloat16())
 
 
 def test_rms_norm(kernels):
@@ -78,6 +79,7 @@ def test_fused_operations_and_their_rounded_copies(kernels, rows):
             kernels.gated_gelu(y[:, 0]),
             kernels.gated_clamped(y, 1.702, 7),
             kernels.sigmoid_gate(y[:, 0], y[:, 1]),
+            kernels.rotate(y[..., 130:], y[:, 0, :70] / 5),
             kernels.scale_add(y[:, 0], 0.3, y[:, 1]),
             kernels.weighted_sum(y, y[..., 0], y[:, 2]),
             kernels.weighted_sum(y, y[..., 0], None),

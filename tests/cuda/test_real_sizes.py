@@ -157,7 +157,7 @@ def test_no_step_takes_more_than_the_warm_up_and_nothing_stays_held(
         taken = gpu.most_taken_by(lambda: serve(driver, nodes))
     assert max(nodes) >= 7 and taken <= reserved
     assert gpu.held - idle < 64 << 20  # 8 MiB for each of FlashInfer's eager wrappers
-    assert graphs < 2 << 30 and (gpu.replays or model == "sparse-deepseek")
+    assert graphs < 2 << 30 and gpu.replays
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3.5"])
@@ -216,7 +216,8 @@ def test_the_largest_image_and_the_kept_ones_fit_beside_a_pass(gpu, tmp_path):
         ("qwen3-moe", [18] * 2),
         ("qwen3.5", [11, 11, 11, 15]),
         ("gpt-oss", [21, 21]),
-        ("deepseek", [36, 44]),
+        ("deepseek", [20, 28]),
+        ("sparse-deepseek", [33, 41]),
         ("nemotron", [17, 6, 16]),
     ],
 )

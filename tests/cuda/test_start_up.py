@@ -48,7 +48,7 @@ def alive(monkeypatch):
 
 
 def test_scratch_caches_are_freed_before_the_pool_is_mapped(target, alive, monkeypatch):
-    """A graph that was freed later would take the cuBLAS workspace of the newer graphs with it."""
+    """Their graphs' memory would otherwise be lost to a pool of size auto."""
     monkeypatch.setattr(padding, "WIDTHS", (1, 4))
     device = target.kernels.device
     target.pass_ns(1)

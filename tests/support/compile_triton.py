@@ -77,7 +77,10 @@ def launch_all(every):
         matrix.linear(x, x[0, :64], torch.empty(2, 64))
         if kind in ("fp8", "Q6_K", "MXFP4", "bfloat16", "float16"):
             matrix.embed([0, 1])
-            CudaStack([[weight]] * 8, CPU, exact=False).chosen(x, which)
+            stack = CudaStack([[weight]] * 8, CPU, exact=False)
+            stack.chosen(x, which)
+            for rows in (2, 20) if every else (2,):
+                stack.each(torch.empty(rows, 8, 1024))
 
     vector = torch.empty(32)
     for shape, weights, inputs in [
@@ -96,6 +99,7 @@ def launch_all(every):
 
     kernels.row_sums(kernels.rms_norm(x, x[0], 1e-6))
     kernels.gated_clamped(x, 1.7, 7)
+    kernels.rotate(x.view(2, 8, 128)[..., 64:], x[:, :64])
     kernels.scale_add_chosen(x, which, vector, torch.empty(32, 1024))
     kernels.weighted_sum(x.view(2, 8, 128), x[:, :8], x[:, :128])
     kernels.route(x[:, :256], x[0], Routing(8, 8, 4, sigmoid=True, normalize=True))

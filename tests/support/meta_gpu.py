@@ -78,7 +78,8 @@ class MetaGpu(TorchDispatchMode):
         patch.setattr(simulated_gpu.Graph, "recording", counting)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         patch.setattr(support, "_can_compile", lambda: True)
-        patch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=count("replays")))
+        graph = SimpleNamespace(replay=count("replays"), pool=object)
+        patch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
         patch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
         patch.setattr(torch.Tensor, "pin_memory", lambda x: x)
         # It compares addresses, and every meta tensor's is 0.

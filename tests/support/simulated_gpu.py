@@ -45,6 +45,9 @@ class Graph(TorchDispatchMode):
         self.steps.append(again)
         return recorded
 
+    def pool(self):
+        return self.memory
+
     def replay(self):
         for step in self.steps:
             step()
@@ -52,7 +55,7 @@ class Graph(TorchDispatchMode):
 
 @contextlib.contextmanager
 def record(graph, pool=None, stream=None, capture_error_mode="global"):
-    Graph.recording = graph
+    Graph.recording, graph.memory = graph, pool or object()
     try:
         with graph:
             yield
@@ -77,7 +80,6 @@ def _patch_torch(patch, capability):
     for name, value in {
         "CUDAGraph": Graph,
         "graph": record,
-        "graph_pool_handle": object,
         "get_device_capability": lambda device=None: capability,
         "device": contextlib.nullcontext,
         "Event": lambda enable_timing=False: event,

@@ -12,6 +12,7 @@ from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.cuda.matrices import CudaMatrix, CudaStack
 from draftmesh_kernels.cuda.pool import FlashInferPool, TritonPool
 from draftmesh_kernels.cuda.routing import route
+from draftmesh_kernels.cuda.sparse import SparsePool
 from draftmesh_kernels.cuda.states import CudaStates, SavedSteps
 from draftmesh_kernels.filters import Filter
 from draftmesh_kernels.formats import Weight
@@ -60,8 +61,7 @@ class CudaKernels(ReferenceKernels):
 
     def cache(self, memory: Tensor, shape: CacheShape) -> KVCache:
         if shape.chosen and self._generation >= support.OLDEST_GENERATION:
-            # Its scores have the size of the context, which a graph would fix.
-            return PagedCache(memory, shape, TritonPool, graphs=False)
+            return PagedCache(memory, shape, SparsePool, self._graphs)
         if self.exact:
             return PagedCache(memory, shape, TritonPool, self._graphs)
         old = self._generation < support.OLDEST_GENERATION
@@ -100,6 +100,9 @@ class CudaKernels(ReferenceKernels):
         self, x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | None
     ) -> Tensor:
         return fused.scale_add_chosen(x, which, scales, biases)
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> Tensor:
+        return fused.rotate(heads, rotations)
 
     def weighted_sum(self, x: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
         return fused.weighted_sum(x, weights, residual)

@@ -1,6 +1,7 @@
 """A cache on a GPU. Its layout is the reference's."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,10 +34,10 @@ class PagedCache(ReferenceCache):
 
     def attention(self, spans: Sequence[Span]) -> Attention:
         table = self.pool.table(_as_read(self, spans))
-        read = EagerReader(self._planner, table)
         if self.shape.chosen:
-            return SparseAttention(self.pool, table, read)
-        return PagedAttention(self.pool, table.places, read)
+            planned = partial(self._planner.planned, table, None)
+            return SparseAttention(self.pool, table.places, planned)
+        return PagedAttention(self.pool, table.places, EagerReader(self._planner, table))
 
     def run(
         self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()

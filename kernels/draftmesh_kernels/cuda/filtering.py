@@ -17,23 +17,14 @@ _COLDEST = 1e-30  # float32 holds it
 
 
 @triton.jit
-def _key(logit):
+def sort_key(logit):
     """An int32 that is ordered as the floats are."""
     bits = tl.where(logit == 0, 0.0, logit).to(tl.int32, bitcast=True)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _edge(
-    row,
-    least,
-    top,
-    temperature,
-    wanted,
-    by_mass: tl.constexpr,
-    size: tl.constexpr,
-    tile: tl.constexpr,
-):
+def edge(row, least, top, temperature, wanted, by_mass: tl.constexpr, size, tile: tl.constexpr):
     """Of the tokens from the key `least` up, the greatest key from which on there are enough.
 
     That is `wanted` tokens, or `by_mass` that share of their probability. Four bits a sweep.
@@ -46,7 +37,7 @@ def _edge(
         for start in tl.range(0, size, tile, num_stages=4):
             ids = start + tl.arange(0, tile)
             logit = tl.load(row + ids, ids < size, float("-inf"))
-            key = _key(logit)
+            key = sort_key(logit)
             weight = ((ids < size) & (key >= least)).to(tl.float32)
             if by_mass:
                 weight *= tl.exp((logit - top) / temperature)
@@ -64,14 +55,14 @@ def filter_kernel(logits, tops, rows, settings, size: tl.constexpr, tile: tl.con
     number = tl.load(rows + tl.program_id(0))
     row, top, own = logits + number * size, tl.load(tops + number), settings + 4 * tl.program_id(0)
     temperature, top_k, top_p = tl.load(own), tl.load(own + 2), tl.load(own + 3)
-    least = _key(top + tl.load(own + 1))
+    least = sort_key(top + tl.load(own + 1))
     if top_k > 0:
-        least = _edge(row, least, top, temperature, top_k, False, size, tile)
+        least = edge(row, least, top, temperature, top_k, False, size, tile)
     if top_p < 1:
-        least = _edge(row, least, top, temperature, top_p, True, size, tile)
+        least = edge(row, least, top, temperature, top_p, True, size, tile)
     for start in range(0, size, tile):
         ids = start + tl.arange(0, tile)
-        dropped = _key(tl.load(row + ids, ids < size, 0.0)) < least
+        dropped = sort_key(tl.load(row + ids, ids < size, 0.0)) < least
         tl.store(row + ids, float("-inf"), (ids < size) & dropped)
 
 

@@ -79,6 +79,28 @@ def gated_kernel(
     store_both(y, copy, index, values, exists)
 
 
+@triton.jit(do_not_specialize=["row_stride", "head_stride", "rows"])
+def rotate_kernel(
+    x,
+    rotations,
+    y,
+    copy,
+    row_stride,
+    head_stride,
+    rows,
+    heads: tl.constexpr,
+    half: tl.constexpr,
+    tile: tl.constexpr,
+):
+    index, row, column, exists = _tile(rows, heads * 2 * half, tile)
+    pair = x + row * row_stride + column // (2 * half) * head_stride + column % half
+    turn = rotations + row * 2 * half + column % half
+    a, b = tl.load(pair, exists, 0.0), tl.load(pair + half, exists, 0.0)
+    cos, sin = tl.load(turn, exists, 0.0), tl.load(turn + half, exists, 0.0)
+    values = tl.where(column // half % 2 == 0, a * cos - b * sin, b * cos + a * sin)
+    store_both(y, copy, index, values, exists)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def real_rows_kernel(x, places, y, copy, rows, size: tl.constexpr, tile: tl.constexpr):
     index, row, _, exists = _tile(rows, size, tile)
@@ -116,7 +138,7 @@ def scale_chosen_kernel(
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     (y, copy), size = result_and_copy(x, *x.shape), x.shape[-1]
     rows, width = (
-        _dense_rows(x.flatten(1) if x.dim() > 1 else x[None]),
+        dense_rows(x.flatten(1) if x.dim() > 1 else x[None]),
         triton.next_power_of_2(size),
     )
     count, height = x.numel() // size, max(1, _TILE // width)
@@ -140,12 +162,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def gated(kind: str, gates: Tensor, ups: Tensor, alpha: float = 0, limit: float = 0) -> Tensor:
     """`kind` is silu, gelu, clamped or sigmoid."""
     y, copy = result_and_copy(ups, *ups.shape)
-    gates, ups = (_dense_rows(each.flatten(0, -2)) for each in (gates, ups))
+    gates, ups = (dense_rows(each.flatten(0, -2)) for each in (gates, ups))
     strides, factors = (gates.stride(0), ups.stride(0)), (float(alpha), float(limit))
     with torch.cuda.device(y.get_device()):
         gated_kernel[_grid(y)](
             gates, ups, y, copy, *strides, len(ups), *factors, kind, ups.shape[1], _TILE
         )
+    return y
+
+
+def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    (y, copy), x = result_and_copy(heads, *heads.shape), dense_rows(heads)
+    sizes = *x.stride()[:2], *x.shape[:2], x.shape[2] // 2
+    with torch.cuda.device(x.get_device()):
+        rotate_kernel[_grid(y)](x, rotations.contiguous(), y, copy, *sizes, _TILE)
     return y
 
 
@@ -176,8 +206,8 @@ def scale_add_chosen(x: Tensor, which: Tensor, scales: Tensor, biases: Tensor | 
     return y
 
 
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.contiguous()
+def dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _grid(y: Tensor) -> tuple[int]:

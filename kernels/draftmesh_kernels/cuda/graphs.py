@@ -4,6 +4,8 @@ import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,12 +15,17 @@ from draftmesh_kernels.cuda.attention import PagedAttention
 from draftmesh_kernels.cuda.padding import Size
 from draftmesh_kernels.cuda.pool import Pool, Wrapper
 from draftmesh_kernels.cuda.spans import Extents
+from draftmesh_kernels.cuda.sparse import SparseAttention
 from draftmesh_kernels.cuda.states import CudaRecurrence, CudaStates
 from draftmesh_kernels.indexing import upload
 from draftmesh_kernels.interface import Layers, Span
 
 Part = Pool | CudaStates
 Pass = Sequence[Sequence[Span]]  # the same rows, as each part sees them
+
+# All graphs of a process share their working memory. Each uses the cuBLAS workspace that an earlier
+# recording has put there, so a model whose graphs had a pool of their own would take that with it.
+_recorded = WeakSet["Graph"]()
 
 
 @contextmanager
@@ -43,6 +50,8 @@ class Group:
 
     def attention(self) -> PagedAttention:
         """Not kept here, as that cycle would hold the pool's memory until a collection."""
+        if self._pool.shape.chosen:
+            return SparseAttention(self._pool, self._places, partial(self._planned, None))
         return PagedAttention(self._pool, self._places, self._read)
 
     def load(self, spans: Sequence[Span], padded: Extents) -> None:
@@ -53,10 +62,13 @@ class Group:
     def _read(
         self, queries: Tensor, pages: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
+        return self._planned(window).run(queries, pages, scale, sinks)
+
+    def _planned(self, window: int | None) -> Wrapper:
         if window not in self._wrappers:
             self._wrappers[window] = self._pool.wrapper(self._size, window, self._view)
             self._wrappers[window].plan(self._table, window)
-        return self._wrappers[window].run(queries, pages, scale, sinks)
+        return self._wrappers[window]
 
 
 class Graph:
@@ -89,17 +101,16 @@ class Graph:
             buffer.zero_().index_copy_(0, index, x)
         return index
 
-    def record(self, layers: Layers, memory: "torch.cuda._POOL_HANDLE") -> Tensor:
+    def record(self, layers: Layers) -> Tensor:
         """Returns the result of a plain run, which plans and compiles as a recording cannot."""
         prepared = [each.attention() if isinstance(each, Group) else each for each in self._groups]
         arguments = [*prepared, *self._inputs]
         result = layers(*arguments)
-        with (
-            _no_collection(),
-            torch.cuda.device(result.get_device()),
-            torch.cuda.graph(self._recording, pool=memory, capture_error_mode="thread_local"),
-        ):
-            self._output = layers(*arguments)
+        with _no_collection(), torch.cuda.device(result.get_device()):
+            memory = next((each._recording.pool() for each in _recorded), None)
+            with torch.cuda.graph(self._recording, pool=memory, capture_error_mode="thread_local"):
+                self._output = layers(*arguments)
+        _recorded.add(self)
         return result
 
     def replay(self) -> Tensor:
@@ -108,17 +119,13 @@ class Graph:
 
 
 class Graphs:
-    """One model's. They share their working memory, so a result is copied out at once.
-
-    Freeing any graph frees torch's cuBLAS workspace, which graphs that were recorded later use
-    too. So drop a scratch cache before recording on the cache that serves.
+    """One model's. A result is copied out at once, since any other replay may overwrite it.
 
     Collectives are recorded too. All ranks get the same spans, so they choose the same size.
     """
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, Graph] = {}
-        self._memory = torch.cuda.graph_pool_handle()
 
     def record(
         self, parts: Sequence[Part], sequences: int, layers: Layers, inputs: Sequence[Tensor]
@@ -164,7 +171,7 @@ class Graphs:
         known = self._graphs.get(key)
         graph = known or Graph(parts, size, inputs)
         rows = graph.load(real, padded, inputs)
-        result = graph.replay() if known else graph.record(layers, self._memory)
+        result = graph.replay() if known else graph.record(layers)
         self._graphs[key] = graph
         return result.index_select(0, rows)
 

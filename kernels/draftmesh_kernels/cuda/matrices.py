@@ -1,7 +1,7 @@
 """Products with weights as they are stored. Inputs are rounded to match, and sums are float32.
 
-Floats go through cuBLAS, unless the sums must be `exact`: in one order for any batch. Nor do a few
-rows with a bias or a residual, for which cuBLAS would need another launch.
+A single matrix of floats goes through cuBLAS, unless the sums must be `exact`: in one order for any
+batch. Nor do a few rows with a bias or a residual, for which cuBLAS would need another launch.
 """
 
 from collections.abc import Iterable, Sequence
@@ -105,11 +105,6 @@ class CudaStack:
 
     def each(self, x: Tensor) -> Tensor:
         only = self._runs[0][2]
-        if self._exact or only.layout.low or len(self._runs) > 1:
+        if len(self._runs) > 1 or only.order is not None:
             return self.chosen(x, self._numbers.repeat(len(x), 1))
-        x, weights = rounded(x, only.input_type).transpose(0, 1), only.first.mT
-        if weights.dtype == torch.float32:
-            y = torch.bmm(x, weights)
-        else:
-            y = torch.bmm(x, weights, out_dtype=torch.float32)
-        return y.transpose(0, 1).contiguous()
+        return product.each_product(x, only, self._exact)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftmesh_kernels.cuda.spans import AsLastRow
@@ -23,7 +24,7 @@ SPLITS = 8
 MOST_KEYS = 64  # a tile
 _MERGED_HEADS = 8  # a program
 FIELDS = 9  # of a work item; `PathWrapper.plan` lists them
-_NO_WINDOW = 1 << 30
+NO_WINDOW = 1 << 30
 
 
 @triton.jit
@@ -49,6 +50,7 @@ def attend_kernel(
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
+    query_dim: tl.constexpr,
     value_dim: tl.constexpr,
     latent: tl.constexpr,
     width: tl.constexpr,
@@ -71,10 +73,10 @@ def attend_kernel(
         row = (tl.load(item + 1) + pair // group).to(tl.int64)
         head = (row * kv_heads + kv_head) * group + pair % group
         column = tl.arange(0, width)[None, :]
-        query = tl.load(queries + head * head_dim + column, real & (column < value_dim), 0.0)
+        query = tl.load(queries + head * query_dim + column, real & (column < value_dim), 0.0)
         if latent:
             rest = value_dim + tl.arange(0, rotary_width)[None, :]
-            rotary = tl.load(queries + head * head_dim + rest, real & (rest < head_dim), 0.0)
+            rotary = tl.load(queries + head * query_dim + rest, real & (rest < query_dim), 0.0)
 
         # Only slots that some row sees are read, as any other may hold NaN.
         lowest = tl.maximum(tl.load(item + 6), first_position + first_pair // group - window + 1)
@@ -94,7 +96,7 @@ def attend_kernel(
             key = read_cached(start + column, kept, query)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if latent:
-                turned = read_cached(start + rest, there[:, None] & (rest < head_dim), query)
+                turned = read_cached(start + rest, there[:, None] & (rest < query_dim), query)
                 scores = tl.dot(rotary, tl.trans(turned), scores, input_precision="ieee")
                 value = key
             else:
@@ -197,9 +199,12 @@ class PathWrapper:
         fields = np.zeros((self._items, FIELDS), np.int32)
         fields[: len(items)] = np.reshape(items, (-1, FIELDS))
         fields[:, -2] += fields.size
-        plan = upload(np.append(fields, np.array(nodes, np.int32)), self._device)
-        self._table = plan if self._buffer is None else self._buffer[: len(plan)].copy_(plan)
-        self._pages, self._window = table.pages, window or _NO_WINDOW
+        self._table = self._send(np.append(fields, np.array(nodes, np.int32)))
+        self._pages, self._window = table.pages, window or NO_WINDOW
+
+    def _send(self, plan: NDArray[np.int32]) -> Tensor:
+        sent = upload(plan, self._device)
+        return sent if self._buffer is None else self._buffer[: len(sent)].copy_(sent)
 
     def run(self, queries: Tensor, layer: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         """`layer` is `[block, keys or values, slot, kv head, head_dim]`."""
@@ -227,8 +232,9 @@ class PathWrapper:
                 kv_heads=shape.kv_heads,
                 group=self._group,
                 head_dim=shape.head_dim,
+                query_dim=queries.shape[2],
                 latent=bool(shape.latent),
-                rotary_width=tile_width(shape.head_dim - shape.value_dim),
+                rotary_width=tile_width(queries.shape[2] - shape.value_dim),
                 pairs=self._pairs,
                 keys=min(MOST_KEYS, self._pairs),
                 fields=FIELDS,
@@ -239,26 +245,3 @@ class PathWrapper:
                 sums, statistics, sinks, out, heads=shape.heads, tile=_MERGED_HEADS, **sizes
             )
         return out
-
-
-class ChosenWrapper(PathWrapper):
-    """For sparse MLA. Each row is planned as a path with no trunk, whose slots `use` gives."""
-
-    def __init__(self, shape: CacheShape, device: torch.device, table: Table) -> None:
-        super().__init__(shape, device, None)
-        items, row = [], 0
-        for span, blocks in zip(table.spans, table.page_starts.tolist(), strict=False):
-            for position in span.positions():
-                last = min(position - shape.first_slot, shape.chosen - 1)
-                items += [
-                    (1, row, pair, last, 0, 0, 0, row * shape.chosen, blocks)
-                    for pair in range(0, self._group, self._pairs)
-                ]
-                row += 1
-        fields = np.array(items, np.int32)
-        fields[:, -2] += fields.size
-        self._fields, self._pages = upload(fields.ravel(), device), table.pages
-        self._items, self._window = len(items), _NO_WINDOW
-
-    def use(self, slots: Tensor) -> None:
-        self._table = torch.cat([self._fields, slots.flatten()])

@@ -68,6 +68,8 @@ class Pool(ABC):
 
 
 class TritonPool(Pool):
+    wrapper_class = paths.PathWrapper
+
     def __init__(self, data: Tensor, shape: CacheShape) -> None:
         super().__init__(data, shape, 0)
         self.pages = data.transpose(0, 1)
@@ -78,7 +80,7 @@ class TritonPool(Pool):
     ) -> Wrapper:
         if size and view not in self._plans:
             self._plans[view] = self._table.new_zeros(MAX_PLAN)
-        return paths.PathWrapper(self.shape, self.device, self._plans[view] if size else None)
+        return self.wrapper_class(self.shape, self.device, self._plans[view] if size else None)
 
     def fits(self, spans: Sequence[Span], size: Size) -> bool:
         nodes = max([len(span.parents) for span in spans], default=0)

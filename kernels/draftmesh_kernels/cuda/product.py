@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftmesh_kernels.cuda.fused import dense_rows, store_both
 from draftmesh_kernels.cuda.packing import TILE, Packed
+from draftmesh_kernels.cuda.rounding import result_and_copy
 from draftmesh_kernels.cuda.store import e4m3
 
 MOST_ROWS = 64  # of a tile
@@ -118,6 +120,7 @@ def _sum(
     for start in range(begin, end, tile):
         k = start + tl.arange(0, tile)[:, None]
         inputs = tl.load(x + k, real & (k < layout.inputs), 0.0)
+        inputs = inputs.to(tl.bfloat16 if layout.low else tensors[0].dtype.element_ty)
         if scale_sums:
             codes = _unscaled(tensors, held, start, layout, tile).to(inputs.dtype)
             scale = tl.load(tensors[2] + held * layout.blocks + start // layout.block)
@@ -215,6 +218,31 @@ def grouped_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
+def each_kernel(
+    x,
+    y,
+    copy,
+    row_stride,
+    matrix_stride,
+    tensors,
+    rows,
+    layout: tl.constexpr,
+    scale_sums: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+    tile: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[None, :]
+    output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
+    matrix, real = tl.program_id(2).to(tl.int64), row < rows
+    held = matrix * layout.outputs + tl.minimum(output, layout.outputs - 1)
+    own = x + row * row_stride + matrix * matrix_stride
+    total = _sum(own, tensors, held, real, 0, layout.inputs, layout, scale_sums, tile)
+    index = (row * tl.num_programs(2) + matrix) * layout.outputs + output
+    store_both(y, copy, index, total, real & (output < layout.outputs))
+
+
+@triton.jit(do_not_specialize=["rows"])
 def embed_kernel(
     ids, y, tensors, rows, layout: tl.constexpr, tile_rows: tl.constexpr, tile: tl.constexpr
 ):
@@ -301,6 +329,19 @@ def grouped_product(
         grouped_kernel[(most_tiles, triton.cdiv(packed.layout.outputs, constants["tile_outputs"]))](
             x, y, y.stride(0), packed.arguments, order, bounds, *sizes, **constants
         )
+
+
+def each_product(x: Tensor, packed: Packed, exact: bool) -> Tensor:
+    """See `Stack.each`. The kernel reads a view of x where it lies, and rounds it."""
+    x, (rows, count, _), outputs = dense_rows(x), x.shape, packed.layout.outputs
+    y, copy = result_and_copy(x, rows, count, outputs)
+    constants = _constants(packed, rows <= 16 and not exact)
+    down = triton.cdiv(rows, constants["tile_rows"])
+    with torch.cuda.device(x.get_device()):
+        each_kernel[(down, triton.cdiv(outputs, constants["tile_outputs"]), count)](
+            x, y, copy, *x.stride()[:2], packed.arguments, rows, **constants
+        )
+    return y
 
 
 def embed(ids: Tensor, packed: Packed) -> Tensor:

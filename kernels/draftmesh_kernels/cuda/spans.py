@@ -58,12 +58,3 @@ def needs_mask(span: Span) -> bool:
     if not span.parents:
         return isinstance(span, AsLastRow)
     return list(span.parents) != list(range(-1, len(span.parents) - 1))
-
-
-def ancestors(parents: Sequence[int]) -> NDArray[np.bool_]:
-    """`[nodes, nodes]`: those on the path of each, itself included."""
-    paths = np.eye(len(parents), dtype=np.bool_)
-    for node, parent in enumerate(parents):
-        if parent >= 0:
-            paths[node] |= paths[parent]
-    return paths
