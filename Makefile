@@ -89,7 +89,7 @@ test-dflash: .venv/installed-dev
 # DFlash 2, DSpark, an assistant, EAGLE-3 and GLM's MTP layer with chunks, hand-offs and two ranks.
 test-heads: .venv/installed-dev
 	$(BIN)/pytest tests/verifier/test_heads.py
-	$(BIN)/pytest tests/tools/test_hub.py -k a_head
+	$(BIN)/pytest tests/tools/test_hub.py tests/drafting/test_auto.py -k a_head
 
 # The families with windows or recurrent layers, in meshes of real processes.
 test-families: .venv/installed-dev

@@ -35,8 +35,7 @@ def with_drafters_chosen(options: VerifierOptions, checkpoint: Checkpoint) -> Ve
 def without_optional_head(options: VerifierOptions, error: DraftmeshError) -> VerifierOptions:
     """For another try at a start that has failed. Raises the error if there is no such head."""
     head = options.drafters.head
-    # Several ranks can form their group only once.
-    if not (options.chosen_by_auto and head) or options.tensor_parallel_size > 1:
+    if not (head and options.has_optional_head):
         raise error
     log.warning("starting again without the head %s, after this: %s", head.argument, error)
     return replace(options, drafter=tuple(str(each) for each in options.drafters if each != head))

@@ -105,6 +105,10 @@ class VerifierOptions(ImageFlags, RoundFlags, StepFlags, WorkerOptions):
     )
     chosen_by_auto: bool = False  # so a drafter that cannot be loaded must not fail the start
 
+    @property
+    def has_optional_head(self) -> bool:
+        return self.chosen_by_auto and bool(self.drafters.head)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterOptions(DraftFlags, WorkerOptions):

@@ -247,9 +247,10 @@ def test_the_start_does_not_wait_for_a_download_and_its_drafts_come_later(hub, p
         assert sources_of(client)[0] == plain
 
 
-def test_a_head_whose_weights_do_not_load_does_not_fail_the_start(copy, capfd):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_head_whose_weights_do_not_load_does_not_fail_the_start(copy, capfd, ranks):
     head = write_head(copy / "dflash-head")
     edit_weights(head, lambda tensors: tensors.pop("fc.weight"))
-    with draftmesh.serve(copy) as client:
+    with draftmesh.serve(copy, tensor_parallel_size=ranks) as client:
         assert len(sources_of(client)[0]) == 24
     assert "starting again without the head" in capfd.readouterr().err

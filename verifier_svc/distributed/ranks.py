@@ -36,6 +36,7 @@ from verifier_svc.target import Target
 from verifier_svc.targets import Targets
 
 _NOTICE_SECONDS = 2  # for a rank's death to be seen, once a collective has failed
+_RESTART_SECONDS = 60  # for the first rank to meet the error that another has met
 _PR_SET_PDEATHSIG = 1
 
 
@@ -152,6 +153,10 @@ def loading(
             group = _join(options, first, store_at, memory)
             ranks.targets = Targets(options, group, None if first else ranks.announce)
             yield ranks
+        except DraftmeshError:
+            if options.has_optional_head and distributed.is_initialized():
+                distributed.destroy_process_group()  # the next try forms its own
+            raise
         except (RuntimeError, OSError):
             time.sleep(_NOTICE_SECONDS)
             raise
@@ -176,6 +181,8 @@ def _run_child(
             else:
                 _execute(targets, response.call)
     except DraftmeshError as error:
+        if options.has_optional_head:  # the parent ends this rank, and tries again without it
+            time.sleep(_RESTART_SECONDS)
         send(FollowRequest(failure=str(error)))
         time.sleep(_NOTICE_SECONDS)  # the parent reports it, and ends this process
     except RuntimeError:
