@@ -66,9 +66,10 @@ def test_a_flag_in_the_wrong_place_is_refused(from_file, text, problem):
     assert "s3cret" not in str(caught.value)
 
 
-def test_a_further_key_is_not_taken_for_a_model():
-    with pytest.raises(DraftmeshError, match=r"unrecognized arguments: \.\.\."):
-        models_of("--api-key", "first", "s3cret", "a")
+@pytest.mark.parametrize("flag", ["--api-key first", "--api-key=first", "--admin_key=first"])
+def test_a_further_key_is_not_taken_for_a_model(flag):
+    with pytest.raises(DraftmeshError, match=r"unrecognized arguments: \.\.\.; put the flags last"):
+        models_of(*flag.split(), "s3cret", "a")
 
 
 def test_a_prompt_is_still_one_word():

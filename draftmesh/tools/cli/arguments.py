@@ -12,6 +12,8 @@ from draftmesh.config.variables import ENV_PREFIX
 from draftmesh.errors import DraftmeshError
 from draftmesh.tools.cli.help_groups import HEADINGS
 
+_STRAY_WORD = "put the flags last, and give each key with a flag of its own"
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -43,7 +45,8 @@ def collect(
     if any(name in given for name, flag in flags.items() if flag.secret):
         unknown = [word if word.startswith("--") else "..." for word in unknown]
     if unknown:
-        parser.error(unrecognized(unknown, [*flags, "config", "help"]))
+        remedy = "; " + _STRAY_WORD if "..." in unknown else ""
+        parser.error(unrecognized(unknown, [*flags, "config", "help"]) + remedy)
     return vars(given)
 
 
@@ -57,7 +60,7 @@ def _has_its_positional(flags: Mapping[str, Flag], words: list[str]) -> bool:
 def _takes_models(flags: Mapping[str, Flag], words: list[str]) -> bool:
     """Not after a flag that may have several words: a further key must not be taken for a model."""
     lists = tuple(map(dashed, from_vllm.SEVERAL_WORDS))
-    unclear = any(word in lists for word in words) and words[0].startswith("-")
+    unclear = any(word.partition("=")[0] in lists for word in words) and words[0].startswith("-")
     return "served_model_name" in flags and flags["model"].positional and not unclear
 
 
