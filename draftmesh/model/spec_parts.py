@@ -5,6 +5,8 @@ from dataclasses import is_dataclass
 
 from draftmesh.model.spec import ExpertsSpec, LayerNormSpec, LinearSpec, NormSpec
 
+EMBEDDINGS, OUTPUT = "model.embed_tokens", "lm_head"  # the modules at a decoder's two ends
+
 Part = str | LinearSpec | NormSpec | LayerNormSpec
 
 

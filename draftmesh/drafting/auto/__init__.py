@@ -15,6 +15,7 @@ from draftmesh.drafting.defaults import can_add_model, default_drafters
 from draftmesh.errors import DraftmeshError
 from draftmesh.model import sharding
 from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.download import list_files
 from draftmesh.model.checkpoint.heads import HeadCheckpoint, find_head
 from draftmesh.model.checkpoint.vocabulary import tokenizer_text
 
@@ -173,7 +174,7 @@ def _repository_files(target: Checkpoint) -> list[str]:
     if (repository := repository_of(target)) and not target.location.is_dir():
         with suppress(Exception):
             snapshot = snapshot_of(target)
-            sizes = hub.file_sizes(repository, snapshot.name if snapshot else None)
+            sizes = list_files(repository, snapshot.name if snapshot else None)
             return sorted(sizes, key=sizes.__getitem__)
     return []
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from draftmesh.drafting.auto.candidates import Candidate
 from draftmesh.model.checkpoint.dflash import MASK_FILE
+from draftmesh.model.checkpoint.download import list_files
 
 _FILES = ("*.json", "*.safetensors", MASK_FILE)
 
@@ -30,16 +31,9 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def file_sizes(repository: str, revision: str | None = None) -> dict[str, int]:
-    from huggingface_hub import RepoFile, list_repo_tree
-
-    entries = list_repo_tree(repository, recursive=True, revision=revision)
-    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-
-
 def needed_files(candidate: Candidate) -> dict[str, int]:
     """With their sizes, smallest first. A repository may hold exports for other engines too."""
-    sizes = file_sizes(candidate.repository, candidate.revision)
+    sizes = list_files(candidate.repository, candidate.revision)
     if candidate.file:
         return {candidate.file: sizes[candidate.file]}
     names = (n for n in sizes if "/" not in n and any(fnmatchcase(n, each) for each in _FILES))

@@ -25,13 +25,13 @@ from draftmesh.model.spec import (
     ModelConfig,
     NormSpec,
 )
+from draftmesh.model.spec_parts import EMBEDDINGS, OUTPUT
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _TENSOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_([AB]\.weight|embedding_[AB])")
 # A module's whole weight. PEFT also saves it for embeddings or an output layer that it adapts.
 _SAVED = re.compile(re.escape(_PREFIX) + r"(.+?)(\.base_layer|\.modules_to_save)?\.weight")
-EMBEDDINGS, OUTPUT = "model.embed_tokens", "lm_head"
 _FLOATS = ("BF16", "F16", "F32")
 _MERGE = "merge it into its base with PEFT's merge_and_unload"
 # Settings that change what a layer computes. PEFT names its variants use_* or *_config, so those

@@ -1,4 +1,4 @@
-"""Downloads a file from the Hub: with its bar on a terminal, and else with lines for a log."""
+"""Lists a repository of the Hub, and downloads a file: with a bar, or with lines for a log."""
 
 import sys
 from contextlib import ExitStack
@@ -10,6 +10,14 @@ from draftmesh.runtime.telemetry import status
 
 _WEIGHTS = (".safetensors", ".gguf")
 _LARGE_BYTES = 1 << 20  # a smaller config or template comes before a line could be read
+
+
+def list_files(repository: str, revision: str | None) -> dict[str, int]:
+    """Their paths and sizes."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    entries = list_repo_tree(repository, recursive=True, revision=revision)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def download_file(repository: str, name: str, revision: str | None) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.download import download_file
+from draftmesh.model.checkpoint.download import download_file, list_files
 from draftmesh.model.checkpoint.overrides import overridden
 from draftmesh.runtime.textfile import read_text, unreadable
 
@@ -157,10 +157,8 @@ class Files:
     def _names(self) -> list[str]:
         if not self.on_hub:
             return [path.name for path in self.folder.iterdir()]
-        from huggingface_hub import list_repo_files
-
         try:
-            return list_repo_files(self.model, revision=self.revision)
+            return [*list_files(self.model, self.revision)]
         except Exception:  # the list only improves an error message
             return []
 

@@ -10,14 +10,14 @@ from draftmesh.model.checkpoint import BaseCheckpoint, Checkpoint, files_for
 from draftmesh.model.checkpoint.files import Files
 from draftmesh.model.checkpoint.gguf.pooling import POOLING_KEY
 from draftmesh.model.checkpoint.sentence_transformers import MODULES, Modules
-from draftmesh.model.checkpoint.unused import EMBEDDINGS, OUTPUT, layer_names, model_names
+from draftmesh.model.checkpoint.unused import layer_names, model_names
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.families import FAMILIES, bert, parse_config
 from draftmesh.model.families.fields import Fields
 from draftmesh.model.families.unused import require_all_read
 from draftmesh.model.pooling_spec import DenseSpec, EncoderConfig, InputSpec, PoolingSpec
 from draftmesh.model.spec import LinearSpec, ModelConfig
-from draftmesh.model.spec_parts import tensor_names
+from draftmesh.model.spec_parts import EMBEDDINGS, OUTPUT, tensor_names
 
 _CLASSIFIER = "ForSequenceClassification"
 _DECODER_CONTEXT = 8192  # by default, since a text's whole KV cache is in memory
@@ -123,7 +123,7 @@ class PoolingCheckpoint(BaseCheckpoint[EncoderConfig | ModelConfig]):
         if isinstance(config, ModelConfig) and (rows := self._answer_tokens(config, convert)):
             if config.logit_cap or config.logit_scale != 1:
                 raise DraftmeshError(f"{self.name} scales its logits; use another reranker")
-            name = (EMBEDDINGS if config.tied_embeddings else OUTPUT).removesuffix(".weight")
+            name = EMBEDDINGS if config.tied_embeddings else OUTPUT
             return (DenseSpec(LinearSpec(name, config.vocab_size, config.hidden_size), rows=rows),)
         labels = self._of_gguf.get("labels", list)
         if not (labels or str(fields.architecture()).endswith(_CLASSIFIER)):

@@ -7,7 +7,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.families.multimodal import is_encoders
 from draftmesh.model.pooling_spec import EncoderConfig
 from draftmesh.model.spec import ModelConfig
-from draftmesh.model.spec_parts import tensor_names
+from draftmesh.model.spec_parts import EMBEDDINGS, OUTPUT, tensor_names
 
 # By the reason.
 _HARMLESS = {
@@ -20,7 +20,6 @@ _HARMLESS = {
     "an MTP layer cannot change a token": r"(model\.)?mtp[._].*",
 }
 _IS_HARMLESS = re.compile("|".join(_HARMLESS.values()))
-EMBEDDINGS, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 # The tensors that stand for a layer's weight, by the method of storage.
 _PARTS = {
     "awq": "qweight|qzeros|scales",
@@ -56,7 +55,8 @@ def layer_names(config: ModelConfig | EncoderConfig, prefix: str) -> set[str]:
 
 def model_names(config: ModelConfig, stored: Iterable[str]) -> set[str]:
     """Those that the model reads, and those of `stored` that belong to its heads and encoders."""
-    used = {EMBEDDINGS, OUTPUT, *tensor_names((config.last_norm, config.per_layer))}
+    used = {f"{EMBEDDINGS}.weight", f"{OUTPUT}.weight"}
+    used |= {*tensor_names((config.last_norm, config.per_layer))}
     used |= layer_names(config, "model.layers")
     # DeepSeek's MTP layers are numbered on from the model's own.
     mtp = tuple(n.removesuffix("enorm.weight") for n in stored if n.endswith(".enorm.weight"))

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from draftmesh.model.checkpoint.adapters import EMBEDDINGS, OUTPUT
 from draftmesh.model.spec import LinearSpec, ModelConfig
+from draftmesh.model.spec_parts import EMBEDDINGS, OUTPUT
 from draftmesh.model.weights.adapters import AdapterWeights
 from draftmesh.model.weights.loader import DTYPES, Loader, Norm, Settings
 from draftmesh_kernels import NO_ADAPTER, Matrix

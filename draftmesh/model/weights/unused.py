@@ -6,23 +6,21 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.model.checkpoint.dflash import MASK_EMBEDDING
 from draftmesh.model.checkpoint.heads import HeadConfig, MtpNames
 from draftmesh.model.checkpoint.unused import (
-    EMBEDDINGS,
-    OUTPUT,
     layer_names,
     model_names,
     unaccounted,
     unused,
 )
 from draftmesh.model.spec import ModelConfig
-from draftmesh.model.spec_parts import tensor_names
+from draftmesh.model.spec_parts import EMBEDDINGS, OUTPUT, tensor_names
 from draftmesh.model.weights.reader import Weights
 
 
 def require_model_used(weights: Weights, config: ModelConfig) -> None:
     if config.tied_embeddings and not _is_copy(weights):
         raise DraftmeshError(
-            f"{weights.model} has an {OUTPUT} that differs from its embeddings, and would not be "
-            "used; set tie_word_embeddings to false with --hf-overrides"
+            f"{weights.model} has an {OUTPUT}.weight that differs from its embeddings, and would "
+            "not be used; set tie_word_embeddings to false with --hf-overrides"
         )
     _require(weights, model_names(config, weights))
 
@@ -37,7 +35,7 @@ def require_head_used(weights: Weights, config: HeadConfig) -> None:
         modules = [names.token_norm, names.state_norm, names.join, names.last_norm]
         used = layer_names(config.block, "model.layers")
     elif config.assistant:
-        modules = ["model.embed_tokens", "lm_head", "model.norm"]
+        modules = [EMBEDDINGS, OUTPUT, "model.norm"]
         used = {*layer_names(config.block, "model.layers"), *tensor_names(config.assistant)}
     elif config.dflash:
         in_layer = ["input_layernorm.weight", *tensor_names(config.dflash.convolutions)]
@@ -64,6 +62,7 @@ def _require(weights: Weights, used: set[str]) -> None:
 
 def _is_copy(weights: Weights) -> bool:
     """Whether the output layer, if there is one in floats, has the embeddings' values."""
-    both = [weights.stored(name) for name in (EMBEDDINGS, OUTPUT) if name in weights]
+    names = (f"{EMBEDDINGS}.weight", f"{OUTPUT}.weight")
+    both = [weights.stored(name) for name in names if name in weights]
     floats = [each.bfloat16() for each in both if each.element_size() > 1]
     return len(floats) < 2 or torch.equal(*floats)

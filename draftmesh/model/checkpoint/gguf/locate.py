@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.download import list_files
 from draftmesh.model.checkpoint.files import GGUF_COMPANIONS, hub_errors, is_gguf_companion
 from draftmesh.model.checkpoint.gguf.ollama import find_blob
 from draftmesh.model.checkpoint.remote import Remote
@@ -96,10 +97,10 @@ def _file_names(name: str, revision: str | None) -> list[str]:
     """If the Hub cannot say, those in its cache. `locate` explains a name that is wrong."""
     folder = Path(os.path.expanduser(name))
     if _on_hub(name):
-        from huggingface_hub import list_repo_files, snapshot_download
+        from huggingface_hub import snapshot_download
 
         with suppress(Exception):
-            return list_repo_files(name, revision=revision)
+            return [*list_files(name, revision)]
         try:
             folder = Path(  # with no patterns, it would want every file to be there
                 snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.checkpoint.download import list_files
 from draftmesh.model.checkpoint.files import hub_errors, is_gguf_companion
 from draftmesh.model.checkpoint.gguf import GgufFiles
 from draftmesh.model.checkpoint.gguf.locate import hub_name
@@ -40,10 +41,10 @@ def locate_mmproj(files: GgufFiles) -> Mmproj | None:
 
 
 def _on_hub(name: str, files: GgufFiles) -> Any:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download
 
     with hub_errors(name, files.revision, "mmproj file"):
-        chosen = choose_mmproj(files.location.name, list_repo_files(name, revision=files.revision))
+        chosen = choose_mmproj(files.location.name, list_files(name, files.revision))
         return chosen and hf_hub_download(name, chosen, revision=files.revision, dry_run=True)
 
 
