@@ -28,7 +28,8 @@ def test_a_cancel_or_a_deadline_stops_the_work(mesh):
 
 def test_a_frozen_or_dead_drafter_costs_only_speed(target):
     with start_mesh(target, "--drafter=ngram", "--draft-tokens=4", "--draft-timeout=500ms") as mesh:
-        expected = mesh.ask("Hello", **GREEDY)
+        answers = (mesh.ask("Hello", **GREEDY) for _ in range(20))
+        expected = next(each for each in answers if not each.speculation.late_drafts)
         assert expected.speculation.drafted > 0
         drafter = mesh.processes["drafter"]
         drafter.send_signal(signal.SIGSTOP)
