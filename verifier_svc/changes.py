@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
+from draftmesh.model.adapter_set import AdapterSet
 from draftmesh.model.fingerprint import digest_of
 from draftmesh.runtime.transport import dropped_fingerprints
 from draftmesh.v1.common_pb2 import Hello, WeightSet
@@ -20,16 +21,17 @@ log = logging.getLogger(__name__)
 _SUFFIXES = {"raw_logprobs": "", "raw_logits": "-logits", "processed_logprobs": "-processed"}
 
 
-def weights_hello(options: VerifierOptions, target: Target) -> Hello:
+def weights_hello(options: VerifierOptions, target: Target, adapters: AdapterSet) -> Hello:
     """The part of a verifier's greeting that a change replaces."""
     origin = digest_of(
         [options.model, options.revision, options.lora_modules, options.allow_changes]
     )
+    # Replicas that report other kinds of logprobs must not share an answer either.
+    suffix = _SUFFIXES[options.logprobs_mode]
     return Hello(
-        # Replicas that report other kinds of logprobs must not share an answer either.
-        model_fingerprint=target.fingerprint + _SUFFIXES[options.logprobs_mode],
+        model_fingerprint=target.fingerprint + suffix,
         block_fingerprint=target.block_fingerprint,
-        adapters=target.adapters,
+        adapters={name: each + suffix for name, each in adapters.fingerprints.items()},
         weights=WeightSet(origin=origin),
     )
 
@@ -58,6 +60,7 @@ class Changes:
         self._on_new_target = on_new_target
         self._watchers: set[Gateway] = set()
         self._change: _Change | None = None
+        self._serve()
 
     def advance(self) -> None:
         while self._engine.change_steps:
@@ -134,9 +137,8 @@ class Changes:
         target, adapters = self._targets.stage(model, sorted(paths.items()))
         hello = Hello()
         hello.CopyFrom(self._hello)
-        hello.MergeFrom(weights_hello(self._options, target))
         hello.ClearField("adapters")
-        hello.adapters.update(adapters.fingerprints)
+        hello.MergeFrom(weights_hello(self._options, target, adapters))
         hello.weights.CopyFrom(wanted)
         return hello
 
@@ -153,13 +155,18 @@ class Changes:
         if hello.model_fingerprint != self._hello.model_fingerprint:
             self._on_new_target()
         self._hello.CopyFrom(hello)
-        self._engine.serve(hello.model_fingerprint, self._targets.current.adapters)
+        self._serve()
         self._change = None
         self._report(self._watchers)
         log.info(
             "now on version %d, fingerprint %s", hello.weights.version, hello.model_fingerprint
         )
         self._targets.discard()
+
+    def _serve(self) -> None:
+        hello, in_order = self._hello, self._targets.current.adapters
+        adapters = {name: hello.adapters[name] for name in in_order}
+        self._engine.serve(hello.model_fingerprint, adapters)
 
     def _report(self, gateways: set[Gateway]) -> None:
         change = self._change

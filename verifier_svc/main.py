@@ -121,7 +121,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
             passes_peer_messages=True,
             image_input=vision.input if vision else None,
         )
-        hello.MergeFrom(weights_hello(options, target))
+        hello.MergeFrom(weights_hello(options, target, target.adapter_set))
         del target  # new weights may replace it, so only `ranks` keeps it
         inbox = Inbox[VerifyRequest, VerifyResponse]()
         sigterm = process.catch_sigterm()
@@ -141,7 +141,6 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         steppers = partial(_steppers, options, samplers, cost, schedulers)
         make_session = partial(Session, checkpoint.config.vocab_size, max_length, vision)
         engine = Engine(inbox, schedulers, *steppers(ranks.target), liveness, make_session)
-        engine.serve(hello.model_fingerprint, ranks.target.adapters)
         kvcache = Network(options.mesh_tls_dir).channel(options.kvcache_address)
         engine.cache_usage = CacheUsage(kvcache, target_pools(parallelism.local.pools)).read
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftmesh.config.drafters import Service
 from draftmesh.config.options import VerifierOptions
+from draftmesh.drafting.background import Background
 from draftmesh.drafting.timing import time_pass
 from draftmesh.errors import DraftmeshError
 from draftmesh.kv.mapping import map_slice
@@ -31,6 +32,7 @@ from verifier_svc import sequence as sequences
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Model = TypeVar("Model")
 Owner = TypeVar("Owner", bound="_Announcing")
 Announce = Callable[[str, tuple[Any, ...]], None]
 _REPEATED: set[str] = set()  # the methods that all ranks run
@@ -99,6 +101,7 @@ class Successor(NamedTuple):
     head: HeadCheckpoint | None
     settings: Settings
     adapters: list[AdapterWeights]
+    drafting_models: dict[str, Background[Any]]
 
 
 class Target(LoadedModel):
@@ -113,7 +116,7 @@ class Target(LoadedModel):
     ) -> None:
         """Only rank 0 of several announces its calls."""
         if successor:
-            checkpoint, head, settings, _ = successor
+            checkpoint, head, settings, *_ = successor
         else:
             checkpoint = Checkpoint.from_flags(options)
             head = find_head(options.drafters, checkpoint)
@@ -131,6 +134,7 @@ class Target(LoadedModel):
         if successor:
             self.use_adapters(self.pack_adapters(successor.adapters))
         self.head_checkpoint = head
+        self.drafting_models = successor.drafting_models if successor else {}
         self.options, self.checkpoint, self.settings = options, checkpoint, settings
         self.kernels, self.block_size = settings.kernels, options.block_size
         self.group, self.announce = group, announce
@@ -148,6 +152,12 @@ class Target(LoadedModel):
         proposers = options.drafters.proposer_classes(Service.VERIFIER)
         classes = [each.companion for each in proposers if hasattr(each, "companion")]
         self.companions: dict[str, Companion] = {each.__name__: each(self) for each in classes}
+
+    def drafting_model(self, name: str, load: Callable[[], Model], wait: bool) -> Background[Model]:
+        """Loads it once. It stays with new weights, whose files may change once they are staged."""
+        if name not in self.drafting_models:
+            self.drafting_models[name] = Background(name, load, wait)
+        return self.drafting_models[name]
 
     def repeat(self, name: str, arguments: tuple[Any, ...]) -> None:
         """On the other ranks: makes a call that rank 0 has announced."""

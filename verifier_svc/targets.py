@@ -59,7 +59,8 @@ class Targets:
                 self._require_memory(checkpoint)
             weights = [self._adapter(*each) for each in adapters]
         if checkpoint:
-            successor = Successor(checkpoint, self._head_for(checkpoint), target.settings, weights)
+            head, drafting = self._head_for(checkpoint), target.drafting_models
+            successor = Successor(checkpoint, head, target.settings, weights, drafting)
             new = Target(self._options, self._group, self.announce, successor)
             if new.vision != target.vision:
                 raise DraftmeshError(

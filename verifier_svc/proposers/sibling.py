@@ -8,7 +8,6 @@ from collections import abc
 from typing import Any, cast
 
 from draftmesh.config.drafters import SIBLING
-from draftmesh.drafting.background import Background
 from draftmesh.drafting.grower import Guess
 from draftmesh.drafting.proposer import Ask, Proposer
 from draftmesh.drafting.proposers.draft_model.loading import load_private
@@ -36,7 +35,7 @@ class SiblingProposer(Proposer[Sequence]):
             cost = context.cost.scaled(share, share)  # until its own is learnt
             return DraftModel(model, cache, tokens, cost, self._samplers.factory)
 
-        self._loading = Background(name, load, waits)
+        self._loading = target.drafting_model(name, load, waits)
         self._open: dict[Sequence, DraftModel] = {}  # those that it has been asked about
 
     @classmethod
