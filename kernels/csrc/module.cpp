@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "checked_cache.h"
+#include "checked_drafts.h"
 #include "checked_encoder.h"
 #include "checked_convolution.h"
 #include "checked_matrices.h"
@@ -73,6 +74,10 @@ NB_MODULE(_cpu, m) {
     def_kernel(m, "route", &checked_route);
     def_kernel(m, "filter", &checked_filter);
     def_kernel(m, "sample", &checked_sample);
+    m.def("gumbel_of", &gumbel_of);
+    m.def("choices", &choices);
+    def_kernel(m, "look_up", &look_up);
+    def_kernel(m, "shortlist_logits", &shortlist_logits);
     def_kernel(m, "logprobs", &checked_logprobs);
     def_kernel(m, "exp", &elementwise<elementary::exp>);
     def_kernel(m, "log", &elementwise<elementary::log>);

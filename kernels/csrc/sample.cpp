@@ -114,6 +114,8 @@ double nucleus_edge(const float *logits, int64_t size, Weights weights, double s
 
 }  // namespace
 
+double noise(uint64_t key, uint64_t token) { return gumbel(random_bits(key, token)); }
+
 void filter(float *logits, int64_t size, const Filter &f) {
     const float top = leaders(logits, size, 1)[0].score;
     if (!std::isfinite(top)) return;
@@ -149,8 +151,10 @@ void sample(const float *logits, int64_t size, double temperature, uint64_t key,
     if (temperature) {
         // Starting from the likeliest tokens, the bound rules out nearly all others with no logarithm.
         for (int i = 0; i < count; i++)
-            rank(best, i, {best[i].score / temperature + gumbel(random_bits(key, best[i].id)), best[i].id});
+            rank(best, i, {best[i].score / temperature + noise(key, best[i].id), best[i].id});
         for (int64_t i = 0; i < size; i++) {
+            // Filters, grammars and shortlists leave long runs of minus infinity.
+            while (i % 16 == 0 && i + 16 < size && !any_of_16_above(logits + i, -INFINITY)) i += 16;
             const uint64_t bits = random_bits(key, i);
             const double scaled = logits[i] / temperature;
             if (!(scaled + gumbel_bound(bits) > best.back().score)) continue;

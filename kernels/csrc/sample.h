@@ -11,6 +11,8 @@ struct Filter {
     double top_p;
 };
 
+double noise(uint64_t key, uint64_t token);
+
 // Sets the logits that it drops to minus infinity.
 void filter(float *logits, int64_t size, const Filter &);
 

@@ -48,12 +48,28 @@ class Tape {
         calls.push_back([](Pass &pass) { pass.first_row = 0, pass.rows = pass.all_rows; });
     }
 
-    void play(const Parts &parts, int64_t rows) const {
+    // The buffers that `play` fills before the calls, and the one that it reads after them.
+    void set_ends(std::vector<Array<>> new_inputs, Array<> new_result) {
+        inputs = std::move(new_inputs), result = new_result;
+    }
+
+    void play(const Parts &parts, const std::vector<Array<>> &given, Array<> y) const {
         require(kinds_of(parts) == kinds, "the pass has other caches than the tape");
+        require(result.is_valid() && given.size() == inputs.size(), "the pass has other inputs than the tape");
+        const int64_t rows = y.ndim() ? y.shape(0) : -1;
         require(0 <= rows && rows <= capacity, "the pass has more rows than the tape");
+        const auto fits = [&](const Array<> &x, const Array<> &buffer) {
+            return x.dtype() == buffer.dtype() && x.size() * capacity == buffer.size() * rows;
+        };
+        require(fits(y, result) && std::ranges::equal(given, inputs, fits), "the pass has other shapes than the tape");
         nb::gil_scoped_release unlocked;
+        const auto copy = [](const Array<> &from, size_t bytes, const Array<> &to) {
+            std::copy_n(static_cast<const char *>(from.data()), bytes, static_cast<char *>(to.data()));
+        };
+        for (size_t i = 0; i < given.size(); i++) copy(given[i], given[i].nbytes(), inputs[i]);
         Pass pass{traced, parts, capacity, rows, 0, rows};
         for (const auto &call : calls) call(pass);
+        copy(result, y.nbytes(), y);
     }
 
   private:
@@ -80,6 +96,8 @@ class Tape {
     int64_t capacity;
     Parts traced;
     std::vector<std::type_index> kinds;
+    std::vector<Array<>> inputs;
+    Array<> result;
     std::vector<std::function<void(Pass &)>> calls;
 };
 
@@ -104,6 +122,7 @@ inline void def_tape(nb::module_ &m) {
         .def("record_python", &Tape::record_python)
         .def("select", &Tape::select)
         .def("select_all", &Tape::select_all)
+        .def("set_ends", &Tape::set_ends)
         .def("play", &Tape::play);
     nb::class_<SharedMemory>(m, "SharedMemory").def(nb::init<SharedMemory::Bytes, int, int, double>());
     def_kernel(m, "gather", &gather);

@@ -70,10 +70,22 @@ class Tape:
     def record_python(self, function: Callable[[int], None], /) -> None: ...
     def select(self, keys: object, key: int, /) -> None: ...
     def select_all(self) -> None: ...
-    def play(self, parts: Sequence[Prepared], rows: int, /) -> None: ...
+    def set_ends(self, inputs: Sequence[object], result: object, /) -> None: ...
+    def play(self, parts: Sequence[Prepared], inputs: Sequence[object], y: object, /) -> None: ...
 
 class SharedMemory:
     def __init__(self, memory: object, rank: int, ranks: int, timeout_s: float, /) -> None: ...
+
+def gumbel_of(key: int, ids: Sequence[int], /) -> list[float]: ...
+def choices(
+    logits: object,
+    rows: Sequence[int],
+    temperatures: Sequence[float],
+    keys: Sequence[int],
+    count: int,
+    sharpness: float,
+    /,
+) -> list[tuple[list[int], list[float]]]: ...
 
 # The kernels, for `tape.call`. Each takes a tape or None, then what its C++ function does.
 attend: Callable[..., None]
@@ -99,6 +111,7 @@ linear: Callable[..., None]
 load_latents: Callable[..., None]
 log: Callable[..., None]
 logprobs: Callable[..., None]
+look_up: Callable[..., None]
 mamba: Callable[..., None]
 merge: Callable[..., None]
 relu2: Callable[..., None]
@@ -107,6 +120,7 @@ rope_and_store: Callable[..., None]
 rotate: Callable[..., None]
 route: Callable[..., None]
 sample: Callable[..., None]
+shortlist_logits: Callable[..., None]
 scale_add: Callable[..., None]
 scale_add_chosen: Callable[..., None]
 sigmoid_gate: Callable[..., None]

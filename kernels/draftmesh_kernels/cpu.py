@@ -17,6 +17,7 @@ from draftmesh_kernels.formats import Weight
 from draftmesh_kernels.interface import (
     ONE_ARITHMETIC,
     CacheShape,
+    Choices,
     Layers,
     Move,
     Others,
@@ -98,7 +99,7 @@ class CpuCache:
         self, spans: Sequence[Span], layers: Layers, *inputs: Tensor, others: Others = ()
     ) -> Tensor:
         parts: list[Any] = [self.attention(spans), *(cache.attention(its) for cache, its in others)]
-        if len(inputs[0]) > _MAX_TAPED_ROWS:
+        if inputs[0].shape[0] > _MAX_TAPED_ROWS:
             return layers(*parts, *inputs)
         prepared = [part.prepared for part in parts]
         if layers not in self._tapes:
@@ -258,3 +259,14 @@ class CpuKernels(ReferenceKernels):
         ids = torch.empty_like(scores, dtype=torch.long)
         call(_cpu.sample, logits, temperatures, keys, ids, scores)
         return ids, scores
+
+    def choices(
+        self,
+        logits: Tensor,
+        rows: Sequence[int],
+        temperatures: Sequence[float],
+        keys: Sequence[int],
+        count: int = 1,
+        sharpness: float = 1,
+    ) -> list[Choices]:
+        return _cpu.choices(share(logits), rows, temperatures, keys, count, sharpness)

@@ -101,7 +101,7 @@ class CpuMatrix:
     def linear(
         self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = result_of(x, len(x), self.outputs)
+        y = result_of(x, x.shape[0], self.outputs)
         for first, part in self.parts.items():
             call(_cpu.linear, part, x, bias, residual, first, y)
         return y

@@ -148,6 +148,7 @@ def max_uncommitted_rows(sequences: int) -> int:
     return min(512, 32 * sequences)
 
 
+Choices = tuple[list[int], list[float]]  # a row's best tokens, and their shares among those
 Move = tuple[Sequence[int], int, int]  # a sequence's blocks, a slot, and the slot to copy it to
 Layers = Callable[..., Tensor]  # takes what each cache prepared, then tensors with a row each
 Partial = tuple[Tensor, Tensor]  # attention `[rows, heads, size]`, and its log-sum-exp in base e
@@ -400,4 +401,18 @@ class Kernels(Protocol):
 
         Returns `[rows, count]` ids (int64; ties to the lower), and their scores,
         `logits + temperature * gumbel`. Temperature 0 adds no noise.
+        """
+
+    def choices(
+        self,
+        logits: Tensor,
+        rows: Sequence[int],
+        temperatures: Sequence[float],
+        keys: Sequence[int],
+        count: int = 1,
+        sharpness: float = 1,
+    ) -> list[Choices]:
+        """`sample` for those rows, which ascend, read back to the host.
+
+        The shares are `softmax(sharpness * scores)`, or zeros where the best is not finite.
         """

@@ -11,9 +11,10 @@ from torch.nn import functional
 from draftmesh_kernels import noise
 from draftmesh_kernels.filters import Filter, dropped
 from draftmesh_kernels.formats import Weight, as_floats
-from draftmesh_kernels.indexing import indices
+from draftmesh_kernels.indexing import indices, rows_of
 from draftmesh_kernels.interface import (
     CacheShape,
+    Choices,
     KVCache,
     Matrix,
     Partial,
@@ -231,3 +232,18 @@ class ReferenceKernels:
         ranked, ids = scores.sort(descending=True, stable=True)
         units = ranked.new_tensor([temperature or 1 for temperature in temperatures])
         return ids[:, :count], (ranked[:, :count] * units[:, None]).float()
+
+    def choices(
+        self,
+        logits: Tensor,
+        rows: Sequence[int],
+        temperatures: Sequence[float],
+        keys: Sequence[int],
+        count: int = 1,
+        sharpness: float = 1,
+    ) -> list[Choices]:
+        ids, scores = self.sample(rows_of(logits, rows), temperatures, keys, count)
+        scores = scores.to("cpu", non_blocking=True)
+        tokens = ids.tolist()  # waits for the device
+        shares = (sharpness * scores.double()).softmax(1).nan_to_num()
+        return list(zip(tokens, shares.tolist(), strict=True))

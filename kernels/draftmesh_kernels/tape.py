@@ -62,18 +62,17 @@ class Tape:
         self.kept: list[object] = []  # the calls' arguments, to which C++ holds bare pointers
         self._free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
         traced = [self.empty((rows, x.shape[1]), x.dtype) for x in inputs]
-        self._inputs = [x.tensor for x in traced]
-        self._result = cast(Traced, layers(*traced)).tensor
+        result = cast(Traced, layers(*traced)).tensor
+        self.calls.set_ends([share(x.tensor) for x in traced], share(result))
+        self._row_shape = result.shape[1:]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Traced:
         return Traced(self, _Buffer(self._free[prod(shape), dtype], prod(shape), dtype), shape)
 
     def play(self, prepared: Sequence["_cpu.Prepared"], inputs: Sequence[Tensor]) -> Tensor:
-        rows = len(inputs[0])
-        for buffer, x in zip(self._inputs, inputs, strict=True):
-            buffer[:rows] = x
-        self.calls.play(prepared, rows)
-        return self._result[:rows].clone()
+        y = torch.empty(inputs[0].shape[0], *self._row_shape)
+        self.calls.play(prepared, [share(x.contiguous()) for x in inputs], share(y))
+        return y
 
 
 def result_of(x: Any, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
