@@ -83,34 +83,34 @@ class Engine:
 
     def turn(self) -> None:
         """Makes a step, or else waits a little for work."""
-        timings = Timings()
-        with telemetry.timed(timings, "draft_wait_ns"):
-            self._receive(0)
-            self._speculator.await_drafts(self._receive)
+        watch = telemetry.Stopwatch()
+        self._receive(0)
+        self._speculator.await_drafts(self._receive)
+        watch.lap("draft_wait_ns")
         self.liveness.working = any(each.running or each.waiting for each in self._schedulers)
-        with telemetry.timed(timings, "head_ns"):
-            self._speculator.compose()
-        with telemetry.timed(timings, "plan_ns") as started_ns:
-            chunks = self._schedule(started_ns)
+        self._speculator.compose()
+        started_ns = watch.lap("head_ns")
+        chunks = self._schedule(started_ns)
+        watch.lap("plan_ns")
         if not chunks:
             self._idle()
             return
         if computing := [chunk for chunk in chunks if not chunk.tile]:
-            self._step(computing, timings, started_ns)
+            self._step(computing, watch, started_ns)
         for chunk in chunks:  # after the reply, so that the drafter works meanwhile
             if chunk.tile:
                 self._runner.encode(chunk)
                 self._last_step = time.monotonic()
 
-    def _step(self, chunks: list[Chunk], timings: Timings, started_ns: int) -> None:
-        with telemetry.timed(timings, "execute_ns"):
-            outputs = self._runner.execute(chunks)
+    def _step(self, chunks: list[Chunk], watch: telemetry.Stopwatch, started_ns: int) -> None:
+        outputs = self._runner.execute(chunks)
+        watch.lap("execute_ns")
         self._last_step = time.monotonic()
         samplers, wake = self._runner.samplers, self._inbox.wake
         if outputs := restart_failed_grammars(outputs, samplers, self._schedulers, wake):
-            updates = self._update(outputs, timings)
+            updates = self._update(outputs, watch)
             telemetry.record_step([output.chunk for output in outputs], updates, started_ns)
-            self._reply(updates, timings)
+            self._reply(updates, watch.timings)
 
     def heartbeat(self, gateway: Gateway) -> VerifyResponse:
         """Called from the gateway's own thread."""
@@ -188,7 +188,8 @@ class Engine:
     def _schedule(self, now_ns: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         for scheduler in self._schedulers:
-            if planned := scheduler.plan(self._speculator.policy.prefill_rows()):
+            prefill_rows = self._speculator.policy.prefill_rows() if scheduler.has_prompts else 0
+            if planned := scheduler.plan(prefill_rows):
                 chunks += planned
                 scheduler.pool.keep_spare(len(scheduler.running))
             elif not (scheduler.loading or any(each.deferred for each in scheduler.running)):
@@ -200,22 +201,22 @@ class Engine:
             sequence.started_ns, sequence.stepped_ns = sequence.started_ns or now_ns, now_ns
         return chunks
 
-    def _update(self, outputs: list[Output], timings: Timings) -> dict[Sequence, Update]:
+    def _update(self, outputs: list[Output], watch: telemetry.Stopwatch) -> dict[Sequence, Update]:
         """Appends the new tokens, begins the next rounds, and commits the caches."""
         updates: dict[Sequence, Update] = {}
-        with telemetry.timed(timings, "commit_ns"):
-            for output in outputs:
-                if update := self._runner.advance(output):
-                    updates[output.sequence] = update
-            self._runner.keep_paths(outputs)
-            self._speculator.end_rounds(outputs, updates, timings, self._pending_prefills())
-        with telemetry.timed(timings, "head_ns"):
-            self._speculator.begin_rounds(outputs, updates)
-        with telemetry.timed(timings, "commit_ns"):
-            for chunk in (output.chunk for output in outputs):
-                self._schedulers[chunk.sequence.dp_rank].commit(chunk)
-                if chunk.samples_first:
-                    self._after_first_token(chunk.sequence, updates[chunk.sequence])
+        for output in outputs:
+            if update := self._runner.advance(output):
+                updates[output.sequence] = update
+        self._runner.keep_paths(outputs)
+        self._speculator.end_rounds(outputs, updates, watch.timings, self._pending_prefills())
+        watch.lap("commit_ns")
+        self._speculator.begin_rounds(outputs, updates)
+        watch.lap("head_ns")
+        for chunk in (output.chunk for output in outputs):
+            self._schedulers[chunk.sequence.dp_rank].commit(chunk)
+            if chunk.samples_first:
+                self._after_first_token(chunk.sequence, updates[chunk.sequence])
+        watch.lap("commit_ns")
         return updates
 
     def _pending_prefills(self) -> int:

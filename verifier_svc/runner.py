@@ -13,7 +13,7 @@ from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
-from draftmesh_kernels.indexing import indices, take
+from draftmesh_kernels.indexing import indices, rows_of, split_rows, take
 from verifier_svc.images import Images
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
@@ -92,9 +92,9 @@ class Runner:
         else:
             features = self._target.forward(tokens, spans)
         adapters = [s.adapter for s, count in zip(spans, counts, strict=True) for _ in range(count)]
-        logits = self._target.logits(take(features, wanted), adapters)
-        by_chunk = torch.split(features, [chunk.rows for chunk in chunks])
-        outputs = list(map(Output, chunks, by_chunk, torch.split(logits, counts)))
+        logits = self._target.logits(rows_of(features, wanted), adapters)
+        by_chunk = split_rows(features, [chunk.rows for chunk in chunks])
+        outputs = list(map(Output, chunks, by_chunk, split_rows(logits, counts)))
         self._sample(outputs, logits)
         if not wanted:  # sampling has not waited for a GPU, and the pass is to be timed
             features[:1, :1].cpu()
@@ -108,7 +108,8 @@ class Runner:
         """Samples and appends the chunk's new tokens. None if the gateway needs no update."""
         chunk, sequence = output.chunk, output.sequence
         update = Update(sequence_id=sequence.request.sequence_id)
-        self._score_prompt(chunk, output.features, update)
+        if sequence.owes_logprobs:
+            self._score_prompt(chunk, output.features, update)
         if not chunk.samples:
             return update if update.prompt_logprobs else None
         try:
@@ -137,11 +138,10 @@ class Runner:
         """For each row of these outputs' logits."""
         parts = [output.logits for output in outputs]
         logits = torch.cat(parts) if len(parts) > 1 else parts[0]
-        count, zeros = min(count, logits.shape[1]), [0] * len(logits)
-        tokens, scores = self._target.kernels.sample(logits, zeros, zeros, count)
-        shares = scores.softmax(1).nan_to_num().to("cpu", non_blocking=True)
-        rows = zip(tokens.tolist(), shares.tolist(), strict=True)
-        return [list(islice(rows, len(part))) for part in parts]
+        rows, vocab_size = logits.shape
+        count, zeros = min(count, vocab_size), [0] * rows
+        choices = iter(self._target.kernels.choices(logits, range(rows), zeros, zeros, count))
+        return [list(islice(choices, part.shape[0])) for part in parts]
 
     def _sample(self, outputs: list[Output], logits: Tensor) -> None:
         drafts, row = [], 0
@@ -179,6 +179,7 @@ class Runner:
             return token
 
         output.path = walk(sequence, tree, sample_after)
-        update.drafted_sources.extend(tree.sources)
-        update.accepted_sources.extend(tree.sources[node] for node in output.path)
-        update.draft_depth = max(tree.depths(), default=0)
+        if tree.tokens:
+            update.drafted_sources.extend(tree.sources)
+            update.accepted_sources.extend([tree.sources[node] for node in output.path])
+            update.draft_depth = max(tree.depths())

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from draftmesh.config.compute import LogprobsMode
 from draftmesh.drafting.tree import ROOT, Tree
-from draftmesh.sampling.batch import process, sample_rows
+from draftmesh.sampling.batch import choose, process, sample_rows
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler
 from draftmesh.v1.common_pb2 import Logprobs
 from draftmesh_kernels import Kernels
-from draftmesh_kernels.indexing import take, upload
+from draftmesh_kernels.indexing import rows_of, upload
 from draftmesh_kernels.logprobs import logprobs_of
 
 _IMPOSSIBLE = -9999  # as in vLLM, since JSON has no infinity
@@ -78,8 +77,21 @@ def sample_drafts(
 
 def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, mode: LogprobsMode) -> None:
     """Waits for the device once."""
-    logits = _rows(logits, [draft.first_row + 1 + node for draft, node, _ in nodes])
+    rows = [draft.first_row + 1 + node for draft, node, _ in nodes]
     samplers = [sampler for _, _, sampler in nodes]
+    samples: list[Sample]
+    if any(sampler.alternatives is not None for sampler in samplers):
+        samples, errors = _with_logprobs(kernels, samplers, rows_of(logits, rows), mode)
+    else:
+        choices, errors = choose(kernels, samplers, logits, rows)
+        samples = [(tokens[0], None) for tokens, _ in choices]
+    for row, (draft, node, _) in enumerate(nodes):
+        draft.samples[node] = errors.get(row) or samples[row]
+
+
+def _with_logprobs(
+    kernels: Kernels, samplers: list[Sampler], logits: Tensor, mode: LogprobsMode
+) -> tuple[list[Sample], dict[int, GrammarError]]:
     processed, errors = process(kernels, samplers, logits)
     tokens = sample_rows(kernels, samplers, processed)[0]
     # Apart by their number of alternatives, on which a GPU's order of equal ones may depend.
@@ -91,13 +103,12 @@ def _sample(kernels: Kernels, nodes: list[_Node], logits: Tensor, mode: Logprobs
         logits = _as_sampled(processed, samplers)
     raw = mode == "raw_logits"
     reports = [
-        (rows, Report(_rows(logits, rows), _rows(tokens, rows), alternatives, raw))
+        (rows, Report(rows_of(logits, rows), rows_of(tokens, rows), alternatives, raw))
         for alternatives, rows in asking.items()
     ]
     sampled = tokens.cpu().tolist()
     logprobs = {r: each for rows, its in reports for r, each in zip(rows, its.read(), strict=True)}
-    for row, (draft, node, _) in enumerate(nodes):
-        draft.samples[node] = errors.get(row) or (sampled[row][0], logprobs.get(row))
+    return [(token, logprobs.get(row)) for row, [token] in enumerate(sampled)], errors
 
 
 def _as_sampled(processed: Tensor, samplers: list[Sampler]) -> Tensor:
@@ -106,10 +117,3 @@ def _as_sampled(processed: Tensor, samplers: list[Sampler]) -> Tensor:
     below_best = processed - processed.amax(1, keepdim=True)  # or a low temperature overflows
     scaled = below_best / upload(temperatures, processed.device)
     return scaled.clamp_(min=_IMPOSSIBLE)
-
-
-def _rows(tensor: Tensor, rows: list[int]) -> Tensor:
-    """They ascend. Consecutive ones are not copied."""
-    if rows[-1] - rows[0] == len(rows) - 1:
-        return torch.narrow(tensor, 0, rows[0], len(rows))
-    return take(tensor, rows)

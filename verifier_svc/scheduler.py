@@ -76,6 +76,11 @@ class Scheduler:
         return any(sequence.table.load for sequence in self.running)
 
     @property
+    def has_prompts(self) -> bool:
+        """Whether any sequence has yet to be admitted or prefilled."""
+        return bool(self.waiting) or any(each.num_uncomputed_tokens > 1 for each in self.running)
+
+    @property
     def releasing(self) -> bool:
         """Whether a removed sequence's load still holds blocks, which its end will free."""
         return not all(load.done() for load in self._abandoned)
@@ -110,8 +115,9 @@ class Scheduler:
         if not self._keep_running():
             return []
         self._finish_loads()
-        with suppress(Preparing):  # streams go on meanwhile, and the next step asks again
-            self._admit(wait=not any(s.num_uncomputed_tokens == 1 for s in self.running))
+        if self.waiting:
+            with suppress(Preparing):  # streams go on meanwhile, and the next step asks again
+                self._admit(wait=not any(s.num_uncomputed_tokens == 1 for s in self.running))
         active = [s for s in self.running if s.suspected_of_crash][:1] or self.running
         active = [sequence for sequence in active if not sequence.table.load]
         # Decoding sequences get a row each first. Half of the remaining token budget is reserved
@@ -128,6 +134,8 @@ class Scheduler:
         for sequence, nodes in _share_drafts(draft_rows, decoding).items():
             chunks.append(self._chunk(sequence, 1, nodes))
             rows -= len(chunks[-1].tree)
+        if not demands:
+            return chunks
         shares = _share_prefill(min(rows, prefill_rows), demands)
         return chunks + self._prefill(shares, rows - sum(shares.values()))
 

@@ -1,7 +1,5 @@
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 
 import prometheus_client as prometheus
@@ -53,12 +51,20 @@ def watch(schedulers: list[Scheduler]) -> None:
     )
 
 
-@contextmanager
-def timed(timings: Timings, stage: str) -> Iterator[int]:
-    """Adds the block's time to that field, and gives its start. `head_ns` is all local drafting."""
-    started = time.monotonic_ns()
-    yield started
-    setattr(timings, stage, getattr(timings, stage) + time.monotonic_ns() - started)
+class Stopwatch:
+    """Shares out the time since it was made among the stages of `timings`."""
+
+    def __init__(self) -> None:
+        self.timings, self._last = Timings(), time.monotonic_ns()
+
+    def lap(self, stage: str) -> int:
+        """Adds the time since the last lap to that field, and returns the present time.
+
+        `head_ns` is all local drafting.
+        """
+        before, self._last = self._last, time.monotonic_ns()
+        setattr(self.timings, stage, getattr(self.timings, stage) + self._last - before)
+        return self._last
 
 
 def _label(source: str) -> str:
@@ -69,17 +75,29 @@ def _label(source: str) -> str:
 
 @cache
 def _drafted(label: str, depth: int) -> prometheus.Counter:
-    _ACCEPTED.labels(label, depth)  # creates the series, so that a rate of 0 shows
+    _accepted(label, depth)  # creates the series, so that a rate of 0 shows
     return _DRAFTED.labels(label, depth)
+
+
+@cache
+def _saved_and_spent(label: str) -> tuple[prometheus.Counter, prometheus.Counter]:
+    return _SAVED.labels(label), _SPENT.labels(label)
+
+
+@cache
+def _accepted(label: str, depth: int) -> prometheus.Counter:
+    return _ACCEPTED.labels(label, depth)
 
 
 def record_offer(name: str, tree: Tree, new: list[int], saved_ns: float, spent_ns: float) -> None:
     """Shares the gain among the nodes' sources by accepted nodes, and the cost by all."""
     sources = tree.sources or [name]
     hits = [sources[node] for node in tree.path(new)] or sources
-    for source, count in Counter(sources).items():
-        _SAVED.labels(_label(source)).inc(saved_ns / 1e9 * hits.count(source) / len(hits))
-        _SPENT.labels(_label(source)).inc(max(0, spent_ns) / 1e9 * count / len(sources))
+    for source in set(sources):
+        saved, spent = _saved_and_spent(_label(source))
+        if saved_ns:
+            saved.inc(saved_ns / 1e9 * hits.count(source) / len(hits))
+        spent.inc(max(0, spent_ns) / 1e9 * sources.count(source) / len(sources))
 
 
 def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int) -> None:
@@ -92,7 +110,7 @@ def record_step(chunks: list[Chunk], updates: dict[Sequence, Update], start: int
         for source, depth in zip(tree.sources, tree.depths(), strict=True):
             _drafted(_label(source), depth).inc()
         for depth, source in enumerate(accepted, 1):
-            _ACCEPTED.labels(_label(source), depth).inc()
+            _accepted(_label(source), depth).inc()
         if sequence.started_ns == start:
             metrics.REQUEST_STAGES.labels("queue").observe((start - sequence.queued_ns) / 1e9)
             trace.span("queue", sequence.queued_ns, start, cached_tokens=chunk.start)

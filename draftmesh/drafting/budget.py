@@ -9,10 +9,10 @@ def is_priced(budget: Budget) -> bool:
     return budget.token_ns > 0
 
 
-def price(budget: Budget, node: int) -> float:
-    """The path probability at which the `node`th row breaks even; 0 in a fixed budget."""
-    has_price = is_priced(budget) and node < len(budget.min_acceptance)
-    return budget.min_acceptance[node] if has_price else 0
+def prices(budget: Budget) -> list[float]:
+    """The path probability at which each node's row breaks even; 0 in a fixed budget."""
+    given = budget.min_acceptance[: budget.tokens] if is_priced(budget) else []
+    return given + [0] * (budget.tokens - len(given))
 
 
 def branches(budget: Budget) -> int:

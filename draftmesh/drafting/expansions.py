@@ -7,7 +7,7 @@ were computed in this round or ahead of it, and only the missing ones need a pas
 from itertools import takewhile
 from typing import Generic, NamedTuple
 
-from draftmesh.drafting.budget import branches, is_priced, price
+from draftmesh.drafting.budget import branches, is_priced, prices
 from draftmesh.drafting.calibration import Calibration, Candidate, candidates, joint_evidence
 from draftmesh.drafting.grower import Guess, Guesser, grow, merge_guesses
 from draftmesh.drafting.proposer import S
@@ -40,9 +40,12 @@ class Expansions(Generic[S]):
         self.budget: Budget | None = None  # while the model drafts in a round
         self.max_nodes = 0
         self._source, self._learnt, self._fresh = source, calibration, fresh
+        self._sampled = bool(sequence.request.sampling.temperature)
+        # Of this round:
+        self._calibration, self._widened = fresh, Budget()
         self._samplers: dict[Path, Sampler] = {}
         self._lookups: list[Guesser] = []
-        self._evidence: dict[Path, Evidence] = {}  # for this round's guesses, if lookups had a say
+        self._evidence: dict[Path, Evidence] = {}  # for the guesses, if lookups had a say
         self.clear()
 
     def clear(self) -> None:
@@ -60,6 +63,8 @@ class Expansions(Generic[S]):
         self.budget, self.max_nodes = budget, slots
         self._samplers, self._guesses, self._evidence = {(): sampler}, {}, {}
         self._lookups = lookups if is_priced(budget) else []
+        self._calibration = self._learnt if is_priced(budget) else self._fresh
+        self._widened = _widened(budget)
 
     def sampler(self, path: Path) -> Sampler:
         """The verifier's own settings and noise, so that the two tend to sample the same token."""
@@ -69,7 +74,7 @@ class Expansions(Generic[S]):
 
     def guess(self, path: Path) -> list[Guess]:
         if path not in self._guesses and self.budget and self.choices_after(path):
-            acceptance = self._calibration().acceptance
+            acceptance = self._calibration.acceptance
             own = {token: acceptance(kind, share) for token, kind, share in self._candidates(path)}
             if self._lookups:
                 own = self._weighed_with_lookups(path, own)
@@ -87,13 +92,14 @@ class Expansions(Generic[S]):
         """
         assert self.budget
         budget, stops = self.budget, self.sequence.stop_tokens
-        guessers: list[Guesser] = [lambda path: self.guess(stem + path), *others]
+        guessers: list[Guesser] = [(lambda path: self.guess(stem + path)) if stem else self.guess]
+        guessers += others
         # Another's guess could be outside the grammar, or make a chain branch.
         stage = stage and bool(others) and not (self.sequence.request.grammar or budget.chain)
-        tree = grow(guessers, _widened(budget) if stage else budget, stops)
+        tree = grow(guessers, self._widened if stage else budget, stops)
         path_probs = tree.path_probs()
         bar = _bar(budget, path_probs)
-        first_choice = self._calibration().first_choice
+        first_choice = self._calibration.first_choice
         tokens_per_hit = _TOKENS_PER_HIT if others else 1
         rows = []
         confirmed: dict[Path, float] = {}  # each row's path probability, if the model agrees
@@ -107,8 +113,8 @@ class Expansions(Generic[S]):
             prob = parent_prob * first_choice**0.5 if parent_prob else path_prob
             if prob > 0 and prob >= bar:
                 confirmed[path] = prob
-                guessed = (prob * each for each, _ in merge_guesses(others, path).values())
-                unguessed = prob - sum(each for each in guessed if each >= bar) / _SURE
+                guessed = [prob * each for each, _ in merge_guesses(others, path).values()]
+                unguessed = prob - sum([each for each in guessed if each >= bar]) / _SURE
                 gain = first_choice * max(0, tokens_per_hit * unguessed - bar)
                 if gain or stage or not path:
                     rows.append(Row(stem + path, path_prob, gain * min(1, path_prob / prob)))
@@ -152,35 +158,31 @@ class Expansions(Generic[S]):
         joint = self._learnt.with_lookups.probabilities(self._evidence[path])
         return {token: joint[token] for token in sorted(own, key=joint.__getitem__, reverse=True)}
 
-    def _calibration(self) -> Calibration:
-        return self._learnt if self.budget and is_priced(self.budget) else self._fresh
-
     def _candidates(self, path: Path) -> list[Candidate]:
         tokens, shares = self.choices_after(path) or ([], [])
-        sampled = bool(self.sequence.request.sampling.temperature)
-        return candidates(tokens, shares, sampled)
+        return candidates(tokens, shares, self._sampled)
 
 
 def slots_wanted(budget: Budget, with_others: bool = False) -> int:
     """One for each guess, and as many again for the nodes that a tree goes on to prune."""
     if with_others:
-        return 2 * _widened(budget).tokens
+        return 2 * (budget.tokens + _EXTRA_ROWS * is_priced(budget))
     return budget.tokens if branches(budget) == 1 else 2 * budget.tokens
 
 
 def _widened(budget: Budget) -> Budget:
     if not is_priced(budget):
         return budget
-    tokens = budget.tokens + _EXTRA_ROWS
-    shares = (_PRICE_SHARE * price(budget, min(node, budget.tokens - 1)) for node in range(tokens))
-    prices = [max(_LEAST_PATH_PROB, share) for share in shares]
-    return Budget(tokens=tokens, min_acceptance=prices, token_ns=budget.token_ns)
+    shares = [max(_LEAST_PATH_PROB, _PRICE_SHARE * price) for price in prices(budget)]
+    shares += shares[-1:] * _EXTRA_ROWS
+    return Budget(tokens=len(shares), min_acceptance=shares, token_ns=budget.token_ns)
 
 
 def _bar(budget: Budget, path_probs: list[float]) -> float:
     """What a new node must beat to join the draft: the weakest node, or one more row's price."""
-    kept = 0
-    while kept < min(budget.tokens, len(path_probs)) and path_probs[kept] >= price(budget, kept):
-        kept += 1
-    weakest = path_probs[kept - 1] if kept else 1
-    return min(weakest, price(budget, kept)) if kept < budget.tokens else weakest
+    weakest = 1.0
+    for price, path_prob in zip(prices(budget), [*path_probs, -1], strict=False):
+        if path_prob < price:
+            return min(weakest, price)
+        weakest = path_prob
+    return weakest

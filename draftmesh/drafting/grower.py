@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from draftmesh.drafting.budget import price
+from draftmesh.drafting.budget import prices
 from draftmesh.drafting.tree import ROOT, Path, Tree
 from draftmesh.v1.common_pb2 import Budget
 
@@ -27,8 +27,11 @@ def merge_guesses(guessers: Sequence[Guesser], path: Path) -> dict[int, tuple[fl
     for guesser in guessers:
         claimed = 0.0
         for token, acceptance, source in guesser(path):
-            before, source = guesses.get(token, (0, source))
-            guesses[token] = (min(1, before + unclaimed * acceptance), source)
+            if token in guesses:
+                before, source = guesses[token]
+                guesses[token] = (min(1, before + unclaimed * acceptance), source)
+            else:
+                guesses[token] = (unclaimed * acceptance, source)
             claimed += acceptance
         unclaimed *= max(0, 1 - claimed)
     return guesses
@@ -39,8 +42,7 @@ def grow(guessers: Sequence[Guesser], budget: Budget, stop_tokens: Collection[in
     tree = Tree()
     candidates: list[tuple[float, int, Path, float, str]] = []  # by minus their path probability
     node, path_prob, path = ROOT, 1.0, Path()
-    for size in range(budget.tokens):
-        least = price(budget, size)
+    for least in prices(budget):
         if path_prob >= least and not (path and path[-1] in stop_tokens):
             for token, (acceptance, source) in merge_guesses(guessers, path).items():
                 if path_prob * acceptance >= least:

@@ -34,7 +34,7 @@ class NgramIndex:
     ) -> None:
         """`sizes` are the n-grams' lengths in the table, shortest first."""
         self.sizes, self.kept = sizes, kept
-        self._prefer_newest = prefer_newest
+        self._prefer_newest, self._replaces = prefer_newest, prefer_newest and kept == 1
         self._table: LruTable[str] = LruTable(max_entries)
 
     def __len__(self) -> int:
@@ -45,18 +45,19 @@ class NgramIndex:
         new = chr(token)
         for key in [(scope, tail[-size:]) for size in self.sizes if size <= len(tail)]:
             followers = new  # one string for all sizes, which saves memory
-            if known := self._table.get(key):
+            if not self._replaces and (known := self._table.get(key)):
                 ordered = new + known if self._prefer_newest else known + new
                 followers = "".join(dict.fromkeys(ordered))[: self.kept]
             self._table.put(key, followers)
 
     def in_others(self, scope: int, tail: str) -> dict[int, str]:
         """By the size of each known n-gram that ends `tail`: its continuations, best first."""
-        return {
-            size: known
-            for size in self.sizes
-            if size <= len(tail) and (known := self._table.get((scope, tail[-size:])))
-        }
+        found = {}
+        for size in self.sizes:
+            if size > len(tail) or not (known := self._table.get((scope, tail[-size:]))):
+                break  # a longer one would end with this one
+            found[size] = known
+        return found
 
     def in_text(self, text: str, ngram: str, end: int) -> Iterator[str]:
         """What follows each of the n-gram's occurrences in `text[:end]`, best first."""

@@ -19,7 +19,7 @@ from draftmesh.drafting.lru import LruTable
 from draftmesh.drafting.proposer import MAX_TENANTS, Ask, Proposer, S
 from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.drafting.tree import Choices, Path
-from draftmesh.sampling.batch import process, sample_rows
+from draftmesh.sampling.batch import choose
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import Sampler, Samplers
 from draftmesh_kernels import Kernels
@@ -160,7 +160,5 @@ class ModelProposer(Proposer[S], ABC):
 
 def top_choices(samplers: list[Sampler], logits: Tensor, kernels: Kernels) -> list[Choices]:
     """For each row of logits, under its sampler's settings and noise."""
-    processed, _ = process(kernels, samplers, logits)
-    tokens, scores = sample_rows(kernels, samplers, processed, min(MAX_BRANCHES, logits.shape[1]))
-    shares = (_SHARPNESS * scores.double()).softmax(1).to("cpu", non_blocking=True)
-    return list(zip(tokens.tolist(), shares.tolist(), strict=True))
+    rows, count = range(len(samplers)), min(MAX_BRANCHES, logits.shape[1])
+    return choose(kernels, samplers, logits, rows, count, _SHARPNESS)[0]

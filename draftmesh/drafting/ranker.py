@@ -1,6 +1,6 @@
 """Turns evidence into each token's probability of being the next."""
 
-import math
+from math import exp
 
 Evidence = list[tuple[int, str, float]]  # a token, a feature that speaks for it, and its value
 
@@ -15,14 +15,18 @@ class Ranker:
         self._weights = dict(prior)
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
-        weights = self._weights
-        scores = {token: weights["bias"] for token, _, _ in evidence}
+        weights, bias = self._weights, self._weights["bias"]
+        scores: dict[int, float] = {}
         for token, feature, value in evidence:
-            scores[token] += weights[feature] * value
+            scores[token] = scores.get(token, bias) + weights[feature] * value
         top = max([0, *scores.values()])
-        odds = {token: math.exp(score - top) for token, score in scores.items()}
-        total = math.exp(-top) + sum(odds.values())
-        return {token: each / total for token, each in odds.items()}
+        total = exp(-top)
+        for token, score in scores.items():
+            scores[token] = odds = exp(score - top)
+            total += odds
+        for token, odds in scores.items():
+            scores[token] = odds / total
+        return scores
 
     def learn(self, evidence: Evidence, outcome: int) -> None:
         estimates = self.probabilities(evidence).items()

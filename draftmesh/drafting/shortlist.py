@@ -20,6 +20,7 @@ from draftmesh_kernels import Kernels, Matrix
 from draftmesh_kernels.formats import joined
 from draftmesh_kernels.indexing import indices
 from draftmesh_kernels.quantize import quantize
+from draftmesh_kernels.shortlist import shortlist_logits
 
 _SHARE, _LEAST_TOKENS, _MOST_TOKENS = 1 / 6, 4096, 32768  # of the vocabulary
 _LEAST_SAVING = 0.15  # the output layer's share of a drafter's weights
@@ -46,28 +47,23 @@ class _Added:
     def __init__(self, model: HasOutput, common: int) -> None:
         self._model, self._common = model, common
         self._places: dict[int, int] = {}  # by token, oldest first
-        self._tokens = torch.empty(_MOST_ADDED, dtype=torch.int64)
-        self._rows = torch.empty(_MOST_ADDED, model.config.hidden_size)
+        self.tokens: list[int] = []  # by place
+        self.rows = torch.empty(_MOST_ADDED, model.config.hidden_size)
         self._read = 0
         self.miss_rate = 0.0  # of the latest tokens
 
     def follow(self, text: list[int]) -> None:
-        places, new = self._places, dict[int, int]()
+        places, new = self._places, {}
         for token in text[max(self._read, len(text) - _READ_TOKENS) :]:
             missed = self._common <= token < self._model.config.vocab_size and token not in places
             self.miss_rate += (1 - _MEMORY) * (missed - self.miss_rate)
             if missed:
                 is_full = len(places) == _MOST_ADDED
-                places[token] = places.pop(next(iter(places))) if is_full else len(places)
-                new[places[token]] = token
+                places[token] = place = places.pop(next(iter(places))) if is_full else len(places)
+                self.tokens[place : place + 1], new[place] = [token], token
         self._read = len(text)
         if new:
-            at, tokens = indices([*new], self._rows.device), [*new.values()]
-            self._tokens[at], self._rows[at] = torch.tensor(tokens), self._model.output_rows(tokens)
-
-    def write_logits(self, normed: Tensor, logits: Tensor) -> None:
-        count = len(self._places)
-        logits.index_copy_(1, self._tokens[:count], normed @ self._rows[:count].T)
+            self.rows[indices([*new], self.rows.device)] = self._model.output_rows([*new.values()])
 
 
 class Shortlist:
@@ -106,12 +102,9 @@ class Shortlist:
         self._added.pop(sequence, None)
 
     def _logits(self, matrix: Matrix, rows: Mapping[Sequence, int], normed: Tensor) -> Tensor:
-        config, sizes = self._model.config, [*rows.values()]
-        logits = torch.full((len(normed), config.vocab_size), -torch.inf)
-        logits[:, : self._common] = matrix.linear(normed)
-        parts = zip(rows, torch.split(normed, sizes), torch.split(logits, sizes), strict=True)
-        for sequence, its, own in parts:
-            self._added[sequence].write_logits(its, own)
+        config, added = self._model.config, self._added
+        rare = [(count, added[each].tokens, added[each].rows) for each, count in rows.items()]
+        logits = shortlist_logits(normed, matrix.linear(normed), rare, config.vocab_size)
         if cap := config.logit_cap:
             return logits.where(logits.isinf(), self._model.kernels.soft_cap(logits, cap))
         return logits

@@ -76,7 +76,7 @@ class Decoder:
         Returns each row's features: the last hidden state, then the tapped ones.
         """
         self.progress += 1
-        x, *looked_up = (table.embed(tokens) for table in self._tables)
+        x, *looked_up = [table.embed(tokens) for table in self._tables]
         if (ends := self._adapted_ends.packed) and any(span.adapter in ends for span in spans):
             adapters = [span.adapter for span in spans for _ in range(span.start, span.end)]
             x = by_adapter(
@@ -88,7 +88,9 @@ class Decoder:
         return self.passes(spans, cache, x, *looked_up, images=images)
 
     def normed(self, features: Tensor) -> Tensor:
-        return self.last_norm(features[:, : self.config.hidden_size].contiguous())
+        if features.shape[1] > self.config.hidden_size:
+            features = features[:, : self.config.hidden_size]
+        return self.last_norm(features.contiguous())
 
     def logits(self, features: Tensor, adapters: Sequence[int] = ()) -> Tensor:
         """`adapters` has each row's, if any row has one."""

@@ -27,7 +27,7 @@ class Parallelism:
     @property
     def parts(self) -> int:
         """How many hosts have slices of each block."""
-        return self.slices // self.local.slices
+        return 1 if self.data_parallel else self.nodes
 
     def __str__(self) -> str:
         flags = " --data-parallel-attention" * self.data_parallel

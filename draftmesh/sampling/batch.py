@@ -1,4 +1,4 @@
-"""Processes and samples many rows of logits at once, each by its own sampler, with no wait."""
+"""Processes and samples many rows of logits at once, each by its own sampler."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,8 @@ from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.penalties import penalize
 from draftmesh.sampling.sampler import Sampler
 from draftmesh_kernels import Kernels
-from draftmesh_kernels.indexing import upload
+from draftmesh_kernels.indexing import rows_of, upload
+from draftmesh_kernels.interface import Choices
 
 
 def process(
@@ -54,6 +55,24 @@ def sample_rows(
     """See `Kernels.sample`."""
     temperatures = [sampler.temperature for sampler in samplers]
     return kernels.sample(processed, temperatures, [each.noise_key() for each in samplers], count)
+
+
+def choose(
+    kernels: Kernels,
+    samplers: Sequence[Sampler],
+    logits: Tensor,
+    rows: Sequence[int],
+    count: int = 1,
+    sharpness: float = 1,
+) -> tuple[list[Choices], dict[int, GrammarError]]:
+    """`process` and `Kernels.choices`, for a sampler's row each. Only this waits for the device."""
+    errors: dict[int, GrammarError] = {}
+    if not all(each.plain for each in samplers):
+        logits, errors = process(kernels, samplers, rows_of(logits, rows))
+        rows = range(len(rows))
+    temperatures = [each.temperature for each in samplers]
+    keys = [each.noise_key() for each in samplers]
+    return kernels.choices(logits, rows, temperatures, keys, count, sharpness), errors
 
 
 def _places(tokens: dict[int, Any], device: torch.device) -> tuple[Tensor, Tensor]:

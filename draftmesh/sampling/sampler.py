@@ -1,4 +1,3 @@
-import copy
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -83,7 +82,8 @@ class Sampler:
 
     def after(self, guess: int) -> "Sampler":
         """A copy that has taken in that token."""
-        twin = copy.copy(self)
+        twin = object.__new__(Sampler)
+        twin.__dict__ = self.__dict__.copy()  # copy.copy takes several times as long
         twin._matcher = self._matcher and self._matcher.deep_copy()
         twin.push(guess)
         return twin
@@ -111,6 +111,9 @@ class Sampler:
         return self._stops if self.length < self._min_length else ()
 
     def noise_key(self) -> int:
+        """0 if it adds no noise."""
+        if not self.temperature:
+            return 0
         return noise_key(self._request.sampling.seed, self._request.choice, self.length)
 
 

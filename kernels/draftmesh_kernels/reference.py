@@ -243,7 +243,5 @@ class ReferenceKernels:
         sharpness: float = 1,
     ) -> list[Choices]:
         ids, scores = self.sample(rows_of(logits, rows), temperatures, keys, count)
-        scores = scores.to("cpu", non_blocking=True)
-        tokens = ids.tolist()  # waits for the device
-        shares = (sharpness * scores.double()).softmax(1).nan_to_num()
-        return list(zip(tokens, shares.tolist(), strict=True))
+        shares = (sharpness * scores.double()).softmax(1).nan_to_num().to("cpu", non_blocking=True)
+        return list(zip(ids.cpu().tolist(), shares.tolist(), strict=True))

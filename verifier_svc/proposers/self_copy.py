@@ -14,7 +14,7 @@ from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.shortlist import OutputLayer, Shortlist
 from draftmesh.model.loading import probe_pass, rounded_copy
 from draftmesh_kernels import Span
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import rows_of
 from verifier_svc.proposers import Context
 from verifier_svc.proposers.companion import CompanionProposer
 from verifier_svc.sequence import Sequence
@@ -52,7 +52,7 @@ class Copy(Companion):
         model, target = self._loading.result(), self._target
         assert model
         hidden = model.forward(tokens, target.local_spans(spans), target.cache)
-        normed = model.normed(take(hidden, rows))
+        normed = model.normed(rows_of(hidden, rows))
         return (output or model.output_logits)(normed)
 
 

@@ -33,7 +33,8 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
     ) -> None:
         """`states` comes with its memory. Snapshots of that fill `whole` blocks."""
         super().__init__(groups)
-        self._windowed: dict[object, int] = {group: number for number, group in enumerate(windowed)}
+        numbers: dict[object, int] = {group: number for number, group in enumerate(windowed)}
+        self._numbered = [(cache, numbers.get(group)) for group, cache in self.items()]
         self.states = states[0] if states else None
         self._state_memory = states[1] if states else torch.empty(0)
         self._whole = whole
@@ -48,7 +49,7 @@ class ModelCache(dict[CacheSpec | StateSpec, KVCache]):
         """A windowed group sees a sequence as if it began with the first block that it has."""
         return [
             (cache, spans if number is None else [_in_window(span, number) for span in spans])
-            for cache, number in zip(self.values(), map(self._windowed.get, self), strict=True)
+            for cache, number in self._numbered
         ]
 
     def keep(self, kept: Sequence[Kept]) -> None:

@@ -153,7 +153,7 @@ class Passes:
         if self._example and self._replayable(one, 1):
             first, *paged = cache.values()
             others = [*paged, cache.states] if cache.states else paged
-            inputs = [*self._rotations_of(one).values()]
+            inputs = self._rotations_of(one)
             if self._settings.group.parallelism.data_parallel:
                 inputs.append(self._by_row(one, [0]))
             first.record(sequences, self._whole, *inputs, *self._example, others=others)
@@ -172,17 +172,15 @@ class Passes:
         dp_ranks = None
         if group.parallelism.data_parallel:
             dp_ranks = self._by_row(spans, [span.rank for span in spans])
-        if not images and self._replayable(spans, len(inputs[0])):
+        if not images and self._replayable(spans, inputs[0].shape[0]):
             # The first cache can replay the pass from a tape or a CUDA graph.
-            (first, own_spans), *paged = (
-                (each, self._for_this_rank(its, spans)) for each, its in cache.spans_by_cache(spans)
-            )
-            others: Others = paged
-            if cache.states:
-                others = [*paged, (cache.states, self._for_this_rank(spans, spans))]
+            (first, own_spans), *paged = cache.spans_by_cache(spans)
+            others: Others = [*paged, (cache.states, spans)] if cache.states else paged
             if dp_ranks is not None:
+                own_spans = self._for_this_rank(own_spans, spans)
+                others = [(each, self._for_this_rank(its, spans)) for each, its in others]
                 inputs = (dp_ranks, *inputs)
-            inputs = (*self._rotations_of(spans).values(), *inputs)
+            inputs = (*self._rotations_of(spans), *inputs)
             if adapted:
                 inputs = (*inputs, *self._adapters_of(spans))
             layers = self._whole_adapted if adapted else self._whole
@@ -233,7 +231,7 @@ class Passes:
                     attentions[spec] = attention
                 recurrence = states.attention(its) if own and states else None
                 expanded = (cache, its[0]) if expands else None
-                rotations = self._rotations_of(its)
+                rotations = dict(zip(self._rotations, self._rotations_of(its), strict=True))
                 adapters: tuple[Tensor | None, Tensor | None] = (None, None)
                 if adapted:
                     adapters = self._adapters_of(its)
@@ -261,8 +259,6 @@ class Passes:
     def _for_this_rank(self, seen: Sequence[Span], spans: Sequence[Span]) -> Sequence[Span]:
         """Of the `spans` as a cache sees them. A GPU needs all, so that ranks pad them alike."""
         group = self._settings.group
-        if not group.parallelism.data_parallel:
-            return seen
         pairs = zip(seen, (group.owns(span.rank) for span in spans), strict=True)
         if self._settings.kernels.asynchronous:
             return [span if own else replace(span, absent=True) for span, own in pairs]
@@ -309,12 +305,13 @@ class Passes:
         device = self._settings.kernels.device
         return torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True)
 
-    def _rotations_of(self, spans: Sequence[Span]) -> dict[RopeSpec, Tensor]:
+    def _rotations_of(self, spans: Sequence[Span]) -> list[Tensor]:
+        """For each rope."""
         positions = [position for span in spans for position in span.positions()]
         has_images = any(span.images for span in spans)
-        return {
-            rope: table.on_axes(*positions_on_axes(spans))
+        return [
+            table.on_axes(*positions_on_axes(spans))
             if has_images and rope.sections
             else table.at(positions)
             for rope, table in self._rotations.items()
-        }
+        ]

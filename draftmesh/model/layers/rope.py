@@ -7,7 +7,7 @@ from torch import Tensor
 from draftmesh.model.logarithm import log
 from draftmesh.model.spec import RopeSpec
 from draftmesh_kernels import elementary
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import look_up
 
 _PAGE = 1024  # positions
 
@@ -34,7 +34,17 @@ class Rotations:
 
     def at(self, positions: Sequence[int]) -> Tensor:
         """`[positions, head_dim]`: cosines, then sines. Pairs that do not turn get 1 and 0."""
-        if (last := max(positions)) >= len(self._table):
+        if (last := max(positions)) >= self._filled:
+            self._fill(last)
+        return look_up(self._table, positions)
+
+    def on_axes(self, time: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Tensor:
+        """As `at`, for M-RoPE. Text has one position on all axes, which makes it plain rope."""
+        in_image = torch.where(self._axes == 1, self.at(rows), self.at(columns))
+        return torch.where(self._axes == 0, self.at(time), in_image)
+
+    def _fill(self, last: int) -> None:
+        if last >= len(self._table):
             more = (last * 5 // 4 // _PAGE + 1) * _PAGE - len(self._table)
             self._table = torch.cat(
                 [self._table, self._table.new_empty(more, self._table.shape[1])]
@@ -42,12 +52,6 @@ class Rotations:
         for start in range(self._filled, last + 1, _PAGE):
             self._table[start : start + _PAGE] = self._page(start)
             self._filled = start + _PAGE
-        return take(self._table, positions)
-
-    def on_axes(self, time: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Tensor:
-        """As `at`, for M-RoPE. Text has one position on all axes, which makes it plain rope."""
-        in_image = torch.where(self._axes == 1, self.at(rows), self.at(columns))
-        return torch.where(self._axes == 0, self.at(time), in_image)
 
     def _page(self, start: int) -> Tensor:
         angles = torch.outer(torch.arange(start, start + _PAGE).float(), self._frequencies)

@@ -130,6 +130,7 @@ class Inbox(Generic[Request, Response]):
         for key, _ in self._selector.select(timeout):
             if key.fd == self._woken:
                 self._awake = bool(os.read(self._woken, _MAX_UNREAD))
+                self._unread += [self._queue.get() for _ in range(self._queue.qsize())]
                 continue
             peer, stream, read = key.data
             if (requests := read()) is None:
@@ -137,4 +138,3 @@ class Inbox(Generic[Request, Response]):
                 peer.close()
                 requests = [None]
             self._unread += [(stream, request) for request in requests]
-        self._unread += [self._queue.get() for _ in range(self._queue.qsize())]

@@ -29,7 +29,7 @@ from draftmesh.drafting.tree import Path
 from draftmesh.kv.table import BlockTable
 from draftmesh.model.decoder import Decoder
 from draftmesh.sampling.sampler import SamplerFactory, Samplers, sampler_factory
-from draftmesh_kernels.indexing import take
+from draftmesh_kernels.indexing import rows_of
 
 _AHEAD_SLOTS = 192  # of KV for each sequence, for the nodes that are computed ahead
 _AHEAD_PRICE = 0.2  # such a node must save this share of a pass's time
@@ -170,7 +170,7 @@ class DraftModel(ModelProposer[Sequence]):
         for table in tables:
             self._cache.pool.commit(table, len(table.tokens) - 1)
         output = self._short_output(batch) or self._model.output_logits
-        return self._tokens.to_target(output(self._model.normed(take(hidden, wanted))))
+        return self._tokens.to_target(output(self._model.normed(rows_of(hidden, wanted))))
 
     def _draft_ahead(self) -> bool:
         """One pass for the likeliest outcomes, if it can end before their requests are due."""

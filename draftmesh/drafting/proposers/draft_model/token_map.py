@@ -34,7 +34,9 @@ class SameIds:
         return [token if token < self._draft_size else 0 for token in tokens]
 
     def to_target(self, logits: Tensor) -> Tensor:
-        return functional.pad(logits, (0, self._target_size - self._draft_size), value=-math.inf)
+        if extra := self._target_size - self._draft_size:
+            return functional.pad(logits, (0, extra), value=-math.inf)
+        return logits
 
 
 class SharedTokens:

@@ -64,23 +64,24 @@ class Lookups(Proposer[Sequence]):
 
     def guess(self, sequence: Sequence, path: Path) -> list[Guess]:
         state, scope = self._states[sequence], sequence.text_scope
+        if guessed := state.guessed.get(path):
+            return guessed[1]
         if not state.guessed:
             state.text += spell(sequence.tokens[len(state.text) :])
             state.common = self._recycle.common(scope) if self._recycle else []
-        if path not in state.guessed:
-            tail = state.tail(path)
-            evidence = self._suffix.evidence(scope, state.text, tail) if self._suffix else []
-            matched = {token for token, _, _ in evidence}
-            if self._recycle:
-                evidence += self._recycle.evidence(scope, tail) + state.common
-            if evidence and sequence.request.sampling.temperature:
-                evidence += _noise(sequence, evidence, len(path))
-            guesses = [
-                (token, probability, Suffix.name if token in matched else Recycle.name)
-                for token, probability in state.ranker.probabilities(evidence).items()
-            ]
-            state.guessed[path] = (evidence, guesses)
-        return state.guessed[path][1]
+        tail = state.tail(path)
+        evidence = self._suffix.evidence(scope, state.text, tail) if self._suffix else []
+        matched = {token for token, _, _ in evidence}
+        if self._recycle:
+            evidence += self._recycle.evidence(scope, tail) + state.common
+        if evidence and sequence.request.sampling.temperature:
+            evidence += _noise(sequence, evidence, len(path))
+        guesses = [
+            (token, probability, Suffix.name if token in matched else Recycle.name)
+            for token, probability in state.ranker.probabilities(evidence).items()
+        ]
+        state.guessed[path] = (evidence, guesses)
+        return guesses
 
     def observe(self, outputs: list[Any], asks: list[Ask[Sequence]]) -> None:
         """It learns only from rounds that asked it, so it costs nothing when it is left out."""
@@ -114,5 +115,6 @@ def _noise(sequence: Sequence, evidence: Evidence, depth: int) -> Evidence:
     """The verifier's own noise at that position makes some candidates likelier."""
     request, tokens = sequence.request, list({token for token, _, _ in evidence})
     key = noise_key(request.sampling.seed, request.choice, len(sequence.tokens) + depth)
-    values = min(1, request.sampling.temperature) * (gumbel_of(key, tokens) - _MEAN_NOISE)
-    return [(t, "noise", value) for t, value in zip(tokens, values.tolist(), strict=True)]
+    weight = min(1, request.sampling.temperature)
+    noise = zip(tokens, gumbel_of(key, tokens), strict=True)
+    return [(token, "noise", weight * (value - _MEAN_NOISE)) for token, value in noise]

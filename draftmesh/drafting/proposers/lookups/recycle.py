@@ -1,7 +1,6 @@
 """Guesses the tokens that the target ranked highest when it last saw the same one or two."""
 
 from array import array
-from collections import Counter
 
 from draftmesh.drafting.lru import LruTable
 from draftmesh.drafting.proposer import MAX_TENANTS
@@ -19,20 +18,21 @@ class Recycle:
     def __init__(self) -> None:
         # An entry has the tokens, then their shares. float32 holds any id exactly.
         self._ranked = {size: LruTable["array[float]"](_MAX_ENTRIES) for size in _FEATURES}
-        self._counts: LruTable[Counter[int]] = LruTable(MAX_TENANTS)
+        # By scope: how often each token has come, and the commonest ones.
+        self._counts: LruTable[tuple[dict[int, int], list[int]]] = LruTable(MAX_TENANTS)
 
     def evidence(self, scope: int, tail: str) -> Evidence:
-        found = []
+        found: Evidence = []
         for size, (ranked, share) in _FEATURES.items():
-            entry = self._ranked[size].get((scope, tail[-size:])) or array("f")
-            for token, value in zip(entry, entry[len(entry) // 2 :], strict=False):
-                found += [(int(token), ranked, 1.0), (int(token), share, value**0.5)]
+            if entry := self._ranked[size].get((scope, tail[-size:])):
+                for token, value in zip(map(int, entry), entry[len(entry) // 2 :], strict=False):
+                    found += (token, ranked, 1.0), (token, share, value**0.5)
         return found
 
     def common(self, scope: int) -> Evidence:
         """The answers' commonest tokens, which are a fair guess after any other."""
-        counts = self._counts.get(scope) or Counter()
-        return [(token, "common", 1.0) for token, _ in counts.most_common(_COMMON)]
+        _, commonest = self._counts.get(scope) or ({}, [])
+        return [(token, "common", 1.0) for token in commonest]
 
     def remember(
         self, scope: int, tail: str, tokens: list[int], shares: list[float], accepted: bool
@@ -44,8 +44,11 @@ class Recycle:
                 table.put((scope, tail[-size:]), entry)
 
     def count(self, scope: int, tokens: list[int]) -> None:
-        counts = self._counts.get(scope) or Counter()
-        counts.update(tokens)
+        counts, commonest = self._counts.get(scope) or ({}, [])
+        for token in tokens:
+            counts[token] = counts.get(token, 0) + 1
+        rivals = counts if len(counts) > _COUNTED else dict.fromkeys(commonest + tokens)
+        ranked = sorted(rivals, key=counts.__getitem__, reverse=True)
         if len(counts) > _COUNTED:
-            counts = Counter({token: n // 2 for token, n in counts.most_common(_COUNTED // 2)})
-        self._counts.put(scope, counts)
+            counts = {token: counts[token] // 2 for token in ranked[: _COUNTED // 2]}
+        self._counts.put(scope, (counts, ranked[:_COMMON]))
