@@ -1,5 +1,6 @@
 """Samples that are made for all nodes at once, as on a GPU, against those made level by level."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.sampling.sampler import sampler_factory
+from draftmesh_kernels.reference import ReferenceKernels
 from support.fakes import local_pool, opening
 from support.models import cache_for, load
 from verifier_svc.runner import Runner
@@ -45,6 +47,7 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
     """Each sequence's tokens and logprobs, and each step's waits. `answers` are drafted."""
     model = load(target).model
     model.kernels.asynchronous, cache = asynchronous, cache_for(model, 512)
+    model.kernels.choices = partial(ReferenceKernels.choices, model.kernels)  # as on a GPU
     stand_in = SimpleNamespace(
         head=None,
         head_checkpoint=None,
