@@ -65,12 +65,13 @@ def test_drafting_models_stay_so_that_no_file_is_read_after_a_change(start, targ
         create_proposers(Context(its.options, its, mock.Mock(), CostModel(1, 1), None))
         return [each.result() for each in its.drafting_models.values()]
 
-    targets = start(target, drafter=(f"sibling:{target}",), draft_timeout="none")
+    targets = start(target, drafter=("self", f"sibling:{target}"), draft_timeout="none")
     first = drafting_models(targets.current)
     targets.stage(str(new := write_version(target, tmp_path / "new", 1)), [])
     (new / "model.safetensors").write_bytes(b"")
     targets.commit()
-    assert drafting_models(targets.current) == first and len(first) == 1 and all(first)
+    assert drafting_models(targets.current) == first and len(first) == 2 and all(first)
+    assert targets.current.companions["Copy"].is_ready()
 
 
 def test_an_adapters_fingerprint_tells_the_kind_of_logprobs_too(start, target, tmp_path):

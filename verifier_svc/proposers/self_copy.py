@@ -8,7 +8,6 @@ from functools import partial
 
 from torch import Tensor
 
-from draftmesh.drafting.background import Background
 from draftmesh.drafting.model_proposer import Batch
 from draftmesh.drafting.proposer import Ask
 from draftmesh.drafting.shortlist import OutputLayer, Shortlist
@@ -30,7 +29,7 @@ class Copy(Companion):
         # On a CPU the target serves meanwhile, unless steps are to wait for every draft.
         waits = target.kernels.asynchronous or target.options.draft_timeout == "none"
         # Rank 0 cannot see whether another's copy has loaded.
-        self._loading = Background("self", load, waits or target.settings.group.size > 1)
+        self._loading = target.drafting_model("self", load, waits or target.group.size > 1)
 
     def is_ready(self) -> bool:
         return self._loading.result() is not None
