@@ -63,6 +63,10 @@ class SlowClient(RequestError):
     http_status = 408
 
 
+class OutOfTime(RequestError):
+    """A preparer has died, or has too little CPU time for its task. A quick one's starts again."""
+
+
 class Overloaded(RequestError):
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
     http_status = 429

@@ -33,7 +33,8 @@ class Texts:
 
     def __getitem__(self, name: str) -> Jobs:
         model = self.models.model_of(name)
-        return self._jobs[model].taking(self.models.image_inputs.get(model))
+        image_input = self.models.image_inputs.get(model)
+        return self._jobs[model].taking(image_input, has_verifier=model in self.models.contexts)
 
     def pooling(self, request: PoolingRequest) -> tuple[str, PoolingJobs]:
         """The model that it names, or else the first of the kind that it calls for."""

@@ -14,6 +14,7 @@ from draftmesh.v1.common_pb2 import Hello
 from gateway.chat_formats.markup import MARKERS
 from gateway.errors import UnknownModel
 from gateway.request.chat import Chat
+from gateway.request.images.kept import KeptImages
 from gateway.request.job import Job, Jobs
 from gateway.request.models import Models
 from gateway.request.pooling import PoolingJobs
@@ -39,6 +40,7 @@ def _text_handling(
             checkpoint.files, vocabulary, options.max_logprobs, options.override_generation_config
         ),
         options.allowed_media_domains,
+        KeptImages() if options.enable_prefix_caching else None,
     )
     return jobs, templates[0].source if templates else None
 

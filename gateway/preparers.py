@@ -24,7 +24,7 @@ from weakref import WeakValueDictionary
 
 from draftmesh.runtime import host, process
 from draftmesh.runtime.limits import OutOfRange
-from gateway.errors import InvalidRequest, Overloaded, RequestError
+from gateway.errors import InvalidRequest, OutOfTime, Overloaded, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,6 @@ _SMALL_BYTES, _LARGE_BYTES = 32 << 10, 512 << 10
 # Of CPU, for one task. The last is a backstop, as the limits refuse a costly request sooner.
 _QUICK_SECONDS, _MAX_SECONDS = 0.05, 60
 _MAX_WASTED_SECONDS = 0.2  # of CPU for each of a tenant's places, while one of its requests waits
-
-
-class _Died(RequestError):
-    """A preparer ran out of CPU time, or was killed."""
 
 
 class _Share(asyncio.Semaphore):
@@ -102,7 +98,7 @@ class Preparers(Generic[State]):
         """As `run`, with the bytes of the pickled result."""
         call = partial(self._call, task, data)
         if len(data) <= _SMALL_BYTES:
-            with suppress(_Died):  # size does not tell cost, so one that takes long starts again
+            with suppress(OutOfTime):  # size does not tell cost, so a slow one starts again
                 return await self._quick.run(tenant, partial(call, _QUICK_SECONDS))
         waiting = self._large if len(data) > _LARGE_BYTES else self._slow
         return await waiting.run(tenant, partial(call, _MAX_SECONDS))
@@ -116,7 +112,7 @@ class Preparers(Generic[State]):
             preparer.send_bytes(data)
             outcome, seconds = pickle.loads(pickled := preparer.recv_bytes())
         except (EOFError, OSError):
-            return _Died("the process that prepared this request died; try again"), 0
+            return OutOfTime("the process that prepared this request died; try again"), 0
         if len(data) > _LARGE_BYTES:
             preparer.close()  # it exits, which gives its memory back
         else:

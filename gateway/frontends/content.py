@@ -49,6 +49,8 @@ def _parts(content: Any) -> list[Part]:
 
 
 def _typed_parts(kind: str, part: Json) -> list[Part]:
+    if url := _image_url(kind, part):  # first, since some clients give every part an empty text
+        return [Image(url=url)]
     if isinstance(text := part.get("text"), str):
         return [text]
     if kind in _TEXT_FIELDS:
@@ -59,8 +61,6 @@ def _typed_parts(kind: str, part: Json) -> list[Part]:
         return [sent]
     if (document := _text_document(kind, part)) is not None:
         return _parts(document)
-    if url := _image_url(kind, part):
-        return [Image(url=url)]
     ignore(f"content.{kind}")
     return [Unreadable(kind[:_MAX_KIND_CHARACTERS])]
 
@@ -68,13 +68,14 @@ def _typed_parts(kind: str, part: Json) -> list[Part]:
 def _image_url(kind: str, part: Json) -> str | None:
     """An image that is only named, by a file's id, has none."""
     source = part.get("source")
-    if kind in ("image_url", "input_image"):
+    if kind in ("image_url", "input_image", "computer_screenshot"):
         url = part.get("image_url")
         url = url.get("url") if isinstance(url, dict) else url
     elif kind == "image":  # Anthropic's has a source, and an MCP tool's result has the data itself
         source = source if isinstance(source, dict) else part
         data = source.get("data")
-        url = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
+        url = source.get("url") or source.get("image")  # transformers' two spellings
+        url = f"data:;base64,{data}" if isinstance(data, str) else url
     elif kind in ("file", "input_file") and isinstance(file := part.get("file", part), dict):
         url = (
             file.get("file_data") if str(file.get("file_data")).startswith("data:image/") else None

@@ -13,10 +13,11 @@ from draftmesh.sampling.grammar import GrammarError, Grammars
 from draftmesh.v1.common_pb2 import ImageInput, Open, Sampling, TokenIds
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
 from gateway.chat_formats.markup import Markup
-from gateway.errors import InvalidRequest, invalid
+from gateway.errors import InvalidRequest, invalid, no_verifier
 from gateway.request import limits
 from gateway.request.grammar import write_grammar
 from gateway.request.images import read_images
+from gateway.request.images.kept import KeptImages
 from gateway.request.infill import fill_in_the_middle
 from gateway.request.prompts import Prompts
 from gateway.request.sampling import SamplingRules, room_for_answer, truncated
@@ -74,6 +75,7 @@ class Jobs:
         prompts: Prompts,
         rules: SamplingRules,
         media_hosts: Collection[str] = (),
+        kept_images: KeptImages | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self._grammars = Grammars(vocabulary)
@@ -81,13 +83,14 @@ class Jobs:
             _ = self._grammars.tokenizer
         self._prompts = prompts
         self._rules = rules
-        self._media_hosts = media_hosts
+        self._media_hosts, self._kept_images = media_hosts, kept_images
         self._image_input: ImageInput | None = None
+        self._has_verifier = True
 
-    def taking(self, image_input: ImageInput | None) -> Self:
+    def taking(self, image_input: ImageInput | None, has_verifier: bool = True) -> Self:
         """For a model that takes images in that way. Only its verifiers know whether it does."""
         jobs = copy.copy(self)
-        jobs._image_input = image_input
+        jobs._image_input, jobs._has_verifier = image_input, has_verifier
         return jobs
 
     def prepare(
@@ -108,7 +111,8 @@ class Jobs:
         max_predicted = min(max_model_len, limits.MAX_PREDICTED_TOKENS // answers)
         for given in requests:
             limits.check_request(given, self._prompts.max_characters)
-            request, images = read_images(given, self._image_input, self._media_hosts)
+            kept = self._kept_images, cache_scope(tenant, given.cache_salt)
+            request, images = read_images(given, self._image_input, self._media_hosts, *kept)
             if request.suffix:
                 fill_in_the_middle(request, self.vocabulary.tokenizer)
             if request.drop_oldest_messages:
@@ -128,6 +132,8 @@ class Jobs:
 
     def tokenize(self, request: TokenizeRequest) -> list[int]:
         limits.check_conversation(request, self._prompts.max_characters)
+        if not self._has_verifier and any(message.images for message in request.messages):
+            raise no_verifier()
         return self._prompts.tokenize(*read_images(request, self._image_input, self._media_hosts))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:

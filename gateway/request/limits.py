@@ -7,7 +7,7 @@ from typing import NoReturn
 from draftmesh.runtime.limits import MAX_BAD_WORDS
 from draftmesh.v1.common_pb2 import Open
 from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
-from gateway.errors import InvalidRequest, invalid, too_long
+from gateway.errors import InvalidRequest, OutOfTime, invalid, too_long
 
 MAX_MESSAGES, MAX_TOOLS, MAX_TOOL_CALLS = 16_384, 1024, 16_384
 MAX_ANSWERS = 2048
@@ -16,6 +16,7 @@ _MAX_CHOICES, _MAX_SCHEMA_VALUES = 1 << 17, 1 << 18
 _MAX_OPEN_BYTES, _MAX_REQUEST_BYTES = 8 << 20, 256 << 20
 _MAX_PROMPT_LOGPROBS = 1 << 22
 _MAX_RENDER_SECONDS = 0.8  # of CPU. A chat is rendered twice, and a refusal is due within 2 s.
+_LEAST_SECONDS_LEFT = 1  # of CPU: more than a quick preparer has
 
 
 def _at_most(field: str, items: Sized, limit: int) -> None:
@@ -47,12 +48,18 @@ def check_request(request: GenerateRequest, max_characters: int) -> None:
         raise too_long(f"it has over {max_characters} tokens")
 
 
-class _OutOfTime(BaseException):
+def require_slow_preparer() -> None:
+    """Call before a step that must not be repeated, as all is if a quick preparer times out."""
+    if 0 < signal.getitimer(signal.ITIMER_PROF)[0] < _LEAST_SECONDS_LEFT:
+        raise OutOfTime("the request takes too long to prepare")
+
+
+class _Interrupted(BaseException):
     """Not an Exception, since Jinja and ChatTemplate catch those."""
 
 
 def _interrupt(*_: object) -> NoReturn:
-    raise _OutOfTime
+    raise _Interrupted
 
 
 def render_in_time(render: Callable[[], str]) -> str:
@@ -65,7 +72,7 @@ def render_in_time(render: Callable[[], str]) -> str:
             return render()
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    except _OutOfTime:
+    except _Interrupted:
         problem = f"the chat template takes over {_MAX_RENDER_SECONDS} s to render it"
         raise too_long(problem, "send fewer messages or tools") from None
 

@@ -12,6 +12,7 @@ import pytest
 
 from gateway.errors import InvalidRequest, Overloaded, RequestError
 from gateway.preparers import Preparers
+from support.preparers import close_preparers
 
 SMALL, MEDIUM, LARGE = b"", bytes(434_000), bytes(600_000)
 
@@ -42,20 +43,13 @@ def blocked(folder, state, data, cpu_seconds=0, refuse=False):
     return "done"
 
 
-def close(preparers):
-    """As the gateway's exit does."""
-    preparers._fork_server.close()
-    while not preparers._idle.empty():
-        preparers._idle.get().close()
-
-
 @pytest.fixture
 def preparers(tmp_path, monkeypatch):
     monkeypatch.setattr("draftmesh.runtime.host.cores", lambda: 2)
     made = Preparers(None)
     yield made
     (tmp_path / "gate").touch()
-    close(made)
+    close_preparers(made)
 
 
 def in_loop(test):
@@ -132,7 +126,7 @@ def test_a_death_fails_only_its_request_and_no_process_is_left(preparers, tmp_pa
         kept.wait(20)  # which gives its memory back
         idle = psutil.Process(await preparers.run(pid, SMALL))
         fork_server = idle.parent()
-        close(preparers)
+        close_preparers(preparers)
         fork_server.wait(20)
         with contextlib.suppress(psutil.NoSuchProcess):
             while idle.status() != psutil.STATUS_ZOMBIE:

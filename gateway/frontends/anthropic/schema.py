@@ -58,7 +58,7 @@ Block = Annotated[Parts | Thinking | ToolUse | ToolResult, Field(discriminator="
 
 class Message(Shape):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Annotated[Many[Block], BeforeValidator(_blocks)]
+    content: Annotated[Many[Block], BeforeValidator(_blocks)] = []
 
 
 class Tool(Function):

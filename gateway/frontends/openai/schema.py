@@ -30,6 +30,13 @@ def _is_thinking(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "thinking"
 
 
+def _media(kind: str, given: Any) -> Any:
+    """As content. An entry of `images` is a file in base64, or a part."""
+    if kind == "images" and isinstance(given, list):
+        return [{"type": "image", "data": e} if isinstance(e, str) else e for e in given]
+    return {"type": kind}
+
+
 class Message(Shape):
     role: str
     type: Literal["text", "message"] = "text"  # lm-evaluation-harness adds it
@@ -49,7 +56,7 @@ class Message(Shape):
         """Ollama's `images` and OpenAI's `audio` stand beside the content."""
         if not isinstance(data, dict) or not (kinds := [*filter(data.get, ("images", "audio"))]):
             return data
-        content = [data.get("content") or None, *({"type": kind} for kind in kinds)]
+        content = [data.get("content") or None, *(_media(kind, data[kind]) for kind in kinds)]
         return data | dict.fromkeys(kinds) | {"content": content}
 
     @model_validator(mode="before")

@@ -9,8 +9,9 @@ from draftmesh.v1.gateway_pb2 import ChatMessage, GenerateRequest, Image, Tokeni
 from gateway.errors import invalid
 from gateway.request.images.decoding import MAX_PIXELS, BadImage, decode
 from gateway.request.images.fetching import Fetcher
+from gateway.request.images.kept import KeptImages
 from gateway.request.images.marks import NO_IMAGES, ImageMarks
-from gateway.request.images.resizing import tiled
+from gateway.request.images.resizing import Tiled, tiled
 
 Request = TypeVar("Request", GenerateRequest, TokenizeRequest)
 
@@ -21,18 +22,31 @@ _MAX_DECODED_PIXELS = 4 * MAX_PIXELS
 class _Reader:
     """For one request, whose limits it keeps."""
 
-    def __init__(self, rule: ImageInput, allowed_hosts: Collection[str]) -> None:
+    def __init__(
+        self, rule: ImageInput, allowed_hosts: Collection[str], kept: KeptImages | None, scope: str
+    ) -> None:
         self.marks, self._fetcher = ImageMarks(rule), Fetcher(allowed_hosts)
+        self._kept, self._scope = kept, scope
         self._count = self._decoded_pixels = self._pixel_bytes = 0
 
     def mark(self, image: Image) -> str:
         self._count += 1
         self._require_room()
-        decoded = decode(image.data or self._fetcher.get(image.url), self._count_pixels)
-        resized = tiled(decoded, self.marks.rule)
+        resized = self._resized(image.data or self._fetcher.get(image.url))
         self._pixel_bytes += sum(tile.ByteSize() for tile in resized.tiles)
         self._require_room()
         return self.marks.add(resized)
+
+    def _resized(self, file: bytes) -> Tiled:
+        key = KeptImages.key(self._scope, self.marks.rule, file)
+        if self._kept and (found := self._kept.get(key)):
+            self._count_pixels(found[1])  # or a hit would change which images are left out
+            return found[0]
+        before = self._decoded_pixels
+        resized = tiled(decode(file, self._count_pixels), self.marks.rule)
+        if self._kept:
+            self._kept.put(key, resized, self._decoded_pixels - before)
+        return resized
 
     def _count_pixels(self, pixels: int) -> None:
         """A damaged image counts too, since it may fail only at its end."""
@@ -49,16 +63,21 @@ class _Reader:
 
 
 def read_images(
-    request: Request, rule: ImageInput | None, allowed_hosts: Collection[str] = ()
+    request: Request,
+    rule: ImageInput | None,
+    allowed_hosts: Collection[str] = (),
+    kept: KeptImages | None = None,
+    scope: str = "",
 ) -> tuple[Request, ImageMarks]:
     """Returns the request with a mark or a note in its texts for each image.
 
     `rule` is the model's, if it takes images. An image that cannot be read is an error only where
     the client can still take it back: what a client replays must not end its conversation.
+    Only requests of one `scope` share the `kept` images.
     """
     if not any(message.images for message in request.messages):
         return request, NO_IMAGES
-    marked, reader = type(request)(), _Reader(rule or ImageInput(), allowed_hosts)
+    marked, reader = type(request)(), _Reader(rule or ImageInput(), allowed_hosts, kept, scope)
     marked.CopyFrom(request)
     messages: Sequence[ChatMessage] = marked.messages
     last = len(messages) - 1

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 import httpx2
 
 from gateway.request.images.decoding import BadImage
+from gateway.request.limits import require_slow_preparer
 
 MAX_BYTES = 20 << 20
 MAX_SECONDS = 10  # for all of a request's downloads
@@ -31,7 +32,9 @@ class Fetcher:
             return _inline(url)
         started = time.monotonic()
         try:
-            return asyncio.run(self._download(self._checked(httpx2.URL(url))))
+            checked = self._checked(httpx2.URL(url))
+            require_slow_preparer()  # a signed URL may be good for one download
+            return asyncio.run(self._download(checked))
         except TimeoutError:
             raise BadImage(f"could not be fetched in {MAX_SECONDS} s") from None
         except (httpx2.InvalidURL, UnicodeError):

@@ -9,8 +9,8 @@ import pytest
 
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.sampling.grammar import Grammars
-from draftmesh.v1.gateway_pb2 import GenerateRequest
-from gateway.errors import ContextLengthExceeded, InvalidRequest
+from draftmesh.v1.gateway_pb2 import GenerateRequest, TokenizeRequest
+from gateway.errors import ContextLengthExceeded, InvalidRequest, Unavailable
 from gateway.frontends.anthropic import requests as anthropic
 from gateway.frontends.anthropic.schema import MessagesBody
 from gateway.frontends.bodies import Parser
@@ -18,6 +18,7 @@ from gateway.frontends.open_responses import requests as open_responses
 from gateway.frontends.open_responses.schema import ResponsesBody
 from gateway.frontends.openai import requests as openai
 from gateway.frontends.openai.schema import ChatBody
+from gateway.generator import Texts
 from gateway.request.job import Jobs
 from gateway.request.models import Models
 from gateway.request.prompts import Prompts
@@ -85,6 +86,34 @@ TEXT = {"type": "text", "text": "Body"}
 )
 def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
     assert api([ASK, ASK | {"content": [part]}]).messages[-1].content == text
+
+
+@each_api
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "text": "", "image_url": {"url": "data:,A"}},
+        {"type": "computer_screenshot", "image_url": "data:,A"},
+        {"type": "image", "image": "data:,A"},
+    ],
+    ids=range(3),
+)
+def test_an_image_may_be_spelt_in_other_ways(api, part):
+    assert [image.url for image in api([ASK | {"content": [part]}]).messages[0].images] == [
+        "data:,A"
+    ]
+
+
+@each_api
+def test_a_replayed_answer_may_have_no_content(api):
+    assert turns_of(api([ASK, {"role": "assistant", "content": None}, ASK]))[-1] == ("user", "Go.")
+
+
+def test_an_image_is_not_counted_until_a_verifier_says_how_it_is_read(jobs):
+    texts, image = Texts(Models(("m",), ()), {"m": jobs}), {"images": [{"data": b"x"}]}
+    assert texts["m"].tokenize(TokenizeRequest(messages=[ASK]))
+    with pytest.raises(Unavailable):
+        texts["m"].tokenize(TokenizeRequest(messages=[ASK, ASK | image]))
 
 
 def test_photographs_do_not_overflow_a_stored_conversation():
@@ -155,7 +184,7 @@ def test_a_loosely_replayed_chat_is_read():
         ("7", "lamp", ""),
         ("c", "note", '{"input":"a\\nb"}'),
     ]
-    assert request.messages[0].content.startswith("Go.\n[images left out")
+    assert [image.url for image in request.messages[0].images] == ["data:;base64,AAAA"]
     assert (request.messages[2].content, request.continue_final_message) == ('{"on":true}', True)
 
 

@@ -1,5 +1,7 @@
 """From an image's file or URL to its pixels, or to a refusal or a note."""
 
+import asyncio
+import os
 import random
 import struct
 import threading
@@ -16,12 +18,15 @@ from draftmesh.model.checkpoint.chat_template import ChatTemplate
 from draftmesh.v1.common_pb2 import ImageInput
 from draftmesh.v1.gateway_pb2 import GenerateRequest
 from gateway.errors import InvalidRequest
+from gateway.preparers import Preparers
 from gateway.request import images
 from gateway.request.images import fetching, read_images
 from gateway.request.images.decoding import FORMATS, BadImage, decode
 from gateway.request.images.fetching import Fetcher
+from gateway.request.images.kept import KeptImages
 from gateway.request.images.resizing import tiled
 from support.pictures import data_url, picture, saved
+from support.preparers import close_preparers
 
 PNG = saved(picture())
 SQUARE = ImageInput(fit=ImageInput.FIT_SQUARE, side=16, token_side=8, before="<", after=">")
@@ -187,6 +192,22 @@ def test_a_requests_downloads_share_one_time_limit(mock, monkeypatch):
             fetcher.get(mock.url + path)
 
 
+def fetch_and_work(_, url):
+    file, until = Fetcher(["127.0.0.1"]).get(url.decode()), time.process_time() + 0.1
+    while time.process_time() < until:
+        pass
+    return file
+
+
+def test_a_url_is_fetched_once_though_its_request_is_prepared_again(mock):
+    preparers, before = Preparers(None), len(mock.paths)
+    try:
+        assert asyncio.run(preparers.run(fetch_and_work, f"{mock.url}/image".encode())) == PNG
+    finally:
+        close_preparers(preparers)
+    assert mock.paths[before:] == ["/image"]
+
+
 def turn(role, *files):
     attached = [{"data": data, "text_offset": 1} for data in files]
     return {"role": role, "content": "ab", "images": attached}
@@ -223,6 +244,40 @@ def test_past_a_requests_limits_the_oldest_images_are_left_out(monkeypatch, limi
     assert ["left out" in each for each in found] == [True, True, False, False]
     with pytest.raises(InvalidRequest, match="fewer or smaller images"):
         contents(SQUARE, turn("user", PNG, PNG, PNG))
+
+
+def test_a_scope_decodes_an_image_once_and_gets_the_same_tiles(monkeypatch):
+    kept, decoded = KeptImages(), []
+    monkeypatch.setattr(images, "decode", lambda *given: decoded.append(1) or decode(*given))
+    monkeypatch.setattr(images, "_MAX_DECODED_PIXELS", 2 * 48 * 32)
+    request = GenerateRequest(messages=[turn("tool", PNG)] * 3)
+
+    def read(*sharing, rule=SQUARE):
+        marked, marks = read_images(request, rule, (), *sharing)
+        return [marks.split(message.content) for message in marked.messages]
+
+    expected = read()
+    assert [len(tiles) for _, tiles in expected] == [0, 1, 1]
+    decoded.clear()
+    assert read(kept, "a") == read(kept, "a") == expected and len(decoded) == 1
+    assert read(kept, "b") == expected and len(decoded) == 2
+    assert read(kept, "a", rule=ImageInput(side=8, token_side=8)) != expected
+
+
+def test_a_kept_image_is_seen_by_other_preparers_until_it_is_overwritten():
+    kept, keys = KeptImages(3000), [KeptImages.key(f"{n}", SQUARE, b"") for n in range(2000)]
+    resized = [tiled(picture(seed=seed), SQUARE) for seed in range(7)]
+    if not (child := os.fork()):
+        kept.put(keys[0], resized[0], 0)
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert kept.get(keys[0]) == (resized[0], 0)
+    for number, key in enumerate(keys):
+        kept.put(key, resized[number % 7], number)
+    found = {number: each for number, key in enumerate(keys) if (each := kept.get(key))}
+    assert found == {number: (resized[number % 7], number) for number in range(1997, 2000)}
+    kept.put(keys[0], tiled(picture(), ImageInput(side=64, token_side=8)), 0)
+    assert kept.get(keys[0]) is None
 
 
 def test_damaged_images_count_towards_a_requests_pixels(monkeypatch):
