@@ -28,6 +28,8 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif api:
             body = json.dumps({"id": repository, "sha": COMMIT}).encode()
+        elif name in hub.refused and self.command == "GET" and not self.headers["Range"]:
+            status = 403
         elif (folder / name).exists():
             body = (folder / name).read_bytes()
         else:
@@ -57,6 +59,7 @@ def serving_hub(monkeypatch, cache):
     """It serves `folders`, by repository. One in `held` answers once its event is set."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folders, hub.held, hub.asked, hub.downloaded = {}, {}, [], []
+        hub.refused = set()  # files of which only a part can be had
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", url)

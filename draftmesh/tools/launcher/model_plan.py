@@ -16,7 +16,7 @@ from draftmesh.model.checkpoint.gguf.locate import hub_name
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.checkpoint.pooling import PoolingCheckpoint, open_checkpoint
 from draftmesh.model.checkpoint.vocabulary import Vocabulary, tokenizer_text
-from draftmesh.model.vision import find_vision
+from draftmesh.model.vision import find_vision, warn_text_only
 from draftmesh.runtime import host
 from draftmesh.runtime.devices import gpus
 from draftmesh.tools.launcher.memory import Footprint, share_memory, total_bytes
@@ -92,8 +92,12 @@ class ModelPlan:
             checkpoint.download()
         if self.head:
             self.head.download()
-        if self._mmproj:
-            self._mmproj.download()
+        try:
+            if self._mmproj:
+                self._mmproj.download()
+        except DraftmeshError as error:
+            warn_text_only(self.target, str(error))
+            self._options, self._vision = replace(self._options, max_image_tokens=0), None
 
 
 Plan = ModelPlan | PoolingPlan

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.model.checkpoint.files import hub_errors
 from draftmesh.model.checkpoint.gguf.header import Header
 from draftmesh.model.checkpoint.gguf.names import Source
 from draftmesh.model.checkpoint.remote import Remote
@@ -93,11 +92,7 @@ class Mmproj:
 
     def download(self) -> None:
         if self._remote:
-            from huggingface_hub import hf_hub_download
-
-            file, _ = self._remote
-            with hub_errors(file.model, file.revision, file.name):
-                hf_hub_download(file.model, file.name, revision=file.revision)
+            self._remote[0].download()
             self._remote = None
 
     def config(self) -> Json:
