@@ -2,6 +2,7 @@
 // registers want them. A row's sums take nothing from the other rows, as in tile.h.
 #pragma once
 
+#include "bundles.h"
 #include "pairs.h"
 
 namespace draftmesh {
@@ -10,6 +11,7 @@ namespace {
 #if defined(__AMX_BF16__)
 constexpr int AMX_ROWS = 16;  // of one register; a tile has two
 template <> constexpr int TALLEST<bf16> = 2 * AMX_ROWS;
+template <> constexpr bool IN_STRIPS<bf16> = false;  // the registers take long to set up
 
 // Registers 0 to 3 hold sums, 4 and 5 the upper and lower rows' inputs, 6 and 7 weights.
 // A row of inputs has `input_bytes`, and meets a row of weights with each four of them.
@@ -27,13 +29,13 @@ INLINE void shape_registers(int rows, int input_bytes) {
     _tile_loadconfig(&shape);                     // also zeroes them
 }
 
-void multiply(int rows, const Pairs<bf16> &reader, const bf16 *x, int64_t pairs, Ahead ahead, float *y) {
+void multiply(int rows, const Pairs<bf16> &reader, const bf16 *x, int64_t, int64_t pairs, Prefetcher &ahead, float *y) {
     const bf16 *panel = reinterpret_cast<const bf16 *>(reader.pairs);
     constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(bf16), SUM_BYTES = PANEL_WIDTH * sizeof(float);
     alignas(64) bf16 last_run[RUN * PANEL_WIDTH];
-    const auto prefetch = [&](int pairs) {
-        for (const uintptr_t end = ahead.start + pairs * ahead.step; ahead.start < end; ahead.start += 64)
-            __builtin_prefetch((const void *)ahead.start, 0, 2);
+    const auto fetch_pairs = [&](int pairs) {
+        for (const uintptr_t end = ahead.offset + pairs * ahead.step; ahead.offset < end; ahead.offset += 64)
+            prefetch((const void *)(ahead.stream->start + ahead.offset));
     };
     shape_registers(rows, RUN * sizeof(bf16));
     for (; pairs > 0; pairs -= RUN / 2, x += rows * RUN, panel += RUN * PANEL_WIDTH) {
@@ -47,11 +49,11 @@ void multiply(int rows, const Pairs<bf16> &reader, const bf16 *x, int64_t pairs,
         UNROLLED for (int i = 0; i < PANEL_WIDTH; i++)
             __builtin_prefetch((const void *)(uintptr_t(panel) + 64 * (2 * PANEL_WIDTH + i)), 0, 3);
         for (int i = 0; i < rows; i++) __builtin_prefetch((const void *)(uintptr_t(x) + 64 * (2 * rows + i)), 0, 3);
-        prefetch(RUN / 4);
+        fetch_pairs(RUN / 4);
         _tile_loadd(4, x, RUN * sizeof(bf16));
         _tile_loadd(6, weights, PAIR_BYTES);
         _tile_dpbf16ps(0, 4, 6);
-        prefetch(RUN / 4);
+        fetch_pairs(RUN / 4);
         _tile_loadd(7, weights + 2 * LANES, PAIR_BYTES);
         _tile_dpbf16ps(1, 4, 7);
         if (rows <= AMX_ROWS) continue;

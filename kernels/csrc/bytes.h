@@ -61,56 +61,60 @@ INLINE void store_bytes(int8_t *to, const Ints (&values)[RUN / WIDTH]) {
 #endif
 }
 
-// Arm multiplies signed bytes alone, so its sums take each code as this much less.
-#if defined(__ARM_FEATURE_DOTPROD)
-constexpr int CODE_BIAS = 128;
-#else
-constexpr int CODE_BIAS = 0;
-#endif
-
-// A Dot adds to each lane of a count the exact products of four unsigned codes with four inputs,
-// for up to `quads_at_once` such quads. Its codes are one slice of the weights' bits.
+// A Dot adds to each lane of a count the exact products of four codes with four inputs, for up to
+// `quads_at_once` such quads. Where it takes signed bytes, a code is `code_bias` less than it stands for.
 #if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
-// Its sums have 16 bits, so codes of 8 bits go a nibble at a time.
-constexpr int slices_of(int bits) { return bits == 8 ? 2 : 1; }
-constexpr int quads_at_once(int bits) { return bits == 6 || bits == 5 ? 4 : 8; }
+// Products are summed in 16 bits, which hold only two of them with codes of 8 bits, and then only as signed ones.
+constexpr int code_bias(int bits) { return bits == 8 ? 128 : 0; }
+constexpr int quads_at_once(int bits) { return bits == 8 ? 1 : bits > 4 ? 4 : 8; }
 // Four quads of 6-bit codes overflow them, but not once the zero point's share is taken off. So each
 // 16-bit sum starts from that, and may wrap on its way.
 constexpr bool starts_in_halves(int bits) { return bits == 6; }
 
-struct Dot {
+template <int BITS> struct Dot {
     typedef uint16_t Shorts __attribute__((vector_size(WIDTH * 4)));
 
-    static INLINE Dot from(Ints start, bool in_halves) { return in_halves ? Dot{Ints{}, (Shorts)start} : Dot{start}; }
+    static INLINE Dot from(Ints start) { return starts_in_halves(BITS) ? Dot{Ints{}, (Shorts)start} : Dot{start}; }
 
+    // The instruction's first operand is unsigned, so a signed code gives its sign to the input.
     INLINE void add(Words codes, Words inputs) {
 #if defined(__AVX512F__)
-        Shorts next = sum + (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+        __m512i w = (__m512i)codes, x = (__m512i)inputs;
+        if constexpr (code_bias(BITS)) x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x), w = _mm512_abs_epi8(w);
+        Shorts next = sum + (Shorts)_mm512_maddubs_epi16(w, x);
 #else
-        Shorts next = sum + (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+        __m256i w = (__m256i)codes, x = (__m256i)inputs;
+        if constexpr (code_bias(BITS)) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+        Shorts next = sum + (Shorts)_mm256_maddubs_epi16(w, x);
 #endif
         asm volatile("" : "+v"(next));  // or GCC reorders the sums, and spills their terms
         sum = next;
     }
 
-    INLINE Ints total(int slice) const {
+    INLINE Ints total() const {
 #if defined(__AVX512F__)
-        return count + (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1 << 4 * slice));
+        Ints all = count + (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1));
 #else
-        return count + (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1 << 4 * slice));
+        Ints all = count + (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 #endif
+        if constexpr (quads_at_once(BITS) == 1) asm volatile("" : "+v"(all));  // the same
+        return all;
     }
 
     Ints count;
     Shorts sum = {};
 };
 #else
-constexpr int slices_of(int) { return 1; }
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr int code_bias(int) { return 128; }
+#else
+constexpr int code_bias(int) { return 0; }
+#endif
 constexpr int quads_at_once(int) { return RUN / 4; }
 constexpr bool starts_in_halves(int) { return false; }
 
-struct Dot {
-    static INLINE Dot from(Ints start, bool) { return {start}; }
+template <int BITS> struct Dot {
+    static INLINE Dot from(Ints start) { return {start}; }
 
     INLINE void add(Words codes, Words inputs) {
 #if defined(__AVX512VNNI__)
@@ -118,17 +122,20 @@ struct Dot {
 #elif defined(__AVXVNNI__)
         count = (Ints)_mm256_dpbusd_avx_epi32((__m256i)count, (__m256i)codes, (__m256i)inputs);
 #elif defined(__ARM_FEATURE_DOTPROD)
-        count = (Ints)vdotq_s32((int32x4_t)count, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)inputs);
+        count = (Ints)vdotq_s32((int32x4_t)count, (int8x16_t)codes, (int8x16_t)inputs);
 #else
         UNROLLED for (int i = 0; i < 4; i++) count += (Ints)(codes >> 8 * i & 255) * int8_t(inputs[0] >> 8 * i);
 #endif
     }
 
-    INLINE Ints total(int) const { return count; }
+    INLINE Ints total() const { return count; }
 
     Ints count;
 };
 #endif
+
+// Codes of BITS bits, a byte each, as a Dot takes them.
+template <int BITS> INLINE Words biased(Words codes) { return codes ^ code_bias(BITS) * 0x01010101u; }
 
 }  // namespace
 }  // namespace draftmesh

@@ -63,7 +63,6 @@ template <class T> bool has_shape(const T &array, int64_t rows, int64_t columns)
 
 PackedMatrix packed_floats(const Ops &ops, nb::callable allocate, AnyTable weight, bool may_compress) {
     PackedMatrix packed = like(ops, weight, float_type(weight));
-    packed.matrix.two_stretches = ops.reads_two_stretches && packed.matrix.dtype == DType::bfloat16;
     packed.fill(allocate, [&](const Allocate &allocate) {
         if (may_compress && ops.reads_12_bits && packed.matrix.dtype == DType::bfloat16)
             pack_in_12_bits(packed.matrix, static_cast<const bf16 *>(weight.data()), allocate);

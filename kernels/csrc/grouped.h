@@ -1,5 +1,5 @@
 // Linear layers whose weights are small integers in groups: the rounding of their inputs, and then a
-// task for each panel and each sweep of rows.
+// task for each bundle of panels and each sweep of rows.
 #pragma once
 
 #include "grouped_tile.h"
@@ -29,7 +29,7 @@ void grouped_linear(const Groups &in, const Product &product) {
     const Sizes sizes(shape.grouping);
     const int64_t runs = shape.grouping.columns / RUN, rows = rows_of(in), panels = panel_count(shape);
     const int64_t stride = runs | 1;  // or the rows of a tile would crowd into a few cache sets
-    int64_t inputs = 0, count = 0;
+    int64_t inputs = 0, count = 0, tallest = 1;
     for (int64_t i = 0; i < rows; i++) inputs = greater(inputs, input_at(in, i) + 1);
 
     const int64_t most = lesser(rows, inputs);
@@ -58,29 +58,33 @@ void grouped_linear(const Groups &in, const Product &product) {
             const int64_t left = group->count - first;
             length = left <= SWEEP ? left : left < 3 * SWEEP / 2 ? SWEEP / 2 : SWEEP;
             sweeps[count++] = {group->matrix, group->first + first, length};
+            tallest = greater(tallest, length);
         }
-    const MultiplyPanel multiply = kernel_for(shape.grouping);
-    const PanelTasks tasks(count, panels);
-    parallel_for(count * panels, [&](int64_t task) {
-        const auto data_of = [&](PanelTask its) { return sweeps[its.sweep].matrix->data + its.panel * sizes.panel; };
-        const PanelTask own = tasks.at(task);
-        const auto [_, first, height] = sweeps[own.sweep];
-        const int64_t column = own.panel * OUTPUTS, width = lesser(OUTPUTS, shape.outputs - column);
+    const MultiplyBundle multiply = kernel_for(shape.grouping);
+    const Bundles bundles(count, panels, SWEEP / tallest);
+    parallel_for(bundles.size(), [&](int64_t task) {
+        const Bundle bundle = bundles.at(task);
+        Streams streams(bundles, bundle, sizes.panel, [&](int sweep, int64_t panel) { return sweeps[sweep].matrix->data + panel * sizes.panel; });
+        const auto [_, first, height] = sweeps[bundle.sweep];
         Floats sums[SWEEP][VECTORS];
-        for (int r = 0; r < height; r++) {
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Floats{};
-            prefetch_results<OUTPUTS>(product, row_at(in, first + r), column);
-        }
+        for (uint32_t i = 0; i < bundle.count; i++)
+            for (int r = 0; r < height; r++) {
+                UNROLLED for (int v = 0; v < VECTORS; v++) sums[i * height + r][v] = Floats{};
+                prefetch_results<OUTPUTS>(product, row_at(in, first + r), bundle.panel(i) * OUTPUTS);
+            }
 #if defined(__AMX_BF16__)
         if (height >= 2 * AMX_ROWS) shape_registers(2 * AMX_ROWS, RUN);
 #endif
-        multiply(shape.grouping, sizes, {data_of(own), data_of(tasks.after(own)), of_row + first, int(height), sums});
+        multiply(shape.grouping, sizes, {streams, int(bundle.count), of_row + first, int(height), sums});
 #if defined(__AMX_BF16__)
         if (height >= 2 * AMX_ROWS) _tile_release();
 #endif
-        for (int r = 0; r < height; r++)
-            for (int n = 0; n < width; n += LANES)
-                store_result(product, row_at(in, first + r), column + n, read<Vec>(sums[r] + n / WIDTH), width - n);
+        for (uint32_t i = 0; i < bundle.count; i++) {
+            const int64_t column = bundle.panel(i) * OUTPUTS, width = lesser(OUTPUTS, shape.outputs - column);
+            for (int r = 0; r < height; r++)
+                for (int n = 0; n < width; n += LANES)
+                    store_result(product, row_at(in, first + r), column + n, read<Vec>(sums[i * height + r] + n / WIDTH), width - n);
+        }
     });
 }
 

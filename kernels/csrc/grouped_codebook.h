@@ -23,7 +23,7 @@ INLINE Words gather(const uint32_t *words, Words indices) {
 // Not inlined, since the tiles of every height would each get a copy.
 template <int SPAN> __attribute__((noinline)) void look_up_run(const Grouping &g, const char *planes, Words (&codes)[VECTORS][QUADS]) {
     const Codebook book = {g.codebook.words, SPAN, g.codebook.high_bits};
-    const Words table = read_table(g.table);
+    const Words table = biased<8>(read_table(g.table));
     const bool has_signs = g.bits;
     const char *indices = planes + has_signs * 4 * OUTPUTS;
     for (int v = 0; v < VECTORS; v++) {
@@ -47,9 +47,7 @@ template <int GROUPS> class CodebookRuns : public PackedRuns<4, true, GROUPS, fa
         (this->g.codebook.span == 4 ? look_up_run<4> : look_up_run<8>)(this->g, this->words, whole);
     }
 
-    INLINE Words codes(int slice, int v, int quad) const {
-        return Packed::Format::SLICES > 1 ? whole[v][quad] >> 4 * slice & 0x0f0f0f0f : whole[v][quad];
-    }
+    INLINE Words codes(int v, int quad) const { return whole[v][quad]; }
 
   private:
     Words whole[VECTORS][QUADS];

@@ -33,7 +33,7 @@ INLINE void round_run(const float *x, const Grouping &g, Rounded &to) {
     store_bytes(to.values, values);
     const auto plus = [](Ints a, Ints b) { return a + b; };
     const int32_t sums[] = {across(g.groups == 1 ? halves[0] + halves[1] : halves[0], plus), across(halves[1], plus)};
-    for (int i = 0; i < 2; i++) to.sum[i] = sums[i], to.start[i] = (CODE_BIAS - g.zero) * sums[i];
+    for (int i = 0; i < 2; i++) to.sum[i] = sums[i], to.start[i] = (code_bias(g.has_table ? 8 : g.bits) - g.zero) * sums[i];
     for (int i = 0; starts_in_halves(g.bits) && i < 2; i++) {
         const auto of_pairs = [&](int first) {  // the first or the last two of each quad
             int32_t sum = 0;

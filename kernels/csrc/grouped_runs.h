@@ -12,12 +12,10 @@ namespace grouped {
 constexpr int VECTORS = OUTPUTS / WIDTH;  // registers of a panel's outputs
 
 // What a tile's loop needs to know of a format, whose codes have at most BITS bits once unpacked.
-template <int BITS, int GROUPS_IN_RUN, bool HAS_OFFSETS> struct Codes {
-    static constexpr int GROUPS = GROUPS_IN_RUN, SLICES = slices_of(BITS), EACH = QUADS / GROUPS;
+template <int CODE_BITS, int GROUPS_IN_RUN, bool HAS_OFFSETS> struct Codes {
+    static constexpr int BITS = CODE_BITS, GROUPS = GROUPS_IN_RUN, EACH = QUADS / GROUPS;
     static constexpr int AT_ONCE = quads_at_once(BITS) < EACH ? quads_at_once(BITS) : EACH;
-    static constexpr bool OFFSETS = HAS_OFFSETS, STARTS_IN_HALVES = starts_in_halves(BITS);
-    // A bound on a packed run's cache lines: its codes, and two for its factors and its block's header.
-    static constexpr int LINES = BITS * 4 * OUTPUTS / 64 + 2;
+    static constexpr bool OFFSETS = HAS_OFFSETS;
 };
 
 // A block's scales or offsets.
@@ -43,9 +41,11 @@ struct Place {
 template <int BITS, bool TABLE, int GROUPS, bool OFFSETS, class Factor = int8_t> class PackedRuns {
   public:
     using Format = Codes<TABLE ? 8 : BITS, GROUPS, OFFSETS>;
+    // A bound on a run's cache lines: its codes, and two for its factors and its block's header.
+    static constexpr int LINES = BITS * 4 * OUTPUTS / 64 + 2;
 
     INLINE PackedRuns(const Grouping &g, const Sizes &sizes, Place from)
-        : g(g), sizes(sizes), table(read_table(g.table)) {
+        : g(g), sizes(sizes), table(biased<8>(read_table(g.table))) {
         enter(from.block);
         at += from.run * sizes.run, left -= from.run;
     }
@@ -57,11 +57,12 @@ template <int BITS, bool TABLE, int GROUPS, bool OFFSETS, class Factor = int8_t>
         at += sizes.run, left--;
     }
 
-    INLINE Words codes(int slice, int v, int quad) {
-        words = afresh(words);  // read a word again for its next quad: no register is spare
+    // Reads a word again for its next quad, where no register is spare to keep it.
+    INLINE void forget() { words = afresh(words); }
+
+    INLINE Words codes(int v, int quad) const {
         const Words stored = quad_of<BITS, Words>(quad, [&](int i) { return read<Words>(words + 4 * (i * OUTPUTS + v * WIDTH)); });
-        const Words whole = TABLE ? look_up(table, stored) : stored;
-        return Format::SLICES > 1 ? whole >> 4 * slice & 0x0f0f0f0f : whole;
+        return TABLE ? look_up(table, stored) : biased<BITS>(stored);
     }
 
     INLINE Floats scale(int group, int v) const { return times_factor(scales, group, v); }
@@ -91,8 +92,7 @@ template <class Format> struct Unpacked {
     template <class Runs> INLINE void fill(Runs &runs) {
         runs.next();
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            UNROLLED for (int slice = 0; slice < Format::SLICES; slice++)
-                UNROLLED for (int quad = 0; quad < QUADS; quad++) codes[slice][v][quad] = runs.codes(slice, v, quad);
+            UNROLLED for (int quad = 0; quad < QUADS; quad++) codes[v][quad] = runs.codes(v, quad);
             UNROLLED for (int g = 0; g < Format::GROUPS; g++) {
                 scales[g][v] = runs.scale(g, v);
                 if constexpr (Format::OFFSETS) offsets[g][v] = runs.offset(g, v);
@@ -100,7 +100,7 @@ template <class Format> struct Unpacked {
         }
     }
 
-    Words codes[Format::SLICES][VECTORS][QUADS];
+    Words codes[VECTORS][QUADS];
     Floats scales[Format::GROUPS][VECTORS], offsets[Format::GROUPS][VECTORS];
 };
 
@@ -111,7 +111,8 @@ template <class F> class UnpackedRuns {
     explicit UnpackedRuns(const Unpacked<Format> *first) : after(first) {}
 
     INLINE void next() { after++; }
-    INLINE Words codes(int slice, int v, int quad) const { return after[-1].codes[slice][v][quad]; }
+    INLINE void forget() {}
+    INLINE Words codes(int v, int quad) const { return after[-1].codes[v][quad]; }
     INLINE Floats scale(int group, int v) const { return after[-1].scales[group][v]; }
     INLINE Floats offset(int group, int v) const { return after[-1].offsets[group][v]; }
 

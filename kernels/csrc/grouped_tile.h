@@ -3,6 +3,7 @@
 #pragma once
 
 #include "amx.h"
+#include "bundles.h"
 #include "grouped_codebook.h"
 #include "grouped_inputs.h"
 #include "grouped_runs.h"
@@ -13,63 +14,50 @@ namespace grouped {
 
 // A tile counts for SIDE registers of outputs at a time. Where that is a whole panel, its float sums
 // stay in registers too; elsewhere they wait in memory.
-constexpr int SIDE = 2;
+template <int ROWS, class Format> constexpr int SIDE = WIDTH == 8 && ROWS * (Format::AT_ONCE == 1 ? 2 : 1) <= 2 ? 4 : 2;
 #if defined(__AVX512VNNI__)
 template <class Format> constexpr int TALL = Format::GROUPS == 1 ? 6 : 4;
 #elif defined(__AVX512F__) || defined(__aarch64__)
 template <class Format> constexpr int TALL = 4;
 #elif defined(__AVX2__)
-template <class Format> constexpr int TALL = 6;
+template <class Format> constexpr int TALL = Format::AT_ONCE == 1 ? 5 : 6;
 #else
 template <class Format> constexpr int TALL = 1;
 #endif
-// From this many whole tiles on, it pays to unpack a strip of runs once, into the first cache.
-constexpr int TILES_WORTH_UNPACKING = 2, STRIP = WIDTH == 16 ? 16 : 8;
-constexpr int PREFETCH_BYTES = 4096;
-
-// Fetches a thread's weights before they are read: the rest of this panel, and then its next one.
-class Prefetcher {
-  public:
-    // `step` is the bytes for each call of `fetch`.
-    Prefetcher(const char *panel, int64_t size, const char *next, int64_t distance, int64_t step)
-        : at(uintptr_t(panel) + lesser(distance, size)), end(uintptr_t(panel) + size), next(uintptr_t(next)), step(step) {}
-
-    template <int LINES> INLINE void fetch() {
-        if (__builtin_expect(at >= end, 0)) at += next - end, end = UINTPTR_MAX;
-        UNROLLED for (int line = 0; line < LINES; line++) __builtin_prefetch((const void *)(at + 64 * line), 0, 2);
-        at += step;
-    }
-
-  private:
-    uintptr_t at, end, next, step;
-};
+// The runs that a panel has in its turn.
+constexpr int STRIP = WIDTH == 16 ? 16 : 8;
+// From this many whole tiles on, it pays to unpack a strip once, into the first cache.
+constexpr int TILES_WORTH_UNPACKING = 2;
 
 // Codes with offsets have no zero point; see has_kernel.
 template <class Format> INLINE Ints start_of(const Rounded &x, int group) {
-    return Ints{} + (Format::OFFSETS && !CODE_BIAS ? 0 : x.start[group]);
+    return Ints{} + (Format::OFFSETS && !code_bias(Format::BITS) ? 0 : x.start[group]);
 }
 
 // Adds one run to the sums of SIDE registers of outputs, from register `first` on. The tile's sums
-// advance together, so that none waits for its last addition.
-template <int ROWS, class Runs, class Format = typename Runs::Format>
-INLINE void add_run(Runs &w, const Rounded *(&rows)[ROWS], int first, Floats (*sums)[VECTORS]) {
+// advance together, so that none waits for its last addition. A run fetches LINES lines from `later`
+// on, spread over its quads, since a burst would stall the products.
+template <int LINES, int SIDE, int ROWS, class Runs, class Format = typename Runs::Format>
+INLINE void add_run(Runs &w, const Rounded *(&rows)[ROWS], int first, Floats (*sums)[VECTORS], const char *later) {
+    constexpr int STEPS = VECTORS / SIDE * QUADS, REGISTERS = WIDTH == 8 ? 16 : 32;
     Floats terms[ROWS][SIDE];
     UNROLLED for (int g = 0; g < Format::GROUPS; g++) {
-        Dot dots[ROWS][SIDE];
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < SIDE; v++) dots[r][v] = Dot::from(start_of<Format>(*rows[r], g), Format::STARTS_IN_HALVES);
-        UNROLLED for (int slice = 0; slice < Format::SLICES; slice++) {
-            // Read the inputs again for each slice and each side, rather than spill them.
-            UNROLLED for (int r = 0; r < ROWS; r++) rows[r] = afresh(rows[r]);
-            UNROLLED for (int quad = g * Format::EACH; quad < (g + 1) * Format::EACH; quad++) {
-                Words codes[SIDE];
-                UNROLLED for (int v = 0; v < SIDE; v++) codes[v] = w.codes(slice, first + v, quad);
-                UNROLLED for (int r = 0; r < ROWS; r++) {
-                    const Words inputs = Words{} + read<uint32_t>(rows[r]->values + 4 * quad);
-                    UNROLLED for (int v = 0; v < SIDE; v++) {
-                        dots[r][v].add(codes[v], inputs);
-                        if ((quad + 1) % Format::AT_ONCE == 0) dots[r][v] = {dots[r][v].total(slice)};
-                    }
+        Dot<Format::BITS> dots[ROWS][SIDE];
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            UNROLLED for (int v = 0; v < SIDE; v++) dots[r][v] = Dot<Format::BITS>::from(start_of<Format>(*rows[r], g));
+            rows[r] = afresh(rows[r]);  // read the inputs again for each side, rather than spill them
+        }
+        UNROLLED for (int quad = g * Format::EACH; quad < (g + 1) * Format::EACH; quad++) {
+            const int step = first / SIDE * QUADS + quad;
+            for (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS; line++) prefetch((later = afresh(later)) + 64 * line);
+            if (ROWS * SIDE > REGISTERS / 2 || WIDTH == 16) w.forget();
+            Words codes[SIDE];
+            UNROLLED for (int v = 0; v < SIDE; v++) codes[v] = w.codes(first + v, quad);
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                const Words inputs = Words{} + read<uint32_t>(rows[r]->values + 4 * quad);
+                UNROLLED for (int v = 0; v < SIDE; v++) {
+                    dots[r][v].add(codes[v], inputs);
+                    if ((quad + 1) % Format::AT_ONCE == 0) dots[r][v] = {dots[r][v].total()};
                 }
             }
         }
@@ -106,17 +94,19 @@ __attribute__((noinline)) void add_tile(Strip &strip, int row, const From &...fr
     Runs w(from...);
     Prefetcher ahead = strip.ahead;
     const Rounded *rows[ROWS];
-    constexpr bool IN_REGISTERS = SIDE == VECTORS;
+    constexpr int BESIDE = SIDE<ROWS, typename Runs::Format>;
+    constexpr bool IN_REGISTERS = BESIDE == VECTORS;
     Floats held[ROWS][VECTORS], (*const kept)[VECTORS] = strip.sums + row;
     UNROLLED for (int r = 0; r < ROWS; r++) {
         rows[r] = strip.rows[row + r] + strip.first;
         UNROLLED for (int v = 0; v < IN_REGISTERS * VECTORS; v++) held[r][v] = kept[r][v];
     }
     _Pragma("GCC unroll 1") for (const Rounded *end = strip.rows[row] + strip.end; rows[0] < end;) {
+        const char *later = ahead.next();
         w.next();
-        ahead.fetch<LINES>();
-        UNROLLED for (int first = 0; first < VECTORS; first += SIDE) add_run(w, rows, first, IN_REGISTERS ? held : afresh(kept));
-        UNROLLED for (int r = 0; r < ROWS; r++) rows[r]++;
+        UNROLLED for (int first = 0; first < VECTORS; first += BESIDE)
+            add_run<LINES, BESIDE>(w, rows, first, IN_REGISTERS ? held : afresh(kept), later);
+        for (int r = 0; r < ROWS; r++) rows[r]++;
     }
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < IN_REGISTERS * VECTORS; v++) kept[r][v] = held[r][v];
@@ -124,7 +114,7 @@ __attribute__((noinline)) void add_tile(Strip &strip, int row, const From &...fr
 }
 
 // The same for 2 * AMX_ROWS rows, if the processor has AMX and they lie evenly apart. Returns the rows that it has done.
-template <class Format> int add_on_amx(Strip &strip, int row, int left, const Unpacked<Format> *w) {
+template <int LINES, class Format> int add_on_amx(Strip &strip, int row, int left, const Unpacked<Format> *w) {
 #if defined(__AMX_BF16__)
     constexpr int ROWS = 2 * AMX_ROWS;
     const Rounded *const *rows = strip.rows + row;
@@ -132,9 +122,9 @@ template <class Format> int add_on_amx(Strip &strip, int row, int left, const Un
     for (int r = 2; r < ROWS; r++)
         if (rows[r] - rows[r - 1] != rows[1] - rows[0]) return 0;
     for (int64_t run = strip.first; run < strip.end; run++, w++) {
-        for (int tile = 0; tile < ROWS / TALL<Format>; tile++) strip.ahead.fetch<Format::LINES / TILES_WORTH_UNPACKING>();
+        for (int tile = 0; tile < ROWS / TALL<Format>; tile++) strip.ahead.fetch<LINES>();
         Ints counts[ROWS][VECTORS];
-        count_on_amx(w->codes[0], rows[0][run].values, (rows[1] - rows[0]) * sizeof(Rounded), counts);
+        count_on_amx(w->codes, rows[0][run].values, (rows[1] - rows[0]) * sizeof(Rounded), counts);
         for (int r = 0; r < ROWS; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 const Rounded &x = rows[r][run];
@@ -149,54 +139,55 @@ template <class Format> int add_on_amx(Strip &strip, int row, int left, const Un
 #endif
 }
 
-// A panel, the one that this thread will read next, and `count` rows.
-struct PanelProduct {
-    const char *panel, *next;
+// `count` rows times a bundle's panels. Panel i's sums are from `sums[i * count]` on.
+struct BundleProduct {
+    Streams &streams;
+    int panels;
     const Rounded *const *rows;
     int count;
     Floats (*sums)[VECTORS];
 };
 
-template <class Runs> void multiply_panel(const Grouping &g, const Sizes &sizes, const PanelProduct &product) {
+template <class Runs> void multiply_bundle(const Grouping &g, const Sizes &sizes, const BundleProduct &product) {
     using Format = typename Runs::Format;
-    constexpr int ROWS = TALL<Format>, FEW_LINES = (Format::LINES + TILES_WORTH_UNPACKING - 1) / TILES_WORTH_UNPACKING;
+    constexpr int ROWS = TALL<Format>, FEW_LINES = (Runs::LINES + TILES_WORTH_UNPACKING - 1) / TILES_WORTH_UNPACKING;
     const int runs = g.columns / RUN, in_block = g.block / RUN, count = product.count, tiles = (count + ROWS - 1) / ROWS;
     const bool unpacks = count >= TILES_WORTH_UNPACKING * ROWS;
-    // All tiles share the fetching of the next strip, so that memory is never idle.
-    const int length = tiles == 1 ? runs : STRIP, run_bytes = ceil_div(sizes.block, in_block);
-    const int64_t distance = tiles == 1 ? PREFETCH_BYTES : PREFETCH_BYTES / 2 + STRIP * run_bytes;
-    Strip strip{0, 0, product.rows, product.sums, {product.panel, sizes.panel, product.next, distance, ceil_div(run_bytes, tiles)}};
+    const int length = lesser(runs, STRIP), run_bytes = (int(sizes.block) + in_block - 1) / in_block;
     for (int first = 0; first < runs; first += length) {
-        strip.first = first, strip.end = lesser(runs, first + length);
-        const Place place{product.panel + first / in_block * sizes.block, first % in_block};
-        int row = 0;
-        if (unpacks) {
-            Unpacked<Format> unpacked[STRIP];
-            Runs packed(g, sizes, place);
-            for (int i = 0; i < strip.end - first; i++) unpacked[i].fill(packed);
-            while (const int done = add_on_amx(strip, row, count - row, unpacked)) row += done;
-            for (; row + ROWS <= count; row += ROWS) add_tile<ROWS, FEW_LINES, UnpackedRuns<Format>>(strip, row, &unpacked[0]);
+        // All tiles share the fetching of the next strip, so that memory is never idle.
+        Strip strip{first, lesser(runs, first + length), product.rows, product.sums, product.streams.from((first + length) * run_bytes, run_bytes, tiles)};
+        for (int panel = 0; panel < product.panels; panel++, strip.sums += count) {
+            const Place place{product.streams.start(panel) + first / in_block * sizes.block, first % in_block};
+            int row = 0;
+            if (unpacks) {
+                Unpacked<Format> unpacked[STRIP];
+                Runs packed(g, sizes, place);
+                for (int i = 0; i < strip.end - first; i++) unpacked[i].fill(packed);
+                while (const int done = add_on_amx<FEW_LINES>(strip, row, count - row, unpacked)) row += done;
+                for (; row + ROWS <= count; row += ROWS) add_tile<ROWS, FEW_LINES, UnpackedRuns<Format>>(strip, row, &unpacked[0]);
+            }
+            for (int left = (count - row + ROWS - 1) / ROWS; left; left--)
+                with_rows<ROWS>((count - row) / left, [&]<int HEIGHT>() {
+                    add_tile<HEIGHT, Runs::LINES, Runs>(strip, row, g, sizes, place);
+                    row += HEIGHT;
+                });
         }
-        for (int left = (count - row + ROWS - 1) / ROWS; left; left--)
-            with_rows<ROWS>((count - row) / left, [&]<int HEIGHT>() {
-                add_tile<HEIGHT, Format::LINES, Runs>(strip, row, g, sizes, place);
-                row += HEIGHT;
-            });
     }
 }
 
-using MultiplyPanel = void (*)(const Grouping &, const Sizes &, const PanelProduct &);
+using MultiplyBundle = void (*)(const Grouping &, const Sizes &, const BundleProduct &);
 
 // The combinations are those that `has_kernel` allows.
-MultiplyPanel kernel_for(const Grouping &g) {
-    if (g.codebook.words) return g.groups == 1 ? multiply_panel<CodebookRuns<1>> : multiply_panel<CodebookRuns<2>>;
-    if (g.fp8_factors) return multiply_panel<PackedRuns<4, true, 2, false, fp8>>;
-    MultiplyPanel kernel = multiply_panel<PackedRuns<4, true, 1, false>>;
+MultiplyBundle kernel_for(const Grouping &g) {
+    if (g.codebook.words) return g.groups == 1 ? multiply_bundle<CodebookRuns<1>> : multiply_bundle<CodebookRuns<2>>;
+    if (g.fp8_factors) return multiply_bundle<PackedRuns<4, true, 2, false, fp8>>;
+    MultiplyBundle kernel = multiply_bundle<PackedRuns<4, true, 1, false>>;
     if (!g.has_table)
         with_bits(g.bits, [&]<int BITS>() {
-            if constexpr (BITS == 2 || BITS == 3 || BITS == 6) kernel = multiply_panel<PackedRuns<BITS, false, 2, BITS == 2>>;
-            else if (g.has_offsets) kernel = multiply_panel<PackedRuns<BITS, false, 1, true>>;
-            else kernel = multiply_panel<PackedRuns<BITS, false, 1, false>>;
+            if constexpr (BITS == 2 || BITS == 3 || BITS == 6) kernel = multiply_bundle<PackedRuns<BITS, false, 2, BITS == 2>>;
+            else if (g.has_offsets) kernel = multiply_bundle<PackedRuns<BITS, false, 1, true>>;
+            else kernel = multiply_bundle<PackedRuns<BITS, false, 1, false>>;
         });
     return kernel;
 }

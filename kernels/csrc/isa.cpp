@@ -17,7 +17,7 @@ extern const DeltaNetOps delta_net;            // in isa_delta_net.cpp
 extern const EncoderOps encoder;               // in isa_encoder.cpp
 }
 
-const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, READS_12_BITS, STRETCHES<bf16> == 2,
+const Ops ISA = {NAME_OF(ISA), PANEL_WIDTH, READS_12_BITS,
                  compiled::ISA::linear, attention, latent_attention, choose_keys, attend_chosen,
                  attend_piece, rms_norm, gated,
                  gated_clamped, soft_cap, scale_add, &compiled::ISA::delta_net, &compiled::ISA::encoder};

@@ -41,77 +41,46 @@ template <class X> float interleave(const float *x, int count, int64_t inputs, X
     return scale;
 }
 
-// Weights that only one tile reads are best kept out of the outer caches, where they evict the
-// interpreter between every two kernels. That takes a tenth off a pass on Zen 1, and adds a
-// twentieth on Zen 4.
-constexpr bool MAY_STREAM = WIDTH == 8;
-
-bool streams_past_cache() {
-#if defined(__x86_64__)
-    return MAY_STREAM && __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
-
-// Adds COUNT stretches of `pairs` pairs each, from pair `first` on. They take turns, and are
-// whole runs unless there is only one.
-template <int COUNT, bool READ_ONCE, int ROWS, class Reader, class X>
-INLINE void add_stretches(Vec (&sums)[ROWS][PANEL_VECS], const Reader &panel, const X *x, int64_t first,
-                          int64_t pairs, Ahead ahead) {
+// Adds pairs [first, end) of a panel to y, which is [ROWS][PANEL_WIDTH]. They start with a run, and so does x.
+template <int ROWS, class Reader, class X>
+__attribute__((noinline)) void multiply_tile(const Reader panel, const X *x, int64_t first, int64_t end, Prefetcher &shared, float *y) {
     // On widened pairs, several tiles share the fetching.
     constexpr int LINES = __is_same(Reader, WidenedPairs<X>) ? 1 : (Reader::PAIR_BYTES + 63) / 64;
-    const int64_t length = pairs * Reader::PAIR_BYTES;
-    const uintptr_t first_end = uintptr_t(panel.pairs) + first * Reader::PAIR_BYTES + length;
-    x += first * 2 * ROWS;
-    for (int64_t left = COUNT * pairs, pair = first; left > 0; left -= RUN / 2, x += ROWS * RUN) {
-        if (COUNT > 1 && ahead.start - first_end < RUN / 2 / COUNT * Reader::PAIR_BYTES)
-            ahead.start += (COUNT - 1) * length;  // on to the next panel
-        const X *end = x + (COUNT > 1 ? RUN : lesser(RUN, 2 * left));
-        _Pragma("GCC unroll 1") for (const X *at = x; at < end; at += 2 * COUNT, pair++, ahead.start += ahead.step)
-            UNROLLED for (int s = 0; s < COUNT; s++) {
-                UNROLLED for (int line = 0; line < LINES; line++)
-                    __builtin_prefetch((const void *)(ahead.start + s * length + 64 * line), 0, READ_ONCE ? 0 : 2);
-                panel.with_pair(pair + s * pairs, [&](const auto *w) INLINED { add_pair<RUN>(sums, w, PANEL_WIDTH, at + 2 * s); });
-            }
-    }
-}
-
-// y is [ROWS][PANEL_WIDTH]. Widened pairs are added to it.
-template <int ROWS, bool READ_ONCE, class Reader, class X>
-__attribute__((noinline)) void multiply_tile(const Reader panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
-    constexpr int COUNT = STRETCHES<typename Reader::Weight>;
+    Prefetcher ahead = shared;
     Vec sums[ROWS][PANEL_VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < PANEL_VECS; v++)
-            sums[r][v] = __is_same(Reader, WidenedPairs<X>) ? load(y + r * PANEL_WIDTH + v * LANES) : splat(0);
-    const int64_t done = COUNT > 1 ? stretched_pairs(pairs) : 0;
-    if constexpr (COUNT > 1) add_stretches<COUNT, READ_ONCE>(sums, panel, x, 0, done / COUNT, ahead);
-    add_stretches<1, READ_ONCE>(sums, panel, x, done, pairs - done, ahead);
+        UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = load(y + r * PANEL_WIDTH + v * LANES);
+    for (int64_t pair = first; pair < end; x += ROWS * RUN) {
+        const X *last = x + lesser(RUN, 2 * (end - pair));
+        _Pragma("GCC unroll 1") for (const X *at = x; at < last; at += 2, pair++) {
+            ahead.fetch<LINES>();
+            panel.with_pair(pair, [&](const auto *w) INLINED { add_pair<RUN>(sums, w, PANEL_WIDTH, at); });
+        }
+    }
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < PANEL_VECS; v++)
             store(y + r * PANEL_WIDTH + v * LANES, sums[r][v]);
+    shared = ahead;
 }
 
 template <class Reader, class X>
-void multiply(int rows, const Reader &panel, const X *x, int64_t pairs, Ahead ahead, float *y) {
-    with_rows(rows, [&]<int ROWS> () {
-        if constexpr (MAY_STREAM && !__is_same(Reader, WidenedPairs<X>))
-            if (ahead.read_once) return multiply_tile<ROWS, true>(panel, x, pairs, ahead, y);
-        multiply_tile<ROWS, false>(panel, x, pairs, ahead, y);
-    });
+void multiply(int rows, const Reader &panel, const X *x, int64_t first, int64_t end, Prefetcher &ahead, float *y) {
+    with_rows(rows, [&]<int ROWS> () { multiply_tile<ROWS>(panel, x, first, end, ahead, y); });
 }
 
 #if !defined(__AVX512BF16__)
-template <class Reader> void multiply(int rows, const Reader &panel, const WideBf16 *x, int64_t pairs, Ahead ahead, float *y) {
-    if (with_flushing([&] { multiply<Reader, WideBf16>(rows, panel, x, pairs, ahead, y); })) return;
-    if constexpr (WIDTH == 4)  // the wider sets always follow the rule, and have other layouts
+template <class Reader> void multiply(int rows, const Reader &panel, const WideBf16 *x, int64_t first, int64_t end, Prefetcher &ahead, float *y) {
+    constexpr bool MAY_FAIL = WIDTH == 4;  // the wider sets always follow the rule, and have other layouts
+    float before[TILE_ROWS * PANEL_WIDTH];
+    if constexpr (MAY_FAIL) memcpy(before, y, rows * PANEL_WIDTH * sizeof(float));
+    if (with_flushing([&] { multiply<Reader, WideBf16>(rows, panel, x, first, end, ahead, y); })) return;
+    if constexpr (MAY_FAIL)
         for (int r = 0; r < rows; r++)
             for (int n = 0; n < PANEL_WIDTH; n++) {
-                float sum = 0;
-                for (int64_t step = 0; step < 2 * pairs; step++) {
+                float sum = before[r * PANEL_WIDTH + n];
+                for (int64_t step = 0; step < 2 * (end - first); step++) {
                     const int64_t k = step ^ 1;
-                    const bf16 weight = reinterpret_cast<const bf16 *>(panel.pairs)[panel_index<bf16>(k, n, PANEL_WIDTH)];
+                    const bf16 weight = reinterpret_cast<const bf16 *>(panel.pairs)[panel_index<bf16>(2 * first + k, n, PANEL_WIDTH)];
                     sum = flushing_fma(x[(k / RUN * rows + r) * RUN + k % RUN].value, widen(weight), sum);
                 }
                 y[r * PANEL_WIDTH + n] = sum;
@@ -133,19 +102,38 @@ struct Sweep {
 // From this many tiles on, each strip of a panel is widened once, and all tiles then pass by it.
 constexpr int TILES_WORTH_WIDENING = 3;
 
-// y has all the tiles' rows.
+// Adds pairs [first, end) of a panel to y, which has all the tiles' rows. A row of inputs has `padded` of them.
 template <class Reader, class X>
-void multiply_in_strips(const Tile *tiles, int count, const Reader &panel, const X *inputs, int64_t pairs, Ahead ahead, float *y) {
-    const int64_t padded = round_up(2 * pairs, RUN);
-    alignas(64) char room[WidenedPairs<X>::MOST * WidenedPairs<X>::PAIR_BYTES];
-    WidenedPairs<X> strip{room};
-    memset(y, 0, (tiles[count - 1].first + tiles[count - 1].count - tiles->first) * PANEL_WIDTH * sizeof(float));
-    for (int64_t first = 0; first < pairs; first += strip.MOST) {
-        const int64_t length = lesser(strip.MOST, pairs - first);
-        strip.fill(panel, first, length, pairs);
-        for (const Tile *tile = tiles; tile < tiles + count; tile++, ahead.start += length * ahead.step)
-            multiply(tile->count, strip, inputs + tile->first * padded + 2 * first * tile->count, length, ahead,
+void multiply_strip(const Tile *tiles, int count, const Reader &panel, const X *inputs, int64_t padded, int64_t first, int64_t end,
+                    Prefetcher &ahead, float *y) {
+    const auto all_tiles = [&](const auto &reader, int64_t from) {
+        for (const Tile *tile = tiles; tile < tiles + count; tile++)
+            multiply(tile->count, reader, inputs + tile->first * padded + 2 * first * tile->count, from, from + end - first, ahead,
                      y + (tile->first - tiles->first) * PANEL_WIDTH);
+    };
+    if constexpr (WORTH_WIDENING<Reader, X>)
+        if (count >= TILES_WORTH_WIDENING) {
+            alignas(64) char room[WidenedPairs<X>::MOST * WidenedPairs<X>::PAIR_BYTES];
+            WidenedPairs<X> widened{room};
+            widened.fill(panel, first, end);
+            return all_tiles(widened, 0);
+        }
+    all_tiles(panel, first);
+}
+
+// y is [the bundle's panels][the tiles' rows][PANEL_WIDTH].
+template <class Reader, class X>
+void multiply_bundle(const Tile *tiles, int count, const Bundle &bundle, Streams &streams, const X *inputs, float *y) {
+    const Matrix &m = *tiles->matrix;
+    const int64_t pairs = ceil_div(m.inputs, 2), length = IN_STRIPS<X> ? lesser(pairs, WidenedPairs<X>::MOST) : pairs;
+    const int height = tiles[count - 1].first + tiles[count - 1].count - tiles->first;
+    memset(y, 0, bundle.count * height * PANEL_WIDTH * sizeof(float));
+    for (int64_t first = 0; first < pairs; first += length) {
+        // All tiles share the fetching of the next strip, so that memory is never idle.
+        Prefetcher ahead = streams.from((first + length) * Reader::PAIR_BYTES, Reader::PAIR_BYTES, count);
+        for (uint32_t i = 0; i < bundle.count; i++)
+            multiply_strip(tiles, count, Reader(m, bundle.panel(i)), inputs, round_up(m.inputs, RUN), first, lesser(pairs, first + length), ahead,
+                           y + i * height * PANEL_WIDTH);
     }
 }
 
@@ -161,9 +149,10 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
     Tile *tiles = reinterpret_cast<Tile *>(inputs + rows * padded);
     Sweep *sweeps = reinterpret_cast<Sweep *>(tiles + rows);
     float *row_scales = reinterpret_cast<float *>(sweeps + rows);
-    int32_t tile_count = 0, sweep_count = 0;
+    int32_t tile_count = 0, sweep_count = 0, tallest_sweep = 1;
     for (const Group *group = in.groups; group < in.groups + in.count; group++) {
         const int64_t count = ceil_div(group->count, TALLEST<W>), parts = ceil_div(group->count, SWEEP_ROWS);
+        tallest_sweep = greater(tallest_sweep, lesser(group->count, SWEEP_ROWS));
         for (int64_t i = 0; i < parts; i++)
             sweeps[sweep_count++] = {int32_t(tile_count + count * i / parts),
                                      int32_t(tile_count + count * (i + 1) / parts)};
@@ -180,40 +169,38 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
                                                     shape.inputs, inputs + tile.first * padded + r * RUN);
     });
 
-    const bool streams = streams_past_cache();
-    const PanelTasks tasks(sweep_count, panels);
-    parallel_for(sweep_count * panels, [&](int64_t index) {
-        const PanelTask task = tasks.at(index);
-        const Sweep &sweep = sweeps[task.sweep];
+    const Bundles bundles(sweep_count, panels, IN_STRIPS<X> ? SWEEP_ROWS / tallest_sweep : 1);
+    parallel_for(bundles.size(), [&](int64_t task) {
+        const Bundle bundle = bundles.at(task);
+        const Sweep &sweep = sweeps[bundle.sweep];
         const Matrix &m = *tiles[sweep.first].matrix;
-        const int64_t column = task.panel * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
-        const int count = sweep.end - sweep.first;
-        with_reader<W>(m, task.panel, [&]<class Reader>(const Reader &panel) {
-            // Several tiles share the fetching of the next panel, so that memory is never idle.
-            const int64_t distance = count > 1 ? pairs * Reader::PAIR_BYTES : streams ? 1024 : 4096;
-            Ahead ahead{uintptr_t(panel.pairs) + distance, uintptr_t(ceil_div(Reader::PAIR_BYTES, count)),
-                        streams && count == 1};
-            if (m.scales) prefetch_floats<PANEL_WIDTH>(m.scales + column);
-            const int first = tiles[sweep.first].first, height = tiles[sweep.end - 1].first + tiles[sweep.end - 1].count - first;
-            for (int r = 0; r < height; r++) prefetch_results<PANEL_WIDTH>(product, row_at(in, first + r), column);
-            alignas(64) float sums[SWEEP_ROWS * PANEL_WIDTH];
-            if (WORTH_WIDENING<Reader, X> && count >= TILES_WORTH_WIDENING) {
-                if constexpr (WORTH_WIDENING<Reader, X>) multiply_in_strips(tiles + sweep.first, count, panel, inputs, pairs, ahead, sums);
-            } else
-                for (const Tile *tile = tiles + sweep.first; tile < tiles + sweep.end; tile++) {
-                    multiply(tile->count, panel, inputs + tile->first * padded, pairs, ahead, sums + (tile->first - first) * PANEL_WIDTH);
-                    ahead.start += pairs / STRETCHES<W> * ahead.step;
-                }
+        const int first = tiles[sweep.first].first, height = tiles[sweep.end - 1].first + tiles[sweep.end - 1].count - first;
+        for (uint32_t i = 0; i < bundle.count; i++) {
+            if (m.scales) prefetch_floats<PANEL_WIDTH>(m.scales + bundle.panel(i) * PANEL_WIDTH);
+            for (int r = 0; r < height; r++) prefetch_results<PANEL_WIDTH>(product, row_at(in, first + r), bundle.panel(i) * PANEL_WIDTH);
+        }
+        alignas(64) float sums[SWEEP_ROWS * PANEL_WIDTH];
+        with_reader<W>(m, [&]<class Reader>() {
+            Streams streams(bundles, bundle, pairs * Reader::PAIR_BYTES, [&](int other, int64_t panel) {
+                const Matrix &its = *tiles[sweeps[other].first].matrix;
+                const Reader reader(its.dtype == m.dtype ? its : m, panel);  // only some experts may be in 12 bits
+                for (auto *line = static_cast<const char *>(reader.start()); line < reader.pairs; line += 64) prefetch(line);
+                return reader.pairs;
+            });
+            multiply_bundle<Reader>(tiles + sweep.first, sweep.end - sweep.first, bundle, streams, inputs, sums);
+        });
+        for (uint32_t i = 0; i < bundle.count; i++) {
+            const int64_t column = bundle.panel(i) * PANEL_WIDTH, width = lesser(PANEL_WIDTH, m.outputs - column);
             for (int r = 0; r < height; r++)
                 for (int n = 0; n < width; n += LANES) {
-                    Vec sum = load(sums + r * PANEL_WIDTH + n);
+                    Vec sum = load(sums + (i * height + r) * PANEL_WIDTH + n);
                     if constexpr (__is_same(W, int8_t)) {
-                        sum = each([&](int i) { return __builtin_convertvector((Ints)sum.part[i], Floats); });
+                        sum = each([&](int part) { return __builtin_convertvector((Ints)sum.part[part], Floats); });
                         sum = sum * splat(row_scales[first + r]) * load(m.scales + column + n, width - n);
                     }
                     store_result(product, row_at(in, first + r), column + n, sum, width - n);
                 }
-        });
+        }
     });
 }
 

@@ -63,7 +63,6 @@ struct Matrix {
     const float *scales;  // int8: one for each output
     int scale_shift;      // fp8: 2^scale_shift inputs share a scale
     Grouping grouping;
-    bool two_stretches;  // see panels.h
 };
 
 // A linear layer's activations. Rows of y and of the residual are `stride` floats apart.
@@ -144,7 +143,6 @@ struct Ops {
     const char *name;
     int panel_width;
     bool reads_12_bits;  // whether bfloat16 weights are best held in 12 bits
-    bool reads_two_stretches;  // of a bfloat16 panel; see panels.h
     void (*linear)(const Groups &, const Product &);
     void (*attention)(const Cache &, const Batch &, int layer, float scale, int window, const float *sinks,
                       const float *queries, float *y);

@@ -32,9 +32,9 @@ template <class T> void fill_panel(const Matrix m, int64_t index, const T *weigh
             const T *rows = weight + (index * width + first) * inputs;
             const int64_t end = lesser(inputs, start + STEP), count = lesser(ROWS, outputs - first);
             int64_t k = start;
-            for (; paired && count == ROWS && k + 1 < end; k += 2) copy_pairs<ROWS>(rows + k, inputs, panel + weight_index<T>(m, k, first));
+            for (; paired && count == ROWS && k + 1 < end; k += 2) copy_pairs<ROWS>(rows + k, inputs, panel + panel_index<T>(k, first, m.width));
             for (; k < end; k++)
-                for (int n = 0; n < count; n++) panel[weight_index<T>(m, k, first + n)] = rows[n * inputs + k];
+                for (int n = 0; n < count; n++) panel[panel_index<T>(k, first + n, m.width)] = rows[n * inputs + k];
         }
 }
 
@@ -195,7 +195,7 @@ void embed(const Matrix &m, int64_t output, float *y) {
     with_weight_type(m.dtype, [&]<class T>(T) {
         const T *weights = reinterpret_cast<const T *>(panel + scale_bytes(m));
         for (int64_t k = 0; k < m.inputs; k++) {
-            y[k] = widen(weights[weight_index<T>(m, k, n)]);
+            y[k] = widen(weights[panel_index<T>(k, n, m.width)]);
             if constexpr (__is_same(T, int8_t)) y[k] *= m.scales[output];
             if constexpr (__is_same(T, fp8)) y[k] *= reinterpret_cast<const float *>(panel)[(k >> m.scale_shift) * m.width + n];
         }

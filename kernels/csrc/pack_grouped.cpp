@@ -35,6 +35,15 @@ template <int BITS> void pack_run(const uint8_t *codes, uint32_t *words) {
     _Pragma("GCC unroll 8") for (int i = 0; i < BITS; i++) words[i * OUTPUTS] = packed[i];
 }
 
+template <> void pack_run<6>(const uint8_t *codes, uint32_t *words) {
+    for (int half = 0; half < 2; half++, codes += RUN / 2, words += 3 * OUTPUTS) {
+        uint32_t quads[4];
+        memcpy(quads, codes, sizeof quads);
+        const uint32_t wanted = quads[3] ^ grouped::fourth_quad(quads[0], quads[1], quads[2]);
+        for (int i = 0; i < 3; i++) words[i * OUTPUTS] = quads[i] | (wanted << 2 * (i + 1) & 0xc0c0c0c0);
+    }
+}
+
 // Element `from` of an array of 2-byte or 4-byte floats.
 void copy_float(char *to, const char *array, int64_t from, int size) {
     size == 2 ? memcpy(to, array + 2 * from, 2) : memcpy(to, array + 4 * from, 4);

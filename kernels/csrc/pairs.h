@@ -1,4 +1,5 @@
 // Readers of a panel, a pair of inputs at a time. `with_pair` hands one to `use`, laid out as in a plain panel.
+// What else a panel has lies from `start` to `pairs`.
 #pragma once
 
 #include "bytes.h"
@@ -8,16 +9,12 @@
 namespace draftmesh {
 namespace {
 
-// How many stretches of a panel are read side by side. On Zen 3, two are a fifth faster than one
-// for bfloat16, and slower for int8. On Zen 5, with AVX-512, two gain nothing, and neither do
-// other prefetch distances.
-template <class W> constexpr int STRETCHES = WIDTH == 8 && __is_same(W, bf16) ? 2 : 1;
-
 template <class W> struct Pairs {
-    using Weight = W;
     static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(W);
 
     Pairs(const Matrix &m, int64_t panel) : pairs(m.data + panel * plain_panel_bytes(m)) {}
+
+    const void *start() const { return pairs; }
 
     template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
         use(reinterpret_cast<const W *>(pairs + pair * PAIR_BYTES));
@@ -27,12 +24,13 @@ template <class W> struct Pairs {
 };
 
 template <> struct Pairs<fp8> {
-    using Weight = fp8;
     static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH;
 
     Pairs(const Matrix &m, int64_t panel)
         : scales(reinterpret_cast<const float *>(m.data + panel * plain_panel_bytes(m))),
           pairs(reinterpret_cast<const char *>(scales) + scale_bytes(m)), shift(m.scale_shift - 1) {}
+
+    const void *start() const { return scales; }
 
     template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
         alignas(64) float wide[2 * PANEL_WIDTH];
@@ -56,7 +54,6 @@ template <> struct Pairs<fp8> {
 constexpr bool READS_12_BITS = true;
 
 struct PairsIn12Bits {
-    using Weight = bf16;
     static constexpr int PAIR_BYTES = 3 * PANEL_WIDTH;
 
     PairsIn12Bits(const Matrix &m, int64_t panel) {
@@ -66,6 +63,8 @@ struct PairsIn12Bits {
         exceptions = reinterpret_cast<const bf16 *>(m.data + header.exceptions);
         pairs = m.data + header.pairs;
     }
+
+    const void *start() const { return masks; }
 
     template <class Use> INLINE void with_pair(int64_t pair, const Use &use) const {
         const char *packed = pairs + pair * PAIR_BYTES;
@@ -94,12 +93,10 @@ template <class X> struct WidenedPairs {
     using Weight = typename Widened<X>::Type;
     static constexpr int PAIR_BYTES = 2 * PANEL_WIDTH * sizeof(Weight), MOST = (16 << 10) / PAIR_BYTES;
 
-    // Takes `count` pairs from `first` on, of a panel that has `all`.
-    template <class Reader> INLINE void fill(const Reader &panel, int64_t first, int64_t count, int64_t all) {
-        const int64_t stretched = STRETCHES<typename Reader::Weight> > 1 ? stretched_pairs(all) : 0;
+    template <class Reader> INLINE void fill(const Reader &panel, int64_t first, int64_t end) {
         Weight *to = reinterpret_cast<Weight *>(pairs);
-        for (int64_t pair = first; pair < first + count; pair++, to += 2 * PANEL_WIDTH)
-            panel.with_pair(pair < stretched ? pair % 2 * stretched / 2 + pair / 2 : pair, [&](const auto *from) INLINED {
+        for (int64_t pair = first; pair < end; pair++, to += 2 * PANEL_WIDTH)
+            panel.with_pair(pair, [&](const auto *from) INLINED {
                 if constexpr (__is_same(Weight, bf16)) memcpy(to, from, PAIR_BYTES);
                 else
                     UNROLLED for (int i = 0; i < 2 * PANEL_WIDTH; i += LANES)
@@ -118,11 +115,14 @@ template <class X> struct WidenedPairs {
 template <class Reader, class X> constexpr bool WORTH_WIDENING =
     WIDTH > 4 && !__is_same(X, int16_t) && !__is_same(Reader, Pairs<typename Widened<X>::Type>);
 
-// Calls body with the reader of a panel.
-template <class W, class Body> INLINE void with_reader(const Matrix &m, int64_t panel, const Body &body) {
+// Whether panels that meet inputs of type X take turns, with as many pairs each as can be widened.
+template <class X> constexpr bool IN_STRIPS = true;
+
+// Calls body.template operator()<the reader of the matrix's panels>().
+template <class W, class Body> INLINE void with_reader(const Matrix &m, const Body &body) {
     if constexpr (READS_12_BITS && __is_same(W, bf16))
-        if (m.dtype == DType::bf16_in_12_bits) return body(PairsIn12Bits(m, panel));
-    body(Pairs<W>(m, panel));
+        if (m.dtype == DType::bf16_in_12_bits) return body.template operator()<PairsIn12Bits>();
+    body.template operator()<Pairs<W>>();
 }
 
 }  // namespace

@@ -34,16 +34,6 @@ inline int64_t plain_panel_bytes(const Matrix &m) {
     return scale_bytes(m) + round_up(m.inputs, 2) * m.width * size_of(m.dtype);
 }
 
-// In two stretches, a panel has its even pairs of inputs and then its odd ones, so that reading the
-// pairs in order makes two streams. Those after the first `stretched_pairs` lie in order.
-inline int64_t stretched_pairs(int64_t pairs) { return pairs - pairs % RUN; }
-
-// Where input k of output n lies in a plain panel.
-template <class T> inline int64_t weight_index(const Matrix &m, int64_t k, int64_t n) {
-    const int64_t stretched = m.two_stretches ? 2 * stretched_pairs(ceil_div(m.inputs, 2)) : 0;
-    return panel_index<T>(k < stretched ? (k & 2 ? stretched / 2 : 0) + (k >> 2) * 2 + (k & 1) : k, n, m.width);
-}
-
 // bfloat16 in 12 bits. A weight's high byte takes few values, so it is held as an index into the
 // panel's table. A pair of inputs with a byte outside the table is an exception, and is also held
 // as a plain panel has it. The matrix starts with a Header for each panel.
@@ -87,9 +77,17 @@ constexpr int QUADS = RUN / 4;      // a quad is four neighbouring codes, a byte
 // A code is split into two bit planes. A plane of w bits fills w words, each with 8 / w quads.
 constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : bits >= 2 ? 2 : 1; }
 
+// Six bits are quicker to unpack otherwise. Three words have a quad each in their bytes' low bits. Their
+// top bits are chosen so that this, whatever else the shifts bring along, has the fourth quad there.
+template <class Word> inline Word fourth_quad(Word a, Word b, Word c) { return a >> 2 ^ b >> 4 ^ c >> 6; }
+
 template <int BITS, class Word, class Read> inline Word quad_of(int quad, Read word) {
     constexpr int LOW = low_bits(BITS), HIGH = BITS - LOW;
     constexpr uint32_t BYTES = 0x01010101;
+    if constexpr (BITS == 6) {
+        const int first = quad / 4 * 3;
+        return (quad % 4 < 3 ? word(first + quad % 4) : fourth_quad(word(first), word(first + 1), word(first + 2))) & BYTES * 63;
+    }
     Word codes = word(quad * LOW / 8) >> quad * LOW % 8 & BYTES * ((1 << LOW) - 1);
     if constexpr (HIGH > 0) {
         const Word high = word(LOW + quad * HIGH / 8);

@@ -12,12 +12,6 @@ constexpr int PANEL_WIDTH = PANEL_VECS * LANES;
 // [inputs / RUN][rows][RUN]: near each other, but in lines of their own.
 template <class W> constexpr int TALLEST = TILE_ROWS;
 
-// What a tile prefetches: from `start` on, `step` bytes for each pair of inputs.
-struct Ahead {
-    uintptr_t start, step;
-    bool read_once;
-};
-
 // Input 2i + half for the 16 outputs from n on, where `pair` points at a panel's input 2i.
 INLINE Vec inputs_of(const float *pair, int half, int n, int64_t width) {
     return load(pair + half * width + n);

@@ -47,6 +47,9 @@ template <class T> INLINE T *afresh(T *pointer) {
     return pointer;
 }
 
+// Into the second cache.
+INLINE void prefetch(const void *line) { __builtin_prefetch(line, 0, 2); }
+
 #if defined(__AVX2__) || defined(__aarch64__)
 constexpr bool HAS_FMA = true;
 #else
