@@ -24,7 +24,7 @@ INLINE Vec inputs_of(const f16 *pair, int half, int n, int64_t width) {
 INLINE Vec inputs_of(const bf16 *pair, int half, int n, int64_t) {
     return each([&](int i) {
         const Words both = read<Words>(pair + 2 * (n + i * WIDTH));
-        return (Floats)(half ? both & 0xffff0000u : both << 16);
+        return (Floats)(half ? upper_halves(both) : both << 16);
     });
 }
 

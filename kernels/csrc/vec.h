@@ -109,6 +109,17 @@ INLINE Words read_octets(const void *from) {
 #endif
 }
 
+INLINE Words upper_halves(Words x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // The mask stays in memory. GCC would give it a register, and spill a tall tile's sums.
+    static constexpr Words MASK = Words{} + 0xffff0000u;
+    asm("vpand %2, %1, %0" : "=x"(x) : "x"(x), "m"(MASK));
+    return x;
+#else
+    return x & 0xffff0000u;
+#endif
+}
+
 // Of each lane's lowest byte; see widen(fp8).
 INLINE Floats widen_fp8(Words bits) {
     const Ints size = (Ints)(bits & 0x7f);
@@ -121,8 +132,8 @@ INLINE Floats read_widened(const float *from) { return read<Floats>(from); }
 INLINE Floats read_widened(const bf16 *from) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     // One shuffle, where widening and shifting would take two of the multiplier's ports.
-    const __m256i upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
-    return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), upper_halves);
+    const __m256i to_upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), to_upper_halves);
 #else
     return (Floats)(read_halves(from) << 16);
 #endif
