@@ -13,6 +13,7 @@ from draftmesh.config.options import VerifierOptions
 from draftmesh.drafting.background import Background
 from draftmesh.drafting.timing import time_pass
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.list_copies import Copies, Originals
 from draftmesh.kv.mapping import map_slice
 from draftmesh.kv.slices import Slice
 from draftmesh.kv.spread import ids_on
@@ -138,6 +139,7 @@ class Target(LoadedModel):
         self.options, self.checkpoint, self.settings = options, checkpoint, settings
         self.kernels, self.block_size = settings.kernels, options.block_size
         self.group, self.announce = group, announce
+        self._lists, self._local_lists = Originals(), Copies()
         self._regions = sharding.regions(
             group.parallelism,
             checkpoint.config,
@@ -256,11 +258,18 @@ class Target(LoadedModel):
     def local_spans(self, spans: list[Span]) -> list[Span]:
         if self.group.parallelism.parts == 1:
             return spans
+        self._lists.begin_call()
+        self._local_lists.begin_call()
+
+        def local(blocks: Sequence[int]) -> list[int]:
+            key, length, new = self._lists.growth(blocks)
+            return self._local_lists.grown(key, length, self.local_blocks(new))
+
         return [
             replace(
                 span,
-                blocks=self.local_blocks(span.blocks),
-                windows=[(first, self.local_blocks(blocks)) for first, blocks in span.windows],
+                blocks=local(span.blocks),
+                windows=[(first, local(blocks)) for first, blocks in span.windows],
             )
             for span in spans
         ]

@@ -59,7 +59,8 @@ def test_lists_of_blocks_follow_every_change_and_send_only_what_is_new(kernels, 
     held, blocks = block_lists.BlockLists(kernels.device), [*range(100)]
     [start] = held.locate([blocks])
     held.data.fill_(-1)
-    assert held.locate([[*blocks, 7]]) == [start]  # a copy, as another rank gets it
+    blocks.append(7)
+    assert held.locate([blocks]) == [start]
     assert held.data[start : start + 101].tolist() == [-1] * 100 + [7]
 
 

@@ -9,6 +9,7 @@ import torch
 
 from draftmesh.config.options import VerifierOptions
 from draftmesh.errors import DraftmeshError
+from draftmesh.kv.list_copies import Copies, Growth, Originals
 from draftmesh.kv.table import ImagePlace, Window
 from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
@@ -48,19 +49,59 @@ def settings(options: VerifierOptions) -> dict[str, str]:
     } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in flags}
 
 
-def encode(call: Call) -> bytes:
-    return pickle.dumps(call)
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, originals: Originals, lists: set[int]) -> None:
+        super().__init__(file)
+        self._originals, self._lists = originals, lists
+
+    def persistent_id(self, obj: Any) -> Growth | None:
+        return self._originals.growth(obj) if id(obj) in self._lists else None
+
+
+class Encoder:
+    """Of a span's lists of blocks, it sends only what the `Decoder`s do not have yet."""
+
+    def __init__(self) -> None:
+        self._originals = Originals()
+
+    def encode(self, call: Call) -> bytes:
+        self._originals.begin_call()
+        listed = (each for argument in call[1] if isinstance(argument, list) for each in argument)
+        spans = (each.span if isinstance(each, Kept) else each for each in listed)
+        lists = {
+            id(blocks)
+            for span in spans
+            if isinstance(span, Span)
+            for _, blocks in [(0, span.blocks), *span.windows]
+            if isinstance(blocks, list)
+        }
+        _Pickler(file := io.BytesIO(), self._originals, lists).dump(call)
+        return file.getvalue()
 
 
 class _Unpickler(pickle.Unpickler):
     """Builds plain data only, since the bytes come over the network."""
+
+    def __init__(self, data: bytes, copies: Copies) -> None:
+        super().__init__(io.BytesIO(data))
+        self._copies = copies
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ARGUMENT_TYPES:
             raise DraftmeshError(f"node 0 sent a {module}.{name}, which no call takes")
         return _ARGUMENT_TYPES[module, name]
 
+    def persistent_load(self, pid: Growth) -> list[int]:
+        return self._copies.grown(*pid)
 
-def decode(data: bytes) -> Call:
-    call: Call = _Unpickler(io.BytesIO(data)).load()
-    return call
+
+class Decoder:
+    """It must get all of an `Encoder`'s calls, in order."""
+
+    def __init__(self) -> None:
+        self._copies = Copies()
+
+    def decode(self, data: bytes) -> Call:
+        self._copies.begin_call()
+        call: Call = _Unpickler(data, self._copies).load()
+        return call

@@ -71,8 +71,8 @@ def _memory_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _execute(targets: Targets, call: bytes) -> None:
-    name, arguments = protocol.decode(call)
+def _execute(targets: Targets, call: protocol.Call) -> None:
+    name, arguments = call
     for index, each in enumerate(arguments):
         if isinstance(each, torch.Size):
             arguments[index] = torch.empty(each, device=targets.current.kernels.device)
@@ -88,6 +88,7 @@ class Ranks:
     def __init__(self, tell_nodes: Callable[[bytes], None]) -> None:
         self.children = Channel("rank")
         self._tell_nodes = tell_nodes
+        self._encoder, self._decoder = protocol.Encoder(), protocol.Decoder()
 
     @property
     def target(self) -> Target:
@@ -95,7 +96,7 @@ class Ranks:
 
     def announce(self, name: str, arguments: tuple[Any, ...]) -> None:
         plain = [each.shape if isinstance(each, Tensor) else each for each in arguments]
-        call = protocol.encode((name, plain))
+        call = self._encoder.encode((name, plain))
         self._tell_nodes(call)
         self.children.send(FollowResponse(call=call))
         for each in arguments:
@@ -104,7 +105,7 @@ class Ranks:
 
     def repeat(self, call: bytes) -> None:
         self.children.send(FollowResponse(call=call))
-        _execute(self.targets, call)
+        _execute(self.targets, self._decoder.decode(call))
 
     def map(self, slices: list[Slice]) -> None:
         self.children.send(FollowResponse(slices=pickle.dumps(slices)))
@@ -175,11 +176,12 @@ def _run_child(
     send, responses = follow(Network(), address, Join(rank=rank), lambda _: process.finish(1))
     try:
         targets = Targets(options, _join(options, rank, store_at, memory), None)
+        decoder = protocol.Decoder()
         for response in responses:
             if response.slices:
                 targets.current.map(pickle.loads(response.slices))
             else:
-                _execute(targets, response.call)
+                _execute(targets, decoder.decode(response.call))
     except DraftmeshError as error:
         if options.has_optional_head:  # the parent ends this rank, and tries again without it
             time.sleep(_RESTART_SECONDS)

@@ -253,8 +253,7 @@ class Passes:
             own_runs = sum(own for own, _ in groupby(group.owns(span.rank) for span in spans))
             return own_runs <= 1 and not group.sums
         short = all(span.end - span.start <= _MOST_ABSENT_ROWS for span in spans)
-        sparse = any(each.chosen for each in self._groups)
-        return not group.parallelism.data_parallel or (short and not sparse)
+        return not group.parallelism.data_parallel or short
 
     def _for_this_rank(self, seen: Sequence[Span], spans: Sequence[Span]) -> Sequence[Span]:
         """Of the `spans` as a cache sees them. A GPU needs all, so that ranks pad them alike."""
