@@ -34,7 +34,7 @@ from verifier_svc.distributed import follower, pools
 from verifier_svc.distributed.leader import Followers
 from verifier_svc.distributed.ranks import loading
 from verifier_svc.engine import Engine
-from verifier_svc.images import Images, reserving_for_images
+from verifier_svc.images import Images
 from verifier_svc.liveness import Liveness
 from verifier_svc.pooling import main as pooling
 from verifier_svc.proposers import Context, create_proposers
@@ -45,6 +45,7 @@ from verifier_svc.session import Session
 from verifier_svc.speculation.policy import DraftPolicy
 from verifier_svc.speculation.speculator import Speculator
 from verifier_svc.target import Target
+from verifier_svc.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +87,7 @@ def _serve(options: VerifierOptions, checkpoint: Checkpoint) -> None:
         target, vision = ranks.target, ranks.target.vision
         cost = CostModel.measured(target.pass_ns, checkpoint.config.weights_read)
         if devices:  # after those passes, whose graphs would free the memory that it reserves
-            logit_rows = max_num_seqs + uncommitted * parallelism.pools
-            overrun = vision.indivisible_tokens - 1 if vision else 0  # of one image a step
-            with reserving_for_images(target.image_encoder):
-                target.warm_up(max_rows + overrun, logit_rows, options.block_size)
+            warm_up(target, max_rows, uncommitted)
         followers.start_attaching()  # first, since all ranks record their graphs together
         own = pools.attach(options, ranks, stack)
         others = followers.attached(target.block_fingerprint)

@@ -22,6 +22,7 @@ from draftmesh.model.checkpoint.heads import HeadCheckpoint, another_model
 from draftmesh.model.decoder import Decoder
 from draftmesh.model.fingerprint import digest_of
 from draftmesh.model.heads import HEADS, AnyHead
+from draftmesh.model.layers.images import ImageRows
 from draftmesh.model.ranks import RankGroup
 from draftmesh.model.vision import find_vision, warn_text_only
 from draftmesh.model.vision.encoder import ImageEncoder
@@ -249,8 +250,11 @@ class LoadedModel:
             pools = range(model.settings.group.parallelism.pools)
             spans = [Span(blocks, start, stop, parents, rank, adapter) for rank in pools]
             tokens = [0] * (stop - start) * len(pools)
-            features = model.forward(tokens, spans, cache)
-            logits = model.logits(features[:logit_rows])
+            images = self._blank_images(len(tokens)) if start < end else None
+            features = model.forward(tokens, spans, cache, images)
+            # An adapter may have an output layer of its own, and only some of the rows.
+            count = min(logit_rows, len(tokens))
+            logits = model.logits(features[:count], [NO_ADAPTER, *[adapter] * (count - 1)])
             if head and head_cache:
                 head.warm_up(features, spans, head_cache, logit_rows)
             # Sampling may hold them processed, scaled, and apart for the rows that want logprobs.
@@ -260,6 +264,13 @@ class LoadedModel:
                 picks, _ = kernels.sample(processed, [1] * len(logits), [0] * len(logits), count)
             logprobs_of(copies[0], picks, 1, raw=False)
             del logits, processed, copies
+
+    def _blank_images(self, rows: int) -> ImageRows | None:
+        if not self.vision:
+            return None
+        width = self.model.config.hidden_size * (1 + len(self.vision.deepstack))
+        features = torch.zeros(rows, width, device=self.model.kernels.device)
+        return ImageRows([*range(rows)], features, self.vision.bidirectional)
 
 
 @contextmanager

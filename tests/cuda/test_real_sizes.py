@@ -1,15 +1,22 @@
 """Memory and launches on meta tensors. Models have their real widths, and a few of their layers."""
 
 import json
+import math
+import tracemalloc
+from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from draftmesh.config.options import VerifierOptions, step_rows
+from draftmesh.config.options import LoraModule, VerifierOptions, step_rows
 from draftmesh.drafting.proposers.draft_model.cache import CHUNK_TOKENS
 from draftmesh.drafting.proposers.draft_model.loading import WARM_UP_ROWS
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.model import sharding
+from draftmesh.model.checkpoint import Checkpoint
+from draftmesh.model.checkpoint.adapters import EMBEDDINGS, OUTPUT, adaptable_modules, tensor_names
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.model.layers.layer import Layer
 from draftmesh.model.ranks import RankGroup
@@ -17,6 +24,7 @@ from draftmesh.sampling.sampler import sampler_factory
 from draftmesh.v1.common_pb2 import Open, Tile
 from draftmesh_kernels import Span
 from draftmesh_kernels.cuda import CudaKernels, padding
+from draftmesh_kernels.cuda.exact import ExactKernels
 from draftmesh_kernels.interface import max_uncommitted_rows
 from support.assistants import write_assistant
 from support.checkpoints import edit_json
@@ -24,14 +32,15 @@ from support.dflash import DFLASH2, DSPARK, write_head
 from support.driver import COST, Driver
 from support.eagle3 import write_eagle3
 from support.fakes import LocalService
-from support.meta_gpu import META, MetaGpu, write_config
-from support.vision import FAMILIES, write_seeing
-from verifier_svc.images import reserving_for_images
+from support.meta_gpu import META, MetaGpu, aten, write_config
+from support.vision import write_seeing
+from verifier_svc.images import Images
 from verifier_svc.proposers import Context, create_proposers
 from verifier_svc.runner import Runner
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.speculation.policy import DraftPolicy
 from verifier_svc.target import Target
+from verifier_svc.warm_up import warm_up
 
 STREAMS, BLOCKS, CONTEXT = 64, 20_000, 16_000
 TWO = {"num_hidden_layers": 2}
@@ -91,27 +100,97 @@ def gpu(monkeypatch):
     return gpu
 
 
-def options_for(folder, model, drafter="none"):
+def options_for(folder, model, drafter="none", **flags):
     write_config(folder / "model", max_position_embeddings=CONTEXT, **MODELS[model])
-    drafters = (write_drafter(folder / "head", drafter),)
-    return VerifierOptions(model=str(folder / "model"), drafter=drafters, max_num_seqs=STREAMS)
+    flags |= {"drafter": (write_drafter(folder / "head", drafter),), "max_num_seqs": STREAMS}
+    return VerifierOptions(model=str(folder / "model"), **flags)
 
 
-def serve(driver, nodes):
-    """A prompt of several chunks, and then streams that end one by one."""
-    for lengths in ([9000], [40 + n for n in range(STREAMS)]):
-        opens = [
-            Open(sequence_id=n + 1, prompt_token_ids=[n + 3, 0, 1, 0] * (length // 4))
-            for n, length in enumerate(lengths)
+def write_adapter(folder, base):
+    """Of rank 16, for every matrix that can have one."""
+    config = Checkpoint(str(base)).config
+    tokens, size, tensors = config.vocab_size, config.hidden_size, {}
+    ends = {EMBEDDINGS: (size, tokens), OUTPUT: (tokens, size)}
+    for module, (outputs, inputs) in (adaptable_modules(config) | ends).items():
+        a, b = tensor_names(module)
+        tensors |= {a: torch.zeros(16, inputs).half(), b: torch.zeros(outputs, 16).half()}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 16, "lora_alpha": 16}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return LoraModule("tuned", str(folder))
+
+
+def opening(number, length, **fields):
+    sampling = {"max_tokens": 30 + number, "ignore_eos": True}
+    sampling |= {"temperature": 1, "top_p": 0.9, "logprobs": 5}
+    tokens = [number + 3, 0, 1, 0] * (length // 4)
+    return Open(sequence_id=number + 1, prompt_token_ids=tokens, sampling=sampling, **fields)
+
+
+def answer(driver, *arrivals):
+    """Each of `arrivals` has one turn's new requests. Returns the most nodes of a tree."""
+    updates = [update for opens in arrivals for update in driver.turn(*opens)]
+    while sum(bool(update.finish_reason) for update in updates) < sum(map(len, arrivals)):
+        assert not [update.refusal for update in updates if update.refusal]
+        updates += driver.turn()
+    return max(len(update.drafted_sources) for update in updates)
+
+
+def serve_texts(driver, target):
+    """A prompt of several chunks for each pool, and then streams that end one by one."""
+    adapters = [{"adapter": n, "adapter_fingerprint": f} for n, f in target.adapters.items()] + [{}]
+    pools = target.group.parallelism.pools
+    for lengths in ([9000] * pools, [40 + n for n in range(STREAMS)] * pools):
+        opens = [opening(n, size, **adapters[n % len(adapters)]) for n, size in enumerate(lengths)]
+        nodes = answer(driver, opens)
+    assert nodes >= 7
+
+
+def check_memory(gpu, options, monkeypatch, serve=serve_texts):
+    """Of rank 0, which does all that the others do."""
+    rows, uncommitted = step_rows(None, True), max_uncommitted_rows(STREAMS)
+    monkeypatch.setattr(padding, "BATCHES", (4, 64))  # fewer graphs, with one of the largest
+    monkeypatch.setattr(padding, "WIDTHS", (1, 8, 16))
+    with gpu:
+        target = Target(options, RankGroup(options.parallelism, sums=True), None)
+        reserved = gpu.most_taken_by(lambda: warm_up(target, rows, uncommitted))
+        own_bytes = target.block_bytes // options.parallelism.slices
+        memory = torch.empty(BLOCKS, own_bytes, dtype=torch.uint8, device=META)
+        monkeypatch.setattr("verifier_svc.target.map_slice", lambda _: memory)
+        graphs = gpu.most_taken_by(lambda: target.map([None]))
+
+        config, encoder = target.checkpoint.config, target.image_encoder
+        groups = sharding.groups(options.parallelism, config, target.block_bytes, 16, rows)
+        schedulers = [
+            Scheduler(Coordinator(LocalService(BLOCKS), "", groups), STREAMS, rows, uncommitted)
+            for _ in range(options.parallelism.pools)
         ]
-        for number, each in enumerate(opens):
-            each.sampling.max_tokens, each.sampling.ignore_eos = 30 + number, True
-            each.sampling.temperature, each.sampling.top_p, each.sampling.logprobs = 1, 0.9, 5
-        updates = driver.turn(*opens)
-        while sum(bool(update.finish_reason) for update in updates) < len(opens):
-            assert not any(update.refusal for update in updates)
-            updates += driver.turn()
-        nodes += [len(update.drafted_sources) for update in updates]
+        images = encoder and Images(encoder, COST(), 1, count(step=4e6).__next__)
+        samplers = sampler_factory(Vocabulary(target.checkpoint))
+        runner = Runner(target, samplers, "raw_logprobs", images)
+
+        def reserve(sequence, nodes):
+            return schedulers[sequence.dp_rank].reserve(sequence, nodes)
+
+        proposers = create_proposers(Context(options, target, runner, COST(), reserve))
+        policy = DraftPolicy(15, "none", COST(), 2, target.trees)
+        monkeypatch.setattr(policy, "prefill_rows", lambda: rows)
+        driver = Driver(
+            schedulers[0],
+            runner,
+            proposers,
+            policy=policy,
+            max_length=CONTEXT,
+            vision=target.vision,
+            other_schedulers=schedulers[1:],
+        )
+        driver.engine.serve("", target.adapters)
+        idle = gpu.held
+        taken = gpu.most_taken_by(lambda: serve(driver, target))
+    assert taken <= reserved
+    assert gpu.held - idle < 64 << 20  # 8 MiB for each of FlashInfer's eager wrappers
+    assert graphs < 2 << 30 and gpu.replays
 
 
 @pytest.mark.parametrize(
@@ -133,31 +212,62 @@ def serve(driver, nodes):
 def test_no_step_takes_more_than_the_warm_up_and_nothing_stays_held(
     gpu, model, drafter, tmp_path, monkeypatch
 ):
-    options, rows = options_for(tmp_path, model, drafter), step_rows(None, True)
-    monkeypatch.setattr(padding, "BATCHES", (4, 64))  # fewer graphs, with one of the largest
-    monkeypatch.setattr(padding, "WIDTHS", (1, 8, 16))
-    uncommitted, nodes = max_uncommitted_rows(STREAMS), []
-    with gpu:
-        target = Target(options, RankGroup(), None)
-        reserved = gpu.most_taken_by(lambda: target.warm_up(rows, STREAMS + uncommitted, 16))
-        memory = torch.empty(BLOCKS, target.block_bytes, dtype=torch.uint8, device=META)
-        monkeypatch.setattr("verifier_svc.target.map_slice", lambda _: memory)
-        graphs = gpu.most_taken_by(lambda: target.map([None]))
+    check_memory(gpu, options_for(tmp_path, model, drafter), monkeypatch)
 
-        config = target.checkpoint.config
-        groups = sharding.groups(options.parallelism, config, target.block_bytes, 16, rows)
-        pool = Coordinator(LocalService(BLOCKS), "", groups)
-        scheduler = Scheduler(pool, STREAMS, rows, uncommitted)
-        runner = Runner(target, sampler_factory(Vocabulary(target.checkpoint)), "raw_logprobs")
-        proposers = create_proposers(Context(options, target, runner, COST(), scheduler.reserve))
-        policy = DraftPolicy(15, "none", COST(), 2, target.trees)
-        monkeypatch.setattr(policy, "prefill_rows", lambda: rows)
-        driver = Driver(scheduler, runner, proposers, policy=policy, max_length=CONTEXT)
-        idle = gpu.held
-        taken = gpu.most_taken_by(lambda: serve(driver, nodes))
-    assert max(nodes) >= 7 and taken <= reserved
-    assert gpu.held - idle < 64 << 20  # 8 MiB for each of FlashInfer's eager wrappers
-    assert graphs < 2 << 30 and gpu.replays
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["llama", "deepseek"])
+def test_memory_with_an_adapter(gpu, model, tmp_path, monkeypatch):
+    options = options_for(tmp_path, model, "suffix")
+    adapter = write_adapter(tmp_path / "adapter", options.model)
+    check_memory(gpu, replace(options, lora_modules=(adapter,)), monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "drafter", "data_parallel"),
+    [("llama", "dflash", False), ("qwen3.5", "mtp", False), ("deepseek", "mtp", True)],
+)
+def test_memory_on_two_ranks(gpu, model, drafter, data_parallel, tmp_path, monkeypatch):
+    flags = {"tensor_parallel_size": 2, "data_parallel_attention": data_parallel}
+    check_memory(gpu, options_for(tmp_path, model, drafter, **flags), monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
+def test_memory_with_images_that_overtake_one_another(gpu, name, tmp_path, monkeypatch):
+    """With a small vocabulary, so that the logits' reserve hides nothing."""
+    config = json.loads((write_seeing(tmp_path, name) / "config.json").read_text())
+    text = config["text_config"] | {"hidden_size": 2048, "max_position_embeddings": CONTEXT}
+    text |= {"intermediate_size": 6144}
+    tower = config["vision_config"] | {"hidden_size": 1152, "intermediate_size": 4304}
+    if name == "gemma3":
+        tower |= {"num_attention_heads": 16, "image_size": 256}
+        processor = {"size": {"height": 256, "width": 256}}
+        text |= {"sliding_window": 1024}
+    else:
+        tower |= {"num_heads": 16, "out_hidden_size": 2048}
+        processor = {"max_pixels": 1 << 24}
+    sizes = {"vision_config": tower, "text_config": text, "mm_tokens_per_image": 256}
+    edit_json(tmp_path / "config.json", **sizes)
+    edit_json(tmp_path / "preprocessor_config.json", **processor)
+
+    def serve(driver, target):
+        spec, arrivals = target.vision, []
+        side = math.isqrt(spec.max_tile_tokens)
+        for number in range(6):
+            rows = side if spec.input.side else side - number
+            pixels = bytes(3 * rows * side * spec.input.token_side**2)
+            tiles = [
+                Tile(start=start, rows=rows, columns=side, pixels=pixels, digest=bytes([number, n]))
+                for n, start in enumerate(range(1, 700, rows * side + 1))
+            ]
+            # The next, smaller one comes when this one is in the middle of a layer.
+            arrivals += [[opening(number, 4400, tiles=tiles)], *[[]] * 4]
+        answer(driver, *arrivals)
+
+    options = VerifierOptions(model=str(tmp_path), drafter=("none",), max_num_seqs=STREAMS)
+    check_memory(gpu, options, monkeypatch, serve)
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3.5"])
@@ -174,39 +284,59 @@ def test_a_draft_models_largest_pass_takes_no_more_than_its_warm_up(gpu, model, 
     assert taken <= reserved and gpu.held - idle < 64 << 20
 
 
-def test_the_largest_image_and_the_kept_ones_fit_beside_a_pass(gpu, tmp_path):
-    tower = {
-        "hidden_size": 1152,
-        "intermediate_size": 4304,
-        "num_heads": 16,
-        "out_hidden_size": 1024,
-    }
-    tower = FAMILIES["qwen3-vl"].wrapper["vision_config"] | tower
-    text = json.loads((write_seeing(tmp_path, "qwen3-vl") / "config.json").read_text())[
-        "text_config"
-    ]
-    text |= {"hidden_size": 1024, "max_position_embeddings": CONTEXT}
-    edit_json(tmp_path / "config.json", vision_config=tower, text_config=text)
-    edit_json(tmp_path / "preprocessor_config.json", max_pixels=1 << 24)
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("qwen3.5", "mtp"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in [("deepseek", "mtp"), ("sparse-deepseek", "none")]
+        ),
+    ],
+)
+def test_the_hosts_work_on_a_pass_does_not_grow_with_the_context(gpu, model, drafter, tmp_path):
+    """By the memory that Python and numpy take, with FlashInfer's own Python."""
 
-    def take(size):
-        return torch.empty(size, dtype=torch.uint8, device=META)
-
-    def warm_up():
-        with reserving_for_images(encoder):
-            take(2 << 30)
-
-    def serve_image():
-        _kept = take(256 << 20)
-        for _ in encoder.pieces(tile):
-            take(2 << 30)
+    def most_bytes(length):
+        lists = [[*range(length // 2)] for _ in range(4)]
+        for _ in range(3):  # the last follows one that has sent the lists and filled rope's table
+            for blocks in lists:
+                blocks.append(0)
+            spans = [Span(b, length - 4, length, tree, state=n) for n, b in enumerate(lists)]
+            tracemalloc.start()
+            features = decoder.forward([0] * 16, spans, cache)
+            if head:
+                head.forward([0] * 16, head.states(features), spans, head_cache)
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        return peak
 
     with gpu:
-        options = VerifierOptions(model=str(tmp_path), drafter=("none",))
-        encoder = Target(options, RankGroup(), None).image_encoder
-        tile = Tile(rows=32, columns=128, pixels=bytes(3 * 4096 * 8**2))
-        assert encoder.spec.takes(tile)
-        assert gpu.most_taken_by(warm_up) >= gpu.most_taken_by(serve_image)
+        target = Target(options_for(tmp_path, model, drafter), RankGroup(), None)
+        decoder, head = target.model, target.head
+        cache = decoder.passes.private_cache(CONTEXT // 2, 2, states=4)
+        head_cache = head and head.passes.private_cache(CONTEXT // 2, 2)
+        tree = [-1, -1, 0] if cache.trees else [-1, 0, 1]
+        short, long = most_bytes(600), most_bytes(CONTEXT - 8)
+    assert gpu.replays and long < short + CONTEXT  # one list in int32 has twice as many bytes
+
+
+@pytest.mark.parametrize("model", ["qwen3.5", "deepseek", "gpt-oss"])
+def test_with_exact_no_product_or_sum_is_torchs(gpu, model, tmp_path, monkeypatch):
+    """cuBLAS would split a float matrix's inputs as it sees fit for the batch."""
+    monkeypatch.setattr("draftmesh.model.loading._load_kernels", lambda *_: ExactKernels(META))
+    with gpu:
+        decoder = Target(
+            options_for(tmp_path, model, mla_prefill="absorbed"), RankGroup(), None
+        ).model
+        cache = decoder.passes.private_cache(20, 16)
+        gpu.operations.clear()
+        for start, end in [(0, 300), (300, 301)]:
+            decoder.logits(
+                decoder.forward([0] * (end - start), [Span(range(20), start, end)], cache)
+            )
+    summing = {aten.mm, aten.bmm, aten.addmm, aten.sum, aten.mean, aten._softmax}
+    assert gpu.operations and not gpu.operations & summing
 
 
 @pytest.mark.parametrize(

@@ -20,18 +20,26 @@ class Driver:
     """An engine with one gateway and no drafter service."""
 
     def __init__(
-        self, scheduler, runner, proposers=(), stall_seconds=1e9, policy=None, max_length=256
+        self,
+        scheduler,
+        runner,
+        proposers=(),
+        stall_seconds=1e9,
+        policy=None,
+        max_length=256,
+        vision=None,
+        other_schedulers=(),
     ):
         self.gateway, self._unread = Stream(None), []
         policy = policy or DraftPolicy(4, "none", COST(), branches=2)
         self.speculator = Speculator(policy, VOCAB_SIZE, proposers)
         self.engine = Engine(
             SimpleNamespace(receive=self._receive, peek=list, wake=lambda: None),
-            [scheduler],
+            [scheduler, *other_schedulers],
             runner,
             self.speculator,
             Liveness(lambda: 0, stall_seconds, lambda: None),
-            partial(Session, VOCAB_SIZE, max_length),
+            partial(Session, VOCAB_SIZE, max_length, vision),
         )
 
     def _receive(self, timeout):

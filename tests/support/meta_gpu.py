@@ -27,7 +27,7 @@ class MetaGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.held = self.peak = self.launches = self.waits = self.replays = 0
-        self._storages = weakref.WeakSet()
+        self.operations, self._storages = set(), weakref.WeakSet()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, operation.overloadpacket
@@ -40,7 +40,9 @@ class MetaGpu(TorchDispatchMode):
             return args[0].copy_(self._read(args[1]))
         result = operation(*args, **kwargs)
         results = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
-        self.launches += bool(results) and not operation.is_view and kind not in _NO_LAUNCH
+        if results and not operation.is_view and kind not in _NO_LAUNCH:
+            self.launches += 1
+            self.operations.add(kind)
         for storage in (x.untyped_storage() for x in results):
             if storage not in self._storages:
                 self._storages.add(storage)
@@ -87,6 +89,8 @@ class MetaGpu(TorchDispatchMode):
             if isinstance(each, type) and "_storage_interval" in vars(each):
                 interval = staticmethod(lambda x: (id(x.untyped_storage()), 0, x.nbytes))
                 patch.setattr(each, "_storage_interval", interval)
+        patch.setattr(torch.distributed, "all_gather", _all_gather)
+        patch.setattr(torch.distributed, "all_reduce", count("launches"))
         patch.setattr(Weights, "read", _any_weight)
         patch.setattr(Weights, "integers", lambda self, name, size: torch.arange(size))
         patch.setattr(Staging, "expect", lambda *_: None)
@@ -95,6 +99,12 @@ class MetaGpu(TorchDispatchMode):
         )
         for check in ("require_model_used", "require_head_used"):
             patch.setattr(f"draftmesh.model.loading.{check}", lambda *_: None)
+
+
+def _all_gather(parts, x):
+    """Every rank has the same. NCCL gathers into a buffer of its own."""
+    for part, gathered in zip(parts, torch.stack([x] * len(parts)), strict=True):
+        part.copy_(gathered)
 
 
 def _any_weight(self, name, shape, *part):

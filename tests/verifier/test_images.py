@@ -81,7 +81,7 @@ def decoding(scheduler):
     return sequence
 
 
-def encoder_of(pieces):
+def encoder_of(pieces, device="cpu"):
     """Each piece takes 10 µs of its clock."""
     ticks = count(step=10_000)
 
@@ -92,6 +92,7 @@ def encoder_of(pieces):
 
     ran = []
     encoder = SimpleNamespace(pieces=encode, end_piece=lambda: ran.append(1))
+    encoder.device = torch.device(device)
     return Images(encoder, CostModel(1, 10_000), 1, ticks.__next__), ran
 
 
@@ -114,6 +115,23 @@ def test_only_one_image_a_step_is_computed_whole_beyond_its_share():
     while tiles := [chunk for chunk in scheduler.plan() if chunk.tile]:
         encodings.encode(tiles[0])
     assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 16)]
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", 5), ("cuda", 2)])
+def test_a_gpu_holds_only_two_unfinished_encodings_and_all_end(device, expected):
+    scheduler, (encodings, ran) = Scheduler(local_pool(256, 4), 8, 8), encoder_of(60, device)
+    sequences, most = [with_tile(start=0, side=n, digest=bytes([n])) for n in (6, 5, 4, 3, 2)], 0
+    for step in range(300):
+        if step < len(sequences):  # each overtakes those before it
+            scheduler.add(sequences[step])
+        for chunk in scheduler.plan():
+            if chunk.tile:
+                encodings.encode(chunk)
+            else:
+                scheduler.remove(chunk.sequence)
+        begun = [each for sequence in sequences for each in sequence.images.encodings.values()]
+        most = max(most, sum(each.features is None for each in begun))
+    assert (most, len(ran), scheduler.running) == (expected, 5 * 60, [])
 
 
 def test_kept_encodings_are_bounded(monkeypatch):

@@ -93,7 +93,7 @@ class ImageEncoder:
     """Patches are in the order of their tokens throughout, so a piece can be any run of tokens."""
 
     def __init__(self, spec: VisionSpec, load: Loader) -> None:
-        self.spec, self._kernels = spec, load.kernels
+        self.spec, self._kernels, self.device = spec, load.kernels, load.kernels.device
         self.progress = 0  # grows with each piece, so that a large image can be told from a hang
 
         def chain(specs: Sequence[Step]) -> _Function:
