@@ -96,11 +96,12 @@ def test_every_api_gives_one_answer_which_depends_on_the_image(server, tmp_path)
 
 def test_the_terminal_sends_an_image_with_the_next_message(server, tmp_path):
     (path := tmp_path / "a picture.png").write_bytes(PNG)
-    lines = f"/image {tmp_path}/none.png\n/image '{path}'\nwhat\n"
+    (large := tmp_path / "large.png").write_bytes(PNG + bytes(17 << 20))
+    lines = f"/image {large}\nwhy\n/image {tmp_path}/none.png\n/image '{path}'\nwhat\n"
     flags = [f"--target={server.address}", "--max-tokens=12", "--temperature=0"]
     done = run("chat", *flags, typed=lines)
     expected = server.ask([message(picture(), "what")], max_tokens=12, temperature=0)
-    assert "none.png" in done.stderr
+    assert "none.png" in done.stderr and "start over with /clear" in done.stderr
     assert printable(expected.text) in printable(done.stdout)
 
 

@@ -17,6 +17,8 @@ _HELP = (
     "/image FILE adds an image to your next message. Ctrl-C stops an answer, /clear starts over,\n"
     "/help says this, /exit or Ctrl-D leaves."
 )
+# The chat goes on after these. The second is also that of too many bytes of images.
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ def run(options: ChatOptions) -> None:
                 except KeyboardInterrupt:
                     print()
                 except grpc.RpcError as error:
-                    if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                    if error.code() not in _REFUSALS:
                         raise
                     report(f"{error.details()}, or start over with /clear")
                 finally:
