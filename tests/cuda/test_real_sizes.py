@@ -262,8 +262,8 @@ def test_memory_with_images_that_overtake_one_another(gpu, name, tmp_path, monke
                 Tile(start=start, rows=rows, columns=side, pixels=pixels, digest=bytes([number, n]))
                 for n, start in enumerate(range(1, 700, rows * side + 1))
             ]
-            # The next, smaller one comes when this one is in the middle of a layer.
-            arrivals += [[opening(number, 4400, tiles=tiles)], *[[]] * 4]
+            # The next, smaller and more urgent, comes when this one is in the middle of a layer.
+            arrivals += [[opening(number, 4400, tiles=tiles, priority=-number)], *[[]] * 4]
         answer(driver, *arrivals)
 
     options = VerifierOptions(model=str(tmp_path), drafter=("none",), max_num_seqs=STREAMS)
