@@ -104,7 +104,7 @@ def settings_for(
 def require_finite(model: str, results: torch.Tensor) -> None:
     if not results.isfinite().all():
         raise DraftmeshError(
-            f"the weights of {model} are damaged (they give NaN or infinite logits); "
+            f"the weights of {model} are damaged (they give NaN or infinite results); "
             "download or copy the checkpoint again"
         )
 
@@ -207,17 +207,20 @@ class LoadedModel:
         if not (vision := find_vision(checkpoint, flags, settings.max_model_len, first)):
             return []
         files, config, problem = checkpoint.files, checkpoint.config, ""
-        weights = MmprojWeights(vision.mmproj) if vision.mmproj else open_weights(files, config)
         with group.failing_together(), enough_memory(checkpoint.name):
             try:
+                mmproj = vision.mmproj
+                weights = MmprojWeights(mmproj) if mmproj else open_weights(files, config)
                 if first:
-                    load = Loader(weights, settings).for_tokens()
-                    self.image_encoder = ImageEncoder(vision.spec, load)
+                    encoder = ImageEncoder(vision.spec, Loader(weights, settings).for_tokens())
+                    require_finite(weights.model, encoder.probe())
+                    self.image_encoder = encoder
             except DraftmeshError as error:
                 if flags.mmproj:
                     raise
                 warn_text_only(checkpoint, problem := str(error))
         if any(group.texts(problem)):
+            self.image_encoder = None
             return []
         self.vision = vision.spec
         return [vision.spec, weights.digest(group)]

@@ -143,6 +143,8 @@ def test_a_checkpoint_whose_encoder_cannot_run_serves_text_and_says_why(tmp_path
         assert cause in caplog.messages[-1]
 
     bias = "model.visual.merger.norm.bias"
+    edit_weights(folder, lambda all_: all_[bias][:1].fill_(torch.nan))
+    require_text_only("NaN")
     edit_weights(folder, lambda all_: all_.update({bias: all_[bias].to(torch.int8)}))
     require_text_only("int8")
     edit_weights(folder, lambda all_: all_.pop(bias))

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from support import agreeing
+from draftmesh.config.images import ImageFlags
+from draftmesh.tools.cli.main import parse
+from draftmesh.tools.launcher.model_plan import plan_model
+from support import agreeing, models
 from support.adapters import write_adapter
 from support.checkpoints import edit_weights, write_checkpoint
 from support.commands import fails_with, run
@@ -63,8 +66,7 @@ def test_a_gguf_file_is_downloaded_by_its_type_and_then_works_offline(
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
 
 
-@pytest.mark.slow
-def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatch):
+def publish_with_mmproj(hub, tmp_path):
     seeing = write_seeing(tmp_path / "seeing", "smolvlm")
     hub.folders["acme/model"] = folder = tmp_path / "repository"
     folder.mkdir()
@@ -72,6 +74,23 @@ def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatc
     text = write_checkpoint(tmp_path / "text", max_position_embeddings=1024)
     write_gguf(text, folder / "model-Q8_0.gguf", "Q8_0")
     (folder / "mmproj-model-F32.gguf").write_text("not wanted")
+
+
+def test_a_model_whose_image_encoder_cannot_be_downloaded_serves_text(hub, tmp_path, caplog):
+    publish_with_mmproj(hub, tmp_path)
+    hub.refused.add("mmproj-model-F16.gguf")
+    plan = plan_model(parse(["serve", "acme/model:Q8_0", "--drafter=none"])[1])
+    assert plan.footprint().vision
+    plan.download()
+    plan.choose_drafters()
+    assert (plan.footprint().vision, plan.options.max_image_tokens) == (None, 0)
+    assert models.load("acme/model:Q8_0", images=ImageFlags()).vision is None  # a verifier apart
+    assert caplog.text.count("will read no images") == 2
+
+
+@pytest.mark.slow
+def test_an_image_encoder_is_downloaded_with_its_model(hub, tmp_path, monkeypatch):
+    publish_with_mmproj(hub, tmp_path)
     picture().save(tmp_path / "a.png")
     command = ["generate", "Hi", "--model=acme/model:Q8_0", "--max-tokens=8", "--temperature=0"]
     online = run(*command, f"--image={tmp_path}/a.png")

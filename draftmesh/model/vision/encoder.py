@@ -7,7 +7,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from draftmesh.model.layers.encoder import EncoderLayer, EncoderMlp, Pieces, load_norm
+from draftmesh.model.layers.encoder import EncoderLayer, EncoderMlp, Pieces, finish, load_norm
 from draftmesh.model.layers.rope import Rotations
 from draftmesh.model.spec import LayerNormSpec, LinearSpec, MlpSpec, NormSpec, RopeSpec
 from draftmesh.model.vision.spec import (
@@ -138,6 +138,11 @@ class ImageEncoder:
             if project := self._deepstack.get(number):
                 stacked.append((yield from _in_pieces(project, x, run_rows)))
         return torch.cat([(yield from _in_pieces(self._project, x, run_rows)), *stacked], 1)
+
+    def probe(self) -> Tensor:
+        """The features of one grey token, which costs little and meets nearly every weight."""
+        pixels = bytes([128]) * 3 * self.spec.input.token_side**2
+        return finish(self.pieces(Tile(rows=1, columns=1, pixels=pixels)))
 
     def end_piece(self) -> None:
         """Waits for the device, so that the piece can be timed."""
