@@ -97,7 +97,7 @@ class Images:
                 whole = images.encodings[place].features
                 part = whole[start - place.start : end - place.start]
                 features.append(part.to(self._encoder.device))
-                if end == place.end:
+                if end == place.end and not chunk.tile:
                     del images.encodings[place]
             first += chunk.rows
         for row in rows:

@@ -16,12 +16,21 @@ class Encoding:
     features: Any = None  # a tensor, once the pieces have all run
 
 
+@dataclass(frozen=True)
+class PausedPass:
+    """The text model's pass over a tile, of which some layers have run. See `Chunk.part`."""
+
+    rows: int = 0  # the work that is done
+    features: Any = None  # a tensor, once a layer has run
+
+
 class PromptImages:
     def __init__(self, tiles: Sequence[Tile], bidirectional: bool = False) -> None:
         """With `bidirectional`, a tile's tokens attend to one another."""
         self.tiles = {ImagePlace(tile.start, tile.rows, tile.columns): tile for tile in tiles}
         self.places = tuple(self.tiles)
         self.encodings: dict[ImagePlace, Encoding] = {}  # only `Images` writes it
+        self.paused = PausedPass()  # the runner writes it, and it ends with the sequence's blocks
         self._bidirectional = bidirectional
 
     def within(self, start: int, end: int) -> list[ImagePlace]:

@@ -15,6 +15,7 @@ from draftmesh.v1.verifier_pb2 import Update
 from draftmesh_kernels import Span
 from draftmesh_kernels.indexing import indices, rows_of, split_rows, take
 from verifier_svc.images import Images
+from verifier_svc.prompt_images import PausedPass
 from verifier_svc.sampling import Draft, Report, Samples, sample_drafts
 from verifier_svc.scheduler import Chunk
 from verifier_svc.sequence import Sequence
@@ -74,6 +75,15 @@ class Runner:
         self.samplers = Samplers(make_sampler)
 
     def execute(self, chunks: list[Chunk]) -> list[Output]:
+        # The parts go first, since `keep_paths` commits the last pass.
+        parts = {id(chunk): self._last_part(chunk) for chunk in chunks if chunk.part}
+        if not parts:
+            return self._pass(chunks)
+        whole = [chunk for chunk in chunks if not chunk.part]
+        others = iter(self._pass(whole) if whole else ())
+        return [parts.get(id(chunk)) or next(others) for chunk in chunks]
+
+    def _pass(self, chunks: list[Chunk]) -> list[Output]:
         tokens: list[int] = []
         wanted: list[int] = []
         spans, counts = [], []
@@ -101,8 +111,14 @@ class Runner:
         return outputs
 
     def encode(self, chunk: Chunk) -> None:
+        """Does the work of a chunk that has a `tile`."""
         assert self._images
-        self._images.encode(chunk)
+        if chunk.part:
+            features = self._run_part(chunk)
+            held = None if features is None else features.cpu()  # which also waits for the device
+            chunk.sequence.images.paused = PausedPass(chunk.part.stop, held)
+        else:
+            self._images.encode(chunk)
 
     def advance(self, output: Output) -> Update | None:
         """Samples and appends the chunk's new tokens. None if the gateway needs no update."""
@@ -142,6 +158,27 @@ class Runner:
         count, zeros = min(count, vocab_size), [0] * rows
         choices = iter(self._target.kernels.choices(logits, range(rows), zeros, zeros, count))
         return [list(islice(choices, part.shape[0])) for part in parts]
+
+    def _run_part(self, chunk: Chunk) -> Tensor | None:
+        """The features after the part's layers. A small part may have none."""
+        assert self._images and chunk.part
+        target, earlier = self._target, chunk.sequence.images.paused.features
+        count, rows = len(target.model.layers), chunk.end - chunk.start
+        earlier = None if earlier is None else earlier.to(target.kernels.device)
+        if not (layers := range(count * chunk.part.start // rows, count * chunk.part.stop // rows)):
+            return earlier
+        tokens = chunk.sequence.tokens[chunk.start : chunk.end]
+        images = self._images.rows_of([chunk], tokens)
+        assert images
+        images = images._replace(layers=layers, earlier=earlier)
+        return target.forward_with_images(tokens, [_span(chunk)], *images)
+
+    def _last_part(self, chunk: Chunk) -> Output:
+        features = self._run_part(chunk)
+        assert features is not None
+        chunk.sequence.images.paused = PausedPass()
+        features[:1, :1].cpu()  # so that the step can be timed
+        return Output(chunk, features, self._target.logits(rows_of(features, [])))
 
     def _sample(self, outputs: list[Output], logits: Tensor) -> None:
         drafts, row = [], 0

@@ -15,6 +15,7 @@ from draftmesh.drafting.tree import Tree
 from draftmesh.kv.coordinator import Coordinator
 from draftmesh.kv.service import Preparing
 from draftmesh.kv.table import BlockTable, ImagePlace
+from verifier_svc.prompt_images import PausedPass
 from verifier_svc.sequence import Sequence
 
 Key = TypeVar("Key")
@@ -36,12 +37,19 @@ class Chunk:
     end: int
     samples: bool  # it reaches the sequence's last token, so the step gives a new one
     tree: Tree
-    # Set on a chunk of no tokens: a tile to encode, for the time that this many rows would take.
+    # Set on work that follows the step and computes no token. Unless it is a `part`, the tile is
+    # encoded for the time that this many rows would take.
     tile: ImagePlace | None = None
     tile_rows: int = 0
+    # Tokens that attend to one another cannot be cut into chunks, so their layers are. This is
+    # the share of the layers, counted in rows. Only the last part is in a step.
+    part: range | None = None
 
     @property
     def rows(self) -> int:
+        """What it adds to the step."""
+        if self.part:
+            return 0 if self.tile else len(self.part)
         return self.end - self.start + len(self.tree)
 
     @property
@@ -95,6 +103,7 @@ class Scheduler:
             if load := sequence.table.load:
                 self._abandoned = [each for each in (*self._abandoned, load) if not each.done()]
             self.pool.release(sequence.table)
+            sequence.images.paused = PausedPass()
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -207,15 +216,19 @@ class Scheduler:
         return sequence.num_uncomputed_tokens
 
     def _prefill(self, shares: dict[Sequence, int], spare_rows: int) -> list[Chunk]:
-        chunks, overrun = [], False
+        chunks = []
         for sequence in filter(shares.get, self.running):
             start, share = sequence.table.computed, shares[sequence]
             if tile := self._next_to_encode(sequence):
                 chunks.append(Chunk(sequence, start, start, False, Tree(), tile, share))
                 continue
             count = sequence.images.chunk_end(start, start + share) - start
-            if count <= share or not overrun:  # one image a step may take more than its share
-                overrun |= count > share
+            if count > share or sequence.images.paused.rows:
+                part = _part_of_tile(sequence, share)
+                # A head reads all of a last part's rows at once, so a step takes only one.
+                if part.tile or not any(each.part and not each.tile for each in chunks):
+                    chunks.append(part)
+            else:
                 chunks.append(self._chunk(sequence, count, spare_rows))
                 spare_rows -= len(chunks[-1].tree)
         return chunks
@@ -240,6 +253,14 @@ class Scheduler:
             return end - past
         self._uncommitted_left -= past
         return end
+
+
+def _part_of_tile(sequence: Sequence, rows: int) -> Chunk:
+    start, done = sequence.table.computed, sequence.images.paused.rows
+    [tile] = sequence.images.within(start, start + 1)
+    part = range(done, min(done + rows, tile.end - start))
+    unfinished = tile if part.stop < tile.end - start else None
+    return Chunk(sequence, start, tile.end, False, Tree(), unfinished, part=part)
 
 
 def _share_drafts(rows: int, decoding: list[Sequence]) -> dict[Sequence, int]:

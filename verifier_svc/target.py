@@ -215,9 +215,11 @@ class Target(LoadedModel):
         rows: list[int],
         features: Tensor,
         bidirectional: str,
+        layers: range | None,
+        earlier: Tensor | None,
     ) -> Tensor:
         """Takes the fields of `ImageRows`, since only a tensor of its own reaches other ranks."""
-        images = ImageRows(rows, features, bidirectional)
+        images = ImageRows(rows, features, bidirectional, layers, earlier)
         return self.model.forward(tokens, self.local_spans(spans), self.cache, images)
 
     @on_all_ranks

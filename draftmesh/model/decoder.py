@@ -127,13 +127,16 @@ class Decoder:
         embedded: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._per_layer:
             embedded = self._per_layer(x, looked_up[0], adapters_of(segments))
-        inputs = {}
-        for number, layer in enumerate(self.layers):
+        inputs, numbers = {}, (images and images.layers) or range(len(self.layers))
+        if images and images.earlier is not None:
+            x, *before = (part.contiguous() for part in torch.split(images.earlier, x.shape[1], 1))
+            inputs = {n: its for n, its in zip(self._taps, before, strict=True) if n < numbers[0]}
+        for number in numbers:
             if read and number == self._last_to_cache:
                 return self._rest_of_layers(number, segments, x, embedded, read)
             if number in self._taps:
                 inputs[number] = x
-            x = layer(x, segments, embedded=embedded[number])
+            x = self.layers[number](x, segments, embedded=embedded[number])
             if number < len(deepstack):
                 x[image_rows] += deepstack[number]
             self.progress += 1

@@ -19,11 +19,11 @@ FAMILIES = {"gemma3": {"sliding_window": 30}, "qwen3-vl": {"rope_parameters": RO
 def test_a_prompt_with_an_image(kernels, flashinfer, name, tmp_path):
     checkpoint = Checkpoint(str(write_seeing(tmp_path, name, **SIZES | FAMILIES[name])))
 
-    def logits_on(kernels):
+    def logits_on(kernels, in_parts=False):
         settings = Settings(kernels, "bfloat16", "bfloat16")
         loaded = LoadedModel(checkpoint, settings, images=ImageFlags())
         opening = opening_of(tmp_path, loaded.vision.input, [message(picture(24, 16), "a")])
-        return logits_of(loaded, opening).cpu()
+        return logits_of(loaded, opening, in_parts=in_parts).cpu()
 
-    expected, actual = logits_on(ReferenceKernels()), logits_on(kernels)
+    expected, actual = logits_on(ReferenceKernels()), logits_on(kernels, name == "gemma3")
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03

@@ -53,12 +53,14 @@ def drafter_for(method, folder):
         "assistant",
         "ngram",
         "suffix",
+        "recycle",
     ],
 )
 def test_a_drafter_changes_no_token_and_is_accepted(method, tmp_path):
     model, drafter = drafter_for(method, tmp_path)
     # A lookup needs repeats, and an untrained head is right by the noise that it shares.
     settings = SAMPLED | ({"allowed_token_ids": [5, 6]} if method in ("ngram", "suffix") else {})
+    settings |= {"temperature": 0} if method == "recycle" else {}  # it knows no noise
     with start_mesh(model, *FIXED, f"--drafter={drafter}", "--draft-branches=2") as mesh:
         plain = mesh.ask(QUESTION, **settings, draft_tokens=0, cache_salt="plain")
         drafted, cached = (mesh.ask(QUESTION, **settings) for _ in range(2))
@@ -84,6 +86,7 @@ def test_hand_off_failover_and_two_ranks(name, tmp_path):
     assert handed.usage.handoffs.outcomes == {"done": 1}
     assert resumed.usage.failovers == 1
     ranks = ["--tensor-parallel-size=2", *["--data-parallel-attention"] * (name == "gemma3")]
+    ranks.append("--max-num-batched-tokens=9")  # fewer than an image has
     with start_mesh(model, *FIXED, *ranks) as mesh:
         assert mesh.ask(QUESTION, **settings) == handed == resumed
         assert scrape(mesh.local.url)("draftmesh_image_tiles_total") == 2

@@ -160,8 +160,8 @@ def opening_of(folder, rule, messages, **fields):
     return jobs.prepare([GenerateRequest(messages=messages, **fields)], 8192)[0].opening
 
 
-def logits_of(loaded, opening, answer=(), multiplications=float("inf")):
-    """In one pass."""
+def logits_of(loaded, opening, answer=(), multiplications=float("inf"), in_parts=False):
+    """In one pass, or a layer at a time."""
     encoder, tokens = loaded.image_encoder, [*opening.prompt_token_ids, *answer]
     places = [(tile.start, tile.rows, tile.columns) for tile in opening.tiles]
     rows = [row for start, high, wide in places for row in range(start, start + high * wide)]
@@ -171,7 +171,11 @@ def logits_of(loaded, opening, answer=(), multiplications=float("inf")):
     span = Span(range(len(tokens) // 16 + 1), 0, len(tokens), images=places)
     images = ImageRows(rows, features, encoder.spec.bidirectional)
     cache = models.cache_for(loaded.model, len(tokens))
-    return loaded.model.logits(loaded.model.forward(tokens, [span], cache, images))
+    states, count = None, len(loaded.model.layers)
+    for layers in [range(n, n + 1) for n in range(count)] if in_parts else [None]:
+        part = images._replace(layers=layers, earlier=states)
+        states = loaded.model.forward(tokens, [span], cache, part)
+    return loaded.model.logits(states)
 
 
 def write_mmproj(folder, path, kind="idefics3", rename=lambda name: name, **sizes):

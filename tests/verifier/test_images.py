@@ -7,15 +7,19 @@ import pytest
 import torch
 
 from draftmesh.drafting.cost_model import CostModel
+from draftmesh.model.layers.encoder import finish
+from draftmesh.model.layers.images import ImageRows
 from draftmesh.v1.common_pb2 import Open, Sampling, Tile
+from draftmesh_kernels import Span
 from support import vision
 from support.fakes import local_pool
+from support.models import cache_for
 from support.pictures import picture
-from support.verifiers import Verifier
+from support.verifiers import NAN, Verifier
 from support.vision import message, opening_of, write_seeing
 from verifier_svc import images
 from verifier_svc.images import Images
-from verifier_svc.prompt_images import PromptImages
+from verifier_svc.prompt_images import PausedPass, PromptImages
 from verifier_svc.scheduler import Scheduler
 from verifier_svc.sequence import Sequence
 from verifier_svc.session import images_of
@@ -108,13 +112,56 @@ def test_encoding_shares_the_prefills_rows_and_takes_no_longer_than_they_would()
     assert len(ran) in (6, 7)
 
 
-def test_only_one_image_a_step_is_computed_whole_beyond_its_share():
+def test_an_image_that_cannot_be_chunked_takes_only_its_share_of_a_step(tmp_path):
+    folder = write_seeing(tmp_path, "gemma3")
+    verifier = Verifier(folder, tmp_path / "pool", "--block-size=4", rows=7)
+    request = opening_of(folder, verifier.target.vision.input, [message(FIRST)], sampling=SAMPLING)
+    whole, model, work = Verifier(folder, tmp_path / "whole"), verifier.target.model, []
+    forward, plan = model.forward, verifier.scheduler.plan
+
+    def counted(tokens, spans, cache, images=None):
+        work[-1] += len(tokens) * len((images and images.layers) or model.layers)
+        return forward(tokens, spans, cache, images)
+
+    def preempting_once():
+        work.append(0)
+        for sequence in verifier.scheduler.running:
+            if sequence.images.paused.rows > 7 and not preempted:
+                preempted.append(sequence)
+                verifier.scheduler.remove(sequence)
+                verifier.scheduler.add(sequence)
+                verifier.service.memory[[*verifier.service.blocks._empty]] = NAN
+        return plan()
+
+    model.forward, verifier.scheduler.plan, preempted = counted, preempting_once, []
+    assert verifier.answer([request])[1] == whole.answer([request])[1]
+    layers = len(model.layers)  # a step may take one more than its share of the 25 rows
+    assert preempted and max(work) < 7 * layers + 25 < 25 * layers
+
+
+def test_only_one_image_a_step_ends_its_parts():
     scheduler, (encodings, _) = Scheduler(local_pool(64, 4), 8, 14), encoder_of(0)
     for side in (4, 5):
         scheduler.add(with_tile(26, start=0, side=side, bidirectional=True, digest=bytes([side])))
-    while tiles := [chunk for chunk in scheduler.plan() if chunk.tile]:
+    while tiles := [chunk for chunk in scheduler.plan() if not chunk.part]:
         encodings.encode(tiles[0])
-    assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 16)]
+    for sequence in scheduler.running:
+        sequence.images.paused = PausedPass(sequence.images.places[0].end - 1)
+    assert [(chunk.start, chunk.end, chunk.rows) for chunk in scheduler.plan()] == [(0, 16, 1)]
+
+
+def test_a_pass_in_parts_gives_a_head_the_same_states(tmp_path):
+    loaded = vision.load(folder := write_seeing(tmp_path, "gemma4"))
+    model, [tile] = loaded.model, opening_of(folder, loaded.vision.input, [message(FIRST)]).tiles
+    model._taps, rows = (0, 1, 3, len(model.layers)), tile.rows * tile.columns
+    span = Span(range(rows // 16 + 1), 0, rows, images=[(0, tile.rows, tile.columns)])
+    seen = ImageRows([*range(rows)], finish(loaded.image_encoder.pieces(tile)), "windowed")
+    whole = model.forward([0] * rows, [span], cache_for(model, rows), seen)
+    cache, features = cache_for(model, rows), None
+    for layers in (range(1), range(1, 3), range(3, len(model.layers))):
+        part = seen._replace(layers=layers, earlier=features)
+        features = model.forward([0] * rows, [span], cache, part)
+    assert torch.equal(features, whole)
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", 5), ("cuda", 2)])

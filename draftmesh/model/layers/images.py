@@ -17,6 +17,9 @@ class ImageRows(NamedTuple):
     rows: list[int]
     features: Tensor  # for each, as `ImageEncoder.pieces` gives them
     bidirectional: str  # as in the VisionSpec
+    # A pass in parts runs only these layers, and goes on from the last part's result.
+    layers: range | None = None
+    earlier: Tensor | None = None
 
 
 def _places(span: Span) -> list[ImagePlace]:
