@@ -9,7 +9,7 @@ _PRIOR_WEIGHT = 4  # in expected hits
 _MEMORY = 0.998  # decay of a kind's counts, per observation
 _SUREST = 0.98
 # How a model's estimates are weighed against the lookups'. Fitted to SmolLM2's pair.
-_WITH_LOOKUPS = {"bias": 0.3, "model": 0.85, "unranked": -3.7, "lookup": 2.4}
+_WITH_LOOKUPS = {"bias": 0.1, "model": 0.85, "unranked": -3.5, "lookup": 2.7}
 
 Kind = tuple[bool, bool, int]  # temperature > 0; is the top choice; the share's quintile
 Candidate = tuple[int, Kind, float]  # a token, its kind, and its share

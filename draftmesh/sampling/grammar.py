@@ -67,6 +67,10 @@ class Grammars:
             raise GrammarError(self._tokenizer)
         return self._tokenizer
 
+    def bytes_of(self, token: int) -> bytes:
+        """Empty if the tokenizer cannot be used."""
+        return b"" if isinstance(self._tokenizer, str) else self._tokenizer.decode_bytes([token])
+
     def compiling(self, grammar: str) -> Future[LLMatcher]:
         """While the caller holds the future, the grammar is not compiled again."""
         return self._recent(grammar)

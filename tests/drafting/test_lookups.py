@@ -23,8 +23,8 @@ def sequence_of(prompt, **fields):
     return Sequence(request)
 
 
-def lookups_of(names):
-    return Lookups(names, lambda outputs, count: [[output.ranked] for output in outputs])
+def lookups_of(names, bytes_of=lambda token: b" word"):
+    return Lookups(names, lambda outputs, count: [[output.ranked] for output in outputs], bytes_of)
 
 
 def guesser(lookups, sequence):
@@ -67,6 +67,31 @@ def test_earlier_answers_are_drafted_from_only_within_their_scope(name, other):
         assert not set(tree.tokens) & set(ANSWER[10:])
     else:
         assert len(tree.path(ANSWER[10:])) >= 3 and tree.sources[0] == name
+
+
+def test_a_copy_is_likelier_to_finish_a_word_than_to_go_on_after_a_sentence():
+    def chance(last, following):
+        lookups = lookups_of(["suffix"], {2: last, 3: following}.get)
+        return draft(lookups, sequence_of([1, 2, 3, 4, 1, 2]), 1).acceptance[0]
+
+    assert chance(b" Kil", b"imanjaro") > 0.75 > chance(b" the", b" cat") > 2 * chance(b".", b" It")
+
+
+def test_a_match_that_has_gone_on_in_several_ways_is_trusted_less():
+    start = [1, 2, 3, 4, 5, 6]
+    agreed, disputed = (
+        draft(lookups_of(["suffix"]), sequence_of([*start, first, 8, *start, 7, 9, *start]), 2)
+        for first in (7, 10)
+    )
+    assert agreed.tokens[0] == disputed.tokens[0] == 7
+    assert disputed.acceptance[0] < agreed.acceptance[0] - 0.2
+
+
+def test_an_answer_that_repeats_two_of_its_tokens_is_not_taken_for_a_copy():
+    lookups, sequence = lookups_of(["suffix", "recycle"]), sequence_of([1])
+    answer(lookups, sequence, [5, 6, 7, 8, 9, 5, 6])
+    tree = draft(lookups, sequence, 1)
+    assert tree.tokens == [7] and tree.acceptance[0] < 0.7
 
 
 def test_recycle_guesses_runners_up_and_prefers_the_one_that_the_noise_favours():

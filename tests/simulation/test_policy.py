@@ -130,7 +130,7 @@ def test_a_sure_but_wrong_drafter_pays_for_the_lookups_that_it_crowds_out(monkey
         return Tree([toy.POISON], [-1], [1], ["toy"]), 0.1 * MS
 
     def token_ns(draft):
-        mesh = Mesh(monkeypatch, draft, lookups=Lookups(["suffix"], None))
+        mesh = Mesh(monkeypatch, draft, lookups=Lookups(["suffix"], None, lambda _: b" word"))
         mesh.seed = 1  # so that the answers repeat
         mesh.token_ns(5)
         return mesh.token_ns(30)

@@ -101,7 +101,11 @@ class Verifier:
             DraftPolicy(rng.choice([2, 5]), 0, CostModel(1e6, 1e4)),
             rng.random() < 0.3,
         )
-        lookups = [Lookups(["suffix", "recycle"], runner.top_tokens)] if rng.random() < 0.2 else []
+        lookups = (
+            [Lookups(["suffix", "recycle"], runner.top_tokens, lambda _: b" word")]
+            if rng.random() < 0.2
+            else []
+        )
         self.engine = Engine(
             self,
             [self.scheduler],

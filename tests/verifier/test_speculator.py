@@ -41,7 +41,7 @@ def test_nothing_keeps_a_sequence_that_has_ended_or_was_cancelled(tmp_path, draf
 def test_a_hand_off_leaves_out_what_the_decoding_verifier_guesses_itself():
     pool, runner = local_pool(16, toy.BLOCK_SIZE), toy.Runner({})
     pool.service.lend = lambda keys: Lease()
-    lookups = Lookups(["suffix"], runner.top_tokens)
+    lookups = Lookups(["suffix"], runner.top_tokens, lambda _: b" word")
     proposers = [PredictionProposer(), lookups, toy.Proposer(random.Random(0))]
     request = opening([0, 1, 2, 3, 4, 5] * 2)
     request.hand_off = True

@@ -17,13 +17,18 @@ from draftmesh.sampling.noise import noise_key
 from draftmesh_kernels.noise import gumbel_of
 
 _MEAN_NOISE = 0.577
-# Fitted to SmolLM2-1.7B's answers. They are only where learning starts.
+# Fitted to answers of SmolLM2-1.7B and granite-3.1-1b-a400m, but for long matches with earlier
+# answers, which those lack. They are only where learning starts.
 _PRIOR = {
-    "bias": -2.7,
-    **{"own 1": 1.2, "own 2": 1.1, "own 3": 0.6, "own 4": 0.6, "own 6": 1.0, "own 10": 0.3},
-    **{"own 16": 0.5, "own 32": 1.0, "older 1": 1.1, "older 2": 1.1},
-    **{"earlier 2": 0.0, "earlier 3": 0.1, "earlier 5": 0.8, "earlier 9": 1.2, "earlier 16": 1.0},
-    **{"ranked 1": -0.1, "share 1": 0.5, "ranked 2": 0.2, "share 2": 1.0, "common": -0.1},
+    "bias": -3.3,
+    **{"own 1": 0.3, "own 2": 0.5, "own 3": 0.3, "own 4": 0.3, "own 6": 0.6, "own 10": 0.1},
+    **{"own 16": 2.6, "own 32": 1.7, "older 1": 0.8, "older 2": 0.5},
+    **{"disputed": -1.3, "rival": 1.3, "in answer": -1.3},
+    **{"earlier 2": -0.9, "earlier 3": -0.5, "earlier 6": 0.5, "earlier 10": 1, "earlier 16": 4.3},
+    **{"after piece": 1.6, "after word": 1.7, "after digit": 1.6, "after stop": 0.5},
+    **{"next piece": 2.1, "next word": 0.8, "next digit": 1.6, "next stop": 0.9},
+    **{"after other": 1.1, "next other": 1.0},
+    **{"ranked 1": 0.5, "share 1": 0.5, "ranked 2": 0.6, "share 2": 0.3, "common": 0.1},
     "noise": 0.8,
 }
 # From a step's outputs and a count, the target's best tokens after each row that it verified.
@@ -45,8 +50,10 @@ class _State:
 class Lookups(Proposer[Sequence]):
     name, is_lookup = "lookup", True
 
-    def __init__(self, names: Collection[str], top_tokens: TopTokens) -> None:
-        self._suffix = Suffix() if Suffix.name in names else None
+    def __init__(
+        self, names: Collection[str], top_tokens: TopTokens, bytes_of: Callable[[int], bytes]
+    ) -> None:
+        self._suffix = Suffix(bytes_of) if Suffix.name in names else None
         self._recycle = Recycle() if Recycle.name in names else None
         self._top_tokens = top_tokens
         self._rankers: LruTable[Ranker] = LruTable(MAX_TENANTS)
@@ -55,7 +62,8 @@ class Lookups(Proposer[Sequence]):
     @classmethod
     def create(cls, context: Any) -> list["Lookups"]:
         names = [name for name in LOOKUPS if name in context.options.drafters]
-        return [cls(names, context.runner.top_tokens)]
+        runner = context.runner
+        return [cls(names, runner.top_tokens, runner.samplers.factory.grammars.bytes_of)]
 
     def open(self, sequence: Sequence) -> None:
         sampled = bool(sequence.request.sampling.temperature)
@@ -69,8 +77,8 @@ class Lookups(Proposer[Sequence]):
         if not state.guessed:
             state.text += spell(sequence.tokens[len(state.text) :])
             state.common = self._recycle.common(scope) if self._recycle else []
-        tail = state.tail(path)
-        evidence = self._suffix.evidence(scope, state.text, tail) if self._suffix else []
+        tail, prompt = state.tail(path), len(sequence.request.prompt_token_ids)
+        evidence = self._suffix.evidence(scope, state.text, tail, prompt) if self._suffix else []
         matched = {token for token, _, _ in evidence}
         if self._recycle:
             evidence += self._recycle.evidence(scope, tail) + state.common
