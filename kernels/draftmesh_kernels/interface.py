@@ -310,7 +310,8 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension.
 
-        Never write to the result of a norm, a gate or attention: a GPU keeps a rounded copy of it.
+        Never write to the result of a norm, a gate, rope, attention or `Stack.each`: a GPU keeps a
+        rounded copy of it.
         """
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -335,7 +335,8 @@ def each_product(x: Tensor, packed: Packed, exact: bool) -> Tensor:
     """See `Stack.each`. The kernel reads a view of x where it lies, and rounds it."""
     x, (rows, count, _), outputs = dense_rows(x), x.shape, packed.layout.outputs
     y, copy = result_and_copy(x, rows, count, outputs)
-    constants = _constants(packed, rows <= 16 and not exact)
+    # More stages of float32 inputs would not fit in every GPU's shared memory.
+    constants = _constants(packed, rows <= 16 and not exact) | {"num_stages": 2}
     down = triton.cdiv(rows, constants["tile_rows"])
     with torch.cuda.device(x.get_device()):
         each_kernel[(down, triton.cdiv(outputs, constants["tile_outputs"]), count)](
