@@ -97,6 +97,15 @@ Codebook shared_codebook(int span, int high_bits, const std::vector<uint32_t> &w
     return {held.insert(words).first->data(), span, high_bits};
 }
 
+// Has the system back the memory now. It changes no byte, so another thread may be writing there.
+void page_in(Array<uint8_t, nb::ndim<1>> memory) {
+    nb::gil_scoped_release unlocked;
+    for (size_t at = 0; at < memory.size(); at += 4096) {
+        uint8_t zero = 0;  // an `or` of 0 could be compiled as a load
+        __atomic_compare_exchange_n(memory.data() + at, &zero, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    }
+}
+
 // Each field is its bytes, its width and its run.
 PackedMatrix packed_grouped(const Ops &ops, nb::callable allocate, int64_t inputs, int bits, int zero,
                             std::vector<uint8_t> table, std::vector<int32_t> order,

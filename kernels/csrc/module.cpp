@@ -22,6 +22,7 @@ NB_MODULE(_cpu, m) {
     nb::set_leak_warnings(false);  // workers exit with their model loaded
 
     m.def("supported", &supported, nb::rv_policy::reference);
+    m.def("page_in", &page_in);
     m.def("set_threads", &set_threads);
     m.def("start_timing_tasks", &start_timing_tasks);
     m.def("stop_timing_tasks", &stop_timing_tasks);

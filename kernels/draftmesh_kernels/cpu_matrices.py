@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from draftmesh_kernels.formats import BlockFp8, Grouped, Int8, Quantized, Weight
 from draftmesh_kernels.tape import call, result_of, share
 
 _CHUNK_BYTES = 256 << 20
+_LEAST_AHEAD, _MOST_AHEAD = 4 << 20, 32 << 20  # bytes that are paged in before they are taken
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Packer:
         self._lock = threading.Lock()  # a drafter may load in the background
         self._ready: list[mmap.mmap] = []
         self._preparing = threading.Lock()
+        self._taken_bytes, self._pager = 0, threading.Thread()
 
     def pack(self, weight: Weight) -> Packed:
         return Packed(self._matrix(weight), *weight.shape)
@@ -48,7 +49,7 @@ class Packer:
         with self._preparing, contextlib.suppress(OSError):  # it only saves time
             for _ in range(size_bytes // _CHUNK_BYTES - len(self._ready)):
                 chunk = self._new_chunk(_CHUNK_BYTES)
-                np.frombuffer(chunk, np.uint8)[:: mmap.PAGESIZE] = 0
+                _cpu.page_in(chunk)
                 chunk.madvise(mmap.MADV_FREE)
                 self._ready.append(chunk)
 
@@ -82,7 +83,16 @@ class Packer:
                 chunk = self._ready.pop() if fits else self._new_chunk(max(size, _CHUNK_BYTES))
                 self._rest = memoryview(chunk)
             taken, self._rest = self._rest[:size], self._rest[size:]
+            self._taken_bytes += size
+            self._page_in_ahead()
         return taken
+
+    def _page_in_ahead(self) -> None:
+        """On a core that is idle while one thread reads and hashes the next weights."""
+        ahead = self._rest[: min(self._taken_bytes // 8, _MOST_AHEAD)]
+        if self._huge_pages and len(ahead) >= _LEAST_AHEAD and not self._pager.is_alive():
+            self._pager = threading.Thread(target=_cpu.page_in, args=(ahead,))
+            self._pager.start()
 
     def _new_chunk(self, size: int) -> mmap.mmap:
         chunk = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
