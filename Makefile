@@ -11,6 +11,8 @@ export PROMPT
 BIN := .venv/bin
 BENCHMARK := $(BIN)/python -m benchmarks
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# pip does this for a wheel. Where Python may write no bytecode, each process would compile anew.
+COMPILE := $(BIN)/python -m compileall -q draftmesh gateway *_svc kernels
 BUILD_INPUTS := .venv/modules pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/draftmesh/v1/*.proto \
 	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc
@@ -38,7 +40,7 @@ LONG_TESTS := tests/tools/test_start.py tests/mesh/test_dashboard_page.py \
 
 # The tests start hundreds of processes, which must not each compile the source.
 test: .venv/installed-dev
-	$(BIN)/python -m compileall -q draftmesh gateway *_svc kernels
+	$(COMPILE)
 	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile $(addprefix --ignore=,$(LONG_TESTS))
 
 test-long: .venv/installed-dev
@@ -209,10 +211,12 @@ $(BIN)/pip:
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(PIP) --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(PIP) --editable ".[dev]"
+	$(COMPILE)
 	touch $@ .venv/installed
 
 # The cuda extra, over .venv's packages, so that .venv and its torch stay as they are.
