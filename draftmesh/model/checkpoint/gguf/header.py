@@ -4,6 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -97,13 +98,13 @@ class _Reader(gguf.GGUFReader):
         if kind == GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         if kind == GGUFValueType.STRING:
-            end = start
-            for _ in range(count):
-                end += 8 + _LENGTH.unpack_from(data, end)[0]
+            end, length_at = start, _LENGTH.unpack_from
+            ends = [end := end + 8 + length_at(data, end)[0] for _ in range(count)]
             array = np.frombuffer(data, np.uint8, end - start, start)
+            parts = [array, np.array(ends, np.int64) - start]
         else:
-            array = np.frombuffer(data, self.gguf_scalar_to_np[kind], count, start)
-        return 12 + array.nbytes, [array], [0], [GGUFValueType.ARRAY, GGUFValueType(kind)]
+            parts = [array := np.frombuffer(data, self.gguf_scalar_to_np[kind], count, start)]
+        return 12 + array.nbytes, parts, [0], [GGUFValueType.ARRAY, GGUFValueType(kind)]
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         """The package would stop at a type that it lacks, without naming the tensor."""
@@ -151,7 +152,7 @@ class Header:
             return field.value
         try:
             if field.types == [GGUFValueType.ARRAY, GGUFValueType.STRING]:
-                return _strings(field.parts[-1].tobytes())
+                return _strings(field.parts[-2].tobytes(), field.parts[-1].tolist())
             return field.contents()
         except UnicodeDecodeError:
             raise damaged(self.path, f"{key} is not UTF-8") from None
@@ -262,10 +263,6 @@ def _stored(path: Path, start: int, field: gguf.ReaderField) -> Stored:
     return Stored(path, start + offset[0], kind.name, tuple(shape[::-1]), size, row_bytes)
 
 
-def _strings(data: bytes) -> list[str]:
-    strings, end, size, length_at = [], 0, len(data), _LENGTH.unpack_from
-    while end < size:
-        start = end + 8
-        end = start + length_at(data, end)[0]
-        strings.append(data[start:end].decode("utf-8", "replace"))
-    return strings
+def _strings(data: bytes, ends: list[int]) -> list[str]:
+    """Each follows its length."""
+    return [data[start + 8 : end].decode("utf-8", "replace") for start, end in pairwise([0, *ends])]
