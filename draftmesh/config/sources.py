@@ -77,13 +77,21 @@ def _parse(kind: type[Options], given: Given) -> Options:
     return kind(**parsed)
 
 
-def hand_over(options: object) -> tuple[dict[str, str], bytes]:
-    """A child's environment, and the first line of its standard input, which has its options.
+def child_environment() -> dict[str, str]:
+    others = {name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
+    return others | {_HAND_OVER: "1"}
+
+
+def hand_over(options: object) -> bytes:
+    """The first line of a child's standard input, which has its options.
 
     Arguments would show secrets to other users, and a variable holds 128 KiB at most.
     """
-    others = {name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
-    return others | {_HAND_OVER: "1"}, msgspec.json.encode(options, enc_hook=str) + b"\n"
+    return msgspec.json.encode(options, enc_hook=str) + b"\n"
+
+
+def awaits_hand_over() -> bool:
+    return _HAND_OVER in os.environ
 
 
 def handed_over(kind: type[Options]) -> Options | None:

@@ -42,10 +42,11 @@ def cores(cgroup: Path = _CGROUP) -> int:
     return count
 
 
-def free_memory_bytes(cgroup: Path = _CGROUP) -> int:
+def free_memory_bytes(cgroup: Path = _CGROUP, taken_bytes: int = 0) -> int:
+    """`taken_bytes` are in use, and count as free."""
     # A cgroup's usage counts its page cache, which can be reclaimed, so only its limit is used.
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limit])
+    return min([int(psutil.virtual_memory().available) + taken_bytes, *limit])
 
 
 def allow_many_files() -> None:

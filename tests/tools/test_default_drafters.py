@@ -64,7 +64,7 @@ def launch(copy, monkeypatch):
         free = replicas * (config.weight_bytes("bfloat16") + 8 * GB)
         free += (replicas + 1) * memory.PROCESS_BYTES
         free += int(copies * config.weight_bytes("bfloat16", "int4"))
-        monkeypatch.setattr(host, "free_memory_bytes", lambda: free)
+        monkeypatch.setattr(host, "free_memory_bytes", lambda **_: free)
         with pytest.raises(Planned) as planned, launcher.LocalMesh(options):
             pass
         return planned.value.args[0]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from draftmesh.config.options import ServeOptions
+from draftmesh.errors import DraftmeshError
 from draftmesh.runtime.folders import owned_folder
 from draftmesh.tools.launcher import LocalMesh
 from support.commands import marked, run, started
@@ -96,6 +97,22 @@ def test_a_signal_as_a_service_is_spawned_does_not_lose_it(target, monkeypatch, 
     with pytest.raises(KeyboardInterrupt), LocalMesh(options):
         pass
     assert [child.returncode is not None for child in children] == [True] * len(SERVICES)
+
+
+def test_the_verifier_starts_before_the_checks_and_ends_if_they_fail(tmp_path, monkeypatch):
+    children, spawn = [], subprocess.Popen
+
+    def noted(*arguments, **options):
+        children.append(spawn(*arguments, **options))
+        return children[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", noted)
+    options = ServeOptions(model=str(tmp_path), port=0, http_port=0)
+    with pytest.raises(DraftmeshError, match=r"config\.json"), LocalMesh(options):
+        pass
+    assert [(each.args[-1], each.returncode) for each in children] == [
+        ("verifier", -signal.SIGKILL)
+    ]
 
 
 def test_a_folder_whose_owner_was_killed_is_removed_and_no_other(tmp_path):

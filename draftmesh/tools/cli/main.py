@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
+from types import ModuleType
 from typing import NoReturn, cast
 
 import grpc
@@ -93,7 +94,14 @@ def refuse_misspelt_variables(command: str) -> None:
     variables.refuse_misspelt(_COMMANDS[name].options for name in (command, *_COMMANDS))
 
 
+def _import(name: str) -> ModuleType:
+    with process.importing():
+        return importlib.import_module(_COMMANDS[name].module)
+
+
 def _run() -> None:
+    if sys.argv[1:] == ["verifier"] and sources.awaits_hand_over():
+        _import("verifier")  # `serve` starts one before it knows its options
     name, settings = parse(sys.argv[1:])
     logs.start(name, settings.log_level, settings.log_format)
     if settings.log_level != "debug":  # gRPC's core logs the errors that it also raises
@@ -105,9 +113,7 @@ def _run() -> None:
         export.start(name)
     elif name != "serve":
         process.fail_on_signals()
-    with process.importing():
-        module = importlib.import_module(_COMMANDS[name].module)
-    module.run(settings)
+    _import(name).run(settings)
 
 
 def _run_and_report() -> None:

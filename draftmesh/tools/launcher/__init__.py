@@ -1,7 +1,7 @@
 """The whole mesh on this host, a process for each service."""
 
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Self
 
@@ -14,6 +14,7 @@ from draftmesh.runtime.telemetry import export
 from draftmesh.runtime.transport import join_address
 from draftmesh.runtime.transport.network import Network
 from draftmesh.runtime.transport.tls import front_identity
+from draftmesh.tools.launcher.children import Children
 from draftmesh.tools.launcher.loading import reporting_load
 from draftmesh.tools.launcher.model_plan import Plan, plan_model, pools_of
 from draftmesh.tools.launcher.services import plan_services, with_one_gateway
@@ -45,21 +46,24 @@ class LocalMesh:
         tls = front_identity(options.ssl_certfile, options.ssl_keyfile)
         Network(options.mesh_tls_dir)
         export.protocol()
-        plans = [plan_model(each) for each in _separately(options)]
-        pools = pools_of(plans, options.shm_dir)
 
         with ExitStack() as stack:
+            children = stack.enter_context(closing(Children()))
+            children.start_early("verifier")  # importing torch takes longer than all the checks
+            plans = [plan_model(each) for each in _separately(options)]
+            pools = pools_of(plans, options.shm_dir, children.early_bytes())
             folder = owned_folder(options.shm_dir, "draftmesh.", secrets.token_hex(4))
             run_dir = str(stack.enter_context(folder))
             _services(plans, pools, run_dir)
             for plan in plans:
                 plan.download()
                 plan.choose_drafters()  # one may have come meanwhile
-            services = _services(plans, pools_of(plans, options.shm_dir), run_dir)
+            pools = pools_of(plans, options.shm_dir, children.early_bytes())
+            services = _services(plans, pools, run_dir)
             self.hints = list(dict.fromkeys(hint for plan in plans for hint in plan.hints))
             self.drafting = [plan.summary for plan in plans]
             self.addresses = {service.name: service.address for service in services}
-            self.supervisor = Supervisor(services, hang_seconds=2 * options.heartbeat_timeout)
+            self.supervisor = Supervisor(services, 2 * options.heartbeat_timeout, children)
             stack.callback(self.supervisor.stop)
             with reporting_load(plans, self.supervisor):
                 self.supervisor.start()

@@ -109,10 +109,13 @@ def plan_model(options: ServeOptions) -> Plan:
     return ModelPlan(options, target)
 
 
-def pools_of(plans: Sequence[Plan], shm_dir: str) -> list[tuple[PoolSize, ...]]:
-    """Each model's. Where memory is short, later models lose what `auto` chose first."""
+def pools_of(plans: Sequence[Plan], shm_dir: str, taken_bytes: int) -> list[tuple[PoolSize, ...]]:
+    """Each model's. Where memory is short, later models lose what `auto` chose first.
+
+    `taken_bytes` is the part of the plans' memory that a service has already.
+    """
     host.return_freed_memory()  # the tokenizers'
-    free = host.free_memory_bytes(), host.free_shm_bytes(shm_dir)
+    free = host.free_memory_bytes(taken_bytes=taken_bytes), host.free_shm_bytes(shm_dir)
     while True:
         try:
             pools = share_memory([plan.footprint() for plan in plans], *free)

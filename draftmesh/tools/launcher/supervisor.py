@@ -3,7 +3,6 @@
 import logging
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from draftmesh.errors import AlreadyReported, DraftmeshError
 from draftmesh.runtime import process
 from draftmesh.runtime.transport.health import LIVENESS, is_serving, of_model
 from draftmesh.runtime.transport.network import Network
+from draftmesh.tools.launcher.children import Children
 from draftmesh.tools.launcher.model_files import ModelFiles
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,10 @@ def _describe_exit(status: int) -> str:
 
 
 class Supervisor:
-    def __init__(self, services: list[Service], hang_seconds: float) -> None:
+    def __init__(
+        self, services: list[Service], hang_seconds: float, children: Children | None = None
+    ) -> None:
+        self._children = children or Children()
         self.services = {service.name: service for service in services}  # those to keep running
         self._saving_seconds = {service.name: service.saving_seconds for service in services}
         self._files = {service.name: ModelFiles(service.files) for service in services}
@@ -89,9 +92,11 @@ class Supervisor:
     def stop(self) -> None:
         """Last started first, so that no service sees one that it depends on go away."""
         with self._lock:
-            self.services = {}
+            self.services, services = {}, self.services
         for name, child in reversed(self.processes.items()):
             child.send_signal(signal.SIGCONT)
+            if name in self.starting and name in services and services[name].command == "verifier":
+                child.terminate()  # it reads nothing until its imports are done
             with suppress(subprocess.TimeoutExpired, ValueError):  # ValueError: already reaped
                 child.communicate(b"\n", timeout=_STOP_SECONDS + self._saving_seconds[name])
             child.kill()
@@ -103,19 +108,11 @@ class Supervisor:
                 self._spawn(service)
 
     def _spawn(self, service: Service) -> None:
-        # -P: a folder named `gateway` in the user's directory must not be imported.
-        command = [sys.executable, "-P", "-m", "draftmesh", service.command]
-        environment, options = hand_over(service.options)
         self.starting.add(service.name)
-        self.processes[service.name] = child = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,  # closes when we die, however we do
-            start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
-        )
+        self.processes[service.name] = child = self._children.start(service.command)
         assert child.stdin
         with suppress(BrokenPipeError):  # it has ended, which its status shows
-            child.stdin.write(options)
+            child.stdin.write(hand_over(service.options))
             child.stdin.flush()
 
     def _require_running(self) -> None:
