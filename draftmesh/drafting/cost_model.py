@@ -1,11 +1,10 @@
 """A running estimate of what a pass costs, by its number of rows."""
 
-import copy
 from bisect import bisect
 from collections.abc import Callable
 from functools import cache
+from math import hypot
 
-_KNEE = 2  # how sharply the cost turns from one limit to the other; fitted to bf16 and int4 passes
 _LEARNING_RATE = 0.1
 _FIRST_LEARNING_RATE = 0.6  # the first estimate is of a few cold passes
 _MAX_ROWS = 1 << 16
@@ -34,11 +33,12 @@ class CostModel:
         return cls(pass_ns(1), pass_ns(_MANY_ROWS) / _MANY_ROWS, weights_read)
 
     def ns(self, rows: int) -> float:
-        return float((self._read_ns(rows) ** _KNEE + (rows * self._row_ns) ** _KNEE) ** (1 / _KNEE))
+        return hypot(self._weights_ns + self._experts_ns * self._further(rows), rows * self._row_ns)
 
-    def scaled(self, reading: float, arithmetic: float = 1) -> "CostModel":
+    def scaled(self, reading: float = 1, arithmetic: float = 1) -> "CostModel":
         """For a model with these shares of this one's bytes and multiplications."""
-        other = copy.copy(self)
+        other = object.__new__(CostModel)  # `copy` is too slow for every step
+        other.__dict__.update(self.__dict__)
         other._weights_ns *= reading
         other._experts_ns *= reading
         other._row_ns *= arithmetic
@@ -51,7 +51,7 @@ class CostModel:
     def record(self, rows: int, measured_ns: int) -> None:
         """Moves each term toward the measurement, by its share in the estimate."""
         expected, read_ns = self.ns(rows), self._read_ns(rows)
-        reading, first_row = (read_ns / expected) ** _KNEE, self._weights_ns / read_ns
+        reading, first_row = (read_ns / expected) ** 2, self._weights_ns / read_ns
         error = min(2, max(0.5, measured_ns / expected))  # one stall must not count for much
         self._weights_ns *= error ** (self._rate * reading * first_row)
         self._experts_ns *= error ** (self._rate * reading * (1 - first_row))

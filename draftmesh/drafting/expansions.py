@@ -101,6 +101,7 @@ class Expansions(Generic[S]):
         bar = _bar(budget, path_probs)
         first_choice = self._calibration.first_choice
         tokens_per_hit = _TOKENS_PER_HIT if others else 1
+        rows_below = (tokens_per_hit - 1) * bar * is_priced(budget)  # what the others' guesses cost
         rows = []
         confirmed: dict[Path, float] = {}  # each row's path probability, if the model agrees
         for path_prob, path in zip([1.0, *path_probs], tree.paths().values(), strict=True):
@@ -115,7 +116,7 @@ class Expansions(Generic[S]):
                 confirmed[path] = prob
                 guessed = [prob * each for each, _ in merge_guesses(others, path).values()]
                 unguessed = prob - sum([each for each in guessed if each >= bar]) / _SURE
-                gain = first_choice * max(0, tokens_per_hit * unguessed - bar)
+                gain = first_choice * max(0, tokens_per_hit * unguessed - bar - rows_below)
                 if gain or stage or not path:
                     rows.append(Row(stem + path, path_prob, gain * min(1, path_prob / prob)))
         return rows[: self.max_nodes - len(self.paths) + (() not in self.choices)]

@@ -26,6 +26,7 @@ class Bundles {
         constexpr int TASKS_A_THREAD = 2;
         const int64_t plenty = int64_t(sweeps) * panels / (TASKS_A_THREAD * thread_count());
         stride = ceil_div(panels, nodes > 1 ? 1 : greater(1, lesser(plenty, lesser(most, MOST_IN_BUNDLE))));
+        if (sweeps == 1) stride = lesser(panels, round_up(stride, thread_count()));  // equal shares
     }
 
     int64_t size() const { return int64_t(sweeps) * stride; }

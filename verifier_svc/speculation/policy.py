@@ -4,7 +4,6 @@ It decides which proposers a round asks, how long a step waits, what a draft's r
 how many rows prefill may take from the streams. It has no tensors and no clock.
 """
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import pairwise, takewhile
@@ -45,7 +44,7 @@ class DraftPolicy:
         self._timeout = timeout
         self._cost = cost
         # As of the last step with no prefill. A long prompt's attention makes all rows look dearer.
-        self._decoding_cost = copy.copy(cost)
+        self._decoding_cost = cost.scaled()
         # Recent steps' time, and what plain decoding would have taken for their tokens.
         self._spent_ns = self._plain_ns = 8 * cost.ns(1)
         self._now_ns = 0
@@ -71,6 +70,8 @@ class DraftPolicy:
             limit = min(sampling.draft_tokens, allowed)
         if limit is not None:
             return Budget(tokens=min(room, limit), branches=self._branches or 1, chain=self._chain)
+        if self._prices is None:
+            self._prices = self._row_prices()
         prices = self._prices[:room]
         return Budget(
             tokens=len(prices),
@@ -133,7 +134,7 @@ class DraftPolicy:
         for account, net_ns in nets.items():
             account.book(net_ns, self._deadline_ns, self._now_ns)
         if only_decodes := all(chunk.end - chunk.start == 1 for chunk in chunks):
-            self._decoding_cost = copy.copy(self._cost)
+            self._decoding_cost = self._cost.scaled()
         if only_decodes and sum(is_priced(each.budget) for _, each in drafted) == len(chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in sampled)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
@@ -150,9 +151,14 @@ class DraftPolicy:
         cost, self._batch, self._decoding = self._cost.ns, batch, max(1, self._tenants.total())
         self._deadline_ns = max(_MIN_TIMEOUT_NS, cost(batch))
         self._token_ns = cost(batch) / batch / max(1, self._plain_ns / self._spent_ns)
-        passes = (cost(batch * rows) for rows in range(1, _MAX_AUTO_TOKENS + 2))
-        prices = ((more - less) / batch / self._token_ns for less, more in pairwise(passes))
-        self._prices = list(takewhile(lambda price: price <= _MAX_PRICE, prices))
+        self._prices: list[float] | None = None  # until a budget needs them
+
+    def _row_prices(self) -> list[float]:
+        """What each further row of every sequence costs, in tokens."""
+        batch, scale = self._batch, 1 / self._batch / self._token_ns
+        passes = map(self._cost.ns, range(batch, batch * (_MAX_AUTO_TOKENS + 2), batch))
+        prices = [(more - less) * scale for less, more in pairwise(passes)]
+        return [*takewhile(_MAX_PRICE.__ge__, prices)]
 
     def _protects_streams(self) -> bool:
         return self._batch > 1 and self._timeout != "none"
