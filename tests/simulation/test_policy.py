@@ -155,7 +155,7 @@ def test_a_drafter_that_starts_to_pay_is_taken_back_and_its_gain_is_counted(monk
 @pytest.mark.parametrize("right", [0.3, 0.9])
 def test_no_number_of_streams_is_slower_than_plain(monkeypatch, streams, right):
     mesh = Mesh(monkeypatch, drafter(right, (4, 6)))
-    mesh.token_ns(1, streams)  # an account opens with two steps' credit
+    mesh.token_ns(1, streams)  # spends the account's opening credit
     assert mesh.token_ns(max(2, 16 // streams), streams) < PASS.ns(streams) / streams / 0.98
 
 

@@ -1,8 +1,8 @@
 """What a proposer has saved and cost, in time."""
 
 # Credit, in steps' time: at first, at most, and for a probe.
-# The first rounds are cold, and a debt then would leave a good proposer out for many steps.
-_OPENING, _CEILING, _PROBE = 4, 10, 0.5
+# A good proposer loses about every second round, and a debt would leave it out for many steps.
+_OPENING, _CEILING, _PROBE = 8, 20, 0.5
 _PROBING_SHARE = 0.01  # of all time: the most that a proposer that never pays can waste
 PRIOR_SAVING = 0.3  # a proposer's `saving` until it is known
 _LEARNING_RATE = 0.01
