@@ -1,5 +1,6 @@
 """Executes a step: one forward pass over all chunks, and the verification of their drafts."""
 
+from collections import abc
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -12,7 +13,7 @@ from draftmesh.model.layers.cache import Kept
 from draftmesh.sampling.grammar import GrammarError
 from draftmesh.sampling.sampler import SamplerFactory, Samplers
 from draftmesh.v1.verifier_pb2 import Update
-from draftmesh_kernels import Span
+from draftmesh_kernels import NO_ADAPTER, Span
 from draftmesh_kernels.indexing import indices, rows_of, split_rows, take
 from verifier_svc.images import Images
 from verifier_svc.prompt_images import PausedPass
@@ -23,6 +24,7 @@ from verifier_svc.target import Target, span_of
 from verifier_svc.walk import walk
 
 _SCORED_ROWS = 48  # a prompt's logits are held this many rows at a time
+_NO_FEATURES = torch.empty(0, 0)
 
 
 @dataclass
@@ -30,7 +32,9 @@ class Output:
     """What a pass gave for one chunk."""
 
     chunk: Chunk
-    features: Tensor  # the target's hidden states, one per row of the chunk
+    features: (
+        Tensor  # the target's hidden states, one per row, if a head or a prompt's scores need them
+    )
     logits: Tensor  # if the chunk samples: after its last token, then after each node
     samples: Samples = field(default_factory=dict)
     path: list[int] = field(default_factory=list)  # the accepted nodes
@@ -97,17 +101,22 @@ class Runner:
         hits = [chunk.sequence for chunk in chunks if chunk.sequence.table.restore]
         if hits:
             self._target.restore([(s.dp_rank, s.table.state, s.table.restore) for s in hits])
-        if self._images and (images := self._images.rows_of(chunks, tokens)):
-            features = self._target.forward_with_images(tokens, spans, *images)
-        else:
-            features = self._target.forward(tokens, spans)
+        images = self._images and self._images.rows_of(chunks, tokens)
         adapters = [s.adapter for s, count in zip(spans, counts, strict=True) for _ in range(count)]
-        logits = self._target.logits(rows_of(features, wanted), adapters)
-        by_chunk = split_rows(features, [chunk.rows for chunk in chunks])
+        if self._target.tapes_logits and adapters == [NO_ADAPTER] * len(tokens) and not images:
+            logits = self._target.forward_to_logits(tokens, spans)
+            by_chunk: abc.Sequence[Tensor] = [_NO_FEATURES] * len(chunks)
+        else:
+            if images:
+                features = self._target.forward_with_images(tokens, spans, *images)
+            else:
+                features = self._target.forward(tokens, spans)
+            logits = self._target.logits(rows_of(features, wanted), adapters)
+            by_chunk = split_rows(features, [chunk.rows for chunk in chunks])
         outputs = list(map(Output, chunks, by_chunk, split_rows(logits, counts)))
         self._sample(outputs, logits)
         if not wanted:  # sampling has not waited for a GPU, and the pass is to be timed
-            features[:1, :1].cpu()
+            by_chunk[0][:1, :1].cpu()
         return outputs
 
     def encode(self, chunk: Chunk) -> None:

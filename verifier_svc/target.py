@@ -139,6 +139,8 @@ class Target(LoadedModel):
         self.options, self.checkpoint, self.settings = options, checkpoint, settings
         self.kernels, self.block_size = settings.kernels, options.block_size
         self.group, self.announce = group, announce
+        # Python between the layers and the logits would run on cold caches. A head reads features.
+        self.tapes_logits = group.size == 1 and not (head or self.kernels.asynchronous)
         self._lists, self._local_lists = Originals(), Copies()
         self._regions = sharding.regions(
             group.parallelism,
@@ -206,6 +208,10 @@ class Target(LoadedModel):
     @on_all_ranks
     def forward(self, tokens: list[int], spans: list[Span]) -> Tensor:
         return self.model.forward(tokens, self.local_spans(spans), self.cache)
+
+    def forward_to_logits(self, tokens: list[int], spans: list[Span]) -> Tensor:
+        """Only if it `tapes_logits`."""
+        return self.model.forward(tokens, spans, self.cache, to_logits=True)
 
     @on_all_ranks
     def forward_with_images(

@@ -22,7 +22,8 @@ class Passes:
 
     def prefill(self, tokens, start=0):
         span = Span(self._blocks[0], start, start + len(tokens))
-        return self._sample(self.model.forward(list(tokens), [span], self._cache)[-1:], 0)
+        features = self.model.forward(list(tokens), [span], self._cache)
+        return self._sample(self.model.logits(features[-1:]), 0)
 
     def verify(self, tokens, sequences=1, temperature=0):
         """From a chain of tokens for each sequence to a sample for each row. Accepts the chain."""
@@ -30,12 +31,18 @@ class Passes:
         spans = [
             Span(self._blocks[n], self.context, end, parents, state=n) for n in range(sequences)
         ]
-        features = self.model.forward(list(tokens) * sequences, spans, self._cache)
-        samples = self._sample(features, temperature)
+        given = list(tokens) * sequences, spans, self._cache
+        if self.model.kernels.asynchronous:
+            logits = self.model.logits(self.model.forward(*given))
+        else:
+            logits = self.model.forward(*given, to_logits=True)
+        samples = self._sample(logits, temperature)
         if self._cache.states:
             self._cache.states.commit([(n, range(1, len(tokens))) for n in range(sequences)])
         return samples
 
-    def _sample(self, features, temperature):
-        rows, logits = len(features), self.model.logits(features)
-        return self.model.kernels.sample(logits, [temperature] * rows, range(rows))[0]
+    def _sample(self, logits, temperature):
+        kernels, rows = self.model.kernels, range(logits.shape[0])
+        if kernels.asynchronous:  # with no wait
+            return kernels.sample(logits, [temperature] * len(rows), rows)[0]
+        return kernels.choices(logits, rows, [temperature] * len(rows), rows)

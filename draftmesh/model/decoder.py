@@ -70,10 +70,12 @@ class Decoder:
         spans: Sequence[Span],
         cache: ModelCache,
         images: ImageRows | None = None,
+        to_logits: bool = False,
     ) -> Tensor:
         """Computes the spans' slots from `tokens`, one a row.
 
-        Returns each row's features: the last hidden state, then the tapped ones.
+        Returns each row's features: the last hidden state, then the tapped ones. With `to_logits`
+        it returns their logits, from the same tape. No span may have an adapter or unread rows.
         """
         self.progress += 1
         x, *looked_up = [table.embed(tokens) for table in self._tables]
@@ -85,7 +87,8 @@ class Decoder:
         unread = sum(span.unread for span in spans)
         if self._last_to_cache is not None and unread > self.kernels.taped_rows and not images:
             return self.passes.for_read_rows(spans, cache, x, *looked_up)
-        return self.passes(spans, cache, x, *looked_up, images=images)
+        then = self.logits if to_logits else None
+        return self.passes(spans, cache, x, *looked_up, images=images, then=then)
 
     def normed(self, features: Tensor) -> Tensor:
         if features.shape[1] > self.config.hidden_size:

@@ -29,6 +29,7 @@ class Tape {
 
     // For what no kernel does, such as a collective over the network. It gets the number of rows.
     void record_python(nb::handle function) {
+        calls_python = true;
         calls.push_back([=](Pass &pass) {
             nb::gil_scoped_acquire locked;
             function(pass.all_rows);
@@ -67,18 +68,22 @@ class Tape {
             std::copy_n(static_cast<const char *>(from.data()), bytes, static_cast<char *>(to.data()));
         };
         for (size_t i = 0; i < given.size(); i++) copy(given[i], given[i].nbytes(), inputs[i]);
-        Pass pass{traced, parts, capacity, rows, 0, rows};
+        // Logits are too large to copy, so y stands in for the result's buffer where it can.
+        const bool copies = calls_python || std::ranges::any_of(inputs, [&](auto &x) { return x.data() == result.data(); });
+        Pass pass{traced, parts, capacity, rows, 0, rows, copies ? nullptr : result.data(), y.data()};
         for (const auto &call : calls) call(pass);
-        copy(result, y.nbytes(), y);
+        if (copies) copy(result, y.nbytes(), y);
     }
 
   private:
     struct Pass {
         const Parts &traced, &parts;
         int64_t capacity, all_rows, first_row, rows;
+        void *replaced, *replacement;
 
         template <class T> T adapt(T value) const { return value; }
         template <class T> RowsOf<T> adapt(RowsOf<T> all) const {
+            if (all.data == replaced) all.data = static_cast<T *>(replacement);
             return {all[all.count / capacity * first_row], all.count / capacity * rows, all.width};
         }
         std::optional<Rows> adapt(std::optional<Rows> all) const { return all ? adapt(*all) : all; }
@@ -98,6 +103,7 @@ class Tape {
     std::vector<std::type_index> kinds;
     std::vector<Array<>> inputs;
     Array<> result;
+    bool calls_python = false;
     std::vector<std::function<void(Pass &)>> calls;
 };
 

@@ -1,13 +1,15 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import transformers
 
 from draftmesh.model.families import FAMILIES
-from draftmesh_kernels import cpu
+from draftmesh_kernels import Span, cpu
 from draftmesh_kernels.tape import Tape
 from support.checkpoints import V3, write_checkpoint
 from support.families import VARIANTS
-from support.models import features_of, load
+from support.models import cache_for, features_of, load
 
 TOKENS, ENDS = list(range(3, 63)), [40, 41, 50]  # the first chunk is too long for a tape
 OF_EACH_FAMILY = list({each.get("family", "Llama"): each for each in VARIANTS.values()}.values())
@@ -54,3 +56,16 @@ def test_a_tape_gives_the_bits_of_the_layers_that_it_traced(
     assert torch.equal(features_of(model, TOKENS, ENDS), taped)
     assert played == taped_rows
     assert torch.equal(features_of(model, TOKENS), taped)
+
+
+@pytest.mark.parametrize("variant", OF_EACH_FAMILY)
+def test_logits_from_the_layers_tape_have_the_same_bits_and_outlast_the_next_pass(
+    variant, tmp_path
+):
+    model = load(write_checkpoint(tmp_path, **variant)).model
+    cache, spans = (
+        cache_for(model, 60),
+        [Span(range(4), *each) for each in pairwise([0, *ENDS, 60])],
+    )
+    logits = [model.forward(TOKENS[s.start : s.end], [s], cache, to_logits=True) for s in spans]
+    assert torch.equal(torch.cat(logits), model.logits(features_of(model, TOKENS, ENDS)))

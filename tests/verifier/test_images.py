@@ -119,9 +119,9 @@ def test_an_image_that_cannot_be_chunked_takes_only_its_share_of_a_step(tmp_path
     whole, model, work = Verifier(folder, tmp_path / "whole"), verifier.target.model, []
     forward, plan = model.forward, verifier.scheduler.plan
 
-    def counted(tokens, spans, cache, images=None):
+    def counted(tokens, spans, cache, images=None, **more):
         work[-1] += len(tokens) * len((images and images.layers) or model.layers)
-        return forward(tokens, spans, cache, images)
+        return forward(tokens, spans, cache, images, **more)
 
     def preempting_once():
         work.append(0)

@@ -56,6 +56,7 @@ def decode(target, settings, asynchronous, answers=None, grammar=""):
         logits=model.logits,
         keep=cache.keep,
         recurrent=False,
+        tapes_logits=False,
     )
     runner = Runner(stand_in, sampler_factory(Vocabulary(Checkpoint(str(target)))), "raw_logprobs")
     scheduler, waits = Scheduler(local_pool(32, 16), 8, 256), []

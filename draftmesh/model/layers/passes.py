@@ -68,6 +68,12 @@ def adapters_of(segments: Sequence[Segment]) -> Tensor | None:
     return torch.cat(each) if len(each) > 1 else segments[0].adapters
 
 
+def _followed_by(
+    layers: Callable[..., Tensor], then: Callable[[Tensor], Tensor]
+) -> Callable[..., Tensor]:
+    return lambda *arguments: then(layers(*arguments))
+
+
 class Passes:
     """Runs `layers(segments, *inputs)` for a model or a head."""
 
@@ -94,6 +100,7 @@ class Passes:
         least = {"auto": by_default, "expanded": 2, "absorbed": math.inf}[settings.mla_prefill]
         expands = any(group.latent and not group.chosen for group in self._groups)
         self._least_expanded = least if expands else math.inf
+        self._followed: dict[object, Callable[..., Tensor]] = {}  # kept, as they name their tapes
         self._example: list[Tensor] = []  # a row of each input of the first pass
         # What the settings change in this model's bits, and how its layers share blocks.
         factors = [rope.factors(context) for rope in ropes]
@@ -164,8 +171,9 @@ class Passes:
         cache: ModelCache,
         *inputs: Tensor,
         images: ImageRows | None = None,
+        then: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`layers` gets the `images` too, if there are any."""
+        """`layers` gets the `images` too, if there are any. Its result goes through `then`."""
         self._example = self._example or [x[:1].clone() for x in inputs]
         group = self._settings.group
         adapted = any(span.adapter != NO_ADAPTER for span in spans)
@@ -183,12 +191,15 @@ class Passes:
             inputs = (*self._rotations_of(spans), *inputs)
             if adapted:
                 inputs = (*inputs, *self._adapters_of(spans))
-            layers = self._whole_adapted if adapted else self._whole
+            layers: Callable[..., Tensor] = self._whole_adapted if adapted else self._whole
+            if then:
+                layers = self._followed.setdefault((adapted, then), _followed_by(layers, then))
             return first.run(own_spans, layers, *inputs, others=others)
         bidirectional = images.bidirectional if images else "none"
         segments = self._segments(spans, cache, cache.states, bidirectional, dp_ranks)
         layers = partial(self._layers, images=images) if images else self._layers
-        return layers(segments, *inputs)
+        result = layers(segments, *inputs)
+        return then(result) if then else result
 
     def for_read_rows(self, spans: Sequence[Span], cache: ModelCache, *inputs: Tensor) -> Tensor:
         """`layers` gets the `read` rows too. Layers that take only those must not be recurrent."""
