@@ -113,6 +113,8 @@ class Span:
     windows: Sequence[tuple[int, Sequence[int]]] = ()
     dropped: int = 0  # in such a span, the tokens before its slot 0
     absent: bool = False  # for GPUs: its rows are another rank's, so they store and read nothing
+    # For GPUs, and no tree: its rows also see the later ones. A window still counts from each row.
+    bidirectional: bool = False
     state: int = 0  # which recurrent state is that of the slots before `start`
     settled: int | None = None  # see `committed_rows`; by default, all of the trunk's
     unread: int = 0  # leading rows that only fill the cache, and whose features may be zeros

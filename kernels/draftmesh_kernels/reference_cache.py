@@ -30,6 +30,8 @@ def visible(span: Span, window: int | None) -> Tensor:
         seen[row, : slot + 1] = True
     if window is not None:
         seen &= seen.flip(1).cumsum(1).flip(1) <= window
+    if span.bidirectional:
+        seen |= torch.ones_like(seen).triu(span.start)
     return seen
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from draftmesh.model.layers.images import BidirectionalAttention
 from draftmesh_kernels.cuda import CudaKernels, block_lists
 from draftmesh_kernels.cuda.cache import PagedCache
 from draftmesh_kernels.cuda.spans import AsLastRow
@@ -26,7 +27,7 @@ def eager(kernels, flashinfer):
 def test_masks_are_the_references(eager):
     rng = random.Random(0)
     for window, hidden in [(None, 0), (None, 1), (1, 0), (2, 0), (5, 1), (30, 0)]:
-        spans = [AsLastRow(range(99), 290, 299)]
+        spans = [AsLastRow(range(99), 290, 299), Span(range(99), 40, 47, bidirectional=True)]
         for _ in range(25):
             parents = random_parents(rng, rng.randrange(9), trees=True)
             end = len(parents) + rng.randint(2, 9)
@@ -85,6 +86,17 @@ def test_a_window_follows_a_trees_paths_as_it_grows(eager, name, window):
     parents = [-1, -1, 0, 1, 0, 3, 5]
     twins.check([Span(first.blocks, 11, 16, parents[:4]), Span(second.blocks, 6, 7)])
     twins.check([Span(first.blocks, 16, 19, parents), Span(second.blocks, 7, 11, [-1, -1, 1])])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["flashinfer", "triton"])
+def test_an_images_rows_see_one_another_and_have_a_window_each(eager, dtype):
+    twins = Twins(eager, dataclasses.replace(HEADS, dtype=dtype), windows=(4, None))
+    [span] = twins.prefill([11])
+    twins.check([image := Span(span.blocks, 11, 17, bidirectional=True)])
+    queries = torch.randn(6, HEADS.heads * HEADS.head_dim)
+    as_on_a_cpu = BidirectionalAttention(twins.reference, Span(span.blocks, 11, 17))
+    pair = as_on_a_cpu, twins.reference.attention([image])
+    torch.testing.assert_close(*(each.attend(0, queries, 0.1, 4) for each in pair))
 
 
 @pytest.mark.parametrize(

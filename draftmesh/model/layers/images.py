@@ -64,13 +64,14 @@ def is_in_image(span: Span) -> bool:
 
 
 class BidirectionalAttention:
-    """Lets a span's rows see one another, with kernels that have only causal masks.
+    """Lets a span's rows see one another, with the CPU's kernels, which have only causal masks.
 
     All rows are stored first. Each query then attends as if it were the span's last row, with a
     window that is longer by the difference. It has been rotated already, so it keeps its position.
     """
 
-    def __init__(self, cache: KVCache, span: Span, causal: Attention) -> None:
+    def __init__(self, cache: KVCache, span: Span) -> None:
+        causal = cache.attention([span])
         self.rope_and_store, self.store_latents = causal.rope_and_store, causal.store_latents
         self._cache, self._span, self._last = cache, span, replace(span, start=span.end - 1)
         self._prepared: dict[int, Attention] = {}

@@ -236,10 +236,13 @@ class Passes:
                 paged = cache.spans_by_cache(its) if own else []
                 attentions: dict[CacheSpec | StateSpec, Attention] = {}
                 for spec, (each, its_spans) in zip(self._groups, paged, strict=False):
-                    attention = each.attention(its_spans)
-                    if in_image and (spec.window or bidirectional == "all"):
-                        attention = BidirectionalAttention(each, its_spans[0], attention)
-                    attentions[spec] = attention
+                    if not (in_image and (spec.window or bidirectional == "all")):
+                        attentions[spec] = each.attention(its_spans)
+                    elif self._settings.kernels.asynchronous:
+                        both_ways = replace(its_spans[0], bidirectional=True)
+                        attentions[spec] = each.attention([both_ways])
+                    else:
+                        attentions[spec] = BidirectionalAttention(each, its_spans[0])
                 recurrence = states.attention(its) if own and states else None
                 expanded = (cache, its[0]) if expands else None
                 rotations = dict(zip(self._rotations, self._rotations_of(its), strict=True))

@@ -13,8 +13,6 @@ from draftmesh_kernels.cuda.spans import needs_mask
 from draftmesh_kernels.cuda.tables import Table
 from draftmesh_kernels.indexing import upload
 
-_MOST_WRAPPERS = 4  # each holds 8 MiB, and an image's rows ask for hundreds of windows
-
 
 class Reader(Protocol):
     def __call__(
@@ -58,18 +56,14 @@ class Planner:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        # The least recently used comes first.
         self._wrappers: dict[tuple[bool, int | None], tuple[Wrapper, Table | None]] = {}
 
     def planned(self, table: Table, window: int | None) -> Wrapper:
-        key, known = (needs_mask(table.spans[0]), window), self._wrappers
-        if key not in known:
-            full = len(known) == _MOST_WRAPPERS
-            known[key] = known.pop(next(iter(known)))[0] if full else self.pool.wrapper(), None
-        wrapper, planned_for = known.pop(key)
+        key = (needs_mask(table.spans[0]), window)
+        wrapper, planned_for = self._wrappers.get(key) or (self.pool.wrapper(), None)
         if planned_for is not table:
             wrapper.plan(table, window)
-        known[key] = wrapper, table
+        self._wrappers[key] = wrapper, table
         return wrapper
 
 

@@ -23,7 +23,7 @@ from draftmesh_kernels.interface import CacheShape, Span
 SPLITS = 8
 MOST_KEYS = 64  # a tile
 _MERGED_HEADS = 8  # a program
-FIELDS = 9  # of a work item; `PathWrapper.plan` lists them
+FIELDS = 10  # of a work item; `PathWrapper.plan` lists them
 NO_WINDOW = 1 << 30
 
 
@@ -35,7 +35,7 @@ def read_cached(pointers, mask, like):
     return values
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit
 def attend_kernel(
     queries,
     cache,
@@ -45,7 +45,6 @@ def attend_kernel(
     statistics,
     block_stride,
     scale,
-    window,
     block_size: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -67,7 +66,8 @@ def attend_kernel(
         kv_head, split = tl.program_id(1), tl.program_id(2)
         first_pair, first_position = tl.load(item + 2), tl.load(item + 3)
         trunk, dropped = tl.load(item + 4), tl.load(item + 5)
-        path, blocks = table + tl.load(item + 7), pages + tl.load(item + 8)
+        window, path = tl.load(item + 7), table + tl.load(item + 8)
+        blocks = pages + tl.load(item + 9)
         pair = first_pair + tl.arange(0, pairs)[:, None]
         real, position = pair // group < rows, first_position + pair // group
         row = (tl.load(item + 1) + pair // group).to(tl.int64)
@@ -151,7 +151,7 @@ def runs(span: Span) -> Iterator[tuple[int, list[int]]]:
     Gives each run's number of rows, and the slots of the nodes up to its last row.
     """
     trunk, first = span.trunk, span.start
-    if isinstance(span, AsLastRow):
+    if span.bidirectional or isinstance(span, AsLastRow):
         yield from [(1, [])] * (span.end - first)
         return
     paths: list[list[int]] = [[]]  # by node, after the trunk's
@@ -187,8 +187,10 @@ class PathWrapper:
             common = (span.trunk + shift, shift, self._shape.first_slot + shift)
             for rows, path in () if span.absent else runs(span):
                 position = span.trunk + len(path) - rows + shift
+                # A bidirectional row attends as the last one, with a window that is so much longer.
+                reach = (window or NO_WINDOW) + (end - 1 - row) * span.bidirectional
                 items += [
-                    (rows, row, pair, position, *common, len(nodes), blocks)
+                    (rows, row, pair, position, *common, reach, len(nodes), blocks)
                     for pair in range(0, rows * self._group, self._pairs)
                 ]
                 nodes += path
@@ -200,7 +202,7 @@ class PathWrapper:
         fields[: len(items)] = np.reshape(items, (-1, FIELDS))
         fields[:, -2] += fields.size
         self._table = self._send(np.append(fields, np.array(nodes, np.int32)))
-        self._pages, self._window = table.pages, window or NO_WINDOW
+        self._pages = table.pages
 
     def _send(self, plan: NDArray[np.int32]) -> Tensor:
         sent = upload(plan, self._device)
@@ -227,7 +229,6 @@ class PathWrapper:
                 statistics,
                 layer.stride(0),
                 float(scale),
-                self._window,
                 block_size=shape.block_size,
                 kv_heads=shape.kv_heads,
                 group=self._group,

@@ -56,5 +56,5 @@ def folded(spans: Sequence[Span], first_slot: int) -> Sequence[Span]:
 
 def needs_mask(span: Span) -> bool:
     if not span.parents:
-        return isinstance(span, AsLastRow)
+        return span.bidirectional or isinstance(span, AsLastRow)
     return list(span.parents) != list(range(-1, len(span.parents) - 1))

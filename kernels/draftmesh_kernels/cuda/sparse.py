@@ -134,12 +134,11 @@ class ChosenWrapper(paths.PathWrapper):
         pairs = np.arange(0, self._group, self._pairs)
         first_slots = len(rows) * len(pairs) * paths.FIELDS + numbers * shape.chosen
         fields = [counts > 0, numbers, pairs, counts.clip(max=shape.chosen) - 1, 0, 0, 0]
-        fields += [first_slots, rows[:, _PAGES.value, None]]
+        fields += [paths.NO_WINDOW, first_slots, rows[:, _PAGES.value, None]]
         items = np.stack(np.broadcast_arrays(*fields), 2).astype(np.int32)
         plan = self._send(np.concatenate([items.ravel(), rows.ravel(), np.array(nodes, np.int32)]))
         self._fields, self._paths = plan[: items.size], plan[items.size :]
         self._items, self._pages = len(rows) * len(pairs), table.pages
-        self._window = paths.NO_WINDOW
         # In a graph, `SparsePool.fits` has checked that all rows have room at once.
         longest = max(1, int(counts.max()))
         self._room = longest if self._buffer is None else _MOST_SCORES // len(rows)

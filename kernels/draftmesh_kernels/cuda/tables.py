@@ -17,9 +17,10 @@ from draftmesh_kernels.interface import CacheShape, Span
 _NOTHING = Span((), 0, 0)
 _PAGES, _MASK_BYTES = 1024, 256  # a program
 # The header has these fields of each entry, a field at a time, and then the trees' parents.
-_LIST, _FIRST, _START, _END, _NODES, _AS_LAST, _ROW, _PAGE, _MASK, _PARENTS, _FIELDS = map(
+_LIST, _FIRST, _START, _END, _NODES, _KIND, _ROW, _PAGE, _MASK, _PARENTS, _FIELDS = map(
     tl.constexpr, range(11)
 )
+_CAUSAL, _AS_LAST, _BIDIRECTIONAL = map(tl.constexpr, range(3))  # kinds
 
 
 def token_unit(stride: int, shape: CacheShape) -> int:
@@ -71,7 +72,7 @@ def table_kernel(
 
     row = tl.load(own + _FIRST * entries) + index
     real = (row >= start) & (row < end)
-    slot = tl.where(tl.load(own + _AS_LAST * entries) != 0, end - 1, row)
+    slot = tl.where(tl.load(own + _KIND * entries) == _AS_LAST, end - 1, row)
     place = tl.load(blocks + slot // block_size, real, 0).to(tl.int64) * block_stride
     place = tl.where(real, place + slot % block_size * token, -1)
     tl.store(places + tl.load(own + _ROW * entries) + index, place, row < end)
@@ -88,7 +89,8 @@ def mask_kernel(header, mask, entries, window, hidden: tl.constexpr, tile: tl.co
     slot, there = hidden + bit % length, bit < (end - first) * length
 
     # Each row goes up its path, as far as the slot or the trunk.
-    at = tl.where(tl.load(own + _AS_LAST * entries) != 0, end - 1, first + bit // length)
+    kind, row = tl.load(own + _KIND * entries), first + bit // length
+    at = tl.where(kind == _CAUSAL, row, end - 1)
     steps, goal = tl.zeros((tile, 8), tl.int32), tl.maximum(slot, trunk - 1)
     walks = there & (at > goal) & ((slot >= trunk) | (window > 0))
     while tl.max(walks.to(tl.int32)) > 0:
@@ -96,7 +98,8 @@ def mask_kernel(header, mask, entries, window, hidden: tl.constexpr, tile: tl.co
         steps += walks.to(tl.int32)
         walks = walks & (at > goal)
     seen = there & ((slot == at) | ((slot < trunk) & (slot < at)))
-    seen = seen & ((window == 0) | (steps + at - slot < window))
+    distance = tl.where(kind == _BIDIRECTIONAL, row, steps + at) - slot
+    seen = seen & ((window == 0) | (distance < window))
     packed = tl.sum(seen.to(tl.int32) << tl.arange(0, 8)[None, :], 1).to(tl.uint8)
     tl.store(
         mask + tl.load(own + _MASK * entries) + byte, packed, byte * 8 < (end - first) * length
@@ -128,8 +131,10 @@ class Table:
         header[_LIST.value, : len(own)] = lists.locate([span.blocks for span in own])
         if parents:
             header[_NODES.value, : len(own)] = [len(span.parents) for span in own]
-        if AsLastRow in map(type, own):
-            header[_AS_LAST.value, : len(own)] = [isinstance(span, AsLastRow) for span in own]
+        for entry, span in enumerate(own):
+            if span.bidirectional or type(span) is AsLastRow:
+                kind = _BIDIRECTIONAL if span.bidirectional else _AS_LAST
+                header[_KIND.value, entry] = kind.value
         self.lengths = extents.ends - paging.hidden  # tokens
         rows, pages = extents.ends - extents.firsts, -(-self.lengths // paging.size)
         sizes = np.array([rows, pages, rows * self.lengths, header[_NODES.value]])
