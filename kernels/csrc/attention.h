@@ -60,12 +60,13 @@ template <class T> class BandOnHead {
           stride(round_up(SEGMENT + greater(0, band.horizon - span.trunk), CHUNK) + CHUNK + LANES) {
         const int64_t floats = TILE_ROWS * stride + 3 * band.count * padded + (whole_vectors() ? 0 : stride * padded);
         const int64_t parts = stride / LANES + stride / a.cache.block_size + 2;
-        scores = static_cast<float *>(scratch(4 * floats + parts * sizeof(Part<T>) + 2 * band.count * sizeof(Softmax)));
+        scores = static_cast<float *>(scratch(4 * floats + parts * (sizeof(Part<T>) + 2 * sizeof(char *)) + 2 * band.count * sizeof(Softmax)));
         queries = scores + TILE_ROWS * stride;
         latest.mixed = queries + band.count * padded, all.mixed = latest.mixed + band.count * padded;
         copied_keys = reinterpret_cast<T *>(all.mixed + band.count * padded);
         keys = reinterpret_cast<Part<T> *>(scores + floats), values = keys + stride / LANES;
-        latest.softmaxes = reinterpret_cast<Softmax *>(keys + parts), all.softmaxes = latest.softmaxes + band.count;
+        pieces = reinterpret_cast<const char **>(keys + parts);
+        latest.softmaxes = reinterpret_cast<Softmax *>(pieces + 2 * parts), all.softmaxes = latest.softmaxes + band.count;
         for (int tile = 0; tile < tiles; tile++)
             for (int first = start_of(tile), rows = start_of(tile + 1) - first, r = 0; r < rows; r++) {
                 const float *query = a.queries + offset(first + r);
@@ -79,7 +80,9 @@ template <class T> class BandOnHead {
 
     void attend(int segment, Results to) {
         const int low = band.low + segment * SEGMENT, high = low + SEGMENT;
-        const Keys<T> whole = locate(segment);
+        const auto located = locate(segment);
+        const Keys<T> whole = located.keys;
+        Pieces ahead = located.ahead;
         memset(to.mixed, 0, band.count * padded * sizeof(float));
         for (int tile = 0; tile < tiles; tile++) {
             const int first = start_of(tile), rows = start_of(tile + 1) - first;
@@ -90,14 +93,19 @@ template <class T> class BandOnHead {
                 for (int r = 0; r < rows; r++) own.softmaxes[r] = {};
                 continue;
             }
-            with_rows(rows, [&]<int ROWS>() { score<ROWS>(in, queries + first * padded, scores, stride); });
+            // The first tile fetches for all. The others are mostly whole, so only those have loops that do not.
+            const auto with_tile = [&](const auto &body) {
+                if (tile && rows == TILE_ROWS) body.template operator()<TILE_ROWS, false>();
+                else with_rows(rows, [&]<int ROWS>() { body.template operator()<ROWS, true>(); });
+            };
+            with_tile([&]<int ROWS, bool FETCH>() { score<ROWS, FETCH>(in, queries + first * padded, scores, stride, ahead); });
             for (int r = 0; r < rows; r++) {
                 const int own_slot = slot(first + r);
                 const int seen = greater(greater(low, band.oldest), place_of(span, own_slot) + 1 - a.window);
                 mask(span, own_slot, seen, high, in.first, round_up(in.last - in.first, CHUNK), scores + r * stride);
                 own.softmaxes[r] = exponentiate(span, in.first, in.last, a.scale, scores + r * stride);
             }
-            with_rows(rows, [&]<int ROWS>() { mix<ROWS>(in, scores, stride, own.mixed); });
+            with_tile([&]<int ROWS, bool FETCH>() { mix<ROWS, FETCH>(in, scores, stride, own.mixed, ahead); });
             repair(in, rows, scores, stride, own.mixed);
         }
     }
@@ -131,9 +139,14 @@ template <class T> class BandOnHead {
     bool whole_vectors() const { return a.cache.block_size % LANES == 0; }
     const T *keys_in(int index, int of_head) const { return keys_of<T>(a.cache, span.blocks[index], a.layer, of_head); }
 
-    // Lists where the segment's keys and values lie. Its keys are followed by its values, and those
-    // by the next segment's keys, or else by the next head's.
-    Keys<T> locate(int segment) {
+    struct Located {
+        Keys<T> keys;
+        Pieces ahead;
+    };
+
+    // Lists where the segment's keys and values lie, and what to fetch meanwhile. Its keys are
+    // followed by its values, and those by the next segment's keys, or else by the next head's.
+    Located locate(int segment) {
         const int block_size = a.cache.block_size, head_dim = a.cache.head_dim, size = block_size * head_dim;
         // A tree's slots are not in the order of their places, so a segment that reaches it reads it all.
         const int low = band.low + segment * SEGMENT, high = low + SEGMENT, begin = greater(band.oldest, lesser(low, span.trunk));
@@ -150,18 +163,19 @@ template <class T> class BandOnHead {
         if (!whole_vectors()) memset(copied_keys, 0, stride * head_dim * sizeof(T));
         for (int i = 0; i < count; i++) {
             const int base = (first_block + i) * block_size, from = greater(0, begin - base), to = lesser(block_size, last - base);
-            const T *own = piece(i), *later = piece(i + lead);
-            values[i] = {own + size + from * head_dim, piece(count + i + lead), to - from};
+            const T *own = piece(i);
+            values[i] = {own + size + from * head_dim, to - from};
             for (int n = from - from % LANES; whole_vectors() && n < to; n += LANES)
-                keys[(base + n - first) / LANES] = {own + panel_index<T>(0, n, block_size), later + panel_index<T>(0, n, block_size)};
+                keys[(base + n - first) / LANES] = {own + panel_index<T>(0, n, block_size)};
             for (int n = from; !whole_vectors() && n < to; n++) {  // or a vector would read past its block
                 const int at = base + n - first;
                 T *panel = copied_keys + at / LANES * LANES * head_dim;
                 for (int k = 0; k < head_dim; k++) panel[panel_index<T>(k, at % LANES, LANES)] = own[panel_index<T>(k, n, block_size)];
-                keys[at / LANES] = {panel, panel};
+                keys[at / LANES] = {panel};
             }
         }
-        return {keys, values, whole_vectors() ? block_size : LANES, head_dim, first, begin, last};
+        for (int i = 0; i < 2 * count; i++) pieces[i] = reinterpret_cast<const char *>(piece(i + lead));
+        return {{keys, values, whole_vectors() ? block_size : LANES, head_dim, first, begin, last}, {pieces, 2 * count, lead, int64_t(size * sizeof(T))}};
     }
 
     const Attention &a;
@@ -172,6 +186,7 @@ template <class T> class BandOnHead {
     float *scores, *queries;
     T *copied_keys;
     Part<T> *keys, *values;
+    const char **pieces;
     Results latest, all;
 };
 

@@ -3,6 +3,7 @@
 // get as the end of a plain sequence.
 #pragma once
 
+#include "pieces.h"
 #include "tile.h"
 
 namespace draftmesh {
@@ -19,10 +20,9 @@ INLINE int place_of(const Span &span, int slot) {
     return slot < span.trunk ? slot : span.trunk + span.depths[slot - span.trunk];
 }
 
-// A segment's part of a block, and a piece of the same size that is read about CHUNK slots later.
-// Blocks lie far apart, so the processor's own prefetcher cannot follow them.
+// A segment's part of a block.
 template <class T> struct Part {
-    const T *data, *later;
+    const T *data;
     int count;  // of values: their slots
 };
 
@@ -37,8 +37,10 @@ template <class T> struct Keys {
 template <int ROWS> constexpr int VECS_BESIDE = TILE_ROWS * PANEL_VECS / ROWS >= 4 ? 4 : TILE_ROWS * PANEL_VECS / ROWS >= 2 ? 2 : 1;
 
 // queries is [head_dim / 2][ROWS][2]; scores is [ROWS][stride]. It may score up to CHUNK slots past the last.
-template <int ROWS, class T> void score(const Keys<T> &in, const float *queries, float *scores, int64_t stride) {
+template <int ROWS, bool FETCH, class T>
+__attribute__((noinline)) void score(const Keys<T> &in, const float *queries, float *scores, int64_t stride, Pieces &shared) {
     constexpr int VECS = VECS_BESIDE<ROWS>;
+    Pieces ahead = shared;
     const int count = ceil_div(in.last - in.first, LANES);
     const int64_t width = in.width, end = in.head_dim * width;
     for (int i = 0; i < count; i += VECS) {
@@ -49,15 +51,14 @@ template <int ROWS, class T> void score(const Keys<T> &in, const float *queries,
             UNROLLED for (int r = 0; r < ROWS; r++) sums[v][r][0] = splat(0);
         }
         const float *query = queries;
-        for (int64_t at = 0; at < end; at += 2 * width, query += 2 * ROWS)
-            UNROLLED for (int v = 0; v < VECS; v++) {
-                __builtin_prefetch(parts[v].later + at, 0, 2);
-                if constexpr (sizeof(T) == 4) __builtin_prefetch(parts[v].later + at + width, 0, 2);
-                add_pair(sums[v], parts[v].data + at, width, ROWS > 3 && VECS > 1 ? afresh(query) : query);
-            }
+        for (int64_t at = 0; at < end; at += 2 * width, query += 2 * ROWS) {
+            if (FETCH) ahead.fetch<2 * LANES * sizeof(T), VECS>();
+            UNROLLED for (int v = 0; v < VECS; v++) add_pair(sums[v], parts[v].data + at, width, ROWS > 3 && VECS > 1 ? afresh(query) : query);
+        }
         UNROLLED for (int v = 0; v < VECS; v++)
             UNROLLED for (int r = 0; r < ROWS; r++) store(scores + r * stride + (i + v) * LANES, sums[v][r][0]);
     }
+    shared = ahead;
 }
 
 // Hides from the row at `slot` all but the keys of its own path whose places are in [low, high).
@@ -106,19 +107,17 @@ Softmax exponentiate(const Span &span, int first, int last, float scale, float *
 
 // Adds `count` weighted values, from those of `part` on, to VECS vectors of each row of mixed. They
 // start at element d of a head, and `left` of each lie in it.
-template <int ROWS, int VECS, class T>
+template <int ROWS, int VECS, bool FETCH, class T>
 INLINE void mix_vectors(const Part<T> *part, int count, int head_dim, int d, int left, const float *weights, int64_t stride,
-                        float *mixed) {
+                        float *mixed, Pieces &ahead) {
     const int padded = round_up(head_dim, LANES);
     Vec sums[ROWS][VECS];
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = load(mixed + r * padded + d + v * LANES);
     for (; count > 0; count -= part->count, part++) {
         const T *values = part->data + d;
-        const intptr_t later = intptr_t(part->later) - intptr_t(part->data);
         for (const float *end = weights + lesser(count, part->count); weights < end; weights++, values += head_dim) {
-            UNROLLED for (size_t k = 0; k < VECS * LANES * sizeof(T); k += 64)
-                __builtin_prefetch((const void *)(intptr_t(values) + later + k), 0, 2);
+            if (FETCH) ahead.fetch<VECS * LANES * sizeof(T)>();
             Vec value[VECS];
             UNROLLED for (int v = 0; v < VECS; v++) value[v] = load(values + v * LANES, left);
             UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -132,7 +131,9 @@ INLINE void mix_vectors(const Part<T> *part, int count, int head_dim, int d, int
 }
 
 // Adds the weighted values to mixed, [ROWS][head_dim rounded up to LANES].
-template <int ROWS, class T> void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed) {
+template <int ROWS, bool FETCH, class T>
+__attribute__((noinline)) void mix(const Keys<T> &in, const float *weights, int64_t stride, float *mixed, Pieces &shared) {
+    Pieces ahead = shared;
     constexpr int VECS = VECS_BESIDE<ROWS>;
     const Part<T> *part = in.values;
     for (int slot = in.begin, count; slot < in.last; slot += count) {
@@ -141,9 +142,10 @@ template <int ROWS, class T> void mix(const Keys<T> &in, const float *weights, i
         const float *own = weights + slot - in.first;
         int d = 0;
         for (; d + VECS * LANES <= in.head_dim; d += VECS * LANES)
-            mix_vectors<ROWS, VECS>(first, count, in.head_dim, d, LANES, own, stride, mixed);
-        for (; d < in.head_dim; d += LANES) mix_vectors<ROWS, 1>(first, count, in.head_dim, d, in.head_dim - d, own, stride, mixed);
+            mix_vectors<ROWS, VECS, FETCH>(first, count, in.head_dim, d, LANES, own, stride, mixed, ahead);
+        for (; d < in.head_dim; d += LANES) mix_vectors<ROWS, 1, FETCH>(first, count, in.head_dim, d, in.head_dim - d, own, stride, mixed, ahead);
     }
+    shared = ahead;
 }
 
 // `mix` multiplies a masked key's value by 0, which gives NaN if it is not finite. Then this does

@@ -50,6 +50,7 @@ class DraftPolicy:
         self._now_ns = 0
         self._answer_tokens = 32.0  # of recent answers
         self._tenants: Counter[str] = Counter()  # their decoding sequences
+        self._prices: list[float] | None  # None until a budget needs them
         self._price(batch=1)
 
     def new_account(self) -> Account:
@@ -151,7 +152,7 @@ class DraftPolicy:
         cost, self._batch, self._decoding = self._cost.ns, batch, max(1, self._tenants.total())
         self._deadline_ns = max(_MIN_TIMEOUT_NS, cost(batch))
         self._token_ns = cost(batch) / batch / max(1, self._plain_ns / self._spent_ns)
-        self._prices: list[float] | None = None  # until a budget needs them
+        self._prices = None
 
     def _row_prices(self) -> list[float]:
         """What each further row of every sequence costs, in tokens."""
