@@ -37,7 +37,8 @@ class Packer:
         self._lock = threading.Lock()  # a drafter may load in the background
         self._ready: list[mmap.mmap] = []
         self._preparing = threading.Lock()
-        self._taken_bytes, self._pager = 0, threading.Thread()
+        self._taken_bytes = 0
+        self._pager, self._pager_due = threading.Thread(), 0  # in taken bytes
 
     def pack(self, weight: Weight) -> Packed:
         return Packed(self._matrix(weight), *weight.shape)
@@ -90,7 +91,8 @@ class Packer:
     def _page_in_ahead(self) -> None:
         """On a core that is idle while one thread reads and hashes the next weights."""
         ahead = self._rest[: min(self._taken_bytes // 8, _MOST_AHEAD)]
-        if self._huge_pages and len(ahead) >= _LEAST_AHEAD and not self._pager.is_alive():
+        if self._huge_pages and len(ahead) >= _LEAST_AHEAD and self._taken_bytes >= self._pager_due:
+            self._pager_due = self._taken_bytes + len(ahead) // 2
             self._pager = threading.Thread(target=_cpu.page_in, args=(ahead,))
             self._pager.start()
 

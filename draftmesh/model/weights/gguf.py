@@ -1,9 +1,9 @@
 """Reads GGUF tensors under their Hugging Face names, and undoes its converter's changes."""
 
 import logging
+import mmap
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,8 +102,11 @@ class GgufWeights(Weights):
 
 def _mapped(stored: Stored) -> Tensor:
     """Bytes `[rows, n]`. A mapping for each tensor keeps the whole file from being resident."""
-    shape = (stored.rows, stored.row_bytes)
-    return torch.from_numpy(np.memmap(stored.path, np.uint8, "c", stored.offset, shape))
+    before = stored.offset % mmap.ALLOCATIONGRANULARITY
+    size, start = before + stored.rows * stored.row_bytes, stored.offset - before
+    with stored.path.open("rb", buffering=0) as file:  # np.memmap is slow, for 20,000 experts
+        pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=before).view(stored.rows, -1)
 
 
 def _with_columns(weight: Weight, places: Tensor) -> Weight:
