@@ -101,7 +101,7 @@ class _Reader(gguf.GGUFReader):
             end, length_at = start, _LENGTH.unpack_from
             ends = [end := end + 8 + length_at(data, end)[0] for _ in range(count)]
             array = np.frombuffer(data, np.uint8, end - start, start)
-            parts = [array, np.array(ends, np.int64) - start]
+            parts: list[NDArray[Any]] = [array, np.array(ends, np.int64) - start]
         else:
             parts = [array := np.frombuffer(data, self.gguf_scalar_to_np[kind], count, start)]
         return 12 + array.nbytes, parts, [0], [GGUFValueType.ARRAY, GGUFValueType(kind)]
