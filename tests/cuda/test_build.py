@@ -1,11 +1,13 @@
 """`make test-cuda-build`: every FlashInfer module that we ask for, with our calls' arguments."""
 
 import dataclasses
+from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
 
-from draftmesh_kernels.cuda import padding, support
+from draftmesh_kernels.cuda import padding, support, tables
 from draftmesh_kernels.cuda.pool import FlashInferPool
 from draftmesh_kernels.interface import CacheShape, Span
 from draftmesh_kernels.reference import ReferenceKernels
@@ -14,6 +16,7 @@ from support.twins import FP8, LATENTS, Twins, assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 every_type = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bf16", "fp8"])
+_NO_KERNEL = defaultdict(lambda: lambda *arguments, **constants: None)  # by a launch's grid
 
 
 @pytest.fixture(params=compiled_flashinfer.DEVICES, ids="sm_{0[0]}{0[1]}".format)
@@ -40,8 +43,12 @@ def check_passes(kernels, shape, window):
     assert launches()
 
 
+@mock.patch.multiple(tables, table_kernel=_NO_KERNEL, mask_kernel=_NO_KERNEL)
 def check_plans(kernels, shape, window):
-    """The workspaces hold every size of graph, at a long context."""
+    """The workspaces hold every size of graph, at a long context.
+
+    A plan reads neither pages nor masks, and the interpreter would take long to write them.
+    """
     memory = torch.zeros(1, shape.block_bytes, dtype=torch.uint8)
     pool = kernels.cache(memory, shape).pool
     for size in padding.sizes(padding.MAX_BATCH, pool.masks):
