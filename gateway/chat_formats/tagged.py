@@ -84,11 +84,17 @@ class TaggedFormat(ChatFormat):
         space = (yield from cursor.through(ending)).removesuffix(ending)
         if ending == self.after_arguments:
             # The last value may lack its end tag, if the call does end here.
-            yield from cursor.skip_space()
-            if (yield from cursor.peek()):
-                yield from cursor.expect(self.call_end)
+            yield from self._expect_end_of_call(cursor)
             cursor.at = start
         put(space.removesuffix(self.padding))
+
+    def _expect_end_of_call(self, cursor: Cursor) -> Reading[None]:
+        for tag in filter(None, (self.call_end, self.calls_end, self.call_begin)):
+            if (yield from cursor.accept(tag)):
+                return
+        yield from cursor.skip_space()
+        if (yield from cursor.peek()):
+            raise Malformed
 
     def call_grammar(self, rules: Rules, function: Function) -> str:
         choices = schemas.alternatives(function.schema, function.schema, function.strict)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from draftmesh import join
-from gateway.chat_formats import hermes, llama3, qwen3_coder
+from gateway.chat_formats import glm, hermes, invoke, llama3, qwen3_coder
 from gateway.chat_formats.markup import Markup, Thinking
 from support.answers import parse
 
@@ -21,6 +21,9 @@ TYPES = {"s": "string", "n": "integer", "l": "array"}
 SCHEMA = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 QWEN = Markup(Thinking.MAYBE, qwen3_coder.QWEN3_CODER, {"f": SCHEMA})
 BARE, N = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>", ("f", '{"n": 1}')
+GLM, MINIMAX = (replace(QWEN, calls=each) for each in (glm.GLM47, invoke.MINIMAX_M2))
+GLM_CALL = "<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>"  # these lack an end tag
+INVOKE, S = '<invoke name="f"><parameter name="s">a</invoke>', ("f", '{"s": "a"}')
 RAW = '{"a\t": "x\ny \\d \\users \\n"}'
 MENDED = r'{"a\t": "x\ny \\d \\users \n"}'
 
@@ -83,6 +86,10 @@ CASES = [
     (QWEN, tagged(("n", 1), last="") + BARE, "", "", [N, N]),
     (QWEN, tagged(("n", 1), ("s", " a\n"), last=""), "", "", [("f", r'{"n": 1, "s": " a\n"}')]),
     (QWEN, tagged(("s", "a</function>b")), "", UNCHANGED, []),
+    (GLM, GLM_CALL * 2, "", "", [S, S]),
+    (GLM, f"{GLM_CALL}b</arg_value></tool_call>", "", UNCHANGED, []),
+    (MINIMAX, f"<minimax:tool_call>{INVOKE}{INVOKE}</minimax:tool_call>", "", "", [S, S]),
+    (MINIMAX, f"<minimax:tool_call>{INVOKE}b</parameter></invoke>", "", UNCHANGED, []),
     (QWEN, tagged(("n", ""), ("s", ""), ("l", " ")), "", "", [("f", '{"s": ""}')]),
     (QWEN, tagged(("l", '["a\nb"]')), "", "", [("f", r'{"l": ["a\nb"]}')]),
 ]
