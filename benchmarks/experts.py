@@ -7,10 +7,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-import gguf
-
 from benchmarks import ROOT
-from benchmarks.peers.rig import is_gguf
+from benchmarks.peers.rig import weight_bytes_read
 from benchmarks.shared import generated_gguf
 from benchmarks.shared.passes import Passes
 from benchmarks.shared.read_rate import ReadRate
@@ -18,7 +16,6 @@ from benchmarks.shared.tables import show, show_figures
 from benchmarks.shared.turns import timed
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.model.checkpoint import Checkpoint
-from draftmesh.model.checkpoint.gguf.locate import locate
 from draftmesh.model.checkpoint.vocabulary import Vocabulary
 from draftmesh.runtime import host
 
@@ -28,21 +25,6 @@ CONTEXT, TURNS, ROWS = 64, 5, (1, 2, 3, 4, 6, 8, 12)
 
 def add_arguments(parser):
     parser.add("--model", "ibm-granite/granite-3.1-1b-a400m-instruct", f"or {GENERATED}")
-
-
-def weight_bytes_read(checkpoint):
-    """By one row: the chosen experts' share of their tensors, and no embeddings but tied ones."""
-    config = checkpoint.config
-    if not is_gguf(checkpoint.name):
-        return 2 * config.weights_read(1)
-    experts, total = config.layers[-1].mlp, 0
-    for part in locate(checkpoint.name, None):
-        for tensor in gguf.GGUFReader(part).tensors:
-            if "_exps." in tensor.name:
-                total += tensor.n_bytes * experts.top_k / experts.count
-            elif config.tied_embeddings or tensor.name != "token_embd.weight":
-                total += tensor.n_bytes
-    return total
 
 
 def run(options):

@@ -97,8 +97,9 @@ def _batch_rate(mesh, texts, max_tokens, folder):
     with given.open("w") as file:
         for number, text in enumerate(texts):
             body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+            body |= {"temperature": 0, "cache_salt": "run-batch"}  # so that no prompt is cached
             line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions"}
-            print(json.dumps(line | {"body": body | {"temperature": 0}}), file=file)
+            print(json.dumps(line | {"body": body}), file=file)
     command = [*DRAFTMESH, "run-batch", "-i", given, "-o", results, "--base-url", f"{mesh.url}/v1"]
     started = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)

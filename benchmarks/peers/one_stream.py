@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from benchmarks.peers import tuning
 from benchmarks.peers.results import DRAFTED, PLAIN, Table, speed_table
-from benchmarks.peers.rig import pair, weight_bytes
+from benchmarks.peers.rig import pair
 from benchmarks.shared.read_rate import ReadRate
 from benchmarks.shared.servers import totals
 from benchmarks.shared.turns import lead, rate, ratio, require_equal, take_turns
@@ -53,7 +53,7 @@ def greedy(rig):
 
 
 def _memory_limit(rig, runs, read_rates):
-    pass_bytes, rows = weight_bytes(rig.model), []
+    pass_bytes, rows = rig.pass_bytes, []
     for name in (DRAFTED, PLAIN):
         samples = read_rates[: len(runs[name])]
         limit = statistics.harmonic_mean(samples) / pass_bytes
@@ -108,7 +108,8 @@ def _against_plain(title, rig, mesh, **fields):
 
 
 def temperature(rig):
-    fields = {"temperature": 0.8, "seed": 0, "cache_salt": "greedy"}  # its prompts may be cached
+    # A tenant of its own, or the lookups would draft from `greedy`'s answers to the same prompts.
+    fields = {"temperature": 0.8, "seed": 0, "cache_salt": "temperature"}
     return _against_plain("One stream, temperature 0.8", rig, rig.mesh, **fields)
 
 

@@ -1,10 +1,13 @@
 """What the sections share for one target model. Each part is made when it is first needed."""
 
 import itertools
+import secrets
 import shlex
 import statistics
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
+
+import gguf
 
 from benchmarks.peers.llama_server import engine_of
 from benchmarks.peers.results import DRAFTED, PLAIN
@@ -28,6 +31,21 @@ def weight_bytes(model):
     if is_gguf(model):
         return sum(part.stat().st_size for part in locate(model, None))
     return Checkpoint(model).config.weight_bytes(DTYPE)
+
+
+def weight_bytes_read(checkpoint):
+    """By one row: the chosen experts' share of their tensors, and no embeddings but tied ones."""
+    config = checkpoint.config
+    if not is_gguf(checkpoint.name):
+        return 2 * config.weights_read(1)
+    experts, total = config.layers[-1].mlp, 0
+    for part in locate(checkpoint.name, None):
+        for tensor in gguf.GGUFReader(part).tensors:
+            if "_exps." in tensor.name:
+                total += tensor.n_bytes * experts.top_k / experts.count
+            elif config.tied_embeddings or tensor.name != "token_embd.weight":
+                total += tensor.n_bytes
+    return total
 
 
 def pair(mesh, **fields):
@@ -69,7 +87,9 @@ class Rig:
     def peers(self, choices, length=0, **settings):
         """Those llama-servers, and the servers of `--peer`."""
         given = dict(each.split("=", 1) for each in self.options.peer)
-        running = self._sensible({name: Server(url.rstrip("/")) for name, url in given.items()})
+        # They outlive the section, so must not reuse its prompts: vLLM's field, and llama.cpp's.
+        fresh = {"cache_salt": secrets.token_hex(), "cache_prompt": False}
+        running = self._sensible({n: Server(url.rstrip("/"), **fresh) for n, url in given.items()})
         with self.llama_servers(choices, length, **settings) as started:
             yield started | running
 
@@ -96,6 +116,10 @@ class Rig:
     def _surprise(self, tokens):
         scored = self.mesh.client.generate(self._probe + tokens, max_tokens=1, prompt_logprobs=0)
         return -sum(entry.logprob for entry in join(scored).prompt_logprobs[-len(tokens) :])
+
+    @cached_property
+    def pass_bytes(self):
+        return weight_bytes_read(Checkpoint(self.model))
 
     @cached_property
     def prompts(self):

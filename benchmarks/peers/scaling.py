@@ -65,21 +65,34 @@ def batch(rig):
     with rig.peers(choices, max(map(len, prompts)) + max_tokens, slots=count) as peers:
         for name, peer in peers.items():
             # llama-server's `ignore_eos` forbids end tokens, as `min_tokens` does.
-            settings[name] = together(partial(peer.complete, cache_prompt=False, ignore_eos=True))
+            complete = partial(peer.complete, cache_prompt=False, ignore_eos=True)
+            settings[name] = together(uncached(complete))
         runs = alternating(settings, [prompts[n::repeats] for n in range(repeats)], max_tokens)
     rates = {name: rate(its) for name, its in runs.items()}
     yield _against_ours(f"{count} streams, all their tokens together", rates, runs)
+
+
+def _as_one_tenant(setting):
+    """As `together`, for a salt and its prompts."""
+
+    def ask(batch, max_tokens):
+        salt, prompts = batch
+        return together(partial(setting, cache_salt=salt))(prompts, max_tokens)
+
+    return ask
 
 
 def streams(rig):
     """On the file's shortest prompts, read beforehand, so that decoding is most of the time."""
     shortest = sorted(rig.prompts, key=len)[: max(_STREAMS)]
     pool, rows = itertools.cycle(prompt for prompt in rig.prompts if prompt in shortest), []
-    settings = {name: together(each) for name, each in pair(rig.mesh, cache_salt="streams").items()}
+    settings = {name: _as_one_tenant(each) for name, each in pair(rig.mesh).items()}
     for count, max_tokens in _STREAMS.items():
-        batches = [list(itertools.islice(pool, count)) for _ in range(rig.options.repeats)]
-        for prompts in batches:
-            settings[DRAFTED](prompts, 3)
+        # Prompts recur, and the lookups must have seen no part of a timed answer.
+        salts = (f"{count} streams, {repeat}" for repeat in range(rig.options.repeats))
+        batches = [(salt, list(itertools.islice(pool, count))) for salt in salts]
+        for each in batches:
+            settings[PLAIN](each, 1)
         drafted, plain = alternating(settings, batches, max_tokens).values()
         require_equal(drafted, plain)
         each = (f"{lead([one], [other]):.2f}" for one, other in zip(drafted, plain, strict=True))
