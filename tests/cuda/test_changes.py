@@ -1,7 +1,5 @@
 """New weights on a GPU, whose recorded graphs hold the old ones' addresses."""
 
-from weakref import WeakSet
-
 import torch
 
 from draftmesh.config.options import VerifierOptions
@@ -17,7 +15,6 @@ def test_a_changed_target_computes_as_a_fresh_one(
 ):
     monkeypatch.setattr("draftmesh.model.loading._load_kernels", lambda *_: kernels)
     monkeypatch.setattr(padding, "WIDTHS", (1,))
-    monkeypatch.setattr(graphs, "_recorded", WeakSet())
 
     def start(model):
         flags = {"drafter": ("none",), "dtype": "bfloat16", "block_size": 4, "max_num_seqs": 1}

@@ -80,9 +80,8 @@ class MetaGpu(TorchDispatchMode):
         patch.setattr(simulated_gpu.Graph, "recording", counting)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         patch.setattr(support, "_can_compile", lambda: True)
-        graph = SimpleNamespace(replay=count("replays"), pool=object)
-        patch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-        patch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+        patch.setattr(simulated_gpu.Graph, "replay", count("replays"))
+        patch.setattr(torch.cuda, "graph", _record_nothing)
         patch.setattr(torch.Tensor, "pin_memory", lambda x: x)
         # It compares addresses, and every meta tensor's is 0.
         for each in vars(_fa_common).values():
@@ -99,6 +98,11 @@ class MetaGpu(TorchDispatchMode):
         )
         for check in ("require_model_used", "require_head_used"):
             patch.setattr(f"draftmesh.model.loading.{check}", lambda *_: None)
+
+
+def _record_nothing(graph, pool, **_):
+    graph.memory = pool or object()
+    return contextlib.nullcontext()
 
 
 def _all_gather(parts, x):
