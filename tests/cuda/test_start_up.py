@@ -9,9 +9,10 @@ import torch
 from draftmesh.config.options import VerifierOptions
 from draftmesh.model.ranks import RankGroup
 from draftmesh_kernels import Span
-from draftmesh_kernels.cuda import graphs, padding, pool
+from draftmesh_kernels.cuda import graphs, padding, pool, support
 from support.dflash import write_head
 from support.hybrids import write_hybrid
+from verifier_svc.distributed import protocol
 from verifier_svc.target import Target
 
 
@@ -63,3 +64,15 @@ def test_scratch_caches_are_freed_before_the_pool_is_mapped(target, alive, monke
     assert not memory.any()
     for span in (Span([1], 0, 1), Span([1], 1, 2)):
         assert target.logits(target.forward([5], [span])).isfinite().all()
+
+
+def test_nodes_compare_all_that_decides_their_graphs(llama, monkeypatch):
+    def settings(missing=None, **flags):
+        monkeypatch.setattr(support, "missing", lambda generation: missing)
+        return protocol.settings(VerifierOptions(model=str(llama), drafter=("none",), **flags))
+
+    monkeypatch.setattr(protocol, "gpus", lambda device: [0])
+    usual = settings()
+    assert settings(exact=False) == usual != settings("no nvcc")
+    for flags in [{"max_num_seqs": 3}, {"enforce_eager": True}, {"exact": True}]:
+        assert not usual.items() <= settings(**flags).items()

@@ -15,6 +15,7 @@ from draftmesh.model.checkpoint import Checkpoint
 from draftmesh.model.checkpoint.heads import find_head
 from draftmesh.model.layers.cache import Kept
 from draftmesh.model.weights.opening import head_weights, open_weights
+from draftmesh.runtime.devices import gpus
 from draftmesh_kernels import Span
 
 Call = tuple[str, list[Any]]  # a name for `Target.repeat`, and arguments with shapes for tensors
@@ -46,7 +47,24 @@ def settings(options: VerifierOptions) -> dict[str, str]:
         "weights": open_weights(checkpoint.files, checkpoint.config).identity(),
         "head": head_weights(head).identity() if head else "none",
         "--drafter self": str("self" in options.drafter),
-    } | {f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in flags}
+        **{f"--{name.replace('_', '-')}": str(getattr(options, name)) for name in flags},
+        **(_graph_settings(options) if gpus(options.device) else {}),
+    }
+
+
+def _graph_settings(options: VerifierOptions) -> dict[str, str]:
+    """Ranks that recorded or padded otherwise would wait forever in unlike collectives."""
+    eager = options.enforce_eager or options.kernels == "reference"
+    found = {
+        "--enforce-eager or --kernels reference": eager,
+        "--max-num-seqs": options.max_num_seqs,
+        "--exact": bool(options.exact),
+    }
+    if not (eager or options.exact):
+        from draftmesh_kernels.cuda import support  # which needs Triton
+
+        found["whether FlashInfer can run"] = not support.missing(support.OLDEST_GENERATION)
+    return {name: str(value) for name, value in found.items()}
 
 
 class _Pickler(pickle.Pickler):
