@@ -54,7 +54,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   add_instruction_set(amx -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni
     -mfma -mamx-tile -mamx-bf16 -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+  # GCC's first scheduling pass moves loads up until a tile's sums spill.
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION draftmesh_kernels)

@@ -22,17 +22,17 @@ struct Bundle {
 class Bundles {
   public:
     // `most` is how many panels' sums a task has room for.
-    Bundles(uint32_t sweeps, uint32_t panels, int most) : sweeps(sweeps), panels(panels), nodes(numa_nodes()) {
+    Bundles(uint32_t sweeps, uint32_t panels, int most) : sweeps(sweeps), panels(panels), nodes(numa_nodes()), threads(thread_count()) {
         constexpr int TASKS_A_THREAD = 2;
-        const int64_t plenty = int64_t(sweeps) * panels / (TASKS_A_THREAD * thread_count());
+        const int64_t plenty = int64_t(sweeps) * panels / (TASKS_A_THREAD * threads);
         stride = ceil_div(panels, nodes > 1 ? 1 : greater(1, lesser(plenty, lesser(most, MOST_IN_BUNDLE))));
-        if (sweeps == 1) stride = lesser(panels, round_up(stride, thread_count()));  // equal shares
+        if (sweeps == 1) stride = lesser(panels, round_up(stride, threads));  // equal shares
     }
 
     int64_t size() const { return int64_t(sweeps) * stride; }
 
     // Each NUMA node's threads packed one range of every matrix's panels, which is then in its memory.
-    // So all sweeps of that range come together, and fall to those threads.
+    // So all sweeps of that range come together, and fall to those threads. A bundle is then one panel.
     Bundle at(uint32_t task) const {
         if (nodes == 1) return from(task / stride, task % stride);
         const uint32_t node = ((task / sweeps + 1) * nodes - 1) / panels;
@@ -40,16 +40,17 @@ class Bundles {
         return from((task - first * sweeps) / count, first + (task - first * sweeps) % count);
     }
 
-    // The next one in most cases, and always one that exists.
-    Bundle after(const Bundle &bundle) const {
-        if (bundle.first + 1 < stride) return from(bundle.sweep, bundle.first + 1);
-        return bundle.sweep + 1 < sweeps ? from(bundle.sweep + 1, stride * (nodes - 1) / nodes) : bundle;
+    // The next one of the thread's range. At the range's end it is the same one, since fetching
+    // another thread's weights would only take bandwidth.
+    Bundle after(uint32_t task) const {
+        const bool ends_range = int64_t(task) * threads % size() + threads >= size();
+        return at(task + !ends_range);
     }
 
   private:
     Bundle from(uint32_t sweep, uint32_t first) const { return {sweep, first, stride, (panels - first + stride - 1) / stride}; }
 
-    uint32_t sweeps, panels, nodes, stride;
+    uint32_t sweeps, panels, nodes, threads, stride;
 };
 
 struct Stream {
@@ -79,8 +80,7 @@ struct Prefetcher {
 class Streams {
   public:
     // `start_of(sweep, panel)` is where that panel's `size` bytes lie.
-    template <class StartOf> Streams(const Bundles &bundles, const Bundle &own, int64_t size, const StartOf &start_of) : count(own.count), size(size) {
-        const Bundle next = bundles.after(own);
+    template <class StartOf> Streams(const Bundle &own, const Bundle &next, int64_t size, const StartOf &start_of) : count(own.count), size(size) {
         for (int i = 0; i < count; i++) {
             starts[i] = start_of(own.sweep, own.panel(i)), nexts[i] = start_of(next.sweep, next.panel(lesser(i, next.count - 1)));
             ring[i].next = &ring[i + 1 < count ? i + 1 : 0];

@@ -106,7 +106,7 @@ template <int BITS> struct Dot {
 };
 #else
 #if defined(__ARM_FEATURE_DOTPROD)
-constexpr int code_bias(int) { return 128; }
+constexpr int code_bias(int bits) { return bits == 8 ? 128 : 0; }
 #else
 constexpr int code_bias(int) { return 0; }
 #endif

@@ -64,7 +64,7 @@ void grouped_linear(const Groups &in, const Product &product) {
     const Bundles bundles(count, panels, SWEEP / tallest);
     parallel_for(bundles.size(), [&](int64_t task) {
         const Bundle bundle = bundles.at(task);
-        Streams streams(bundles, bundle, sizes.panel, [&](int sweep, int64_t panel) { return sweeps[sweep].matrix->data + panel * sizes.panel; });
+        Streams streams(bundle, bundles.after(task), sizes.panel, [&](int sweep, int64_t panel) { return sweeps[sweep].matrix->data + panel * sizes.panel; });
         const auto [_, first, height] = sweeps[bundle.sweep];
         Floats sums[SWEEP][VECTORS];
         for (uint32_t i = 0; i < bundle.count; i++)

@@ -1,4 +1,4 @@
-// The inner loops for grouped weights: some rows times one panel. Each sum takes the runs in order,
+// The inner loops for grouped weights: some rows times a bundle of panels. Each sum takes the runs in order,
 // in a lane of its own, so tiles and strips change no bit.
 #pragma once
 

@@ -75,13 +75,10 @@ constexpr int KEY_SEGMENT = 256;
 template <int ROWS>
 __attribute__((noinline)) void multiply_rows(const float *scalars, int64_t across, int64_t along, const Vec *vectors,
                                              int depth, Vec *sums) {
-    Vec own[ROWS];
-    UNROLLED for (int r = 0; r < ROWS; r++) own[r] = splat(0);
-    for (int k = 0; k < depth; k++, scalars += along) {
-        const Vec vector = vectors[k];
-        UNROLLED for (int r = 0; r < ROWS; r++) own[r] = fma(splat(scalars[r * across]), vector, own[r]);
-    }
-    UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = own[r];
+    Vec own[ROWS][1];
+    UNROLLED for (int r = 0; r < ROWS; r++) own[r][0] = splat(0);
+    add_products(own, scalars, across, along, reinterpret_cast<const float *>(vectors), depth);
+    UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = own[r][0];
 }
 
 INLINE void multiply_lanes(const float *scalars, int64_t across, int64_t along, const Vec *vectors, int depth,

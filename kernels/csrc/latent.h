@@ -20,31 +20,23 @@ struct Patch {
     int64_t stride;
 };
 
-// sums[r] += x[r * row_step + k * depth_step] * panel[k], where both are rows of VECS vectors.
+// `add_products` for any number of rows, whose sums are in memory.
 template <int VECS>
 void accumulate(const float *x, int64_t row_step, int64_t depth_step, int rows, const float *panel, int depth,
                 float *sums) {
     for (int row = 0; row < rows; row += SUM_ROWS)
         with_rows<SUM_ROWS>(lesser(SUM_ROWS, rows - row), [&]<int ROWS> () {
-            const float *in = x + row * row_step;
             float *out = sums + row * VECS * LANES;
             Vec held[ROWS][VECS];
             UNROLLED for (int r = 0; r < ROWS; r++)
                 UNROLLED for (int v = 0; v < VECS; v++) held[r][v] = load(out + (r * VECS + v) * LANES);
-            for (int k = 0; k < depth; k++, in += depth_step) {
-                Vec w[VECS];
-                UNROLLED for (int v = 0; v < VECS; v++) w[v] = load(panel + (k * VECS + v) * LANES);
-                UNROLLED for (int r = 0; r < ROWS; r++) {
-                    const Vec input = splat(in[r * row_step]);
-                    UNROLLED for (int v = 0; v < VECS; v++) held[r][v] = fma(input, w[v], held[r][v]);
-                }
-            }
+            add_products(held, x + row * row_step, row_step, depth_step, panel, depth);
             UNROLLED for (int r = 0; r < ROWS; r++)
                 UNROLLED for (int v = 0; v < VECS; v++) store(out + (r * VECS + v) * LANES, held[r][v]);
         });
 }
 
-// One column of one query's weighted values, without the keys of weight 0: see attention.h's `repair`.
+// One column of one query's weighted values, without the keys of weight 0: see segment.h's `repair`.
 template <class Tile> float mix_again(const Tile &tile, const float *weights, int stride, int column, float *room) {
     float sum = 0;
     for (int key = 0; key < tile.keys && sum == sum; key++, weights += stride)

@@ -181,7 +181,7 @@ template <class W> void linear_as(const Groups &in, const Product &product) {
         }
         alignas(64) float sums[SWEEP_ROWS * PANEL_WIDTH];
         with_reader<W>(m, [&]<class Reader>() {
-            Streams streams(bundles, bundle, pairs * Reader::PAIR_BYTES, [&](int other, int64_t panel) {
+            Streams streams(bundle, bundles.after(task), pairs * Reader::PAIR_BYTES, [&](int other, int64_t panel) {
                 const Matrix &its = *tiles[sweeps[other].first].matrix;
                 const Reader reader(its.dtype == m.dtype ? its : m, panel);  // only some experts may be in 12 bits
                 for (auto *line = static_cast<const char *>(reader.start()); line < reader.pairs; line += 64) prefetch(line);

@@ -103,6 +103,20 @@ INLINE void add_pair(Vec (&sums)[ROWS][VECS], const W *pair, int64_t width, cons
 }
 #endif
 
+// For attention with a query in each lane: sums[r] += x[r * row_step + k * depth_step] * panel[k],
+// for each k below `depth`. A row of the panel is VECS vectors.
+template <int ROWS, int VECS>
+INLINE void add_products(Vec (&sums)[ROWS][VECS], const float *x, int64_t row_step, int64_t depth_step, const float *panel, int depth) {
+    for (int k = 0; k < depth; k++, x += depth_step, panel += VECS * LANES) {
+        Vec w[VECS];
+        UNROLLED for (int v = 0; v < VECS; v++) w[v] = load(panel + v * LANES);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            const Vec input = splat(x[r * row_step]);
+            UNROLLED for (int v = 0; v < VECS; v++) sums[r][v] = fma(input, w[v], sums[r][v]);
+        }
+    }
+}
+
 // Calls body.template operator()<rows>(), for rows in [1, TILE_ROWS].
 template <int ROWS = TILE_ROWS, class Body> INLINE void with_rows(int rows, const Body &body) {
     if (rows == ROWS) body.template operator()<ROWS>();

@@ -1,5 +1,5 @@
-// The thin vector type: 16 floats in one, two or four registers. Only this file, bytes.h, flushing.h and
-// amx.h know the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
+// The thin vector type: 16 floats in one, two or four registers. Only this file, bytes.h, flushing.h, amx.h and
+// the codebooks' gather know the instructions. The build turns contraction off, so nothing fuses unless it says `fma`.
 #pragma once
 
 #include "ops.h"
@@ -88,12 +88,14 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Each lane gets the next two bytes, or the next one. GCC's own conversions go through memory.
+// Each lane gets the next two bytes, or the next one. GCC's own conversions go through memory, or lane by lane.
 INLINE Words read_halves(const void *from) {
 #if defined(__AVX512F__)
     return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
 #elif defined(__AVX2__)
     return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#elif defined(__aarch64__)
+    return (Words)vmovl_u16(read<uint16x4_t>(from));
 #else
     return __builtin_convertvector(read<Halves>(from), Words);
 #endif
@@ -104,6 +106,8 @@ INLINE Words read_octets(const void *from) {
     return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from));
 #elif defined(__AVX2__)
     return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#elif defined(__aarch64__)
+    return (Words)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(read<uint32_t>(from)))));
 #else
     return __builtin_convertvector(read<Octets>(from), Words);
 #endif
@@ -156,6 +160,8 @@ INLINE Floats read_widened(const int8_t *from) {
     const Ints values = (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
 #elif defined(__AVX2__)
     const Ints values = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#elif defined(__aarch64__)
+    const Ints values = (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(read<uint32_t>(from)))));
 #else
     const Ints values = (Ints)(read_octets(from) << 24) >> 24;
 #endif

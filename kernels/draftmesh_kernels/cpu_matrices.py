@@ -133,7 +133,6 @@ class CpuStack:
         self._all = torch.arange(len(matrices), dtype=torch.int32)
 
     def chosen(self, x: Tensor, which: Tensor) -> Tensor:
-
         y = result_of(x, *which.shape, self._outputs)
         for first, part in self._parts.items():
             call(_cpu.chosen, part, x, which, first, y)

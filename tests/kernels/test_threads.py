@@ -10,6 +10,7 @@ import torch
 
 from draftmesh_kernels import CacheShape, Span, _cpu, numa
 from draftmesh_kernels.quantize import quantize
+from support.formats import any_weight
 from support.gguf_files import random_weight
 
 
@@ -48,6 +49,45 @@ def test_a_row_that_meets_several_matrices_has_the_bits_of_each_alone(native, ki
     assert not chosen[which < 0].any()
 
 
+@pytest.mark.parametrize(
+    "kind", ["Q4_K", "Q6_K", "Q8_0", "IQ2_S", "int8", "fp8", "bfloat16", "float16"]
+)
+@pytest.mark.parametrize("outputs", [200, 13 * 32 - 1])
+def test_panels_in_bundles_have_the_bits_of_each_alone(native, kind, outputs):
+    """One thread takes up to four panels at a time, and 64 take one each. No count of panels here
+    is a multiple of four, and each has several strips, with a short last one where its type allows.
+    """
+    inputs = 768 if kind.endswith(("_K", "_S")) else 544 if kind == "Q8_0" else 531
+    weights = [[any_weight(kind, outputs, inputs)] for _ in range(2)]
+    matrix, stack = native.matrix(*weights[0]), native.stack(weights, 2)
+    x, bias, residual = torch.randn(37, inputs), torch.randn(outputs), torch.randn(37, outputs)
+    which = torch.tensor([[1], [0], [1], [1]], dtype=torch.int32)
+
+    def products():
+        dense = [matrix.linear(x[:rows], bias, residual[:rows]) for rows in (1, 5, 19, 37)]
+        return torch.cat([*dense, stack.chosen(x[:4, None], which)[:, 0]])
+
+    assert on_each_team(products).isfinite().all()
+
+
+def test_a_bundle_fetches_ahead_into_an_expert_that_is_held_in_another_way(native):
+    """With AVX-512 the middle one has too many exponents to be held in 12 bits."""
+    weights = torch.randn(3, 200, 531)
+    weights[1] *= 2.0 ** torch.randint(-40, 40, weights[1].shape)
+    parts, x = [[each] for each in weights.bfloat16()], torch.randn(2, 531)
+    stack, which = native.stack(parts, 3), torch.arange(3, dtype=torch.int32).repeat(2, 1)
+    expected = torch.stack([native.matrix(*each).linear(x) for each in parts], 1)
+    assert torch.equal(on_each_team(lambda: stack.chosen(x[:, None], which)), expected)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(0, 5000), (1, 4099), (3, 2100), (1, 66_001)])
+def test_a_long_row_is_the_same_in_any_pieces(native, rows, size):
+    x = torch.randn(rows, 2 * size)
+    on_each_team(lambda: native.gated_silu(x))
+    on_each_team(lambda: native.gated_clamped(x, 1.7, 2))
+    on_each_team(lambda: native.soft_cap(x, 2))
+
+
 def test_matrices_of_unlike_formats_round_a_shared_row_each_in_their_own_way(native):
     weights = [[random_weight("Q6_K", 40, 256)[0]], [quantize(torch.randn(40, 256), "int4")]]
     x, which = torch.randn(3, 1, 256), torch.tensor([[0, 1], [1, 0], [1, 1]], dtype=torch.int32)
@@ -74,11 +114,15 @@ def test_attention_is_the_same_by_bands_and_by_segments(native, seed, window):
 
 
 def test_thousands_of_short_jobs_each_run_every_task_once(native):
-    x, weight = torch.randn(70, 16), torch.ones(16)
-    expected = native.rms_norm(x, weight, 1e-6)
+    x, weights = torch.randn(70, 1, 16), torch.randn(70, 1)
     _cpu.set_threads(5, [])
+    _cpu.start_timing_tasks()
+    expected = native.weighted_sum(x, weights, None)
+    [(_, tasks), _] = _cpu.stop_timing_tasks()
+    assert len(tasks) == 70
     for turn in range(3000):
-        assert torch.equal(native.rms_norm(x[: turn % 70], weight, 1e-6), expected[: turn % 70])
+        rows = turn % 70
+        assert torch.equal(native.weighted_sum(x[:rows], weights[:rows], None), expected[:rows])
 
 
 def test_one_streams_attention_has_a_task_for_each_of_64_threads(native):
