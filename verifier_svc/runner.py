@@ -32,9 +32,7 @@ class Output:
     """What a pass gave for one chunk."""
 
     chunk: Chunk
-    features: (
-        Tensor  # the target's hidden states, one per row, if a head or a prompt's scores need them
-    )
+    features: Tensor  # the target's hidden states by row, if a head or a prompt's scores need them
     logits: Tensor  # if the chunk samples: after its last token, then after each node
     samples: Samples = field(default_factory=dict)
     path: list[int] = field(default_factory=list)  # the accepted nodes

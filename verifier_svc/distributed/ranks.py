@@ -174,6 +174,7 @@ def _run_child(
     logs.start("verifier", options.log_level, options.log_format)
     process.exit_when_a_thread_dies()
     send, responses = follow(Network(), address, Join(rank=rank), lambda _: process.finish(1))
+    targets = None
     try:
         targets = Targets(options, _join(options, rank, store_at, memory), None)
         decoder = protocol.Decoder()
@@ -183,8 +184,8 @@ def _run_child(
             else:
                 _execute(targets, decoder.decode(response.call))
     except DraftmeshError as error:
-        if options.has_optional_head:  # the parent ends this rank, and tries again without it
-            time.sleep(_RESTART_SECONDS)
+        if targets is None and options.has_optional_head:
+            time.sleep(_RESTART_SECONDS)  # the parent ends this rank, and loads without the head
         send(FollowRequest(failure=str(error)))
         time.sleep(_NOTICE_SECONDS)  # the parent reports it, and ends this process
     except RuntimeError:
