@@ -143,6 +143,7 @@ test-clang: build/clang/python
 # AVX-VNNI, AVX-512 and AMX on a processor with AVX2. Needs Debian's clang and libsimde-dev.
 test-emulated: build/emulated/python
 	$< -m pytest $(DIGEST_TESTS)
+	$< -m pytest tests/kernels/test_threads.py -k bundle
 	$< -m pytest tests/faults/test_unlike_verifiers.py -k back_end
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba for Arm's Python.
