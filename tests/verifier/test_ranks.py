@@ -82,6 +82,7 @@ def test_a_deepseek_on_two_ranks_with_mtp_and_a_hand_off(trained):
         "--min-prefill-tokens=1",
         "--mla-prefill=expanded",
         "--max-num-batched-tokens=30",
+        "--drafter=mtp",
     ]
     with start_mesh(trained, *TWO, *FIXED, *ALL_LOGITS, *split) as mesh:
         answer = assert_logits_match(mesh, trained, prompt_of(trained, 70), exact=False)
