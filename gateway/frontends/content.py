@@ -1,5 +1,6 @@
 """Reads the content of a turn or of a tool's result, in any of the chat APIs' spellings."""
 
+import re
 from base64 import b64decode
 from dataclasses import dataclass
 from itertools import chain
@@ -12,6 +13,7 @@ from gateway.frontends.bodies import Json, count_parts, ignore, json_text
 
 _MAX_KIND_CHARACTERS = 40
 _CIPHERTEXT = "gAAAA"  # how a Fernet token starts
+_MEDIA = re.compile("audio|video|image|screenshot|file|document|encrypted")
 # Where a part has its text, if that is no string under "text".
 _TEXT_FIELDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), ("text",)),  # it may be null, or JSON
@@ -110,5 +112,13 @@ def text_of(parts: list[Part]) -> str:
     return "\n".join(part for part in parts if isinstance(part, str))
 
 
-Content = Annotated[list[Part], PlainValidator(_parts)]
-Text = Annotated[str, PlainValidator(lambda content: text_of(_parts(content)))]
+def _content(content: Any) -> list[Part]:
+    """Outside a list, an object of no known kind is a tool's result with a `type` of its own."""
+    match parts := _parts(content):
+        case [Unreadable(kind)] if isinstance(content, dict) and not _MEDIA.search(kind):
+            return [json_text(content)]
+    return parts
+
+
+Content = Annotated[list[Part], PlainValidator(_content)]
+Text = Annotated[str, PlainValidator(lambda content: text_of(_content(content)))]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from draftmesh.drafting import model_proposer
+from draftmesh.drafting.background import Background
 from draftmesh.drafting.cost_model import CostModel
 from draftmesh.drafting.proposer import Ask
 from draftmesh.model.loading import LoadedModel
@@ -114,6 +115,7 @@ def test_each_of_several_ranks_has_its_copy_before_rank_0_can_ask_for_a_pass(mon
         settings=SimpleNamespace(group=SimpleNamespace(size=2)),
         kernels=SimpleNamespace(asynchronous=False),
         options=SimpleNamespace(draft_timeout="auto"),
+        drafting_model=Background,
     )
     assert self_copy.Copy(target).is_ready()
 

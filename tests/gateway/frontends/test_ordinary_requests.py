@@ -90,6 +90,18 @@ def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
 
 @each_api
 @pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ({"type": "forecast", "degrees": -3}, '{"type":"forecast","degrees":-3}'),
+        ({"type": "audio", "data": "AAAA"}, "[audio left out: this model cannot read it]"),
+    ],
+)
+def test_an_object_with_a_type_of_its_own_keeps_its_data(api, content, text):
+    assert api([ASK, ASK | {"content": content}]).messages[-1].content == text
+
+
+@each_api
+@pytest.mark.parametrize(
     "part",
     [
         {"type": "image_url", "text": "", "image_url": {"url": "data:,A"}},
