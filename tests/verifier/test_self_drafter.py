@@ -112,7 +112,8 @@ def test_each_of_several_ranks_has_its_copy_before_rank_0_can_ask_for_a_pass(mon
     target = SimpleNamespace(
         announce=None,
         checkpoint=None,
-        settings=SimpleNamespace(group=SimpleNamespace(size=2)),
+        settings=None,
+        group=SimpleNamespace(size=2),
         kernels=SimpleNamespace(asynchronous=False),
         options=SimpleNamespace(draft_timeout="auto"),
         drafting_model=Background,

@@ -23,7 +23,7 @@ def _blocks(content: Any) -> Any:
     return [
         block
         if isinstance(block, dict) and block.get("type") in _STRUCTURE
-        else {"type": "content", "content": block}
+        else {"type": "content", "content": [block]}
         for block in blocks
     ]
 

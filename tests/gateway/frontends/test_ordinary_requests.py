@@ -88,7 +88,6 @@ def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
     assert api([ASK, ASK | {"content": [part]}]).messages[-1].content == text
 
 
-@each_api
 @pytest.mark.parametrize(
     ("content", "text"),
     [
@@ -96,8 +95,14 @@ def test_whatever_is_text_in_a_part_reaches_the_model(api, part, text):
         ({"type": "audio", "data": "AAAA"}, "[audio left out: this model cannot read it]"),
     ],
 )
-def test_an_object_with_a_type_of_its_own_keeps_its_data(api, content, text):
-    assert api([ASK, ASK | {"content": content}]).messages[-1].content == text
+def test_an_object_with_a_type_of_its_own_keeps_its_data(content, text):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+    requests = [
+        chat([ASK, {"role": "tool", "tool_call_id": "a", "content": content}]),
+        responses([ASK, {"type": "function_call_output", "call_id": "a", "output": content}]),
+        messages([ASK, ASK | {"content": [result]}]),
+    ]
+    assert [request.messages[-1].content for request in requests] == [text] * 3
 
 
 @each_api
