@@ -1,5 +1,6 @@
 """A running estimate of what a pass costs, by its number of rows."""
 
+import copy
 from bisect import bisect
 from collections.abc import Callable
 from functools import cache
@@ -33,12 +34,11 @@ class CostModel:
         return cls(pass_ns(1), pass_ns(_MANY_ROWS) / _MANY_ROWS, weights_read)
 
     def ns(self, rows: int) -> float:
-        return hypot(self._weights_ns + self._experts_ns * self._further(rows), rows * self._row_ns)
+        return hypot(self._read_ns(rows), rows * self._row_ns)
 
-    def scaled(self, reading: float = 1, arithmetic: float = 1) -> "CostModel":
+    def scaled(self, reading: float, arithmetic: float = 1) -> "CostModel":
         """For a model with these shares of this one's bytes and multiplications."""
-        other = object.__new__(CostModel)  # `copy` is too slow for every step
-        other.__dict__.update(self.__dict__)
+        other = copy.copy(self)
         other._weights_ns *= reading
         other._experts_ns *= reading
         other._row_ns *= arithmetic

@@ -4,6 +4,7 @@ It decides which proposers a round asks, how long a step waits, what a draft's r
 how many rows prefill may take from the streams. It has no tensors and no clock.
 """
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import pairwise, takewhile
@@ -44,7 +45,7 @@ class DraftPolicy:
         self._timeout = timeout
         self._cost = cost
         # As of the last step with no prefill. A long prompt's attention makes all rows look dearer.
-        self._decoding_cost = cost.scaled()
+        self._decoding_cost = copy.copy(cost)
         # Recent steps' time, and what plain decoding would have taken for their tokens.
         self._spent_ns = self._plain_ns = 8 * cost.ns(1)
         self._now_ns = 0
@@ -135,7 +136,7 @@ class DraftPolicy:
         for account, net_ns in nets.items():
             account.book(net_ns, self._deadline_ns, self._now_ns)
         if only_decodes := all(chunk.end - chunk.start == 1 for chunk in chunks):
-            self._decoding_cost = self._cost.scaled()
+            self._decoding_cost = copy.copy(self._cost)
         if only_decodes and sum(is_priced(each.budget) for _, each in drafted) == len(chunks):
             tokens = sum(len(chunk.sequence.tokens) - chunk.end for chunk in sampled)
             plain_ns = tokens * self._cost.ns(len(chunks)) / len(chunks)
@@ -159,7 +160,7 @@ class DraftPolicy:
         batch, scale = self._batch, 1 / self._batch / self._token_ns
         passes = map(self._cost.ns, range(batch, batch * (_MAX_AUTO_TOKENS + 2), batch))
         prices = [(more - less) * scale for less, more in pairwise(passes)]
-        return [*takewhile(_MAX_PRICE.__ge__, prices)]
+        return [*takewhile(lambda price: price <= _MAX_PRICE, prices)]
 
     def _protects_streams(self) -> bool:
         return self._batch > 1 and self._timeout != "none"
